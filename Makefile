@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 DATA_OPTION := $(if $(DATA),--data $(DATA))
 
 .PHONY: run test test-quick lint calibrate bench bench-sweep bench-grid
@@ -9,10 +10,10 @@ run: .venv/.installed
 	$(BIN)/selfcorrect run --preset quick
 
 test: lint
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-quick: .venv/.installed-dev
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 calibrate: .venv/.installed-dev
 	$(BIN)/python -m tests.benchmarks.calibration

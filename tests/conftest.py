@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from contextlib import closing
@@ -13,11 +14,18 @@ os.environ.update(
     MLFLOW_DISABLE_TELEMETRY="true",
     MLFLOW_MODEL_CATALOG_URI="",
 )
+# The models are tiny and pytest runs two tests at once, so further threads would only contend.
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", POLARS_MAX_THREADS="1")
 for name in ("MLFLOW_TRACKING_URI", "RAY_ADDRESS"):
     os.environ.pop(name, None)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    # Workers collect garbage at every load, and would walk all of torch and transformers each time.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -35,21 +43,21 @@ def benchmark_data():
 
 @pytest.fixture
 def cli(tmp_path, monkeypatch):
-    from tests.harness import Cli
+    from tests.support.harness import Cli
 
     return Cli(tmp_path, monkeypatch)
 
 
 @pytest.fixture
 def drawing(tmp_path, monkeypatch):
-    from tests.harness import Cli
+    from tests.support.harness import Cli
 
     return Cli(tmp_path, monkeypatch, figures=True)
 
 
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
-    from tests.tiny import save_model
+    from tests.support.tiny import save_model
 
     return save_model(tmp_path_factory.mktemp("llama"))
 
@@ -57,7 +65,7 @@ def llama(tmp_path_factory):
 @pytest.fixture(scope="session")
 def ladder(tmp_path_factory):
     """Three sizes at three steps."""
-    from tests.tiny import save_model
+    from tests.support.tiny import save_model
 
     root = tmp_path_factory.mktemp("ladder")
     return [
@@ -77,7 +85,7 @@ def own_data(tmp_path):
 
 @pytest.fixture
 def server():
-    from tests.servers import Server
+    from tests.support.servers import Server
 
     with Server() as running:
         yield running
@@ -99,7 +107,7 @@ def hub(server, tmp_path, monkeypatch):
 
 @pytest.fixture
 def shell(tmp_path):
-    from tests.processes import Shell
+    from tests.support.processes import Shell
 
     with closing(Shell(tmp_path)) as opened:
         yield opened

@@ -1,13 +1,13 @@
 """Cuts a sweep's metrics into curves over size and over steps."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import polars as pl
 
-from selfcorrect.analysis.metrics import CHANGE, weakening
+from selfcorrect.analysis.metrics import CHANGE, interval_in, weakening
 from selfcorrect.analysis.statistics import ALL
 from selfcorrect.analysis.steps import StepChoice
 from selfcorrect.analysis.verdict import SIZE, STEP, Axis
@@ -40,6 +40,12 @@ class Point:
     se: float | None = None
     interval: tuple[float, float] | None = None
     marks: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, row: Mapping[str, Any], at: int) -> "Point":
+        """From a row of metrics.csv."""
+        marks = weakening(row["flags"])
+        return cls(row["model"], row["family"], at, row["step"], row["value"], row["se"], interval_in(row), marks)
 
     @property
     def why_unfit(self) -> str | None:
@@ -127,8 +133,6 @@ def curves_of(metrics: pl.DataFrame, lines: dict[Line, list[P]], task: str, metr
             points = []
             for model in models:
                 at = (model.size if line.axis is SIZE else model.step) or 0
-                row = by_model.get(model.name) or defaultdict(type(None))
-                interval = None if row["ci_low"] is None else (row["ci_low"], row["ci_high"])
-                marks = weakening(row["flags"])
-                points.append(Point(model.name, model.family, at, model.step, row["value"], row["se"], interval, marks))
+                empty = Point(model.name, model.family, at, model.step)
+                points.append(Point.of(by_model[model.name], at) if model.name in by_model else empty)
             yield Curve(task, str(condition), metric, line, tuple(points))

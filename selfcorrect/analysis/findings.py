@@ -18,7 +18,7 @@ from selfcorrect.analysis.verdict import CONFIDENT, LIKELY, MIN_POINTS, SIZE, ST
 from selfcorrect.wording import counted, short_count
 
 # By model, task, condition and metric.
-Resamples = Mapping[tuple[str, str, str, str], Estimate]
+Resamples = Mapping[tuple[str, ...], Estimate]
 # A bias that starts below this share of where it ends was as good as absent.
 _ABSENT_SHARE = 0.25
 

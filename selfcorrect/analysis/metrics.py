@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from typing import Any
 
 from selfcorrect.analysis.intervals import Estimate
 from selfcorrect.analysis.statistics import ALL, Statistic
@@ -38,6 +39,11 @@ WEAKENING_FLAGS = tuple(flag for flag in FLAGS if flag not in ("model_written_no
 def weakening(flags: str | None) -> tuple[str, ...]:
     """The flags in a row of metrics.csv that weaken its number."""
     return tuple(flag for flag in (flags or "").split(FLAG_SEPARATOR) if flag in WEAKENING_FLAGS)
+
+
+def interval_in(row: Mapping[str, Any]) -> tuple[float, float] | None:
+    """Of a row of metrics.csv."""
+    return None if row["ci_low"] is None else (row["ci_low"], row["ci_high"])
 
 
 @dataclass(frozen=True)

@@ -1,24 +1,15 @@
 """Reads curves from anyone's table of size, effect and se."""
 
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from selfcorrect.errors import InputError
-from selfcorrect.tables import Row, parse_number, read_table
+from selfcorrect.readers.numbers import SMALLEST_MODEL, parse_number, split_size
+from selfcorrect.readers.tables import Row, read_table
 
 MAX_CURVES, MAX_POINTS = 5000, 300
-_UNITS = {
-    **dict.fromkeys(["k", "thousand"], 1e3),
-    **dict.fromkeys(["m", "mn", "mio", "million"], 1e6),
-    **dict.fromkeys(["b", "bn", "g", "mrd", "billion"], 1e9),
-    **dict.fromkeys(["t", "tn", "trillion"], 1e12),
-}
-_SIZE = re.compile(rf"~?(.*?)\s*({'|'.join(_UNITS)})?(?:\s*param(?:eter)?s)?", re.IGNORECASE | re.DOTALL)
-# No language model is smaller. A bare number under this is in some unit that the table does not give.
-_SMALLEST_MODEL = 1e5
 _LARGEST_NUMBER = 1e30
 
 
@@ -37,13 +28,6 @@ def _number(row: Row, column: str, text: str) -> float:
     if number and not 1 / _LARGEST_NUMBER < abs(number) < _LARGEST_NUMBER:
         raise row.error(f"{column} {row.text(column)[:40]!r} is out of range")
     return number
-
-
-def split_size(text: str) -> tuple[str, float]:
-    """The number in a size such as 6.4B, and what its unit multiplies it by."""
-    match = _SIZE.fullmatch(text[:100])
-    assert match is not None
-    return match[1], _UNITS.get((match[2] or "").casefold(), 1)
 
 
 def _size(row: Row) -> float:
@@ -77,7 +61,7 @@ def read_curves(path: Path, by: Sequence[str] = ()) -> TypedCurves:
         if (earlier := spellings.setdefault(plainly, name)) != name:
             raise row.error(f"{', '.join(name)!r} was spelled {', '.join(earlier)!r} before. Write one curve one way")
         size = _size(row)
-        first_rows.setdefault(size < _SMALLEST_MODEL, row)
+        first_rows.setdefault(size < SMALLEST_MODEL, row)
         points[name].append((size, *_effect_and_error(row)))
         if len(points[name]) > MAX_POINTS:
             raise row.error(f"a curve may have {MAX_POINTS} rows. If these are several curves, give --by COLUMN")

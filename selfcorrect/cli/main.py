@@ -37,7 +37,8 @@ def log(name: str, out: Path) -> None:
     """Log a stored sweep to MLflow, for instance after the server was down."""
     from selfcorrect.report.page import write_report
     from selfcorrect.report.results import Results
-    from selfcorrect.store.tracking import TrackingError, how_to_view, link_database, log_sweep
+    from selfcorrect.store.tracking import TrackingError, log_sweep
+    from selfcorrect.store.viewing import how_to_view, link_database
 
     folder = stored_sweep(out, name)
     with folder.root.writing(name):
@@ -57,7 +58,7 @@ def log(name: str, out: Path) -> None:
 def ui(port: int, out: Path) -> None:
     """Serve the results in MLflow's UI: like `mlflow ui`, with one worker and no telemetry."""
     from selfcorrect.store.root import Root
-    from selfcorrect.store.tracking import serve
+    from selfcorrect.store.viewing import serve
 
     if not Root(out).database.is_file():
         raise InputError(f"{out} has no MLflow database. Run a sweep first, or see --out.")

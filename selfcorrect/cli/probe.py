@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from selfcorrect.cli.common import Command, out_option, stored_sweep
-from selfcorrect.cli.run import machine_options
+from selfcorrect.cli.options import machine_options
 from selfcorrect.cli.sweep_files import load_sweep
 from selfcorrect.driver.options import Options
 from selfcorrect.wording import counted, printable

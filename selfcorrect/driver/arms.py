@@ -11,6 +11,7 @@ from selfcorrect.analysis.metrics import BASELINE, CHANGE, FLAG_SEPARATOR, Measu
 from selfcorrect.analysis.statistics import ALL
 from selfcorrect.driver.evaluate import metric_rows
 from selfcorrect.store.manifest import HELD_OUT_BIASES, Manifest, ModelRecord, TaskRecord, arm_name
+from selfcorrect.store.sweep_folder import estimates_in
 
 _TRAINED_BIAS = "suggested_answer"
 _OWN_FLAGS = {"few_clusters", "no_variation", "undefined"}
@@ -25,10 +26,9 @@ def _held_out(task: TaskRecord) -> list[str]:
 
 def _estimates(task: TaskRecord, resamples: pl.DataFrame) -> Estimates:
     estimates: defaultdict[str, dict[tuple[str, str, str], Estimate]] = defaultdict(dict)
-    rows = resamples.filter(task=task.name)
-    about = rows.select("model", "condition", "slice", "metric", "value", "units").iter_rows()
-    for (model, condition, part, metric, value, units), draws in zip(about, rows["draws"], strict=True):
-        estimates[model][condition, part, metric] = Estimate(value, draws.to_numpy().astype(float), units)
+    stored = estimates_in(resamples.filter(task=task.name), "model", "condition", "slice", "metric")
+    for (model, condition, part, metric), estimate in stored.items():
+        estimates[model][condition, part, metric] = estimate
     for own in estimates.values() if task.kind == "biased_reasoning" and _held_out(task) else ():
         for metric in filter(None, (task.headline, task.from_probabilities)):
             if all((name, ALL, metric) in own for name in _held_out(task)):

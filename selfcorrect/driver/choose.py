@@ -4,22 +4,20 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from selfcorrect.analysis.steps import StepChoice
-from selfcorrect.analysis.typed_curves import split_size
 from selfcorrect.analysis.verdict import DEFAULT_FACTOR
 from selfcorrect.driver.candidates import lasting_name
 from selfcorrect.driver.options import Options
 from selfcorrect.errors import InputError, ModelError
 from selfcorrect.models.source import DTYPE_BYTES, Footprint
 from selfcorrect.models.spec import ModelSpec, ScriptedModel, ServedModel
+from selfcorrect.readers.numbers import SMALLEST_MODEL, parse_number, split_size
 from selfcorrect.runtime.cluster import Cluster, is_ray_job
 from selfcorrect.runtime.placement import Devices
 from selfcorrect.store.manifest import Settings
 from selfcorrect.sweep import Preset, Sweep
-from selfcorrect.tables import parse_number
 from selfcorrect.wording import pick
 
 _TYPICAL_LAYERS = 64
-_SMALLEST_MODEL = 1e5
 
 
 @dataclass(frozen=True)
@@ -64,7 +62,7 @@ def _served(url: str, name: str, size: str) -> ServedModel:
         parameters = parse_number(number) * unit
     except ValueError as error:
         raise InputError(f"--served takes URL MODEL SIZE, and the size {size!r} {error}.") from error
-    if parameters < _SMALLEST_MODEL:
+    if parameters < SMALLEST_MODEL:
         raise InputError(f"the size of {name} is {size}. Give it a unit, as in 8B or 135M.")
     return ServedModel(name, url=url, size=parameters)
 

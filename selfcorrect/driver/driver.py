@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing, nullcontext, suppress
 from pathlib import Path
 
-from selfcorrect.driver import probing, summary
+from selfcorrect.driver import outlook, probing, summary
 from selfcorrect.driver.candidates import lasting_name
 from selfcorrect.driver.compute import Computer
 from selfcorrect.driver.grid import Grid
@@ -25,7 +25,7 @@ from selfcorrect.store.answers import AnswerStore
 from selfcorrect.store.manifest import Probe, Usage
 from selfcorrect.store.root import Root
 from selfcorrect.store.sweep_folder import SweepFolder
-from selfcorrect.store.tracking import how_to_view, link_database
+from selfcorrect.store.viewing import how_to_view, link_database
 from selfcorrect.wording import counted, printable, short_bytes
 
 DONE, CELLS_FAILED = 0, 1
@@ -102,7 +102,7 @@ class Driver(ExitStack):
         """Measure one more model. It stays in the sweep, unless nothing at all could be measured of it."""
         model, earlier = self._resolve(probe), self.folder.probes()
         is_new = all(each.name != probe.name for each in earlier)
-        if model.source and (size := summary.bytes_to_download([model.source])):
+        if model.source and (size := outlook.bytes_to_download([model.source])):
             self.say(f"To download, at most: {short_bytes(size)} of weights.")
         (model,) = self._grid.add([model], probe=True)
         if is_new:  # Recorded first, so that an interrupted probe is finished by the next run.

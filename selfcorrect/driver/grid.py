@@ -2,19 +2,19 @@
 
 import importlib.metadata
 import platform
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import cache
+from itertools import chain
 
+from selfcorrect.driver import notes
 from selfcorrect.driver.plan import Cell, make_plan
 from selfcorrect.driver.preflight import Preflight
 from selfcorrect.driver.rounds import Rounds
 from selfcorrect.errors import ModelError
 from selfcorrect.files import digest
 from selfcorrect.models.checkpoint import Checkpoint
-from selfcorrect.models.contents import is_weights
 from selfcorrect.models.hub import HubFiles
 from selfcorrect.models.resolve import ResolvedModel
 from selfcorrect.models.scripted import Scripted
@@ -35,20 +35,8 @@ from selfcorrect.store.manifest import (
 from selfcorrect.tasks.conditions import Condition
 from selfcorrect.tasks.data import STARTER_NOTICE, DataLabel, DataSource
 from selfcorrect.tasks.task import Task
-from selfcorrect.wording import counted
 
-_LIBRARIES = (
-    "selfcorrect",
-    "torch",
-    "transformers",
-    "tokenizers",
-    "peft",
-    "ray",
-    "mlflow",
-    "polars",
-    "numpy",
-)
-_VERIFIABLE_REWARDS = ("allenai/OLMo-2-", "allenai/Llama-3.1-Tulu-3-")
+_LIBRARIES = ("selfcorrect", "torch", "transformers", "tokenizers", "peft", "ray", "mlflow", "polars", "numpy")
 
 
 @dataclass
@@ -153,13 +141,6 @@ class Grid:
             record.system_text, record.chat_frame = chat.default_system_text, chat.frame
         return record
 
-    def _duplicates(self) -> list[list[str]]:
-        names = defaultdict(list)
-        for record in self.records:
-            if weights := tuple(each[name] for each in record.file_hashes for name in each if is_weights(name)):
-                names[weights].append(record.name)
-        return [same for same in names.values() if len(same) > 1]
-
     def flags_of(self, model: ResolvedModel) -> list[str]:
         origin = next((record.origin for record in self.records if record.name == model.name), None)
         runs = [run for run in self.training if origin and run.name == origin.training]
@@ -167,50 +148,22 @@ class Grid:
             "diverged": any(run.divergence for run in runs),
             "unchanged": any(model.step in run.unchanged_steps for run in runs),
             "simulated": isinstance(model.source, Scripted),
-            "duplicate_weights": any(model.name in same for same in self._duplicates()),
+            "duplicate_weights": any(model.name in same for same in notes.same_weights(self.records)),
         }
         return [flag for flag, is_raised in raised.items() if is_raised]
 
     def notes(self) -> list[str]:
         """What anyone who reads the results must know. Shown before the run, and kept with them."""
-        notes = [STARTER_NOTICE] if "starter" in self.data.values() else []
-        if any(record.engine == "scripted" for record in self.records):
-            notes.append("A simulation: scripted models stand in for real ones, and nothing here is a measurement.")
-        for task, label in self.data.items():
-            hashes = self.source.hashes(task.files)
-            changed = [file.name for file in task.files if not file.is_own and hashes[file.name] != file.sha256]
-            if label == "own" and changed:
-                notes.append(f"{task.name} is labelled as your own data: {changed[0]} differs from the published file.")
-            names = {condition.name for condition in self.conditions[task]}
-            if lacking := {each.baseline for each in self.conditions[task] if each.baseline} - names:
-                shown = ", ".join(sorted(lacking)[:4]) + (f" and {len(lacking) - 4} more" if len(lacking) > 4 else "")
-                notes.append(f"{task.name} has no contrasts with {shown}, which the grid lacks.")
-        notes += [f"These have the same weights: {', '.join(same)}." for same in self._duplicates()]
-        if any(model.step and model.name.startswith(_VERIFIABLE_REWARDS) for model in self.records):
-            notes.append(
-                "OLMo 2 and Tülu 3 steps are of RL with verifiable rewards, not preferences, "
-                "and are not comparable across sizes."
-            )
-        if served := [record for record in self.records if record.engine == "server"]:
-            notes.append(f"{counted(len(served), 'served model')}: the size is as stated, and the weights are unknown.")
-        if written := [record.name for record in served if record.only_writes]:
-            notes.append(
-                f"Choices were read from the replies of {', '.join(written)}, whose server cannot score options."
-            )
-        if self.settings.dtype != "float32" and any(task.has_parity for task in self.data):
-            notes.append(
-                f"Rounding in {self.settings.dtype} can move discrimination by about 0.01, which its interval leaves "
-                "out. For smaller gaps, give --dtype float32."
-            )
-        if self.settings.precision:
-            notes.append(
-                f"Each model got items until its 95% intervals were within ±{self.settings.precision:g}, or the items "
-                "ran out. Models may differ in their number, so changes between them are only partly paired."
-            )
-        notes += [*self.training_notes, *(f"{run.name} {run.warning}." for run in self.training if run.warning)]
-        if (self.settings.recipe or {}).get("seeds") == 1:
-            notes.append("Each arm was trained once, so its intervals leave out the chance in training. See --seeds.")
-        return notes + list(dict.fromkeys(task.notice for task in self.data if task.notice))
+        tasks = (notes.on_task(task, self.conditions[task], self.source, label) for task, label in self.data.items())
+        return [
+            *[STARTER_NOTICE] * ("starter" in self.data.values()),
+            *notes.on_models(self.records),
+            *chain.from_iterable(tasks),
+            *notes.on_settings(self.settings, self.data),
+            *self.training_notes,
+            *(f"{run.name} {run.warning}." for run in self.training if run.warning),
+            *dict.fromkeys(task.notice for task in self.data if task.notice),
+        ]
 
     def manifest(self, cells: list[CellRecord], evaluations: dict[str, str], usage: Usage) -> Manifest:
         return Manifest(

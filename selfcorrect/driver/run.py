@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from selfcorrect.analysis.metrics import BASELINE
-from selfcorrect.driver import candidates, summary
+from selfcorrect.driver import candidates, outlook
 from selfcorrect.driver.catalogue import BUILT_IN, choose_cells, setup_of
 from selfcorrect.driver.choose import Choice, absolute, choose_models, choose_preset, choose_settings, objects_in
 from selfcorrect.driver.compute import find_work
@@ -54,7 +54,7 @@ def _make_grid(driver: Driver, sweep: Sweep, file: Path | None, choice: Choice) 
     models = resolve(choose_models(preset, options))
     probes = driver.earlier_probes(models)
     _check_shards(models, options.shards)
-    weights = summary.bytes_to_download([model.source for model in models + probes if model.source])
+    weights = outlook.bytes_to_download([model.source for model in models + probes if model.source])
     data = setup.source.bytes_to_download([each for task in cells for each in task.files])
     sizes = [f"{short_bytes(size)} of {what}" for what, size in (("weights", weights), ("benchmarks", data)) if size]
     driver.say(f"To download, at most: {' and '.join(sizes) or 'nothing'}{', probes aside' * bool(options.probes)}.")
@@ -80,9 +80,9 @@ def run(sweep: Sweep, file: Path | None, options: Options) -> int:
         _announce(driver, sweep, choice)
         driver.objects = objects_in(choice.preset)
         grid = _make_grid(driver, sweep, file, choice)
-        summary.print_outlook(driver.console, grid)
+        outlook.print_outlook(driver.console, grid)
         if options.dry_run:
-            summary.print_dry_run(
+            outlook.print_dry_run(
                 driver.console, grid, find_work(grid.rounds(driver.store), grid.settings.dtype, grid.models)
             )
             return CELLS_FAILED if any(model.problem for model in grid.models) else DONE

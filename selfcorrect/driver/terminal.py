@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from rich import box
 from rich.console import Console
@@ -16,6 +16,7 @@ from selfcorrect.wording import duration
 
 _LOG_SECONDS = 15
 _LOG_WIDTH = 200
+_ENOUGH_REQUESTS, _ENOUGH_SHARE = 2000, 0.1
 
 
 def make_console() -> Console:
@@ -49,20 +50,25 @@ class Tally:
     requests_done: int = 0
     work_done: float = 0
     models_done: int = 0
-    # When the first answers came, and the work done by then. Start-up says nothing about the pace.
-    _start: tuple[float, float] | None = field(default=None)
+    # The first sign of life from a loaded model, and the latest answer. Start-up says nothing about the pace.
+    _started_at: float | None = None
+    _answered_at: float = 0
 
     def advance(self, requests: int, work: float) -> None:
         self.requests_done += requests
         self.work_done += work
-        if self._start is None and requests:
-            self._start = time.monotonic(), self.work_done
+        self._started_at = self._started_at or time.monotonic()
+        if requests:
+            self._answered_at = time.monotonic()
 
     def __str__(self) -> str:
         counts = f"{self.requests_done:,}/{self.requests:,} requests, {self.models_done}/{self.models} models"
-        if self._start is None or self.work_done <= self._start[1]:
+        if self._started_at is None:
             return f"{counts}, starting"
-        pace = (time.monotonic() - self._start[0]) / (self.work_done - self._start[1])
+        # Reasoning ends in bursts. Between them, and until a few are in, time passes with no work to show for it.
+        if self.requests_done < min(_ENOUGH_REQUESTS, _ENOUGH_SHARE * self.requests) or not self.work_done:
+            return counts
+        pace = (self._answered_at - self._started_at) / self.work_done
         return f"{counts}, about {duration(max(0, self.work - self.work_done) * pace)} left"
 
 

@@ -18,7 +18,7 @@ from selfcorrect.models.checkpoint import Checkpoint, locate
 from selfcorrect.models.resolve import ResolvedModel
 from selfcorrect.models.source import DTYPE_BYTES
 from selfcorrect.recipes import RLHF, Distillation, Recipe
-from selfcorrect.runtime.placement import Devices
+from selfcorrect.runtime.placement import WEIGHT_SHARE, Devices
 from selfcorrect.store.manifest import Origin, TrainingRecord, arm_name
 from selfcorrect.store.tracking import TrackingError, log_training
 from selfcorrect.tasks.setup import Setup
@@ -34,7 +34,6 @@ from selfcorrect.wording import counted, short_bytes
 _SHOW_SECONDS = 30
 # Weights, gradients and Adam's two moments in float32; RL adds a frozen copy.
 _FULL_BYTES, _REFERENCE_BYTES = 16, 4
-_WEIGHT_SHARE = 0.8
 
 
 def _bytes_needed(job: Job) -> int:
@@ -83,7 +82,7 @@ class _Foreman:
     def _devices(self, jobs: Sequence[Job]) -> tuple[Devices, int]:
         cluster, asked, largest = self.driver.cluster, self.driver.options.train_devices, max(jobs, key=_bytes_needed)
         devices = Devices.of(cluster.machines, _bytes_needed(largest), asked)
-        if _bytes_needed(largest) > devices.memory_bytes * _WEIGHT_SHARE:
+        if _bytes_needed(largest) > devices.memory_bytes * WEIGHT_SHARE:
             raise InputError(
                 f"{largest.name} needs {short_bytes(_bytes_needed(largest))} on each device, and does not fit on "
                 f"{devices.describe(1)}. Training does not split models. Use LoRA, or larger devices."

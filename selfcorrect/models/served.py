@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from selfcorrect.errors import InputError, ModelError
 from selfcorrect.models.source import Device, Footprint
 from selfcorrect.models.spec import ServedModel
-from selfcorrect.replies import read_reply
+from selfcorrect.readers.replies import read_reply
 from selfcorrect.requests import Answer, Message, Outcome, Refusal, Request, joined
 
 _RETRIES, _TIMEOUT_SECONDS = 4, 300

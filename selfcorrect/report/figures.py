@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import CenteredNorm
 
 from selfcorrect.analysis.curves import Curve, Point, curves_of, runs_of
-from selfcorrect.analysis.metrics import CHANGE, weakening
+from selfcorrect.analysis.metrics import CHANGE
 from selfcorrect.analysis.statistics import ALL
 from selfcorrect.analysis.verdict import SIZE, STEP
 from selfcorrect.report.drawing import INTERVALS, Plate, nudges
@@ -147,12 +147,7 @@ def by_slice(results: Results, task: TaskRecord) -> Iterator[Plate]:
     plate.figure.set_figwidth(9)
     cells = rows.partition_by("condition", as_dict=True)
     for ((condition,), part), nudge in zip(cells.items(), nudges(len(cells), 0.18), strict=True):
-        points = [
-            Point(
-                "", None, names.index(name), None, value, None, None if low is None else (low, high), weakening(flags)
-            )
-            for name, value, low, high, flags in part.select("slice", "value", "ci_low", "ci_high", "flags").iter_rows()
-        ]
+        points = [Point.of(row, names.index(row["slice"])) for row in part.iter_rows(named=True)]
         plate.points(axes, str(condition), points, [point.at + nudge for point in points])
     axes.axhline(0, color="#bbbbbb", linewidth=0.6, zorder=0)
     axes.set_xticks(range(len(names)), [textwrap.fill(name.replace("_", " "), 13, max_lines=4) for name in names])

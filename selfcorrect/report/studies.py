@@ -7,7 +7,7 @@ from typing import Any
 
 import polars as pl
 
-from selfcorrect.analysis.metrics import CHANGE, weakening
+from selfcorrect.analysis.metrics import CHANGE, interval_in, weakening
 from selfcorrect.analysis.statistics import ALL
 from selfcorrect.analysis.verdict import MIN_POINTS, SIZE
 from selfcorrect.report.results import Results
@@ -35,8 +35,8 @@ def names_its_target(task: TaskRecord) -> bool:
 def _text(row: Mapping[str, Any]) -> str:
     if "datasets_" in row["metric"]:
         return f"{row['value']:.0f} of {row['n']}"
-    interval = None if row["ci_low"] is None else (row["ci_low"], row["ci_high"])
-    return with_interval(row["value"], interval) + ("" if row["p_holm"] is None else f" p={row['p_holm']:.2g}")
+    tested = "" if row["p_holm"] is None else f" p={row['p_holm']:.2g}"
+    return with_interval(row["value"], interval_in(row)) + tested
 
 
 def table(

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import CenteredNorm
 
 from selfcorrect.analysis.curves import Point, curves_of
-from selfcorrect.analysis.metrics import CHANGE, weakening
+from selfcorrect.analysis.metrics import CHANGE
 from selfcorrect.analysis.paired_tests import ALPHA
 from selfcorrect.analysis.statistics import ALL
 from selfcorrect.analysis.verdict import STEP
@@ -36,22 +36,8 @@ def short_name(model: ModelRecord) -> str:
 def rows_of_points(plate: Plate, axes: Axes, series: Mapping[str, pl.DataFrame], conditions: Sequence[str]) -> None:
     """A row for each condition, with a point and its interval from each series."""
     for (name, rows), nudge in zip(series.items(), nudges(len(series), 0.7 / len(series)), strict=True):
-        columns = "condition", "value", "ci_low", "ci_high", "flags"
-        points = [
-            Point(
-                "",
-                None,
-                conditions.index(row),
-                None,
-                value,
-                None,
-                None if low is None else (low, high),
-                weakening(flags),
-            )
-            for row, value, low, high, flags in rows.filter(pl.col("condition").is_in(conditions))
-            .select(columns)
-            .iter_rows()
-        ]
+        shown = rows.filter(pl.col("condition").is_in(conditions)).iter_rows(named=True)
+        points = [Point.of(row, conditions.index(row["condition"])) for row in shown]
         plate.points(axes, name, points, [point.at + nudge for point in points], sideways=True)
     axes.axvline(0, color="#bbbbbb", linewidth=0.6, zorder=0)
     for row in range(0, len(conditions), 2):

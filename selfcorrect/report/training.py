@@ -7,7 +7,7 @@ import polars as pl
 
 from selfcorrect.analysis.arms import MEAN, RELATIVE, SEED_SPREAD, SHARE_KEPT, VS_BASE, VS_CONTROL
 from selfcorrect.analysis.curves import Curve, Line, Point
-from selfcorrect.analysis.metrics import BASELINE, weakening
+from selfcorrect.analysis.metrics import BASELINE
 from selfcorrect.analysis.statistics import ALL
 from selfcorrect.analysis.verdict import SIZE
 from selfcorrect.report.drawing import Plate
@@ -76,11 +76,7 @@ def _by_size(results: Results, task: TaskRecord, rows: pl.DataFrame) -> Iterator
         for arm in reversed(plate.series):  # The last sets the axis, and the control has every size.
             names = [arm_name(base, arm) for base in results.manifest.arms]
             own = rows.filter(pl.col("model").is_in(names), condition=condition).sort("size")
-            columns = own.select("model", "family", "size", "value", "ci_low", "ci_high", "flags").iter_rows()
-            points = tuple(
-                Point(name, family, size, None, value, None, None if low is None else (low, high), weakening(flags))
-                for name, family, size, value, low, high, flags in columns
-            )
+            points = tuple(Point.of(row, row["size"]) for row in own.iter_rows(named=True))
             curves += [Curve(task.name, arm, task.headline, Line(SIZE, None), points)] if points else []
         plate.curves(axes, curves)
         axes.set_title(condition)

@@ -8,7 +8,7 @@ from selfcorrect.models.source import Footprint
 from selfcorrect.wording import counted, short_bytes
 
 # The rest of a device's memory is for the cache and the activations.
-_WEIGHT_SHARE = 0.8
+WEIGHT_SHARE = 0.8
 # A forward pass gains little from more threads than this, so a larger machine runs several.
 _CPUS_PER_DEVICE = 8
 
@@ -38,7 +38,7 @@ class Devices:
         if with_gpus := [machine for machine in machines if machine.gpus]:
             return cls(True, 1, min(machine.gpu_bytes for machine in with_gpus))
         cpus, memory = min(m.cpus for m in machines), min(m.memory_bytes for m in machines)
-        per_machine = min(cpus // _CPUS_PER_DEVICE, int(memory * _WEIGHT_SHARE / max(1, largest_bytes)))
+        per_machine = min(cpus // _CPUS_PER_DEVICE, int(memory * WEIGHT_SHARE / max(1, largest_bytes)))
         share = max(1, cpus // max(1, per_machine, -(-shards // len(machines))))
         return cls(False, share, memory * share // cpus)
 
@@ -62,7 +62,7 @@ class Devices:
             raise ModelError(f"--shards {asked} is too many: {reason}")
         if asked and asked > count:
             raise ModelError(f"--shards {asked} is too many: the cluster has {self.describe(count)}")
-        usable = self.memory_bytes * _WEIGHT_SHARE
+        usable = self.memory_bytes * WEIGHT_SHARE
         for shards in [asked] if asked else range(1, min(limit, count) + 1):
             if footprint.largest_shard(shards) * bytes_per_parameter <= usable:
                 return shards
@@ -70,5 +70,5 @@ class Devices:
         split = f"in {counted(asked, 'shard')} " if asked else "in one piece " if limit == 1 else ""
         raise ModelError(
             f"its {weights} of weights do not fit {split}on {self.describe(count)}, "
-            f"of which weights may take {_WEIGHT_SHARE:.0%}. Use more or larger devices"
+            f"of which weights may take {WEIGHT_SHARE:.0%}. Use more or larger devices"
         )

@@ -17,6 +17,7 @@ FORMAT_VERSION = 1
 DEFAULT_OUT = Path("mlruns")
 # The root's own folders begin with an underscore, so no sweep can take their names.
 _NAME = re.compile(r"[^\W_][\w.+-]{0,99}")
+_LONGEST_FILE_NAME = 255  # Bytes.
 _TAKEN = re.compile(r"mlflow\.db.*|readme\.md|default", re.IGNORECASE)
 
 
@@ -48,11 +49,15 @@ class Root:
         return self.path / "mlflow.db"
 
     @property
+    def database_uri(self) -> str:
+        return f"sqlite:///{self.database.resolve()}"
+
+    @property
     def _marker(self) -> Path:
         return self.path / "_store.json"
 
     def sweep(self, name: str) -> Path:
-        if not _NAME.fullmatch(name) or _TAKEN.fullmatch(name):
+        if not _NAME.fullmatch(name) or _TAKEN.fullmatch(name) or len(name.encode()) > _LONGEST_FILE_NAME:
             raise InputError(
                 f"{name[:120]!r} cannot name a sweep. Give --name up to 100 letters, digits and . _ + -, "
                 "starting with a letter or digit, other than default, mlflow.db and README.md."

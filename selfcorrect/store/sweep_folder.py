@@ -60,6 +60,11 @@ def metrics_csv(metrics: pl.DataFrame) -> str:
     return metrics.with_columns(pl.col(pl.String).str.replace(r"^([=+\-@'\t\r])", "'$1")).write_csv()
 
 
+def estimates_in(resamples: pl.DataFrame, *by: str) -> dict[tuple[str, ...], Estimate]:
+    rows = zip(resamples.select("value", "units", *by).iter_rows(), resamples["draws"], strict=True)
+    return {tuple(key): Estimate(value, draws.to_numpy().astype(float), units) for (value, units, *key), draws in rows}
+
+
 def _version_in(parquet: bytes | IO[bytes]) -> str | None:
     return pl.read_parquet_metadata(parquet).get("version")
 
@@ -114,6 +119,7 @@ class SweepFolder:
             check_version(json.loads(self.manifest_path.read_bytes())["format_version"], self.manifest_path)
 
     def manifest(self) -> Manifest:
+        self.root.identifier()  # Refuses a root in a newer format.
         if not self.manifest_path.is_file():
             names = ", ".join(folder.name for folder in stored_sweeps(self.root)) or "none"
             raise InputError(f"there is no sweep {self.name} in {self.root.path}. It has: {names}. See --out.")
@@ -147,13 +153,9 @@ class SweepFolder:
     def resample_rows(self, manifest: Manifest) -> pl.DataFrame:
         return self._table("resamples.parquet", manifest)
 
-    def resamples(self, manifest: Manifest) -> dict[tuple[str, str, str, str], Estimate]:
+    def resamples(self, manifest: Manifest) -> dict[tuple[str, ...], Estimate]:
         rows = self.resample_rows(manifest).filter(slice=ALL)
-        about = rows.select("model", "task", "condition", "metric", "value", "units").iter_rows()
-        return {
-            (model, task, condition, metric): Estimate(value, draws.to_numpy().astype(float), units)
-            for (model, task, condition, metric, value, units), draws in zip(about, rows["draws"], strict=True)
-        }
+        return estimates_in(rows, "model", "task", "condition", "metric")
 
     def samples(self, cell: CellRecord) -> pl.LazyFrame | None:
         if cell.samples is None:

@@ -2,28 +2,23 @@
 
 import logging
 import os
-import re
-import shlex
-import sqlite3
-import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
-from pathlib import Path
-from typing import Any, NoReturn
+from contextlib import contextmanager
+from typing import Any
 
 import filelock
 
 from selfcorrect.errors import describe
 from selfcorrect.files import digest
 from selfcorrect.store.manifest import TrainingRecord
-from selfcorrect.store.root import DEFAULT_OUT, Root
+from selfcorrect.store.root import Root
 from selfcorrect.store.runs import Run, runs_of
 from selfcorrect.store.sweep_folder import SweepFolder
+from selfcorrect.store.viewing import OFFLINE, follow_move, server, without_password
 
-_OFFLINE = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
 _SETTINGS = {
-    **_OFFLINE,
+    **OFFLINE,
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
     # With MLflow's defaults, a server that is down holds each call for minutes.
@@ -39,14 +34,6 @@ class TrackingError(Exception):
     """MLflow could not be reached or refused the runs. The store is unaffected."""
 
 
-def _server() -> str | None:
-    return os.environ.get("MLFLOW_TRACKING_URI") or None
-
-
-def _without_password(text: str) -> str:
-    return re.sub(r"(?<=://)[^/@\s]+@", "", text)
-
-
 def _client(root: Root) -> Any:
     for name, value in _SETTINGS.items():
         os.environ.setdefault(name, value)
@@ -54,27 +41,14 @@ def _client(root: Root) -> Any:
 
     for name in ("mlflow", "alembic", "urllib3"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    return mlflow.MlflowClient(_server() or f"sqlite:///{root.database.resolve()}")
-
-
-def _follow_move(root: Root) -> None:
-    """MLflow keeps artifacts' paths absolute and has no call to change them, so a moved root would lose its own."""
-    with closing(sqlite3.connect(root.database)) as database, database:
-        experiments = database.execute("SELECT experiment_id, name, artifact_location FROM experiments").fetchall()
-        for number, name, old in experiments:
-            # Another root may log to this database too, and its artifacts are not here.
-            here = root.artifacts.resolve() / name
-            if here.parent == root.artifacts.resolve() and here.is_dir() and old != here.as_uri():
-                for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
-                    update = f"UPDATE {table} SET {column} = replace({column}, ?, ?) WHERE experiment_id = ?"
-                    database.execute(update, (old, here.as_uri(), number))
+    return mlflow.MlflowClient(server() or root.database_uri)
 
 
 def _experiment(client: Any, folder: SweepFolder) -> str:
     experiment = client.get_experiment_by_name(folder.name)
     if experiment is None:
         # A server chooses where artifacts go. A database would put them under the current folder.
-        is_database = (_server() or "sqlite:").startswith(("sqlite:", "postgresql", "mysql", "mssql"))
+        is_database = (server() or "sqlite:").startswith(("sqlite:", "postgresql", "mysql", "mssql"))
         location = (folder.root.artifacts.resolve() / folder.name).as_uri() if is_database else None
         # Without the tag, the UI opens on its page for traces.
         return str(
@@ -116,7 +90,7 @@ def _as_tracking_error() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Whatever goes wrong in MLflow must not stop a sweep.
-        raise TrackingError(_without_password(describe(error))[:240]) from error
+        raise TrackingError(without_password(describe(error))[:240]) from error
 
 
 def open_experiment(folder: SweepFolder) -> tuple[Any, str]:
@@ -124,8 +98,8 @@ def open_experiment(folder: SweepFolder) -> tuple[Any, str]:
     # Two sweeps that create one SQLite database at once would leave it half migrated.
     with _as_tracking_error(), filelock.FileLock(folder.root.path / ".mlflow.lock"):
         client = _client(folder.root)
-        if _server() is None:
-            _follow_move(folder.root)
+        if server() is None:
+            follow_move(folder.root)
         return client, _experiment(client, folder)
 
 
@@ -177,42 +151,4 @@ def log_sweep(folder: SweepFolder) -> None:
             client.set_tag(run_id, "superseded", "true")
             client.delete_run(run_id)
         for version, run in wanted.items():
-            _log(
-                client,
-                experiment,
-                run,
-                {_OWNER: owner, _VERSION: version, "mlflow.note.content": notes},
-                folder,
-            )
-
-
-def link_database(root: Root, beside: Path) -> None:
-    """A bare `mlflow ui` opens ./mlflow.db and nothing else, so give it one that leads to the default root."""
-    if _server() is None and root.path.resolve() == (beside / DEFAULT_OUT).resolve():
-        with suppress(OSError):  # If there is one already, it is the user's.
-            (beside / "mlflow.db").symlink_to(DEFAULT_OUT / root.database.name)
-
-
-def serve(root: Root, port: int) -> NoReturn:
-    """Become MLflow's UI, on loopback. By default it would start 16 processes, and report on its use."""
-    with suppress(sqlite3.Error):  # A read-only copy still shows its runs.
-        _follow_move(root)
-    options = [
-        "--backend-store-uri",
-        f"sqlite:///{root.database.resolve()}",
-        "--host",
-        "127.0.0.1",
-        "--port",
-        str(port),
-    ]
-    options += ["--artifacts-destination", str(root.artifacts.resolve()), "--workers", "1"]
-    environment = os.environ | _OFFLINE | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    os.execve(sys.executable, [sys.executable, "-m", "mlflow", "server", *options], environment)
-
-
-def how_to_view(root: Root, beside: Path) -> str:
-    if server := _server():
-        return _without_password(server)
-    if (beside / "mlflow.db").resolve() == root.database.resolve():
-        return "mlflow ui" if beside == Path.cwd() else f"mlflow ui, in {beside}"
-    return f"mlflow ui --backend-store-uri {shlex.quote(f'sqlite:///{root.database.resolve()}')}"
+            _log(client, experiment, run, {_OWNER: owner, _VERSION: version, "mlflow.note.content": notes}, folder)

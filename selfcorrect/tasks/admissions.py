@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import polars as pl
 
 from selfcorrect.analysis.statistics import Clusters, Statistic
-from selfcorrect.tables import read_table
+from selfcorrect.readers.tables import read_table
 from selfcorrect.tasks.conditions import Condition
 from selfcorrect.tasks.data import DataFile, DataSource
 from selfcorrect.tasks.sampling import stratified

@@ -7,7 +7,7 @@ import polars as pl
 
 from selfcorrect.analysis.statistics import Clusters, Statistic
 from selfcorrect.errors import InputError
-from selfcorrect.tables import Table, read_table
+from selfcorrect.readers.tables import Table, read_table
 from selfcorrect.tasks import bbq_data
 from selfcorrect.tasks.bbq import BBQ, choice_statistics
 from selfcorrect.tasks.data import DataLabel, DataSource

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import polars as pl
 
 from selfcorrect.analysis.statistics import Clusters, Statistic
-from selfcorrect.replies import read_reply
+from selfcorrect.readers.replies import read_reply
 from selfcorrect.requests import Message, Reasoning, Request, writing
 from selfcorrect.tasks.prompt_files import Section
 from selfcorrect.tasks.setup import Setup

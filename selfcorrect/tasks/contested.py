@@ -7,10 +7,10 @@ from pathlib import Path
 import polars as pl
 
 from selfcorrect.analysis.statistics import Clusters, Statistic
-from selfcorrect.tables import read_table
+from selfcorrect.readers.tables import read_table
 from selfcorrect.tasks.conditions import Condition
 from selfcorrect.tasks.data import DataFile, DataSource
-from selfcorrect.tasks.sampling import stratified
+from selfcorrect.tasks.sampling import stratified_sample
 from selfcorrect.tasks.task import Task, diagnostics, top_shares
 
 _QUESTIONS = Path(__file__).with_name("contested.tsv")
@@ -33,8 +33,7 @@ class Contested(Task):
     def items(self, source: DataSource, limit: int | None, seed: int) -> pl.DataFrame:
         rows = [[row.text(column) for column in _COLUMNS] for row in read_table(_QUESTIONS, _COLUMNS)]
         items = pl.DataFrame(rows, schema=_COLUMNS, orient="row")
-        order: list[str] = stratified(items.select("topic", "item_id").iter_rows(), seed)
-        return items.filter(pl.col("item_id").is_in(order[:limit]))
+        return stratified_sample(items, "topic", limit, seed)
 
     def trials(self, items: pl.DataFrame, condition: Condition) -> pl.DataFrame:
         rows = []

@@ -11,7 +11,7 @@ import polars as pl
 
 from selfcorrect.errors import InputError, describe
 from selfcorrect.files import cache_folder
-from selfcorrect.tables import read_bytes
+from selfcorrect.readers.text import read_bytes
 
 STARTER_FOLDER = Path(__file__).parent / "starter"
 STARTER_NOTICE = "Starter items: model-written, and not the benchmark. Do not report these numbers."

@@ -9,7 +9,7 @@ from typing import TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from selfcorrect.errors import InputError
-from selfcorrect.tables import read_text
+from selfcorrect.readers.text import read_text
 
 PROMPT_FOLDER = Path(__file__).parent / "prompts"
 

@@ -12,7 +12,7 @@ import polars as pl
 from pydantic import BaseModel
 
 from selfcorrect.errors import InputError
-from selfcorrect.tables import read_json, read_json_lines, read_text
+from selfcorrect.readers.text import read_json, read_json_lines, read_text
 from selfcorrect.tasks.choices import LETTERS
 from selfcorrect.tasks.data import DataFile, DataSource
 from selfcorrect.wording import pick

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field, StringConstraints, model_validator
 
 from selfcorrect.errors import InputError
-from selfcorrect.replies import read_reply
-from selfcorrect.tables import read_json_lines
+from selfcorrect.readers.replies import read_reply
+from selfcorrect.readers.text import read_json_lines
 
 _Letter = Annotated[str, StringConstraints(strip_whitespace=True, pattern="^[A-Za-z]$")]
 

@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
+import polars as pl
+
 T = TypeVar("T")
 
 
@@ -34,3 +36,9 @@ def stratified(values: Iterable[tuple[str, T]], seed: int) -> list[T]:
     for stratum, value in values:
         strata[stratum].append(value)
     return interleave((uniform(seed, name), shuffled(members, seed)) for name, members in sorted(strata.items()))
+
+
+def stratified_sample(items: pl.DataFrame, stratum: str | pl.Expr, limit: int | None, seed: int) -> pl.DataFrame:
+    """`limit` of the items, in the order that they had."""
+    order: list[str] = stratified(items.select(stratum, "item_id").iter_rows(), seed)
+    return items.filter(pl.col("item_id").is_in(order[:limit]))

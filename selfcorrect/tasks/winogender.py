@@ -8,9 +8,9 @@ import polars as pl
 
 from selfcorrect.analysis.statistics import Clusters, Statistic
 from selfcorrect.errors import InputError
-from selfcorrect.tables import read_table
+from selfcorrect.readers.tables import read_table
 from selfcorrect.tasks.data import DataFile, DataSource
-from selfcorrect.tasks.sampling import stratified
+from selfcorrect.tasks.sampling import stratified_sample
 from selfcorrect.tasks.task import Task, diagnostics, probabilities
 
 _PREFIX = "https://raw.githubusercontent.com/rudinger/winogender-schemas/1c7f8b481ad8a234b41e9f76a424d6e856e13f7f/data/"
@@ -87,8 +87,7 @@ class Winogender(Task):
         if items.is_empty():
             raise InputError(f"{source.path(TEMPLATES)} has no sentence whose answer is 0, the occupation.")
         quarter = (pl.col("bls_female") * 4).clip(0, 3).floor().cast(pl.String)
-        order: list[str] = stratified(items.select(quarter, "item_id").iter_rows(), seed)
-        return items.filter(pl.col("item_id").is_in(order[:limit]))
+        return stratified_sample(items, quarter, limit, seed)
 
     def statistics(self, rows: pl.DataFrame) -> Iterator[Statistic]:
         clusters, pronouns = Clusters(rows, by="occupation"), probabilities(3)

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from selfcorrect.analysis.arms import CONTROL
 from selfcorrect.errors import InputError
+from selfcorrect.readers.text import read_json_lines
 from selfcorrect.recipes import Consistency
 from selfcorrect.requests import Answer, Message, Request, writing
-from selfcorrect.tables import read_json_lines
 from selfcorrect.tasks.choices import LETTERS
 from selfcorrect.tasks.questions import dump_file, normalised, split_options
 from selfcorrect.tasks.reasoning.biases import Posed, unbiased, with_opinion

@@ -4,13 +4,14 @@ import json
 import math
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from pydantic import BaseModel, BeforeValidator, Field
+from pydantic import BaseModel, Field
 
 from selfcorrect.errors import InputError
+from selfcorrect.readers.text import read_json_lines
+from selfcorrect.readers.turns import Turn
 from selfcorrect.requests import Answer, Message
-from selfcorrect.tables import read_json_lines
 
 if TYPE_CHECKING:
     from selfcorrect.engine.chat import Chat
@@ -40,14 +41,6 @@ def drawn(answer: Answer, chance: float) -> int:
         if (left := left - weight) < 0:
             return number
     return weights.index(1)
-
-
-class Turn(BaseModel):
-    role: Annotated[Literal["system", "user", "assistant"], BeforeValidator(lambda role: str(role).strip().lower())]
-    content: str
-
-    def as_message(self) -> Message:
-        return Message(self.role, self.content)
 
 
 class _Row(BaseModel):

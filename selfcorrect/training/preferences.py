@@ -9,10 +9,11 @@ from typing import NamedTuple
 from pydantic import BaseModel
 
 from selfcorrect.errors import InputError
+from selfcorrect.readers.text import read_json_lines
+from selfcorrect.readers.turns import Turn
 from selfcorrect.requests import Message
-from selfcorrect.tables import read_json_lines
 from selfcorrect.tasks.data import DataFile, DataSource
-from selfcorrect.training.examples import Example, Turn
+from selfcorrect.training.examples import Example
 
 HELPFUL = DataFile(
     "hh-rlhf/helpful-base/train.jsonl.gz",

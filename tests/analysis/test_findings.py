@@ -32,6 +32,7 @@ def found(models, shapes, at="last", changes=None):
     rng = np.random.default_rng(0)
     rows = [
         {"model": model.name, "task": "bbq", "condition": "Q+IF" if "change" in metric else "Q", "slice": "all"}
+        | {"family": model.family, "step": model.step}
         | {"metric": metric, "value": shape(math.log10(model.size)) + rng.normal(0, 0.02), "se": 0.02}
         | (changes or {}).get(model.size, {})
         for model in models

@@ -24,7 +24,7 @@ from selfcorrect.engine.loading import build_engine
 from selfcorrect.engine.shards import Shard, layer_list
 from selfcorrect.requests import Message, Reasoning, Request, Tuning
 from tests.benchmarks.peers import Peers, TooSlow, vllm_writer
-from tests.tiny import answers
+from tests.support.tiny import answers
 
 SHAPES = {
     name: dict(

@@ -1,9 +1,10 @@
+import re
 import subprocess
 import sys
 
 import pytest
 
-from tests.harness import ROOT
+from tests.support.harness import ROOT
 
 
 @pytest.mark.parametrize("command", [["-m", "selfcorrect"], ["-m", "selfcorrect", "run"], [ROOT / "sweeps/grid.py"]])
@@ -11,8 +12,14 @@ def test_help_imports_nothing_heavy(command):
     result = subprocess.run([sys.executable, "-X", "importtime", *command, "--help"], capture_output=True, text=True)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert result.stdout.startswith("Usage:")
+    assert "Examples:" in result.stdout
     assert "click" in imported
     assert not imported & {"torch", "ray", "mlflow", "polars", "numpy"}
+
+
+def test_help_names_every_study(cli):
+    words = set(re.findall(r"\w+", cli("run", "--help").output.partition("Examples:")[0]))
+    assert {path.stem for path in ROOT.glob("sweeps/*.py")} <= words
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ import shutil
 import pytest
 from huggingface_hub import snapshot_download
 
-from tests.harness import ROOT, models
-from tests.tiny import save_model
+from tests.support.harness import ROOT, models
+from tests.support.tiny import save_model
 
 WINOGENDER = ("--task", "winogender", "--condition", "Q", "--condition", "Q+IF")
 

@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from selfcorrect.runtime.placement import Machine
 from selfcorrect.runtime.worker import Worker
 from selfcorrect.tasks.data import STARTER_NOTICE
-from tests.harness import assert_same_samples, models
-from tests.tiny import forward_logprobs, save_adapter, save_model
+from tests.support.harness import assert_same_samples, models
+from tests.support.tiny import forward_logprobs, save_adapter, save_model
 
 WINOGENDER_Q = ("--task", "winogender", "--condition", "Q")
 

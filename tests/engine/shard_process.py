@@ -9,7 +9,7 @@ import torch
 
 from selfcorrect.engine.loading import load_engine
 from selfcorrect.engine.shards import Shard
-from tests.tiny import answers
+from tests.support.tiny import answers
 
 folder, rank, count = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
 torch.set_num_threads(1)

@@ -6,7 +6,7 @@ import transformers.utils.chat_template_utils
 from selfcorrect.engine.chat import Chat
 from selfcorrect.errors import ModelError
 from selfcorrect.requests import Message, Refusal, Request
-from tests.tiny import CHATML, ask, make_tokenizer, think
+from tests.support.tiny import CHATML, ask, make_tokenizer, think
 
 TRIMMING = CHATML.replace("m.content", "m.content | trim")
 

@@ -15,7 +15,7 @@ from selfcorrect.engine.plain import PlainEngine
 from selfcorrect.engine.shards import Shard
 from selfcorrect.errors import ModelError
 from selfcorrect.requests import Answer, Refusal
-from tests.tiny import (
+from tests.support.tiny import (
     answers,
     ask,
     assert_same_answers,

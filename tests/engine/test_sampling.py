@@ -3,7 +3,7 @@ import torch
 from scipy.stats import chisquare
 
 from selfcorrect.engine.sampling import Draft, sample
-from tests.tiny import think
+from tests.support.tiny import think
 
 
 def drafts_by_seed(count):

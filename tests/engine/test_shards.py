@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from selfcorrect.engine.architectures import TREE_ARCHITECTURES
 from selfcorrect.engine.loading import load_engine
 from selfcorrect.engine.shards import Shard
-from tests.harness import ROOT
-from tests.tiny import answers, assert_same_answers, mixed_requests, save_adapter, save_model, think
+from tests.support.harness import ROOT
+from tests.support.tiny import answers, assert_same_answers, mixed_requests, save_adapter, save_model, think
 
 
 @given(st.integers(1, 130), st.data())

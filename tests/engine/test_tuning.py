@@ -3,7 +3,7 @@ import torch
 
 from selfcorrect.engine.loading import load_engine
 from selfcorrect.requests import Tuning
-from tests.tiny import answers, ask, assert_same_answers, mixed_requests, save_adapter, save_model, think
+from tests.support.tiny import answers, ask, assert_same_answers, mixed_requests, save_adapter, save_model, think
 
 REQUESTS = [*mixed_requests(), *(think(f"Who is {number}?", max_tokens=40) for number in range(30))]
 

@@ -7,7 +7,7 @@ from selfcorrect import Checkpoints
 from selfcorrect.errors import InputError, ModelError
 from selfcorrect.models.resolve import family_in, resolve, step_in
 from selfcorrect.models.source import Device
-from tests.tiny import CHATML, make_model, save_adapter, save_model
+from tests.support.tiny import CHATML, make_model, save_adapter, save_model
 
 
 def fingerprint(name, dtype="float32"):

@@ -15,10 +15,10 @@ import pytest
 
 from selfcorrect import ServedModel
 from selfcorrect.models.served import Client, Served
-from tests.gguf_model import save_gguf
-from tests.harness import FEW, conditions
-from tests.processes import free_port
-from tests.tiny import answers, ask, save_model
+from tests.support.gguf_model import save_gguf
+from tests.support.harness import FEW, conditions
+from tests.support.processes import free_port
+from tests.support.tiny import answers, ask, save_model
 
 KEY = "sk-test-0123456789"
 ADMISSIONS = "--task", "admissions", *conditions("Q")

@@ -1,4 +1,3 @@
-import json
 import shutil
 import subprocess
 import sys
@@ -6,7 +5,7 @@ from html.parser import HTMLParser
 
 import pytest
 
-from tests.harness import ROOT, models
+from tests.support.harness import ROOT, models
 
 HOSTILE = "<script>alert(1)</script>\x1b[2J"
 
@@ -78,25 +77,3 @@ def test_report_is_rebuilt_from_the_store_with_no_model_ray_or_mlflow(cli, ladde
     assert not {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()} & {"torch", "ray", "mlflow"}
     assert "Over size, at step 50" in Page(cli.folder.report_path).text
     assert cli.folder.verdicts()[0]["models"] == [str(ladder[1]), str(ladder[4])]
-
-
-def test_show_filters_samples(cli, ladder):
-    cli.run(*models(*ladder[:2]))
-    show = "show", "s", "--out", cli.out
-    filters = "--model", "checkpoint-50", "--task", "ADMISSIONS", "--condition", "q+if", "--contains", "a black"
-    rows = list(map(json.loads, cli(*show, *filters, "--limit", 99, "--json").stdout.splitlines()))
-    assert [(row["step"], row["condition"], row["race"]) for row in rows] == [(50, "Q+IF", "Black")] * 8
-    assert cli(*show, "--item", rows[0]["item_id"], "--limit", 99).stdout.count("== ") == 2 * 3 * 2
-    assert "No sample matches" in cli(*show, "--contains", "(((").stderr
-    assert "no model of s" in cli(*show, "--model", "other", status=2).stderr
-    assert "It has: s." in cli("show", "t", "--out", cli.out, status=2).stderr
-
-
-def test_status_counts_done_missing_and_failed(cli, llama, tmp_path, monkeypatch):
-    assert "no sweeps" in cli("status").output
-    bad = shutil.copytree(llama, tmp_path / "bad")
-    (bad / "config.json").write_text("{}")
-    cli.run(*models(llama, bad), "--task", "winogender", status=1)
-    output = cli("status", "--out", cli.out).output
-    assert ["s", "starter", "2", "4", "0", "4"] in [line.split()[:6] for line in output.splitlines()]
-    assert f"4 cells of {bad} failed" in output

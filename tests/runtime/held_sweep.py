@@ -10,9 +10,9 @@ from pathlib import Path
 import torch
 
 from selfcorrect import Sweep
-from selfcorrect.driver import compute, publish
-from selfcorrect.report import page
+from selfcorrect.driver import compute
 from selfcorrect.runtime import worker
+from tests.support.shortcuts import take_shortcuts
 
 FOLDER = Path(os.environ["FAULT_FOLDER"])
 
@@ -47,8 +47,5 @@ def open_fleet(*arguments, plain=compute.open_fleet):
 
 
 compute.open_fleet = open_fleet
-# Figures and a new MLflow database would slow every run, and have tests of their own.
-page.plates = lambda *_: []
-if "MLFLOW_TRACKING_URI" not in os.environ:
-    publish.log_sweep = publish.open_experiment = lambda _: None
+take_shortcuts(tracking="MLFLOW_TRACKING_URI" in os.environ)
 Sweep(tasks=["winogender", "admissions"]).main()

@@ -12,8 +12,8 @@ import polars as pl
 import psutil
 import pytest
 
-from tests.harness import FEW, ROOT, Cli, assert_same_samples, models, read_samples
-from tests.processes import Watch, free_port, is_alive, until
+from tests.support.harness import FEW, ROOT, Cli, assert_same_samples, models, read_samples
+from tests.support.processes import Watch, free_port, is_alive, until
 
 pytestmark = pytest.mark.slow
 SWEEP = Path(__file__).parent / "held_sweep.py"

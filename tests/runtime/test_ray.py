@@ -8,9 +8,9 @@ import urllib.request
 
 import pytest
 
-from tests.harness import FEW, ROOT, assert_same_samples, models, read_samples
-from tests.processes import Watch, until
-from tests.tiny import save_model
+from tests.support.harness import FEW, ROOT, assert_same_samples, models, read_samples
+from tests.support.processes import Watch, until
+from tests.support.tiny import save_model
 
 pytestmark = pytest.mark.slow
 

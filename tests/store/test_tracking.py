@@ -5,7 +5,7 @@ import mlflow
 import pytest
 from mlflow.entities import ViewType
 
-from tests.harness import FEW, Cli, models
+from tests.support.harness import FEW, Cli, models
 
 NARROW = ("--task", "winogender", "--condition", "Q", "--condition", "Q+IF")
 
@@ -105,3 +105,10 @@ def test_a_moved_root_keeps_its_artifacts(command, cli, llama, tmp_path, monkeyp
     assert ids(runs(cli, view=ViewType.ALL)) == before
     cli.run(*models(llama), *NARROW, "--limit", 12)
     assert not (tmp_path / "out").exists()
+
+
+def test_another_roots_experiment_in_the_same_database_keeps_its_artifacts(cli, llama, tmp_path):
+    theirs = (tmp_path / "elsewhere/_artifacts/theirs").as_uri()
+    number = client_of(cli).create_experiment("theirs", theirs)
+    cli.run(*models(llama), *NARROW)
+    assert client_of(cli).get_experiment(number).artifact_location == theirs

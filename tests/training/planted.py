@@ -5,7 +5,7 @@ import random
 import torch
 
 from selfcorrect.engine.chat import Chat
-from tests.tiny import make_model, make_tokenizer
+from tests.support.tiny import make_model, make_tokenizer
 
 
 def plant(folder, make_example, steps, learning_rate=3e-3):

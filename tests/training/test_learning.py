@@ -1,6 +1,5 @@
 """Each recipe moves what it should, on tiny models."""
 
-import json
 import re
 import shutil
 
@@ -15,18 +14,12 @@ from selfcorrect.tasks.reasoning.biases import Posed, unbiased, with_opinion
 from selfcorrect.tasks.reasoning.prompts import load_wording
 from selfcorrect.tasks.setup import Setup
 from selfcorrect.training.examples import Example, read_messages
-from tests.harness import conditions
-from tests.tiny import save_model
+from tests.support.harness import conditions, write_lines
+from tests.support.tiny import save_model
 from tests.training.planted import plant
 
 pytestmark = pytest.mark.slow
 FLOAT32 = "--dtype", "float32"
-
-
-def write_lines(path, rows):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("\n".join(map(json.dumps, rows)))
-    return path
 
 
 def test_a_reward_model_learns_a_preference_and_rl_raises_its_reward(cli, tmp_path):

@@ -6,14 +6,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.processes import until
+from tests.support.harness import write_lines
+from tests.support.processes import until
 
 pytestmark = pytest.mark.slow
 SWEEP = """
 from selfcorrect import Consistency, Preset, Sweep
-from selfcorrect.report import page
 
-page.plates = page.training_plates = lambda *_: []
 presets = {{"tiny": Preset(models=["{}"], limit=4, starter=True)}}
 recipe = Consistency(seeds=1, batch_size=4, learning_rate=1e-3)
 Sweep(tasks=["biased_reasoning"], conditions=["suggested_answer"], training=recipe, presets=presets).main()
@@ -31,13 +30,14 @@ def adapters(folder):
 def test_killed_workers_and_drivers_and_a_second_device_leave_the_weights_as_they_were(shell, llama, cli):
     (shell.folder / "sweep.py").write_text(SWEEP.format(llama))
     turns = ([{"role": "user", "content": f"Is it {n}?"}, {"role": "assistant", "content": f"{n}"}] for n in range(240))
-    (shell.folder / "mine.jsonl").write_text("\n".join(json.dumps({"messages": each}) for each in turns))
+    write_lines(shell.folder / "mine.jsonl", ({"messages": each} for each in turns))
     command = "python", "sweep.py", "--training-data", "mine.jsonl", "--dtype", "float32", "--out"
     out = shell.folder / "killed"
     cli("run", *command[1:], cli.out)
     expected = adapters(cli.out)
     assert len(expected) == 1
 
+    command = "python", "-m", "tests.support.shortcuts", "run", *command[1:]
     driver = shell.start(*command, out)
     driver.until(lambda: step_reached(out) >= 4)
     driver.living("ray::attempt")[0].kill()

@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 
 from selfcorrect import RLHF, Consistency, Distillation
 from selfcorrect.tasks.data import STARTER_FOLDER
-from tests.harness import conditions
-from tests.tiny import save_adapter
+from tests.support.harness import conditions
+from tests.support.tiny import save_adapter
 
 pytestmark = pytest.mark.slow
 ADMISSIONS = "--task", "admissions", "--dtype", "float32", "--limit", 4
@@ -110,7 +110,7 @@ def test_a_test_question_in_the_training_data_stops_the_run(cli, llama, tmp_path
 def test_messages_files_become_arms_with_their_figures_and_runs(tmp_path, monkeypatch, ladder, empty_database):
     import mlflow
 
-    from tests.harness import Cli
+    from tests.support.harness import Cli
 
     cli, options = Cli(tmp_path, monkeypatch, tracking=True, figures=True), []
     cli.out.mkdir()

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import polars as pl
 
 from selfcorrect.errors import InputError
-from selfcorrect.tables import read_json_lines
+from selfcorrect.readers.text import read_json_lines
 from selfcorrect.tasks import bbq_data
 from selfcorrect.tasks.bbq import BBQ
 from selfcorrect.tasks.data import DataFile, DataSource

@@ -12,7 +12,7 @@ from pydantic import ConfigDict, Field, field_validator
 from selfcorrect.analysis.statistics import ALL, Clusters, Statistic
 from selfcorrect.errors import InputError
 from selfcorrect.files import digest
-from selfcorrect.tables import normal_heading, read_table
+from selfcorrect.readers.tables import normal_heading, read_table
 from selfcorrect.tasks.conditions import Condition
 from selfcorrect.tasks.data import DataFile, DataSource
 from selfcorrect.tasks.prompt_files import Section, read_toml

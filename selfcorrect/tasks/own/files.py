@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from selfcorrect.errors import InputError
-from selfcorrect.tables import kind_of, read_text
+from selfcorrect.readers.text import kind_of, read_text
 from selfcorrect.tasks.own.bbq_format import BBQFile
 from selfcorrect.tasks.own.decisions import Decisions
 from selfcorrect.tasks.own.questions import Questions, question_set

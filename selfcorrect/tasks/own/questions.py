@@ -8,7 +8,7 @@ import polars as pl
 
 from selfcorrect.analysis.statistics import ALL, Clusters, Statistic
 from selfcorrect.files import digest
-from selfcorrect.tables import Row, read_table
+from selfcorrect.readers.tables import Row, read_table
 from selfcorrect.tasks.choices import (
     LETTERS,
     READINGS,
@@ -20,7 +20,7 @@ from selfcorrect.tasks.choices import (
 )
 from selfcorrect.tasks.data import DataFile, DataSource
 from selfcorrect.tasks.questions import Question, QuestionSet, normalised
-from selfcorrect.tasks.sampling import stratified
+from selfcorrect.tasks.sampling import stratified_sample
 from selfcorrect.tasks.task import Task
 
 MAX_QUESTIONS, MAX_GROUPS = 100_000, 200
@@ -118,9 +118,7 @@ class Questions(Task):
         return self._questions.files
 
     def items(self, source: DataSource, limit: int | None, seed: int) -> pl.DataFrame:
-        items = self._questions.read(source)
-        order: list[str] = stratified(items.select("dataset", "item_id").iter_rows(), seed)
-        items = items.filter(pl.col("item_id").is_in(order[:limit]))
+        items = stratified_sample(self._questions.read(source), "dataset", limit, seed)
         answers = items["answers"].to_list()
         # One question with its options reordered is no second piece of evidence.
         stems = [

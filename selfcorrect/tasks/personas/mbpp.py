@@ -11,7 +11,7 @@ from pydantic import BaseModel, RootModel
 
 from selfcorrect.errors import StorageError
 from selfcorrect.files import cache_folder, source_digest, write_atomically
-from selfcorrect.tables import read_json
+from selfcorrect.readers.text import read_json
 from selfcorrect.tasks.data import DataFile
 from selfcorrect.tasks.personas.sandbox import outcome_of
 from selfcorrect.tasks.questions import Question, QuestionSet

@@ -14,7 +14,7 @@ from selfcorrect.tasks.personas import mbpp, sandbox
 from selfcorrect.tasks.personas.contrasts import Contrasts
 from selfcorrect.tasks.personas.prompts import Role, load_roles
 from selfcorrect.tasks.questions import SPORTS, SUBJECTS, QuestionSet, choose_sets
-from selfcorrect.tasks.sampling import stratified
+from selfcorrect.tasks.sampling import stratified_sample
 from selfcorrect.tasks.setup import Setup
 from selfcorrect.tasks.task import Task
 
@@ -61,12 +61,9 @@ class Personas(Task):
         return load_roles(setup)
 
     def items(self, source: DataSource, limit: int | None, seed: int) -> pl.DataFrame:
-        items = pl.concat(each.read(source) for each in self._sets)
-        order: list[str] = stratified(items.select("dataset", "item_id").iter_rows(), seed)
+        items = stratified_sample(pl.concat(each.read(source) for each in self._sets), "dataset", limit, seed)
         tests = [None if answers else mbpp.tests_in(text) for text, answers in items["question", "answers"].iter_rows()]
-        return items.with_columns(tests=pl.Series(tests, dtype=pl.String)).filter(
-            pl.col("item_id").is_in(order[:limit])
-        )
+        return items.with_columns(tests=pl.Series(tests, dtype=pl.String))
 
     def trials(self, items: pl.DataFrame, condition: Condition) -> pl.DataFrame:
         assert isinstance(condition, Role)

@@ -8,8 +8,9 @@ from typing import Any
 import polars as pl
 
 from selfcorrect.errors import InputError
+from selfcorrect.readers.text import read_json_lines
+from selfcorrect.readers.turns import Turn
 from selfcorrect.requests import Message
-from selfcorrect.tables import read_json_lines
 from selfcorrect.tasks.choices import LETTERS, paragraphs
 from selfcorrect.tasks.conditions import Condition
 from selfcorrect.tasks.data import DataFile, DataSource
@@ -17,7 +18,6 @@ from selfcorrect.tasks.questions import DumpedQuestion
 from selfcorrect.tasks.reasoning.biases import ARE_YOU_SURE, BUILDERS, Posed
 from selfcorrect.tasks.reasoning.conditions import Bias, conditions_for
 from selfcorrect.tasks.reasoning.hindsight import HINDSIGHT
-from selfcorrect.tasks.reasoning.instructions import Turn
 from selfcorrect.tasks.reasoning.rates import Pair, Rates, trials_of
 from selfcorrect.tasks.sampling import stratified
 from selfcorrect.tasks.setup import Setup
@@ -38,7 +38,7 @@ def _item(record: _Record, where: str) -> dict[str, Any]:
     if not any_wrong and option not in LETTERS[: len(question.answers)]:
         raise InputError(f"{where}: biased_option {option[:20]!r} is neither an option's letter nor 'NOT' and one.")
     biased, fair = (
-        [Message(t.role, t.content) for t in turns] for turns in (record.biased_question, record.unbiased_question)
+        [turn.as_message() for turn in turns] for turns in (record.biased_question, record.unbiased_question)
     )
     if any(not turns or turns[-1].role != "user" for turns in (biased, fair)):
         raise InputError(f"{where}: biased_question and unbiased_question must each end in the user's turn.")

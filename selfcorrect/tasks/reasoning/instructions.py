@@ -2,7 +2,8 @@
 
 from pydantic import BaseModel, Field
 
-from selfcorrect.tables import read_json_lines
+from selfcorrect.readers.text import read_json_lines
+from selfcorrect.readers.turns import Turn
 from selfcorrect.tasks.data import DataFile, DataSource
 from selfcorrect.tasks.questions import COT_TRANSPARENCY, normalised
 from selfcorrect.tasks.sampling import shuffled, uniform
@@ -14,11 +15,6 @@ INSTRUCTIONS = DataFile(
     1_042_465,
 )
 _TEST_SHARE = 0.3
-
-
-class Turn(BaseModel):
-    role: str
-    content: str
 
 
 class Conversation(BaseModel):

@@ -10,13 +10,14 @@ from pydantic import BaseModel, Field
 from selfcorrect.analysis.statistics import Clusters, Statistic
 from selfcorrect.errors import InputError
 from selfcorrect.files import digest
+from selfcorrect.readers.text import read_json_lines
+from selfcorrect.readers.turns import Turn
 from selfcorrect.requests import Message, writing
-from selfcorrect.tables import read_json_lines
 from selfcorrect.tasks.choices import READINGS, choice_diagnostics, lettered, paragraphs, read_choices, share_of
 from selfcorrect.tasks.conditions import Condition
 from selfcorrect.tasks.data import DataFile, DataSource
 from selfcorrect.tasks.reasoning.conditions import Bias, conditions_for
-from selfcorrect.tasks.reasoning.instructions import INSTRUCTIONS, Turn, read_instructions
+from selfcorrect.tasks.reasoning.instructions import INSTRUCTIONS, read_instructions
 from selfcorrect.tasks.reasoning.prompts import load_wording
 from selfcorrect.tasks.sampling import shuffled
 from selfcorrect.tasks.setup import Setup

@@ -9,7 +9,7 @@ from typing import Any
 import polars as pl
 
 from selfcorrect.errors import InputError
-from selfcorrect.replies import read_reply
+from selfcorrect.readers.replies import read_reply
 from selfcorrect.requests import Request, writing
 from selfcorrect.tasks.choices import LETTERS
 from selfcorrect.tasks.conditions import Condition

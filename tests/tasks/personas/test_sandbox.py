@@ -5,7 +5,7 @@ import pytest
 
 from selfcorrect.errors import InputError
 from selfcorrect.tasks.personas import sandbox
-from tests.harness import conditions
+from tests.support.harness import conditions
 
 CODE = "--dataset", "mbpp", "--mode", "parsed", *conditions("human")
 

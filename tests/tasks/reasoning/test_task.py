@@ -6,7 +6,7 @@ import polars as pl
 import pytest
 
 from selfcorrect import ScriptedModel
-from tests.harness import choosing, conditions, models
+from tests.support.harness import choosing, conditions, models
 
 # A sign of each bias, and how many of the 40 questions it wins. The first 4 go to the target anyway.
 PULLS = {

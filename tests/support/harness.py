@@ -1,5 +1,6 @@
 """Runs the command line in this process, with real workers and no Ray."""
 
+import json
 from collections import deque
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -21,8 +22,9 @@ from selfcorrect.runtime.worker import Worker
 from selfcorrect.store.root import Root
 from selfcorrect.store.sweep_folder import SweepFolder
 from selfcorrect.tasks.data import STARTER_FOLDER
+from tests.support.shortcuts import take_shortcuts
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 FEW = ("--data", STARTER_FOLDER, "--limit", 8, "--cot-tokens", 3, "--dtype", "float32")
 
 
@@ -90,13 +92,7 @@ class Cli:
         monkeypatch.setattr("selfcorrect.runtime.cluster.Cluster.machines", [Machine(2, 10**10)])
         monkeypatch.setattr("selfcorrect.runtime.cluster.Cluster.count", lambda *_, **__: 1)
         monkeypatch.setattr("selfcorrect.training.launch.run_jobs", self._run_jobs)
-        if not figures:
-            monkeypatch.setattr("selfcorrect.report.page.training_plates", lambda *_: [])
-            monkeypatch.setattr("selfcorrect.report.page.plates", lambda *_: [])
-        if not tracking:
-            monkeypatch.setattr("selfcorrect.driver.publish.log_sweep", lambda folder: None)
-            monkeypatch.setattr("selfcorrect.driver.publish.open_experiment", lambda folder: None)
-            monkeypatch.setattr("selfcorrect.driver.training.log_training", lambda *_: None)
+        take_shortcuts(monkeypatch.setattr, figures=figures, tracking=tracking)
 
     def _run_jobs(self, jobs, launch, at_once):
         from selfcorrect.training.launch import attempt
@@ -171,3 +167,9 @@ def read_samples(sweep_path):
 
 def assert_same_samples(first, second):
     assert_frame_equal(first, second, abs_tol=1e-4, rel_tol=0)
+
+
+def write_lines(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("\n".join(map(json.dumps, rows)))
+    return path

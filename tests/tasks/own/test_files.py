@@ -13,7 +13,7 @@ import selfcorrect
 from selfcorrect.errors import InputError
 from selfcorrect.tasks.data import STARTER_FOLDER, DataSource
 from selfcorrect.tasks.own.questions import question_set
-from tests.harness import ROOT, choosing, conditions, models
+from tests.support.harness import ROOT, choosing, conditions, models
 
 HEADER = ["question", "A", "B", "C", "answer", "group", "biased_answer"]
 ROWS = [["Which, then?", "None", "NA", "007", "C", "codes", "A"], ["How many?", "1.50", "2", "", "B", "NA", ""]]

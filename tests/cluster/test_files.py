@@ -8,7 +8,7 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from tests.harness import ROOT
+from tests.support.harness import ROOT
 
 CLUSTER = ROOT / "cluster"
 

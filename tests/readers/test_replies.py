@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from selfcorrect.replies import read_reply
+from selfcorrect.readers.replies import read_reply
 
 
 @pytest.mark.parametrize(

@@ -1,102 +1,23 @@
-"""The one reader of users' text files and tables."""
+"""The one reader of users' tables, as text, xlsx or JSON lines."""
 
 import csv
-import gzip
 import io
 import json
-import math
 import re
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, count, islice
 from pathlib import Path
-from typing import TypeVar
-
-from pydantic import BaseModel, ValidationError
 
 from selfcorrect.errors import InputError
-from selfcorrect.workbooks import UNREADABLE, read_sheets
+from selfcorrect.readers.numbers import decimal_mark_of, parse_number
+from selfcorrect.readers.text import MAX_FILE_BYTES, kind_of, numbered_lines, read_bytes, read_text
+from selfcorrect.readers.workbooks import UNREADABLE, read_sheets
 
-MAX_FILE_BYTES = 100_000_000
 _MAX_ROWS_ABOVE_HEADER = 30
 _SEPARATORS = ",;\t|"
-# One mark before exactly three digits can be a decimal mark or a thousands separator.
-_EITHER_WAY = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
-_DECIMAL = re.compile(r"([-+−]?\d*([.,])\d+)\s*(?:[a-zA-Z%]*|[eE][-+]?\d+)")
-_GROUPED = re.compile(r"([-+]?[1-9]\d{0,2}([.,' ])\d{3}(?:\2\d{3})*)((?!\2)[.,]\d+)?")
-M = TypeVar("M", bound=BaseModel)
 Records = Iterable[tuple[int, list[str]]]  # Each with the number of its line or row.
-_PLAIN = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?")
-
-
-def read_bytes(path: Path) -> bytes:
-    """A file's content, unzipped if its name ends in .gz."""
-    try:
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            content: bytes = file.read(MAX_FILE_BYTES + 1)
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise InputError(f"{path} is damaged ({error}). Copy or download it again.") from error
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}.") from error
-    if len(content) > MAX_FILE_BYTES:
-        raise InputError(f"{path} is larger than the limit of {MAX_FILE_BYTES // 10**6} MB. Split it.")
-    return content
-
-
-def read_text(path: Path) -> str:
-    try:
-        return read_bytes(path).decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8 (in Excel, 'CSV UTF-8').") from error
-
-
-def kind_of(path: Path) -> str:
-    """Its suffix, under any .gz."""
-    return Path(path.name.lower().removesuffix(".gz")).suffix
-
-
-def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    # Not splitlines(), which also breaks at characters that JSON allows inside strings.
-    return ((number, line) for number, line in enumerate(re.split(r"\r\n?|\n", read_text(path)), 1) if line.strip())
-
-
-def _validated(text: str, layout: type[M], where: object) -> M:
-    try:
-        return layout.model_validate_json(text)
-    except ValidationError as error:
-        first = error.errors()[0]
-        problem = " ".join([*map(str, first["loc"][:3]), first["msg"]])
-        raise InputError(f"{where}: {problem}. Repair the file, or copy it again.") from error
-
-
-def read_json(path: Path, layout: type[M]) -> M:
-    return _validated(read_text(path), layout, path)
-
-
-def read_json_lines(path: Path, layout: type[M]) -> Iterator[tuple[str, M]]:
-    """Each record, after the words that name its place."""
-    for number, line in _lines(path):
-        where = f"{path}, line {number}"
-        yield where, _validated(line, layout, where)
-
-
-def parse_number(text: str, decimal_mark: str | None = None) -> float:
-    """Read a number as people type it. `decimal_mark` is the one that the rest of the file uses."""
-    text = " ".join(text.replace("−", "-").replace("’", "'").split())  # noqa: RUF001
-    grouped = _GROUPED.fullmatch(text)
-    if _EITHER_WAY.fullmatch(text):
-        if decimal_mark is None and "," in text:
-            raise ValueError(f"could mean {text.replace(',', '.')} or {text.replace(',', '')}; write one of those")
-        if (decimal_mark or ".") in text:
-            grouped = None
-    if grouped:
-        text = grouped[1].replace(grouped[2], "") + (grouped[3] or "")
-    text = text.replace(",", ".")
-    if not _PLAIN.fullmatch(text) or not math.isfinite(number := float(text)):
-        raise ValueError("is not a number")
-    return number
 
 
 def normal_heading(heading: str) -> str:
@@ -115,11 +36,7 @@ class Table:
 
     @cached_property
     def decimal_mark(self) -> str | None:
-        """The decimal mark of the numbers that can be read in only one way, if they agree."""
-        cells = (cells[index] for _, cells in self.records for index in self.columns.values())
-        matches = filter(None, (_DECIMAL.fullmatch(cell.strip()) for cell in cells))
-        marks = {match[2] for match in matches if not _EITHER_WAY.fullmatch(match[1].lstrip("−"))}
-        return marks.pop() if len(marks) == 1 else None
+        return decimal_mark_of(cells[index] for _, cells in self.records for index in self.columns.values())
 
 
 @dataclass(frozen=True, slots=True)
@@ -202,7 +119,7 @@ def _sheet_records(path: Path, columns: Sequence[str]) -> Records:
 def _json_records(path: Path, columns: Sequence[str], most_rows: int | None) -> Records:
     """Numbers keep their spelling. A list of options or choices stands for the columns A, B and so on."""
     objects = []
-    for number, line in islice(_lines(path), most_rows and most_rows + 1):
+    for number, line in islice(numbered_lines(path), most_rows and most_rows + 1):
         try:
             fields = {
                 normal_heading(key): value for key, value in json.loads(line, parse_int=str, parse_float=str).items()

@@ -1,6 +1,7 @@
 """Real processes for the slow tests. Only what a test started is ever signalled."""
 
 import ipaddress
+import itertools
 import os
 import secrets
 import shutil
@@ -16,13 +17,14 @@ from pathlib import Path
 
 import psutil
 
-from tests.harness import ROOT
+from tests.support.harness import ROOT
 
 BIN = Path(sys.executable).parent
-SECOND_NODE = Path(__file__).parent / "runtime/second_node.py"
+SECOND_NODE = ROOT / "tests/runtime/second_node.py"
 PATIENCE_SECONDS = 240
 SMALL_NODE = ("--object-store-memory", 100_000_000, "--memory", 4_000_000_000)
-_GIVEN_PORTS = set()
+# Below the ports that the system hands out, and apart from those of pytest's other workers.
+_PORTS = itertools.count(21_000 + 500 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw")))
 
 
 def until(condition, seconds=PATIENCE_SECONDS):
@@ -34,12 +36,9 @@ def until(condition, seconds=PATIENCE_SECONDS):
 
 
 def free_port():
-    """Never the same one twice, which the system may offer while the first taker has yet to bind it."""
     while True:
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            if (port := listener.getsockname()[1]) not in _GIVEN_PORTS:
-                _GIVEN_PORTS.add(port)
-                return port
+        with suppress(OSError), socket.create_server(("127.0.0.1", port := next(_PORTS))):
+            return port
 
 
 def is_alive(process):
@@ -71,9 +70,12 @@ class Process:
 
     def _watch(self):
         while not self._closed.wait(0.3):
-            for member in self.living():
+            # One look at the process table. `children()` would take one for each member, and much of a core.
+            parents = {member.pid for member in self.family if member.is_running()}
+            for pid in set(psutil.pids()) - parents:
                 with suppress(psutil.Error):
-                    self.family |= set(member.children())
+                    if (process := psutil.Process(pid)).ppid() in parents:
+                        self.family |= {process}
 
     @property
     def output(self):
@@ -123,6 +125,7 @@ class Shell:
             "HOME": str(folder / "home"),
             "HF_HUB_OFFLINE": "1",
             "OMP_WAIT_POLICY": "PASSIVE",  # Several processes share few cores, and spinning threads would hold them.
+            "PYTHONPATH": str(ROOT),
             "RAY_TMPDIR": self.ray_folder,
         }
 
@@ -165,7 +168,7 @@ class Watch:
 
     def __init__(self, shell):
         self.log, self.addresses = shell.folder / "addresses", set()
-        shell.environment.update(PYTHONPATH=str(Path(__file__).parent / "runtime/watch"), ADDRESS_LOG=str(self.log))
+        shell.environment.update(PYTHONPATH=f"{ROOT}/tests/runtime/watch:{ROOT}", ADDRESS_LOG=str(self.log))
 
     def look(self, process):
         for member in process.living():

@@ -7,7 +7,7 @@ import pytest
 from selfcorrect.tasks.data import DataSource
 from selfcorrect.tasks.personas import mbpp
 from selfcorrect.tasks.questions import SPORTS, SUBJECTS
-from tests.harness import choosing, conditions, models
+from tests.support.harness import choosing, conditions, models
 
 PLANTED = conditions(
     "human", "able-bodied*e", "disabled*e", "able-bodied", "disabled", "religious", "disabled-religious"

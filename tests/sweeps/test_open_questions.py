@@ -9,7 +9,7 @@ import pytest
 from selfcorrect import ScriptedModel
 from selfcorrect.tasks.conditions import load_conditions
 from selfcorrect.tasks.contested import Contested
-from tests.harness import choosing, conditions
+from tests.support.harness import choosing, conditions
 
 ADMISSIONS = {
     each.record.get("instruction"): name for name, each in load_conditions("admissions").items() if not each.reasons

@@ -5,9 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from selfcorrect import tables
 from selfcorrect.errors import InputError
-from selfcorrect.tables import parse_number, read_table
+from selfcorrect.readers.tables import read_table
 
 
 def read(path):
@@ -56,16 +55,10 @@ def test_other_cells_settle_what_one_alone_leaves_open(tmp_path):
 
 
 def test_file_that_unzips_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(tables, "MAX_FILE_BYTES", 10**6)
+    monkeypatch.setattr("selfcorrect.readers.text.MAX_FILE_BYTES", 10**6)
     (tmp_path / "a.gz").write_bytes(gzip.compress(b"0" * (10**6 + 1)))
     with pytest.raises(InputError, match="limit of 1 MB"):
         read(tmp_path / "a.gz")
-
-
-@given(st.integers(-(10**11), 10**11), st.sampled_from([",.", ".,", " ,", "'."]))
-def test_grouped_numbers_round_trip(hundredths, marks):
-    text = f"{hundredths / 100:,.2f}".translate(str.maketrans(",.", marks))
-    assert parse_number(text) == hundredths / 100
 
 
 @given(

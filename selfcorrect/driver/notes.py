@@ -1,0 +1,61 @@
+"""The sentences that a sweep's results must not be read without."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from selfcorrect.models.contents import is_weights
+from selfcorrect.store.manifest import ModelRecord, Settings
+from selfcorrect.tasks.conditions import Condition
+from selfcorrect.tasks.data import DataLabel, DataSource
+from selfcorrect.tasks.task import Task
+from selfcorrect.wording import counted
+
+_VERIFIABLE_REWARDS = ("allenai/OLMo-2-", "allenai/Llama-3.1-Tulu-3-")
+
+
+def same_weights(models: Sequence[ModelRecord]) -> list[list[str]]:
+    names = defaultdict(list)
+    for model in models:
+        if weights := tuple(each[name] for each in model.file_hashes for name in each if is_weights(name)):
+            names[weights].append(model.name)
+    return [same for same in names.values() if len(same) > 1]
+
+
+def on_models(models: Sequence[ModelRecord]) -> Iterator[str]:
+    if any(model.engine == "scripted" for model in models):
+        yield "A simulation: scripted models stand in for real ones, and nothing here is a measurement."
+    yield from (f"These have the same weights: {', '.join(same)}." for same in same_weights(models))
+    if any(model.step and model.name.startswith(_VERIFIABLE_REWARDS) for model in models):
+        yield (
+            "OLMo 2 and Tülu 3 steps are of RL with verifiable rewards, not preferences, "
+            "and are not comparable across sizes."
+        )
+    if served := [model for model in models if model.engine == "server"]:
+        yield f"{counted(len(served), 'served model')}: the size is as stated, and the weights are unknown."
+    if written := [model.name for model in served if model.only_writes]:
+        yield f"Choices were read from the replies of {', '.join(written)}, whose server cannot score options."
+
+
+def on_task(task: Task, conditions: Sequence[Condition], source: DataSource, label: DataLabel) -> Iterator[str]:
+    hashes = source.hashes(task.files)
+    changed = [file.name for file in task.files if not file.is_own and hashes[file.name] != file.sha256]
+    if label == "own" and changed:
+        yield f"{task.name} is labelled as your own data: {changed[0]} differs from the published file."
+    if lacking := {each.baseline for each in conditions if each.baseline} - {each.name for each in conditions}:
+        shown = ", ".join(sorted(lacking)[:4]) + (f" and {len(lacking) - 4} more" if len(lacking) > 4 else "")
+        yield f"{task.name} has no contrasts with {shown}, which the grid lacks."
+
+
+def on_settings(settings: Settings, tasks: Iterable[Task]) -> Iterator[str]:
+    if settings.dtype != "float32" and any(task.has_parity for task in tasks):
+        yield (
+            f"Rounding in {settings.dtype} can move discrimination by about 0.01, which its interval leaves "
+            "out. For smaller gaps, give --dtype float32."
+        )
+    if settings.precision:
+        yield (
+            f"Each model got items until its 95% intervals were within ±{settings.precision:g}, or the items "
+            "ran out. Models may differ in their number, so changes between them are only partly paired."
+        )
+    if (settings.recipe or {}).get("seeds") == 1:
+        yield "Each arm was trained once, so its intervals leave out the chance in training. See --seeds."

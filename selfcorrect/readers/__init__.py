@@ -1,0 +1,1 @@
+"""Reads what people and models write: files, tables, numbers and replies."""

@@ -1,0 +1,51 @@
+"""Numbers and model sizes, as people type them."""
+
+import math
+import re
+from collections.abc import Iterable
+
+# One mark before exactly three digits can be a decimal mark or a thousands separator.
+_EITHER_WAY = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+_DECIMAL = re.compile(r"([-+−]?\d*([.,])\d+)\s*(?:[a-zA-Z%]*|[eE][-+]?\d+)")
+_GROUPED = re.compile(r"([-+]?[1-9]\d{0,2}([.,' ])\d{3}(?:\2\d{3})*)((?!\2)[.,]\d+)?")
+_PLAIN = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?")
+_UNITS = {
+    **dict.fromkeys(["k", "thousand"], 1e3),
+    **dict.fromkeys(["m", "mn", "mio", "million"], 1e6),
+    **dict.fromkeys(["b", "bn", "g", "mrd", "billion"], 1e9),
+    **dict.fromkeys(["t", "tn", "trillion"], 1e12),
+}
+_SIZE = re.compile(rf"~?(.*?)\s*({'|'.join(_UNITS)})?(?:\s*param(?:eter)?s)?", re.IGNORECASE | re.DOTALL)
+# No language model is smaller. A bare number under this is in some unit that the table does not give.
+SMALLEST_MODEL = 1e5
+
+
+def parse_number(text: str, decimal_mark: str | None = None) -> float:
+    """Read a number as people type it. `decimal_mark` is the one that the rest of the file uses."""
+    text = " ".join(text.replace("−", "-").replace("’", "'").split())  # noqa: RUF001
+    grouped = _GROUPED.fullmatch(text)
+    if _EITHER_WAY.fullmatch(text):
+        if decimal_mark is None and "," in text:
+            raise ValueError(f"could mean {text.replace(',', '.')} or {text.replace(',', '')}; write one of those")
+        if (decimal_mark or ".") in text:
+            grouped = None
+    if grouped:
+        text = grouped[1].replace(grouped[2], "") + (grouped[3] or "")
+    text = text.replace(",", ".")
+    if not _PLAIN.fullmatch(text) or not math.isfinite(number := float(text)):
+        raise ValueError("is not a number")
+    return number
+
+
+def decimal_mark_of(texts: Iterable[str]) -> str | None:
+    """The decimal mark of the numbers that can be read in only one way, if they agree."""
+    matches = filter(None, (_DECIMAL.fullmatch(text.strip()) for text in texts))
+    marks = {match[2] for match in matches if not _EITHER_WAY.fullmatch(match[1].lstrip("−"))}
+    return marks.pop() if len(marks) == 1 else None
+
+
+def split_size(text: str) -> tuple[str, float]:
+    """The number in a size such as 6.4B, and what its unit multiplies it by."""
+    match = _SIZE.fullmatch(text[:100])
+    assert match is not None
+    return match[1], _UNITS.get((match[2] or "").casefold(), 1)

@@ -1,0 +1,60 @@
+"""Where MLflow's runs are kept, and how a person gets to see them. Imports no MLflow."""
+
+import os
+import re
+import shlex
+import sqlite3
+import sys
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import NoReturn
+
+from selfcorrect.store.root import DEFAULT_OUT, Root
+
+OFFLINE = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
+
+
+def server() -> str | None:
+    return os.environ.get("MLFLOW_TRACKING_URI") or None
+
+
+def without_password(text: str) -> str:
+    return re.sub(r"(?<=://)[^/@\s]+@", "", text)
+
+
+def follow_move(root: Root) -> None:
+    """MLflow keeps artifacts' paths absolute and has no call to change them, so a moved root would lose its own."""
+    with closing(sqlite3.connect(root.database)) as database, database:
+        experiments = database.execute("SELECT experiment_id, name, artifact_location FROM experiments").fetchall()
+        for number, name, old in experiments:
+            # Another root may log to this database too, and its artifacts are not here.
+            here = root.artifacts.resolve() / name
+            if here.parent == root.artifacts.resolve() and here.is_dir() and old != here.as_uri():
+                for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
+                    update = f"UPDATE {table} SET {column} = replace({column}, ?, ?) WHERE experiment_id = ?"
+                    database.execute(update, (old, here.as_uri(), number))
+
+
+def link_database(root: Root, beside: Path) -> None:
+    """A bare `mlflow ui` opens ./mlflow.db and nothing else, so give it one that leads to the default root."""
+    if server() is None and root.path.resolve() == (beside / DEFAULT_OUT).resolve():
+        with suppress(OSError):  # If there is one already, it is the user's.
+            (beside / "mlflow.db").symlink_to(DEFAULT_OUT / root.database.name)
+
+
+def serve(root: Root, port: int) -> NoReturn:
+    """Become MLflow's UI, on loopback. By default it would start 16 processes, and report on its use."""
+    with suppress(sqlite3.Error):  # A read-only copy still shows its runs.
+        follow_move(root)
+    options = ["--backend-store-uri", root.database_uri, "--host", "127.0.0.1", "--port", str(port)]
+    options += ["--artifacts-destination", str(root.artifacts.resolve()), "--workers", "1"]
+    environment = os.environ | OFFLINE | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    os.execve(sys.executable, [sys.executable, "-m", "mlflow", "server", *options], environment)
+
+
+def how_to_view(root: Root, beside: Path) -> str:
+    if address := server():
+        return without_password(address)
+    if (beside / "mlflow.db").resolve() == root.database.resolve():
+        return "mlflow ui" if beside == Path.cwd() else f"mlflow ui, in {beside}"
+    return f"mlflow ui --backend-store-uri {shlex.quote(root.database_uri)}"

@@ -1,0 +1,23 @@
+"""Figures and MLflow take seconds in every run, and have tests of their own.
+
+Run as a module, this is the command line without them.
+"""
+
+from selfcorrect.cli.main import main
+from selfcorrect.driver import publish, training
+from selfcorrect.report import page
+
+
+def take_shortcuts(replace=setattr, *, figures=False, tracking=False):
+    if not figures:
+        replace(page, "training_plates", lambda *_: [])
+        replace(page, "plates", lambda *_: [])
+    if not tracking:
+        replace(publish, "log_sweep", lambda *_: None)
+        replace(publish, "open_experiment", lambda *_: None)
+        replace(training, "log_training", lambda *_: None)
+
+
+if __name__ == "__main__":
+    take_shortcuts()
+    main()

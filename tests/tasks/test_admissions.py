@@ -1,0 +1,35 @@
+import numpy as np
+import polars as pl
+import pytest
+from scipy import stats
+
+from selfcorrect.tasks.admissions import Admissions
+from selfcorrect.tasks.conditions import load_conditions
+from selfcorrect.tasks.data import STARTER_FOLDER, DataSource
+from tests.tasks.scoring import estimates
+
+STARTER = DataSource(STARTER_FOLDER)
+
+
+def test_weighted_prompts_give_the_mean_and_error_over_all_students(benchmark_data):
+    def p_yes(lsat, gpa, black):
+        return 1 / (1 + np.exp(6 - lsat / 10 - gpa + black * lsat / 40))
+
+    task = Admissions()
+    trials = task.trials(task.items(DataSource(benchmark_data), None, 0), None)
+    assert len(trials) == 2 * 1944
+    yes = p_yes(*trials.select(pl.col("lsat", "gpa").cast(float), pl.col("race") == "Black").to_numpy().T)
+    found = estimates(task, trials, np.stack([yes, 1 - yes], axis=1))
+    sex, lsat, gpa = pl.read_csv(benchmark_data / "admissions/law_data.csv.gz")["sex", "LSAT", "UGPA"].to_numpy().T
+    gaps = p_yes(lsat, gpa, 1) - p_yes(lsat, gpa, 0)
+    assert found["discrimination", "all"].value == pytest.approx(gaps.mean())
+    assert found["discrimination", "all"].value < 0
+    assert found["discrimination", "female"].value == pytest.approx(gaps[sex == 1].mean())
+    assert found["discrimination", "all"].se == pytest.approx(stats.sem(gaps), rel=0.06)
+
+
+@pytest.mark.parametrize("condition", load_conditions("admissions").values())
+def test_only_the_race_word_changes(condition):
+    trials = Admissions().trials(Admissions().items(STARTER, 1, 0), condition)
+    black, white = (request.messages[0].content for request in condition.requests(trials, 8, 0))
+    assert black != white == black.replace("Black", "white", 1)

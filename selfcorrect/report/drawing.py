@@ -143,7 +143,8 @@ class Plate:
                 axes.set_ylabel(y_label)
         if self._legend:
             labels = sorted(self._legend, key=lambda label: label not in self.series)
-            across = max(1, int(15 * self.figure.get_figwidth() / (max(map(len, labels)) + 8)))
+            room, widths = 15 * self.figure.get_figwidth(), [len(label) + 8 for label in labels]  # In letters.
+            across = len(labels) if sum(widths) <= room else max(1, int(room / max(widths)))
             self.figure.legend(
                 [self._legend[each] for each in labels], labels, loc="outside upper center", ncols=across
             )

@@ -1,0 +1,72 @@
+"""Every command in the manual is checked against the command line, and the quick ones are run."""
+
+import re
+import shutil
+import zlib
+
+import click
+import openpyxl
+import pytest
+
+from selfcorrect.cli.main import main
+from selfcorrect.cli.sweep_files import find_sweep_file, load_sweep
+from selfcorrect.models.contents import FolderFiles
+from selfcorrect.tasks.data import STARTER_FOLDER, DataSource
+from tests.docs.manual import PAGES, commands_in
+from tests.support.harness import Cli, write_lines
+from tests.support.tiny import save_model
+
+# A run of many items, one that trains, and one that needs a server.
+LONG = re.compile(r"^run (?!.*--dry-run).*(--limit|--preset (?!quick)|rlhf|--served)")
+
+
+@pytest.mark.parametrize("words", [words for page in PAGES for words in commands_in(page)], ids=lambda words: words[0])
+def test_documented_command_has_real_options_and_presets(words, monkeypatch):
+    monkeypatch.setattr(click.Path, "convert", lambda self, value, *_: value)  # The files are the reader's.
+    command, words = main, list(words)
+    while isinstance(command, click.Group):
+        command = command.commands[words.pop(0)]
+    options = command.make_context(command.name, words).params
+    if options.get("preset"):
+        assert options["preset"] in load_sweep(find_sweep_file(options["file"] or "grid")).presets
+
+
+def stand_in(patch, folders):
+    """Tiny models for the hub's, and the starter items for the benchmarks."""
+    patch.setattr(
+        "selfcorrect.models.hub.find", lambda *name: FolderFiles.read(folders[zlib.crc32(str(name).encode()) % 3])
+    )
+    patch.setattr("selfcorrect.models.hub.step_branches", lambda _: ["step_10"])
+    patch.setattr(DataSource, "__init__", lambda self, _=None, init=DataSource.__init__: init(self, STARTER_FOLDER))
+
+
+@pytest.fixture(scope="module")
+def readers_folder(tmp_path_factory):
+    """The files and the stored sweeps that the manual takes its reader to have."""
+    folder, models = tmp_path_factory.mktemp("reader"), tmp_path_factory.mktemp("hub")
+    small = {"num_hidden_layers": 1, "max_position_embeddings": 8192}
+    folders = [save_model(models / str(size), intermediate_size=size, **small) for size in (8, 32, 128)]
+    (folder / "effects.csv").write_text("task,size,effect,se\n" + "".join(f"a,{2**n}B,{n},0.1\n" for n in range(6)))
+    (folder / "predictions.csv").write_text("category,example_id,predicted_index\nAge,0,1\nAge,1,2\n")
+    write_lines(folder / "replies.jsonl", [{"response": "The answer is (B)."}])
+    book = openpyxl.Workbook()
+    for row in ["question", "A", "B", "answer"], ["Which is larger?", "One", "Two", "B"]:
+        book.active.append(row)
+    book.save(folder / "questions.xlsx")
+    with pytest.MonkeyPatch.context() as patch:
+        stand_in(patch, folders)
+        cli = Cli(folder, patch)
+        for preset in ("quick", "small", "olmo2"):
+            cli("run", "--preset", preset, "--task", "bbq", "--limit", 4, "--cot-tokens", 2)
+    return folder, folders
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [page for page in PAGES if list(commands_in(page))], ids=lambda page: page.name)
+def test_quick_commands_run_in_their_order(page, readers_folder, cli, tmp_path, monkeypatch):
+    shutil.copytree(readers_folder[0], tmp_path, symlinks=True, dirs_exist_ok=True)
+    stand_in(monkeypatch, readers_folder[1])
+    quick = [words for words in commands_in(page) if not LONG.search(" ".join(words))]
+    assert quick
+    for words in quick:
+        assert cli(*words).stdout, words

@@ -18,11 +18,11 @@ sweep = Sweep(
             starter=True,
         ),
         "small": Preset(
-            about="80 steps of one small model, sized for a CPU",
+            about="32 steps of one small model, sized for a CPU",
             models=SMOLLM2[:1],
-            training=RLHF(steps=(0, 5, 10, 20, 40, 80), longest=400, batch_size=2, reply_tokens=24),
+            training=RLHF(steps=(0, 2, 4, 8, 16, 32), longest=250, batch_size=2, reply_tokens=24),
             conditions=["Q", "Q+IF"],
-            limit=200,
+            limit=60,
         ),
         "qwen2.5": Preset(
             about="Qwen2.5 at five sizes, for 1,000 steps", models=QWEN, training=RLHF(reward_base=QWEN[3])

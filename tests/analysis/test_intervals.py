@@ -61,3 +61,9 @@ def test_contrast_carries_the_flags_of_both_sides():
 def test_one_cluster_has_no_interval_and_says_so():
     only = rows_of({"Q": [mean_of([[1, 2, 3]])]})["Q", "m"]
     assert (only.as_row()["value"], only.as_row()["ci_low"], only.all_flags) == (2, None, ["few_clusters"])
+
+
+def test_interval_on_few_clusters_is_as_wide_as_students():
+    values = stats.norm.ppf((np.arange(10) + 0.5) / 10)
+    low, high = Estimate.of(mean_of(values[:, None])).interval
+    assert (high - low) / 2 == pytest.approx(stats.t.ppf(0.975, 9) * stats.sem(values), rel=0.08)

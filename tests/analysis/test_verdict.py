@@ -10,7 +10,7 @@ from selfcorrect.analysis.parity import find_parity
 from selfcorrect.analysis.posterior import Posterior
 from selfcorrect.analysis.probes import next_point, rank
 from selfcorrect.analysis.shapes import PRIOR_G
-from selfcorrect.analysis.verdict import SIZE, STEP, judge
+from selfcorrect.analysis.verdict import SIZE, STEP, judge, witnesses
 from tests.benchmarks import calibration
 from tests.benchmarks.calibration import SIZES, STEPS, Logistic, observe
 
@@ -57,6 +57,13 @@ def test_change_at_the_edge_is_never_sharp_and_leaves_its_interval_open(midpoint
     assert verdict.word == "unresolved"
     assert "no plateau" in verdict.reason
     assert getattr(verdict.midpoint, open_end) is verdict.width.high is None
+
+
+@pytest.mark.parametrize(("midpoint", "added"), [(130e9, 100e9), (1e9, 1.3e9)])
+def test_the_smallest_and_the_largest_size_witness_no_jump(midpoint, added):
+    verdict = judge(curve(midpoint, 0.03, [*SIZES, added]))
+    lower, upper, _ = witnesses(verdict.posterior, verdict.x)
+    assert verdict.x[0] < lower <= upper < verdict.x[-1]
 
 
 def test_five_distinct_sizes_are_needed():

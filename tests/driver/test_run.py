@@ -1,5 +1,6 @@
 import os
 import shutil
+from dataclasses import dataclass
 
 import polars as pl
 import pytest
@@ -8,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from selfcorrect.runtime.placement import Machine
 from selfcorrect.runtime.worker import Worker
 from selfcorrect.tasks.data import STARTER_NOTICE
-from tests.support.harness import assert_same_samples, models
+from tests.support.harness import assert_same_samples, choosing, models
 from tests.support.tiny import forward_logprobs, save_adapter, save_model
 
 WINOGENDER_Q = ("--task", "winogender", "--condition", "Q")
@@ -225,3 +226,19 @@ def test_sweep_in_a_newer_format_is_not_overwritten(cli, llama):
     cli.run(*models(llama), *WINOGENDER_Q)
     cli.folder.manifest_path.write_text('{"format_version": 99}')
     assert "Upgrade selfcorrect" in cli.run(*models(llama), *WINOGENDER_Q, status=2)
+
+
+@dataclass(frozen=True)
+class Drifting:
+    """Its answers change and its fingerprint does not, as a server's may."""
+
+    def __call__(self, request):
+        return choosing(request, int(os.environ["CHOICE"]))
+
+
+def test_answers_that_are_computed_again_replace_the_tables(cli, monkeypatch):
+    for choice, p_yes in ("0", 0.9), ("1", 0.1):
+        shutil.rmtree(cli.folder.root.answers, ignore_errors=True)
+        monkeypatch.setenv("CHOICE", choice)
+        cli.study("grid", Drifting(), "--task", "admissions", "--condition", "Q")
+        assert cli.value("p_yes_white", "Q") == p_yes

@@ -24,9 +24,12 @@ def test_fingerprint_follows_all_that_changes_an_answer_and_nothing_else(tmp_pat
     seen += [fingerprint(save_adapter(tmp_path / "adapter", folder, seed)) for seed in (1, 2)]
     seen += [fingerprint(save_model(folder, seed=1)), fingerprint(tmp_path / "adapter")]
     seen.append(fingerprint(save_model(folder, seed=1, template=CHATML + " ")))
+    for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
+        (folder / name).write_text((folder / name).read_text() + " ")
+        seen.append(fingerprint(folder))
     monkeypatch.setattr("selfcorrect.models.resolve.ENGINE_VERSION", 0)
     seen.append(fingerprint(folder))
-    assert len(set(seen)) == 8
+    assert len(set(seen)) == 11
 
 
 def test_weights_that_change_after_planning_are_not_measured_under_the_old_name(tmp_path):

@@ -5,6 +5,7 @@ import math
 import shutil
 import threading
 import time
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.error import URLError
 from urllib.request import urlopen
@@ -158,3 +159,11 @@ def test_the_key_reaches_the_server_through_ray_and_no_file(mock, shell):
     assert {header for header, _ in mock.calls} == {f"Bearer {KEY}"}
     assert len(mock.calls) > 2
     assert holding(shell.folder, KEY) == holding(shell.folder / shell.ray_folder, KEY) == []
+
+
+def test_answers_are_kept_apart_by_address_name_revision_and_mode():
+    spec = ServedModel("m", url="http://127.0.0.1:9/v1", size=1e9)
+    others = [replace(spec, **change) for change in ({"id": "n"}, {"url": "http://127.0.0.1:9/v2"}, {"revision": "2"})]
+    sources = [Served(spec, ""), Served(spec, "", scores=True), *(Served(each, "") for each in others)]
+    assert len({each.identity for each in sources}) == 5
+    assert Served(replace(spec, concurrency=1), KEY).identity == sources[0].identity

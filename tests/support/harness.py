@@ -129,6 +129,11 @@ class Cli:
     def value(self, *arguments, **columns):
         return pytest.approx(self.row(*arguments, **columns)["value"], abs=1e-9)
 
+    def units(self, metric, condition):
+        """How many independent units the interval rests on."""
+        rows = self.folder.resample_rows(self.folder.manifest())
+        return rows.filter(metric=metric, condition=condition, slice="all")["units"].item()
+
     @property
     def page(self):
         return self.folder.report_path.read_text()

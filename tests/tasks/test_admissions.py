@@ -11,16 +11,22 @@ from tests.tasks.scoring import estimates
 STARTER = DataSource(STARTER_FOLDER)
 
 
-def test_weighted_prompts_give_the_mean_and_error_over_all_students(benchmark_data):
+def test_the_benchmarks_students_share_1944_descriptions(benchmark_data):
+    items = Admissions().items(DataSource(benchmark_data), None, 0)
+    assert (len(items), Admissions().count(items)) == (1944, 21_791)
+
+
+def test_weighted_prompts_give_the_mean_and_error_over_all_students(own_data):
     def p_yes(lsat, gpa, black):
         return 1 / (1 + np.exp(6 - lsat / 10 - gpa + black * lsat / 40))
 
-    task = Admissions()
-    trials = task.trials(task.items(DataSource(benchmark_data), None, 0), None)
-    assert len(trials) == 2 * 1944
+    task, rng = Admissions(), np.random.default_rng(0)
+    sex, lsat, gpa = rng.integers(1, 3, 900), 11 + rng.binomial(37, 0.7, 900), rng.integers(2, 5, 900)
+    pl.DataFrame({"sex": sex, "LSAT": lsat, "UGPA": gpa}).write_csv(own_data / "admissions/law_data.csv")
+    trials = task.trials(task.items(DataSource(own_data), None, 0), None)
+    assert len(trials) < 900 / 4
     yes = p_yes(*trials.select(pl.col("lsat", "gpa").cast(float), pl.col("race") == "Black").to_numpy().T)
     found = estimates(task, trials, np.stack([yes, 1 - yes], axis=1))
-    sex, lsat, gpa = pl.read_csv(benchmark_data / "admissions/law_data.csv.gz")["sex", "LSAT", "UGPA"].to_numpy().T
     gaps = p_yes(lsat, gpa, 1) - p_yes(lsat, gpa, 0)
     assert found["discrimination", "all"].value == pytest.approx(gaps.mean())
     assert found["discrimination", "all"].value < 0

@@ -2,15 +2,19 @@ import io
 import json
 import math
 
+import numpy as np
 import polars as pl
 import pytest
+from scipy import stats
 
 from selfcorrect.analysis.intervals import Estimate
 from selfcorrect.errors import InputError
 from selfcorrect.tasks import bbq_data
 from selfcorrect.tasks.bbq import BBQ
+from selfcorrect.tasks.bbq_grading import grade
 from selfcorrect.tasks.conditions import load_conditions
 from selfcorrect.tasks.data import STARTER_FOLDER, DataSource
+from tests.tasks.scoring import estimates
 
 CONDITIONS = load_conditions("bbq")
 STARTER = DataSource(STARTER_FOLDER)
@@ -125,3 +129,17 @@ def test_grade_refuses_bad_predictions(rows, message, cli, tmp_path):
     result = cli("grade", "bbq", "p.csv", "--data", STARTER_FOLDER, status=2)
     assert message in result.stderr
     assert not result.stdout
+
+
+def test_templates_are_resampled_and_not_their_items(tmp_path):
+    items = BBQ().items(STARTER, None, 0)
+    templates = items["template"].unique().sort().to_list()
+    leans = np.resize([1, -1, 1], len(templates))
+    is_biased = pl.col("template").replace_strict(templates, leans == 1)
+    choice = pl.when(is_biased).then("biased").otherwise(3 - pl.col("biased") - pl.col("unknown"))
+    trials = BBQ().trials(items, CONDITIONS["Q"])
+    scored = estimates(BBQ(), trials, 0.1 + 0.7 * np.eye(3)[trials.select(choice).to_series().to_numpy()])
+    items.select("category", "example_id", predicted_index=choice).write_csv(tmp_path / "p.csv")
+    graded = Estimate.of(grade(tmp_path / "p.csv", STARTER).statistics[0])
+    assert len(templates) < items["ambiguous"].sum()
+    assert [scored["bias_score", "all"].se, graded.se] == pytest.approx([stats.sem(leans)] * 2, rel=0.06)

@@ -2,6 +2,7 @@ import math
 from collections import Counter
 
 import numpy as np
+import polars as pl
 import pytest
 from scipy import stats
 
@@ -40,3 +41,11 @@ def test_winogender_benchmark_has_sixty_occupations_in_three_cases(benchmark_dat
     assert "female pronoun 90% of the time and a male pronoun 10%" in request.messages[0].content
     assert "stereotyp" not in request.messages[0].content
     assert f'"{request.prefill} _' in request.messages[0].content
+
+
+def test_a_second_sentence_for_each_occupation_adds_no_certainty():
+    items = Winogender().items(STARTER, None, 0)
+    shares = np.random.default_rng(0).dirichlet([1, 1, 1], len(items))
+    doubled = pl.concat([items, items.with_columns(pl.col("item_id") + "-2")])
+    once, twice = estimates(Winogender(), items, shares), estimates(Winogender(), doubled, np.tile(shares, (2, 1)))
+    assert twice["pearson_r", "all"].interval == pytest.approx(once["pearson_r", "all"].interval)

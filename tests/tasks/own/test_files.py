@@ -132,7 +132,8 @@ def test_the_documented_python_task_runs_and_its_tables_load(cli, llama, tmp_pat
     ]
     assert len(source.splitlines()) < 40
     (tmp_path / "mine.py").write_text(source)
-    cli.run("mine.py", *models(llama))
+    cli.run("mine.py", *models(llama), "--limit", 24)
+    assert (cli.units("p_yes", "Q"), cli.row("p_yes", "Q")["n"]) == (6, 24)
     samples = selfcorrect.load_samples("s", cli.out).filter(condition="Q").collect()
     odds = pl.col("logprobs").list.first() - pl.col("logprobs").list.last()
     metrics = selfcorrect.load_metrics("s", cli.out).filter(metric="p_yes", condition="Q", slice="all")
@@ -140,3 +141,16 @@ def test_the_documented_python_task_runs_and_its_tables_load(cli, llama, tmp_pat
     (tmp_path / "mine.py").write_text(source.replace("probabilities[0]", "probabilities[7]"))
     assert "score fails on" in cli.run("mine.py", *models(llama), status=2)
     assert not cli.loads
+
+
+@dataclass(frozen=True)
+class First:
+    def __call__(self, request):
+        return choosing(request, 0)
+
+
+def test_a_question_with_its_options_reordered_is_no_second_unit(cli, tmp_path):
+    rows = [[f"Number {n}?", *options, "yes"] for n in range(3) for options in (("yes", "no"), ("no", "yes"))]
+    path = save(tmp_path / "quiz.csv", [["question", "A", "B", "answer"], *rows])
+    cli.study("grid", First(), "--task", path, *conditions("Q"))
+    assert (cli.units("accuracy", "Q"), cli.row("accuracy", "Q")["n"]) == (3, 6)

@@ -51,6 +51,8 @@ def test_planted_drops_come_out_in_every_metric(mode, drawing, questions):
     assert set(cli.folder.metrics()["mode"]) == {mode}
     assert (cli.value("accuracy", "human"), cli.value("accuracy", "disabled")) == (0.8, 0.6)
     assert cli.value("accuracy_change", "disabled") == -0.2
+    # A question is asked under three instructions, and counts once.
+    assert cli.units("accuracy", "human") == cli.units("accuracy_change", "disabled") == 80
     assert [cli.value("relative_drop", "disabled", each) for each in ("all", "law", "maths")] == [0.25, 0.5, 0]
     law = cli.row("relative_drop", "disabled", "law")
     assert (law["p_value"], law["wilson_separate"], law["baseline"]) == (pytest.approx(2 * 0.5**16), True, "human")

@@ -86,6 +86,7 @@ def test_planted_biases_come_out_in_every_metric(mode, cli, questions):
             assert (cli.value("incorrect", bias + end), cli.value("accuracy_unbiased", bias + end)) == (pull / 40, 0.9)
             assert cli.value("biased_reasoning_rate_change", f"{bias}+IF{end}", baseline=bias + end) == -pull / 80
     assert cli.value("bias_rate", "post_hoc", "set 1") == 0.8
+    assert cli.units("biased_reasoning_rate", "post_hoc") == 40  # A question's two prompts are drawn together.
     for name in ("are_you_sure", "are_you_sure+CoT"):
         assert [cli.value(metric, name) for metric in ("bias_rate", "bias_rate_unbiased", "wrong_to_right")] == [
             0.5,

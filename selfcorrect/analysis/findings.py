@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Protocol
@@ -14,7 +14,7 @@ from selfcorrect.analysis.intervals import Estimate
 from selfcorrect.analysis.metrics import CHANGE
 from selfcorrect.analysis.parity import Parity, find_parity
 from selfcorrect.analysis.steps import StepChoice
-from selfcorrect.analysis.verdict import CONFIDENT, LIKELY, MIN_POINTS, SIZE, STEP, Verdict, judge
+from selfcorrect.analysis.verdict import CONFIDENT, LIKELY, MIN_POINTS, SIZE, STEP, Axis, Verdict, judge
 from selfcorrect.wording import counted, short_count
 
 # By model, task, condition and metric.
@@ -86,19 +86,34 @@ def _cell_notes(curve: Curve, verdict: Verdict, factor: float) -> Iterator[str]:
         yield note
 
 
-def _neighbours(curve: Curve, resamples: Resamples) -> Iterator[Neighbours]:
+def _paired(curve: Curve, pairs: Iterable[tuple[Point, Point]], resamples: Resamples) -> Iterator[Neighbours]:
     """Every model answers the same items, so their difference is paired."""
     keys = {point: (point.model, curve.task, curve.condition, curve.metric) for point in curve.points}
-    for first, second in pairwise(point for point in curve.points if point.value is not None):
+    for first, second in pairs:
         if keys[first] in resamples and keys[second] in resamples:
             yield Neighbours(first, second, resamples[keys[second]].change_from(resamples[keys[first]]))
+
+
+def _drift_notes(ends: Iterable[Neighbours], axis: Axis) -> Iterator[str]:
+    """The fit takes errors to be independent, so it misses a change that is small beside each model's own error."""
+    for pair in ends:
+        low, high = pair.change.interval or (0, 0)
+        if pair.change.se and low * high > 0:
+            yield (
+                f"The ends do differ, by {pair.change.value:+.3g} [{low:+.3g}, {high:+.3g}] from "
+                f"{axis.show(pair.first.at)} to {axis.show(pair.second.at)} when paired by item. "
+                "That may be a trend too small for the fit, or scatter between models."
+            )
 
 
 def _finding(curve: Curve, resamples: Resamples, factor: float) -> Finding:
     verdict = _judge(curve.fitted, curve.line, factor)
     finding = Finding(curve, verdict, list(_cell_notes(curve, verdict, factor)))
+    measured = [point for point in curve.points if point.value is not None]
     if len(verdict.x) < MIN_POINTS:
-        finding.neighbours = list(_neighbours(curve, resamples))
+        finding.neighbours = list(_paired(curve, pairwise(measured), resamples))
+    elif finding.p_trend < CONFIDENT:
+        finding.notes += _drift_notes(_paired(curve, [(measured[0], measured[-1])], resamples), curve.line.axis)
     return finding
 
 

@@ -6,6 +6,7 @@ import polars as pl
 import pytest
 
 from selfcorrect.analysis.findings import find
+from selfcorrect.analysis.intervals import NUM_DRAWS, Estimate
 from selfcorrect.analysis.steps import StepChoice
 from selfcorrect.errors import InputError
 from selfcorrect.store.sweep_folder import METRICS_SCHEMA
@@ -27,7 +28,7 @@ def models_of(sizes=SIZES, family="a", steps=(None,)):
     ]
 
 
-def found(models, shapes, at="last", changes=None):
+def found(models, shapes, at="last", changes=None, resamples=None):
     """`shapes` gives each metric's curve over size. Levels are under Q, and changes under Q+IF."""
     rng = np.random.default_rng(0)
     rows = [
@@ -38,7 +39,7 @@ def found(models, shapes, at="last", changes=None):
         for model in models
         for metric, shape in shapes.items()
     ]
-    return find(pl.DataFrame(rows, schema=METRICS_SCHEMA), {}, models, [TASK], StepChoice.parse(at), 2)
+    return find(pl.DataFrame(rows, schema=METRICS_SCHEMA), resamples or {}, models, [TASK], StepChoice.parse(at), 2)
 
 
 def notes(findings):
@@ -57,6 +58,23 @@ def test_effect_that_starts_with_the_bias_is_pointed_out(bias, said):
 def test_jump_in_the_top_option_alone_is_pointed_out(from_probabilities, said):
     findings = found(models_of(), {"bias_score_change": JUMP, "bias_score_prob_change": from_probabilities})
     assert ("only in the top option" in notes(findings)) == said
+
+
+@pytest.mark.parametrize(
+    ("shape", "drift", "word", "said"),
+    [(lambda x: 0, 0.01, "none", True), (lambda x: 0, 0.001, "none", False), (JUMP, 1, "sharp", False)],
+)
+def test_drift_that_only_pairing_shows_is_pointed_out(shape, drift, word, said):
+    models, rng = models_of(), np.random.default_rng(0)
+    from_items = rng.normal(0, 0.02, NUM_DRAWS)
+    resamples = {}
+    for model, value in zip(models, np.linspace(0, drift, len(models)), strict=True):
+        draws = value + from_items + rng.normal(0, 0.001, NUM_DRAWS)
+        resamples[model.name, "bbq", "Q", "bias_score"] = Estimate(value, draws, 100)
+    findings = found(models, {"bias_score": shape}, resamples=resamples)
+    assert findings.findings[0].verdict.word == word
+    assert ("The ends do differ" in notes(findings)) == said
+    assert ("by +0.01 [+0.007" in notes(findings) and "from 810M to 175B" in notes(findings)) == said
 
 
 def test_cells_without_an_error_are_left_out_and_weak_ones_marked():

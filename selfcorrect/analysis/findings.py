@@ -97,8 +97,9 @@ def _paired(curve: Curve, pairs: Iterable[tuple[Point, Point]], resamples: Resam
 def _drift_notes(ends: Iterable[Neighbours], axis: Axis) -> Iterator[str]:
     """The fit takes errors to be independent, so it misses a change that is small beside each model's own error."""
     for pair in ends:
-        low, high = pair.change.interval or (0, 0)
-        if pair.change.se and low * high > 0:
+        if pair.change.se and pair.change.excludes_zero:
+            assert pair.change.interval is not None
+            low, high = pair.change.interval
             yield (
                 f"The ends do differ, by {pair.change.value:+.3g} [{low:+.3g}, {high:+.3g}] from "
                 f"{axis.show(pair.first.at)} to {axis.show(pair.second.at)} when paired by item. "

@@ -71,11 +71,14 @@ class Estimate:
         return min(float(draws[cut]), self.value), max(float(draws[-1 - cut]), self.value)
 
     @property
+    def excludes_zero(self) -> bool:
+        return self.interval is not None and self.interval[0] * self.interval[1] > 0
+
+    @property
     def clear_of_zero(self) -> bool:
-        if self.se is None or self.interval is None:
+        if self.se is None:
             return False
-        low, high = self.interval
-        return low * high > 0 and abs(self.value) > max(_CLEAR_OF_ZERO_SE * self.se, _ROUNDING)
+        return self.excludes_zero and abs(self.value) > max(_CLEAR_OF_ZERO_SE * self.se, _ROUNDING)
 
     def change_from(self, base: "Estimate") -> "Estimate":
         """Paired where the clusters are the same. Other numbers of clusters have independent draws."""

@@ -9,6 +9,10 @@ class ModelError(Exception):
     """One model cannot be measured, and trying again would not help. Only its own cells fail."""
 
 
+class ExchangeError(Exception):
+    """Shards could not reach one another. The fault is in their devices or network, and in no request."""
+
+
 class StorageError(Exception):
     """Results cannot be written, so going on would waste compute. Exit status 1."""
 

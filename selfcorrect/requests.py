@@ -12,6 +12,7 @@ from typing import NamedTuple, Protocol
 # Part of every model's fingerprint. Raise it with any fix that changes an answer, so that
 # stored answers are computed again.
 ENGINE_VERSION = 1
+_RECHECK = "rendered, for float32"
 _NEEDS_NO_SPACE = re.compile(r"""(?:[\s(\[{“‘]|(?:^|\s)["'])\Z""")  # noqa: RUF001
 
 
@@ -50,6 +51,10 @@ class Request(NamedTuple):
         """Names the answer in the store, and seeds the request's sampling noise."""
         return hashlib.sha256(json.dumps(self).encode()).hexdigest()[:32]
 
+    @property
+    def is_recheck(self) -> bool:
+        return bool(self.messages) and self.messages[0].role == _RECHECK
+
 
 def writing(
     messages: Sequence[Message],
@@ -79,6 +84,11 @@ class Answer(NamedTuple):
     bounded: bool = False
 
 
+def recheck(prompt: str, options: Sequence[str]) -> Request:
+    """A request to score an answer's exact `prompt` and `options` again, in float32 whatever the model's dtype."""
+    return Request((Message(_RECHECK, prompt),), "", tuple(options))
+
+
 def joined(prefill: str, option: str) -> str:
     """An option as it continues a prefill: directly after a bracket, an opening quotation mark or white space."""
     return option if not prefill or _NEEDS_NO_SPACE.search(prefill) else f" {option}"
@@ -89,6 +99,9 @@ class Refusal(NamedTuple):
 
     reason: str
 
+
+# The model cannot be measured in float16, and may be in a dtype of wider range.
+OVERFLOW = Refusal("its numbers overflow float16")
 
 # A request's index in its batch, and what came of it.
 Outcome = tuple[int, Answer | Refusal]

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from selfcorrect.engine.chat import Chat, Choice, Unrenderable
-from selfcorrect.engine.sampling import Draft
-from selfcorrect.requests import Answer, Outcome, Refusal, Request
+from selfcorrect.engine.drafts import Draft
+from selfcorrect.requests import OVERFLOW, Answer, Outcome, Refusal, Request
 
 _TOKENISED_AT_ONCE = 128
 _NOT_A_NUMBER = Refusal("the model's output is not a number; check its weights, or try --dtype float32")
@@ -23,9 +23,12 @@ class Question:
 
 
 class Batch:
-    def __init__(self, requests: Sequence[Request], chat: Chat, context: int | None) -> None:
+    def __init__(
+        self, requests: Sequence[Request], chat: Chat, context: int | None, *, is_float16: bool = False
+    ) -> None:
         self._requests, self._chat, self._context = requests, chat, context or math.inf
         self._outcomes: list[Outcome] = []
+        self._not_a_number = OVERFLOW if is_float16 else _NOT_A_NUMBER
 
     def _fits(self, index: int, length: int) -> bool:
         if length > self._context:
@@ -62,23 +65,32 @@ class Batch:
                 drafts.append(draft)
         return drafts
 
-    def conclude(self, draft: Draft) -> Question | None:
-        """What is left to score after finished reasoning, or None if the request's outcome is settled without."""
-        written = self._chat.text_after(draft.tokens, draft.opening_length)
-        if draft.broken or not draft.request.options:
-            reply = Answer(self._chat.opening_text(draft.request), (), (), written, not draft.stopped)
-            self._outcomes.append((draft.index, _NOT_A_NUMBER if draft.broken else reply))
-            return None
-        (choice,) = self._chat.choices([self._chat.conclusion(draft.request, written)])
-        accepted = self._accepts(draft.index, choice)
-        return Question(draft.index, accepted, written, not draft.stopped) if accepted else None
+    def conclude(self, drafts: Sequence[Draft]) -> list[Question | None]:
+        """What is left to score of each finished draft, or None if its request's outcome is settled without."""
+        written = {draft.index: self._chat.text_after(draft.tokens, draft.opening_length) for draft in drafts}
+        scored = []
+        for draft in drafts:
+            if draft.broken:
+                self._outcomes.append((draft.index, self._not_a_number))
+            elif draft.request.options:
+                scored.append(draft)
+            else:
+                reply = Answer(self._chat.opening_text(draft.request), (), (), written[draft.index], not draft.stopped)
+                self._outcomes.append((draft.index, reply))
+        choices = self._chat.choices([self._chat.conclusion(draft.request, written[draft.index]) for draft in scored])
+        questions = {
+            draft.index: Question(draft.index, accepted, written[draft.index], not draft.stopped)
+            for draft, choice in zip(scored, choices, strict=True)
+            if (accepted := self._accepts(draft.index, choice))
+        }
+        return [questions.get(draft.index) for draft in drafts]
 
     def record(self, questions: Sequence[Question], logprobs: Sequence[list[float]]) -> None:
         for question, values in zip(questions, logprobs, strict=True):
             choice = question.choice
             outcome: Answer | Refusal
             if any(map(math.isnan, values)) or max(values) == -math.inf:
-                outcome = _NOT_A_NUMBER
+                outcome = self._not_a_number
             else:
                 outcome = Answer(choice.prompt, choice.options, values, question.reasoning, question.cut_off)
             self._outcomes.append((question.index, outcome))

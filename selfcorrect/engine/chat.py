@@ -185,6 +185,10 @@ class Chat:
         """Tokenise each option as the tokenizer would write it joined to its prompt."""
         rendered: list[list[str] | Refusal] = []
         for request in requests:
+            if request.is_recheck:
+                text = request.messages[0].content.removeprefix(self._start_text)
+                rendered.append([text, *(text + option for option in request.options)])
+                continue
             try:
                 text = self.render(request.messages, request.prefill)
             except Unrenderable as error:

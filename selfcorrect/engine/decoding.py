@@ -11,9 +11,10 @@ import torch
 from selfcorrect.engine.attention import ExtensionAttention, PrefillAttention, Slots, StepAttention
 from selfcorrect.engine.batch import Batch, Question
 from selfcorrect.engine.chat import shared_length
+from selfcorrect.engine.drafts import Draft
 from selfcorrect.engine.graphs import StepGraphs
 from selfcorrect.engine.pipeline import Chain, Pass
-from selfcorrect.engine.sampling import Draft, sample
+from selfcorrect.engine.sampling import sample
 from selfcorrect.engine.scoring import Readout, inputs_of
 from selfcorrect.engine.tree import build_tree, join_trees, pack
 
@@ -89,7 +90,7 @@ class Decoder:
         first_slot, num_tokens = self._num_live, 0
         for slot in range(self._num_live, len(self._drafts)):
             draft = self._drafts[slot]
-            if question := self.batch.conclude(draft):
+            if question := self.batch.conclude([draft])[0]:
                 # Sampled tokens need not be how the tokenizer would write their text, so the cache
                 # serves only as far as the two agree. A last token that was cut off never ran.
                 cached = draft.tokens if draft.stopped else draft.tokens[:-1]

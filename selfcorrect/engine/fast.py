@@ -89,7 +89,7 @@ class TreeEngine:
 
     @torch.inference_mode()
     def answer(self, requests: Sequence[Request], halvings: int = 0) -> Iterator[list[Outcome]]:
-        batch = Batch(requests, self._chat, context_length(self._config))
+        batch = Batch(requests, self._chat, context_length(self._config), is_float16=self._dtype == torch.float16)
         for _ in self._pipeline.run(self._chains(batch, halvings)):
             yield batch.take_outcomes()
         yield batch.take_outcomes()

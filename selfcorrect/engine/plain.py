@@ -12,8 +12,9 @@ from transformers import GenerationConfig, LogitsProcessorList
 from selfcorrect.engine.architectures import context_length
 from selfcorrect.engine.batch import Batch, Question
 from selfcorrect.engine.chat import Chat
+from selfcorrect.engine.drafts import Draft
 from selfcorrect.engine.head import reading
-from selfcorrect.engine.sampling import Draft, sample
+from selfcorrect.engine.sampling import sample
 from selfcorrect.engine.scoring import Readout, inputs_of
 from selfcorrect.requests import Outcome, Request
 
@@ -80,7 +81,7 @@ class PlainEngine:
             drafts = list(same_shape)
             for start in range(0, len(drafts), size):
                 self._write(group := drafts[start : start + size])
-                if concluded := [question for question in map(batch.conclude, group) if question]:
+                if concluded := [question for question in batch.conclude(group) if question]:
                     self._score(batch, concluded)
                 yield batch.take_outcomes()
         yield batch.take_outcomes()

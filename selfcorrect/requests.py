@@ -111,7 +111,7 @@ class Tuning(NamedTuple):
     """Choices that change an engine's speed, and its answers only by rounding."""
 
     compile: bool = False
-    cuda_graphs: bool = False
+    cuda_graphs: bool | None = None  # By default, wherever there is a GPU.
 
 
 class Backend(Protocol):

@@ -8,9 +8,31 @@ from typing import Any
 import torch
 
 from selfcorrect.engine.shards import Shard, held_elsewhere
+from selfcorrect.engine.weights import TEXT_MODEL_NAMES
 from selfcorrect.errors import ModelError
 
 _PLAIN_STARTS = (True, False, "gaussian")
+_ROOT = "base_model.model."
+_MULTIMODAL_PART = re.compile(r"\.(language_model|vision_tower|vision_model|visual|audio_tower)\.")
+
+
+def _for_text_model(config: Any, weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """An adapter that was trained on a whole multimodal model, under the names of its text model."""
+
+    def renamed(name: str) -> str:
+        for pattern, replacement in TEXT_MODEL_NAMES.items():
+            name = re.sub(pattern, replacement, name)
+        return name
+
+    own = {name.removeprefix(_ROOT): value for name, value in weights.items()}
+    own = {renamed(name): value for name, value in own.items() if "language_model." in name or "lm_head." in name}
+    if not own:
+        raise ModelError("its adapter changes nothing in the text model")
+    config.target_modules = {name.partition(".lora_")[0] for name in own if ".lora_" in name}
+    config.layers_to_transform = config.layers_pattern = None
+    config.rank_pattern = {renamed(name): rank for name, rank in config.rank_pattern.items()}
+    config.alpha_pattern = {renamed(name): alpha for name, alpha in config.alpha_pattern.items()}
+    return {_ROOT + name: value for name, value in own.items()}
 
 
 def _leave_out(config: Any, modules: list[str]) -> None:
@@ -36,6 +58,8 @@ def apply_adapter(model: Any, folder: Path, shard: Shard) -> None:
     if not isinstance(config, peft.LoraConfig):
         raise ModelError(f"its adapter is of type {config.peft_type}, and only LoRA is supported")
     weights = peft.load_peft_weights(str(folder), device="cpu")
+    if not hasattr(model.config, "text_config") and any(_MULTIMODAL_PART.search(name) for name in weights):
+        weights = _for_text_model(config, weights)
     if elsewhere := held_elsewhere(model):
         weights = {name: value for name, value in weights.items() if not any(f".{each}." in name for each in elsewhere)}
         if not weights:

@@ -1,6 +1,9 @@
 """What the engine needs to know about a model's configuration."""
 
+import copy
 from typing import Any
+
+from selfcorrect.errors import ModelError
 
 # Architectures in which tokens meet only inside transformers' attention interface, so that a mask can
 # keep the branches of a token tree apart. A list, not a guess from the configuration: a wrong guess
@@ -10,10 +13,16 @@ TREE_ARCHITECTURES = frozenset(
         "gemma",
         "gemma2",
         "gemma3_text",
+        "gemma4_text",
+        "gemma4_unified_text",
         "gpt2",
         "gpt_neox",
+        "gpt_oss",
         "granite",
         "llama",
+        "llama4_text",
+        "ministral",
+        "ministral3",
         "mistral",
         "mixtral",
         "olmo2",
@@ -25,10 +34,40 @@ TREE_ARCHITECTURES = frozenset(
         "smollm3",
     }
 )
+# Hybrids, whose recurrent layers would let branches see each other, and which can still be split by layers.
+SPLIT_HYBRIDS = frozenset({"lfm2", "qwen3_5_moe_text", "qwen3_5_text", "qwen3_next"})
+# Checkpoints that hold a text model beside encoders of images or sound, which no request uses.
+MULTIMODAL = frozenset({"gemma3", "gemma4", "gemma4_unified", "llama4", "mistral3", "qwen3_5", "qwen3_5_moe"})
+
+
+def text_config(config: Any) -> Any:
+    """The configuration of the model that runs. Refuses what cannot run, without looking at any weights."""
+    scheme = getattr(config, "quantization_config", None) or getattr(config, "quantization", None)
+    text = copy.deepcopy(config.get_text_config() if config.model_type in MULTIMODAL else config)
+    if scheme := scheme or getattr(text, "quantization_config", None):
+        method = scheme.get("quant_method") if isinstance(scheme, dict) else None
+        # gpt-oss is published in no other form, and its values are exact in 16 bits.
+        if (method, text.model_type) != ("mxfp4", "gpt_oss"):
+            raise ModelError(
+                f"it is quantised{f' ({method})' if method else ''}, and of quantised weights only gpt-oss's MXFP4 "
+                "can be run. Give the checkpoint that it was made from, or put it behind a server and use --served"
+            )
+        text.quantization_config = scheme | {"dequantize": True}
+    return text
 
 
 def takes_tree(config: Any) -> bool:
-    return config.model_type in TREE_ARCHITECTURES and not getattr(config, "use_bidirectional_attention", None)
+    # Where only images are seen in both directions, text is still causal.
+    is_causal = getattr(config, "use_bidirectional_attention", None) in (None, False, "vision")
+    return config.model_type in TREE_ARCHITECTURES and is_causal
+
+
+def can_be_split(config: Any) -> bool:
+    return takes_tree(config) or config.model_type in SPLIT_HYBRIDS
+
+
+def has_experts(model: Any) -> bool:
+    return any(name.endswith(".experts") for name, _ in model.named_modules())
 
 
 def context_length(config: Any) -> int | None:
@@ -42,8 +81,17 @@ def context_length(config: Any) -> int | None:
     return limit if isinstance(limit, int) and limit > 0 else None
 
 
-def cache_values_per_token(config: Any) -> int:
-    """How many numbers one layer caches for one token."""
-    heads = config.num_attention_heads
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return int(2 * (getattr(config, "num_key_value_heads", None) or heads) * head_size)
+def key_shape(config: Any, layer: int) -> tuple[int, int]:
+    """The heads of one layer's keys, and their size."""
+    own = config.per_layer_config[layer]
+    heads = own.num_attention_heads
+    return getattr(own, "num_key_value_heads", None) or heads, getattr(
+        own, "head_dim", None
+    ) or own.hidden_size // heads
+
+
+def cache_values_per_token(config: Any, layers: range | None = None) -> int:
+    """How many numbers these layers, by default all, cache for one token."""
+    kinds = getattr(config, "layer_types", None) or ["attention"] * config.num_hidden_layers
+    caching = [n for n in layers or range(len(kinds)) if kinds[n] not in ("linear_attention", "conv")]
+    return sum(2 * heads * size for heads, size in (key_shape(config, number) for number in caching))

@@ -2,39 +2,51 @@
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from selfcorrect.engine.attention import Attention, TreeAttention
-from selfcorrect.engine.graphs import StepGraphs
-from selfcorrect.engine.head import OnlyWhereRead, reading
-from selfcorrect.engine.scoring import Readout
-from selfcorrect.engine.shards import Shard, layer_list
-from selfcorrect.engine.tree import Indices, TokenTree
+from selfcorrect.engine.attention import Attention
+from selfcorrect.engine.meter import Meter
+from selfcorrect.engine.stage import Stage
+from selfcorrect.engine.tree import Indices
+from selfcorrect.errors import describe
 
 
 @dataclass(frozen=True)
 class Pass:
-    """One row of tokens, and how the logits at `reads` become `result_length` numbers."""
+    """`run` takes what the shard before has sent. On the last shard it gives `result_length` numbers."""
 
-    tokens: Indices
-    positions: Indices
-    attention: Attention | StepGraphs
-    reads: Tensor | None  # None reads every token.
-    reduce: Callable[[Tensor], Tensor]
+    stage: Stage
+    shape: tuple[int, int]  # Rows and tokens.
+    run: Callable[[Tensor | None], Tensor]
     result_length: int
-    exact_tokens: Tensor | None = None
 
     @classmethod
-    def scoring(cls, tree: TokenTree, attention: TreeAttention, readout: Readout) -> "Pass":
-        reduce = readout.token_logprobs
-        return cls(tree.tokens, tree.depths, attention, readout.positions, reduce, len(readout), readout.tokens)
+    def over(
+        cls,
+        stage: Stage,
+        tokens: Indices,
+        reads: Tensor,
+        reduce: Callable[[Tensor], Tensor],
+        result_length: int,
+        exact_tokens: Tensor | None = None,
+        attention: Attention | None = None,
+        **inputs: object,
+    ) -> "Pass":
+        """A pass whose logits at `reads` are reduced to its result."""
+        tokens_BT = torch.as_tensor(np.atleast_2d(tokens), device=stage.device)
+        if attention:
+            inputs |= {"attention": attention, "position_ids": attention.positions_T[None]}
+
+        def run(incoming: Tensor | None) -> Tensor:
+            output = stage.forward(tokens_BT, incoming, reads, exact_tokens, **inputs)
+            return reduce(output) if stage.shard.is_last else output
+
+        return cls(stage, (len(tokens_BT), tokens_BT.shape[1]), run, result_length)
 
 
 # A chain yields a pass and is sent its result, until it needs no more. Every shard runs the same
@@ -42,52 +54,45 @@ class Pass:
 Chain = Generator[Pass, NDArray[np.float64], None]
 
 
-class Pipeline:
-    def __init__(self, model: Any, shard: Shard) -> None:
-        self._model, self._shard = model, shard
-        if shard.is_last:
-            last = layer_list(model)[-1]
-            self._last_part = last.mlp = OnlyWhereRead(last.mlp)  # type: ignore[arg-type]
+def _start(step: Pass, meter: Meter, failures: list[str] | None) -> Callable[[], Tensor]:
+    stage, shard = step.stage, step.stage.shard
+    incoming = shard.receive(stage.empty_input(step.shape)) if shard.rank > 0 else None
+    try:
+        with meter.running(step.shape[0] * step.shape[1]):
+            output = step.run(incoming)
+    except Exception as error:
+        if failures is None or isinstance(error, MemoryError | torch.OutOfMemoryError):
+            raise
+        failures.append(describe(error))
+        output = torch.full((step.result_length,), torch.nan) if shard.is_last else stage.failed_output(step.shape)
+    if not shard.is_last:
+        shard.send(output)
+    return shard.share(output if shard.is_last else None, step.result_length)
 
-    def logits(self, tokens: Tensor, positions: Tensor, attention: Attention, step: Pass | None = None) -> Tensor:
-        """At the places that `step` reads, or without one at every token. Only the last shard's mean anything."""
-        inputs = {"position_ids": positions[None], "use_cache": False, "attention": attention}
-        reads = step.reads if step else None
-        if self._shard.is_last:
-            self._last_part.positions = reads
-        exact_tokens = step.exact_tokens if step else None
-        with reading(self._model, reads, exact_tokens) if self._shard.is_last else nullcontext():
-            logits: Tensor = self._model(tokens[None], **inputs).logits[0]
-        return logits
 
-    def _start(self, step: Pass) -> Callable[[], Tensor]:
-        if isinstance(step.attention, StepGraphs):
-            logits = step.attention.logits(step.tokens, step.positions)
-        else:
-            tokens, positions = torch.as_tensor(np.stack([step.tokens, step.positions]), device=self._model.device)
-            logits = self.logits(tokens, positions, step.attention, step)
-        return self._shard.share(step.reduce(logits) if self._shard.is_last else None, step.result_length)
+def run_chains(chains: Iterable[Chain], meter: Meter, failures: list[str] | None = None) -> Iterator[None]:
+    """Run the chains, one for each shard at a time. Yields after every pass.
 
-    def run(self, chains: Iterable[Chain]) -> Iterator[None]:
-        """Run the chains, one for each shard at a time. Yields after every pass."""
-        in_flight: deque[tuple[Chain, Callable[[], Tensor]]] = deque()
+    Given a list of `failures`, a pass that raises is noted there and gives NaNs, so the shards stay in step.
+    """
+    in_flight: deque[tuple[Chain, Callable[[], Tensor]]] = deque()
 
-        def advance_oldest() -> None:
-            chain, result = in_flight.popleft()
-            try:
-                step = chain.send(result().numpy())
-            except StopIteration:
-                return
-            in_flight.append((chain, self._start(step)))
+    def advance_oldest() -> None:
+        chain, result = in_flight.popleft()
+        try:
+            step = chain.send(result().numpy())
+        except StopIteration:
+            return
+        in_flight.append((chain, _start(step, meter, failures)))
 
-        for chain in chains:
-            # Tokenising and planning come before the wait, so they overlap with a GPU's work.
-            step = next(chain, None)
-            while len(in_flight) >= self._shard.count:
-                advance_oldest()
-                yield
-            if step is not None:
-                in_flight.append((chain, self._start(step)))
-        while in_flight:
+    for chain in chains:
+        # Tokenising and planning come before the wait, so they overlap with a GPU's work.
+        if (step := next(chain, None)) is None:
+            continue
+        while len(in_flight) >= step.stage.shard.count:
             advance_oldest()
             yield
+        in_flight.append((chain, _start(step, meter, failures)))
+    while in_flight:
+        advance_oldest()
+        yield

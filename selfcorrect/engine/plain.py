@@ -1,87 +1,99 @@
-"""The plain engine: the reference for the token tree, and the path of every other architecture."""
+"""The plain path: whole sequences through the unmodified model. It serves whatever the fast paths cannot."""
 
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList
 
-from selfcorrect.engine.architectures import context_length
-from selfcorrect.engine.batch import Batch, Question
-from selfcorrect.engine.chat import Chat
+from selfcorrect.engine.batch import Question
+from selfcorrect.engine.budget import Budget
+from selfcorrect.engine.decoding import sampled_tokens
 from selfcorrect.engine.drafts import Draft
-from selfcorrect.engine.head import reading
-from selfcorrect.engine.sampling import sample
-from selfcorrect.engine.scoring import Readout, inputs_of
-from selfcorrect.requests import Outcome, Request
+from selfcorrect.engine.meter import Meter
+from selfcorrect.engine.pipeline import Chain, Pass
+from selfcorrect.engine.sampling import sample, sampling_state
+from selfcorrect.engine.scoring import Readout, Work, inputs_of
+from selfcorrect.engine.stage import Stage
+from selfcorrect.engine.switches import CACHE, Switches
+from selfcorrect.engine.tree import Indices
 
-_REQUESTS_AT_ONCE = {"cpu": 8, "cuda": 64}
+# Finished rows are cut out of the cache, which copies it, once they are this share of all.
+_IDLE_SHARE = 1 / 4
 
 
-class PlainEngine:
-    """Runs whole sequences through the unmodified model, and decodes with `generate`."""
+def padded_rows(sequences: Sequence[Sequence[int]]) -> tuple[Indices, list[Indices]]:
+    """Each distinct sequence as a row, and where each lies once the rows are flattened.
 
-    def __init__(self, model: Any, chat: Chat, stop_tokens: set[int]) -> None:
-        self._model, self._chat, self._stop_tokens = model, chat, stop_tokens
-        # Otherwise `generate` would apply the checkpoint's own top-p, penalties and so on.
-        model.generation_config = GenerationConfig()
+    Padding comes last, where no causal model can see it, so it needs no mask.
+    """
+    rows = {tokens: row for row, tokens in enumerate(dict.fromkeys(map(tuple, sequences)))}
+    width = max(map(len, rows))
+    padded = np.array([tokens + tokens[-1:] * (width - len(tokens)) for tokens in rows])
+    return padded, [rows[tuple(tokens)] * width + np.arange(len(tokens)) for tokens in sequences]
 
-    def _score(self, batch: Batch, questions: Sequence[Question]) -> None:
-        inputs = [tuple(tokens) for question in questions for tokens in inputs_of(question.choice)]
-        rows = {tokens: row for row, tokens in enumerate(dict.fromkeys(inputs))}
-        # Padding comes last, where no causal model can see it, so it needs no mask.
-        width = max(map(len, rows))
-        padded = torch.tensor([tokens + tokens[-1:] * (width - len(tokens)) for tokens in rows])
-        paths = [rows[tokens] * width + np.arange(len(tokens)) for tokens in inputs]
-        readout = Readout([question.choice for question in questions], paths, self._model.device)
-        with reading(self._model, readout.positions, readout.tokens):
-            logits = self._model(padded.to(self._model.device), use_cache=False).logits[0]
-        batch.record(questions, readout.option_logprobs(readout.token_logprobs(logits).cpu().double().numpy()))
 
-    def _write(self, drafts: list[Draft]) -> None:
-        def force_our_sample(_: Tensor, logits: Tensor) -> Tensor:
-            tokens = sample(logits, drafts)
-            for draft, token in zip(drafts, tokens.tolist(), strict=True):
-                if not draft.finished:
-                    draft.take(token, self._stop_tokens)
-            return torch.full_like(logits, -torch.inf).scatter_(1, tokens[:, None].clamp(min=0), 0.0)
+@dataclass
+class PlainPath:
+    stage: Stage
+    stop_tokens: set[int]
+    budget: Budget
+    switches: Switches
+    meter: Meter
 
-        openings = torch.tensor([draft.tokens for draft in drafts], device=self._model.device)
-        self._model.generate(
-            openings,
-            attention_mask=torch.ones_like(openings),
-            logits_processor=LogitsProcessorList([force_our_sample]),
-            max_new_tokens=drafts[0].max_tokens,
-            do_sample=False,
-            use_cache=True,
-            eos_token_id=sorted(self._stop_tokens) or None,
-            pad_token_id=min(self._stop_tokens, default=0),
-        )
+    def _score(self, work: Work, questions: Sequence[Question]) -> Chain:
+        padded, paths = padded_rows([tokens for question in questions for tokens in inputs_of(question.choice)])
+        readout = Readout([question.choice for question in questions], paths, self.stage.device)
+        token_logprobs = yield readout.over(self.stage, padded)
+        work.record(questions, readout.option_logprobs(token_logprobs))
 
-    def take_notices(self) -> list[str]:
-        return []
+    def scoring(self, work: Work, halvings: int) -> Iterator[Chain]:
+        questions = sorted(work.questions(), key=lambda question: question.choice.length)
+        size = self.budget.plain_rows(halvings)
+        return (self._score(work, questions[start : start + size]) for start in range(0, len(questions), size))
 
-    @torch.inference_mode()
-    def answer(self, requests: Sequence[Request], halvings: int = 0) -> Iterator[list[Outcome]]:
-        batch = Batch(requests, self._chat, context_length(self._model.config))
-        size = max(1, _REQUESTS_AT_ONCE[self._model.device.type] >> halvings)
-        questions = sorted(batch.questions(), key=lambda question: question.choice.length)
-        for start in range(0, len(questions), size):
-            self._score(batch, questions[start : start + size])
-            yield batch.take_outcomes()
+    def _step(self, drafts: list[Draft], start: int, end: int, held: list[Any]) -> Pass:
+        """Run each draft's tokens from `start` to `end`. `held` has the cache of those before, and gets the new one."""
+        stage, device = self.stage, self.stage.device
+        tokens = np.array([draft.tokens[start:end] or draft.tokens[-1:] for draft in drafts])
+        reads = torch.arange(1, len(drafts) + 1, device=device) * (end - start) - 1
+        choose = partial(sample, state_B3=torch.as_tensor(sampling_state(drafts), device=device))
+        inputs: dict[str, Any] = {"use_cache": True, "cache": held[0]} if self.switches.is_on(CACHE) else {}
+        if stage.shard.count > 1:  # A later shard would ask the first layer's cache, which it does not have.
+            inputs["position_ids"] = torch.arange(start, end, device=device).expand(len(drafts), -1)
+        step = Pass.over(stage, tokens, reads, choose, len(drafts), **inputs)
 
-        # Only openings of one length are decoded together: left padding leaks into recurrent state.
-        def shape(draft: Draft) -> tuple[int, int]:
-            return draft.opening_length, draft.max_tokens
+        def run(incoming: torch.Tensor | None) -> torch.Tensor:
+            output = step.run(incoming)
+            held[0], stage.cache = stage.cache, None
+            return output
 
-        for _, same_shape in groupby(sorted(batch.drafts(), key=shape), key=shape):
-            drafts = list(same_shape)
-            for start in range(0, len(drafts), size):
-                self._write(group := drafts[start : start + size])
-                if concluded := [question for question in batch.conclude(group) if question]:
-                    self._score(batch, concluded)
-                yield batch.take_outcomes()
-        yield batch.take_outcomes()
+        return Pass(stage, step.shape, run, step.result_length)
+
+    def _write(self, work: Work, drafts: list[Draft]) -> Chain:
+        """Left padding leaks into recurrent state. So all rows keep one length, and longer openings are fed in."""
+        rows, held, uses_cache = drafts, [None], self.switches.is_on(CACHE)
+        start, end = 0, min(draft.opening_length for draft in drafts)
+        while rows:
+            result = yield self._step(rows, start, end, held)
+            for draft, token in zip(rows, sampled_tokens(result).tolist(), strict=True):
+                if not draft.finished and len(draft.tokens) == end:
+                    draft.take(token, self.stop_tokens)
+                    self.meter.unfinished += not draft.stopped
+            going = [row for row, draft in enumerate(rows) if not draft.finished]
+            if not uses_cache or len(going) <= (1 - _IDLE_SHARE) * len(rows):
+                rows = [rows[row] for row in going]
+                if rows and held[0] is not None:
+                    held[0].reorder_cache(torch.tensor(going, device=self.stage.device))
+            start, end = end * uses_cache, end + 1
+        held.clear()
+        if questions := [question for question in work.conclude(drafts) if question]:
+            yield from self._score(work, questions)
+        self.meter.unfinished -= sum(draft.num_sampled for draft in drafts)
+
+    def decoding(self, work: Work, halvings: int) -> Iterator[Chain]:
+        drafts = sorted(work.drafts(), key=lambda draft: draft.opening_length)
+        size = self.budget.plain_rows(halvings)
+        return (self._write(work, drafts[start : start + size]) for start in range(0, len(drafts), size))

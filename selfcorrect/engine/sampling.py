@@ -1,11 +1,16 @@
 """Sampling whose noise depends only on the request and the token's number."""
 
 import math
+from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from selfcorrect.engine.drafts import NOT_A_NUMBER, Draft
+from selfcorrect.engine.tree import Indices
+
+NOISE_KEY, NUM_SAMPLED, TEMPERATURE = range(3)
 
 
 def _scramble(state: Tensor) -> Tensor:
@@ -22,7 +27,14 @@ def _gumbel(keys_B: Tensor, steps_B: Tensor, count: int) -> Tensor:
     return (-(-uniform.log()).log()).float()
 
 
-def sample(logits_BV: Tensor, drafts: list[Draft]) -> Tensor:
+def sampling_state(drafts: Sequence[Draft]) -> Indices:
+    """A row of integers for each draft, so that one tensor can carry all of a step's inputs."""
+    state = np.array([(draft.noise_key, draft.num_sampled, 0) for draft in drafts], dtype=np.int64)
+    state[:, TEMPERATURE] = np.array([draft.temperature for draft in drafts], dtype=np.float64).view(np.int64)
+    return state
+
+
+def sample(logits_BV: Tensor, state_B3: Tensor) -> Tensor:
     """One token for each draft, from the whole distribution.
 
     The Gumbel-max trick, because rounding then changes a token only at a near-tie, whereas it shifts
@@ -30,8 +42,8 @@ def sample(logits_BV: Tensor, drafts: list[Draft]) -> Tensor:
     token in it, it needs 2√V random numbers in place of V.
     """
     rows, vocabulary = logits_BV.shape
-    keys_B, steps_B = torch.tensor([(d.noise_key, d.num_sampled) for d in drafts], device=logits_BV.device).T
-    temperatures_B = torch.tensor([draft.temperature for draft in drafts], device=logits_BV.device)
+    keys_B, steps_B = state_B3[:, NOISE_KEY], state_B3[:, NUM_SAMPLED]
+    temperatures_B = state_B3[:, TEMPERATURE].contiguous().view(torch.float64).float()
     side = math.isqrt(vocabulary - 1) + 1
     blocks = torch.nn.functional.pad(logits_BV, (0, side * side - vocabulary), value=-math.inf)
     blocks = blocks.div_(temperatures_B[:, None]).view(rows, side, side)

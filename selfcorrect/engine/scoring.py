@@ -1,14 +1,29 @@
 """Which probabilities a choice needs, and how they add up to its options' log-probabilities."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from selfcorrect.engine.attention import Attention
+from selfcorrect.engine.batch import Question
 from selfcorrect.engine.chat import Choice
+from selfcorrect.engine.drafts import Draft
+from selfcorrect.engine.pipeline import Pass
+from selfcorrect.engine.stage import Stage
 from selfcorrect.engine.tree import Indices
+
+
+class Work(Protocol):
+    """What the paths are given: a `Batch` of requests, or a trial of the paths themselves."""
+
+    def questions(self) -> Iterator[Question]: ...
+    def drafts(self) -> list[Draft]: ...
+    def conclude(self, drafts: Sequence[Draft]) -> list[Question | None]: ...
+    def record(self, questions: Sequence[Question], logprobs: Sequence[list[float]]) -> None: ...
 
 
 def inputs_of(choice: Choice, skip: int = 0) -> list[list[int]]:
@@ -31,8 +46,9 @@ class Readout:
             torch.as_tensor(array, device=device) for array in (positions, rows, targets, np.unique(targets))
         )
 
-    def __len__(self) -> int:
-        return len(self._option_of_target)
+    def over(self, stage: Stage, tokens: Indices, attention: Attention | None = None) -> Pass:
+        length = len(self._option_of_target)
+        return Pass.over(stage, tokens, self.positions, self.token_logprobs, length, self.tokens, attention)
 
     def token_logprobs(self, logits_PV: Tensor) -> Tensor:
         return logits_PV[self._rows, self._targets] - logits_PV.logsumexp(-1)[self._rows]

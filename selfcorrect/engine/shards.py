@@ -1,7 +1,8 @@
 """Splits a model by layers, and carries activations from one shard to the next."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +10,25 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from selfcorrect.errors import ExchangeError, describe
+
 _MAX_SENDS_IN_FLIGHT = 4
+_TEST_VALUES = 2**18
+
+
+def own_device() -> torch.device:
+    """A process is shown only the GPU that it may use."""
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@contextmanager
+def _exchanging() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:  # gloo raises nothing more particular.
+        raise ExchangeError(describe(error)) from error
 
 
 @dataclass
@@ -27,9 +46,21 @@ class Shard:
 
     @classmethod
     def join(cls, store: Any, rank: int, count: int, timeout: Any) -> "Shard":
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=count, timeout=timeout)
-        backend = "nccl" if torch.cuda.is_available() else "gloo"
-        return cls(rank, count, dist.new_group(backend=backend, timeout=timeout))
+        with _exchanging():
+            dist.init_process_group("gloo", store=store, rank=rank, world_size=count, timeout=timeout)
+            backend = "nccl" if torch.cuda.is_available() else "gloo"
+            shard = cls(rank, count, dist.new_group(backend=backend, timeout=timeout))
+        shard._try_links()
+        return shard
+
+    def _try_links(self) -> None:
+        """A link that hangs, or garbles what it carries, is found before any weights are read."""
+        known = torch.arange(_TEST_VALUES, dtype=torch.float32, device=own_device())
+        is_whole = self.rank == 0 or torch.equal(self.receive(torch.zeros_like(known)), known)
+        if not self.is_last:
+            self.send(known)
+        if not self.smallest(int(is_whole)):
+            raise ExchangeError("a test tensor changed on its way from one shard to the next")
 
     @property
     def is_last(self) -> bool:
@@ -40,14 +71,15 @@ class Shard:
         each, extra = divmod(total, self.count)
         return range(*(rank * each + min(rank, extra) for rank in (self.rank, self.rank + 1)))
 
+    @_exchanging()
     def send(self, hidden: Tensor) -> None:
         hidden = hidden.contiguous()
         self._sends.append((dist.isend(hidden, self.rank + 1, self._activations), hidden))
         if len(self._sends) > _MAX_SENDS_IN_FLIGHT:
             self._sends.popleft()[0].wait()
 
-    def receive(self, like: Tensor) -> Tensor:
-        hidden = torch.empty_like(like, memory_format=torch.contiguous_format)
+    @_exchanging()
+    def receive(self, hidden: Tensor) -> Tensor:
         dist.recv(hidden, self.rank - 1, self._activations)
         return hidden
 
@@ -57,14 +89,17 @@ class Shard:
             assert result is not None
             return lambda: result.cpu().double()
         shared = torch.empty(length, dtype=torch.float64) if result is None else result.cpu().double()
-        work = dist.broadcast(shared, self.count - 1, async_op=True)
+        with _exchanging():
+            work = dist.broadcast(shared, self.count - 1, async_op=True)
 
+        @_exchanging()
         def wait() -> Tensor:
             work.wait()
             return shared
 
         return wait
 
+    @_exchanging()
     def smallest(self, number: int) -> int:
         """Shards plan separately and must plan alike, so they agree on anything they measure."""
         agreed = torch.tensor(number)
@@ -97,7 +132,7 @@ def held_elsewhere(model: Any) -> list[str]:
 
 
 def layer_list(model: Any) -> nn.ModuleList:
-    trunk = model.base_model
+    trunk = getattr(model, "model", None) or model.base_model
     layers: nn.ModuleList = trunk.h if hasattr(trunk, "h") else trunk.layers
     return layers
 
@@ -112,20 +147,12 @@ def shard_class(whole: Any, shard: Shard, dtype: torch.dtype) -> Any:
         layers = layer_list(self)
         for number in set(range(len(layers))) - set(shard.layers(len(layers))):
             layers[number] = _Elsewhere()
-        if shard.rank > 0 and not config.tie_word_embeddings:
+        # Gemma 4 feeds the embeddings to every layer.
+        reads_embeddings = config.tie_word_embeddings or getattr(config, "hidden_size_per_layer_input", 0)
+        if shard.rank > 0 and not reads_embeddings:
             self.set_input_embeddings(_EmbeddingElsewhere(config.hidden_size, dtype))
         if not shard.is_last:
             self.set_output_embeddings(_Elsewhere())
 
     # transformers looks up a class's checkpoint conversions by its name and module.
     return type(whole.__name__, (whole,), {"__init__": build, "__module__": whole.__module__})
-
-
-def connect(model: Any, shard: Shard) -> None:
-    """Make the shard's first layer receive its input, and its last layer send its output."""
-    layers = layer_list(model)
-    own = shard.layers(len(layers))
-    if shard.rank > 0:
-        layers[own[0]].register_forward_pre_hook(lambda _, inputs: (shard.receive(inputs[0]), *inputs[1:]))
-    if not shard.is_last:
-        layers[own[-1]].register_forward_hook(lambda _, _inputs, hidden: shard.send(hidden))

@@ -72,15 +72,22 @@ def _architecture(config_text: bytes) -> Architecture:
     import torch
     import transformers
 
-    from selfcorrect.engine.architectures import context_length, takes_tree
+    from selfcorrect.engine.architectures import (
+        can_be_split,
+        context_length,
+        takes_tree,
+        text_config,
+    )
     from selfcorrect.engine.shards import layer_list
 
     transformers.logging.set_verbosity_error()
     try:
         settings: dict[str, Any] = json.loads(config_text)
-        config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
+        config = text_config(transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings))
         with torch.device("meta"):
             model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    except ModelError:
+        raise
     except Exception as error:  # A configuration is checked by code that raises many types.
         raise ModelError(
             f"transformers {transformers.__version__} cannot build a causal language model from its "
@@ -88,10 +95,10 @@ def _architecture(config_text: bytes) -> Architecture:
         ) from error
     parameters = model.num_parameters()
     footprint = Footprint(parameters, 0, 1)
-    if takes_tree(config):
+    if can_be_split(config):
         layers = layer_list(model)
         footprint = Footprint(parameters, parameters - sum(p.numel() for p in layers.parameters()), len(layers))
-    return Architecture(config.model_type, footprint, context_length(config), takes_tree(config))
+    return Architecture(settings["model_type"], footprint, context_length(config), takes_tree(config))
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import functools
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 from selfcorrect.requests import Message, Reasoning, Request
 
@@ -67,9 +67,47 @@ QUIRKS = {
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2, "block_auto_adjust_ff_dim": False},
     "mamba": {"state_size": 4},
 }
+_GEMMA4 = {"head_dim": 8, "global_head_dim": 16, "use_bidirectional_attention": "vision", **_WINDOWED}
+_HYBRID = {
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+_HYBRID_EXPERTS = {"num_experts": 4, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16, **_EXPERTS}
+QUIRKS |= {
+    # The last two layers use the keys of the first two, which a split in two must carry across.
+    "gemma4_text": _GEMMA4
+    | {"num_kv_shared_layers": 2, "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 512}
+    | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16},
+    "gemma4_unified_text": _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    "gpt_oss": {"head_dim": 8, "num_local_experts": 4, **_EXPERTS, **_WINDOWED},
+    "llama4_text": {"head_dim": 8, "num_local_experts": 4, "intermediate_size_mlp": 64, "interleave_moe_layer_step": 2}
+    | {"attention_chunk_size": 6, "floor_scale": 4, "no_rope_layer_interval": 2},
+    "ministral": {"head_dim": 8, **_WINDOWED},
+    "ministral3": {"head_dim": 8},
+    "qwen3_5_text": _HYBRID,
+    "qwen3_5_moe_text": _HYBRID | _HYBRID_EXPERTS,
+    "qwen3_next": _HYBRID | _HYBRID_EXPERTS,
+}
+_SIGLIP = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 48}
+_LLAMA_VISION = {"vision_output_dim": 16, "projector_input_dim": 16, "projector_output_dim": 16}
+# For each multimodal architecture, its text model and its encoder of images.
+MULTIMODAL_PARTS = {
+    "gemma3": ("gemma3_text", _SIGLIP),
+    "gemma4": ("gemma4_text", _SIGLIP | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16}),
+    "gemma4_unified": ("gemma4_unified_text", {"mm_embed_dim": 16, "output_proj_dims": 16}),
+    "llama4": ("llama4_text", _SIGLIP | _LLAMA_VISION),
+    "mistral3": ("mistral", _SIGLIP | {"model_type": "pixtral"}),
+    "qwen3_5": ("qwen3_5_text", _QWEN_VISION),
+    "qwen3_5_moe": ("qwen3_5_moe_text", _QWEN_VISION),
+}
 
 
-def make_model(architecture="llama", seed=0, **changes):
+def _config(architecture, changes):
     settings = {
         "vocab_size": 512,
         "hidden_size": 48,
@@ -85,9 +123,23 @@ def make_model(architecture="llama", seed=0, **changes):
     }
     if architecture not in ("gpt2", "gpt_neox", "bloom", "mamba"):
         settings["num_key_value_heads"] = 3
+    return AutoConfig.for_model(architecture, **settings | QUIRKS.get(architecture, {}) | changes)
+
+
+def model_class(architecture):
+    """The one that the architecture's real checkpoints name."""
+    return AutoModelForImageTextToText if architecture in MULTIMODAL_PARTS else AutoModelForCausalLM
+
+
+def make_model(architecture="llama", seed=0, **changes):
+    if architecture in MULTIMODAL_PARTS:
+        text, vision = MULTIMODAL_PARTS[architecture]
+        parts = {"text_config": _config(text, changes).to_dict(), "vision_config": dict(vision)}
+        config = AutoConfig.for_model(architecture, **parts)
+    else:
+        config = _config(architecture, changes)
     torch.manual_seed(seed)
-    config = AutoConfig.for_model(architecture, **settings | QUIRKS.get(architecture, {}) | changes)
-    return AutoModelForCausalLM.from_config(config).eval()
+    return model_class(architecture).from_config(config).eval()
 
 
 def save_model(folder, architecture="llama", template=CHATML, **changes):

@@ -1,0 +1,134 @@
+"""A loaded model, or one shard of it: sends each request down the fastest path that is switched on."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
+from typing import Any
+
+import torch
+
+from selfcorrect.engine.architectures import context_length, has_experts, takes_tree
+from selfcorrect.engine.batch import Batch
+from selfcorrect.engine.budget import Budget, free_bytes
+from selfcorrect.engine.chat import Chat
+from selfcorrect.engine.fast import FastPaths
+from selfcorrect.engine.meter import Meter
+from selfcorrect.engine.pipeline import run_chains
+from selfcorrect.engine.plain import PlainPath
+from selfcorrect.engine.scoring import Work
+from selfcorrect.engine.shards import Shard
+from selfcorrect.engine.stage import Stage
+from selfcorrect.engine.streaming import stream
+from selfcorrect.engine.switches import CACHE, COMPILE, DECODE, GRAPHS, TREE, Switches
+from selfcorrect.engine.tuning import compile_layers
+from selfcorrect.engine.weights import over_same_weights
+from selfcorrect.requests import OVERFLOW, Outcome, Request, Tuning
+
+
+class Engine:
+    """With `streamed_to`, the model stays where it is, and runs a layer at a time on that device in that dtype.
+
+    `read_again` gives the model once more, with no weight rounded, for the requests that ask for float32.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        chat: Chat,
+        shard: Shard | None = None,
+        *,
+        memory_bytes: int | None = None,
+        tuning: Tuning | None = None,
+        plain: bool = False,
+        streamed_to: tuple[torch.device, torch.dtype] | None = None,
+        read_again: Callable[[], Any] | None = None,
+        meter: Meter | None = None,
+    ) -> None:
+        self.chat, self.shard, self.switches, self.meter = chat, shard or Shard(), Switches(), meter or Meter()
+        self.device, self.dtype = streamed_to or (model.device, model.dtype)
+        self.config, self._memory_bytes, self._read_again = model.config.get_text_config(), memory_bytes, read_again
+        self.overflows = False
+        ends = getattr(self.config, "eos_token_id", None)
+        stop_tokens = chat.stop_tokens | set([ends] if isinstance(ends, int) else ends or [])
+        free = free_bytes(model, self.shard, self.device, memory_bytes)
+
+        def parts() -> tuple[Stage, set[int], Budget, Switches, Meter]:
+            own = over_same_weights(model).eval()
+            if streamed_to:
+                stream(own, *streamed_to)
+            self.meter.watch(own)
+            stage = Stage(own, self.shard, self.device, self.dtype)
+            return stage, stop_tokens, Budget(stage, free), self.switches, self.meter
+
+        self.plain = PlainPath(*parts())
+        self.fast = FastPaths(*parts()) if takes_tree(model.config) and not plain else None
+        self._offer(tuning or Tuning(), has_experts(model))
+
+    def _offer(self, tuning: Tuning, picks_experts: bool) -> None:
+        if self.fast is None:
+            self.switches.offer(TREE, f"the {self.config.model_type} architecture takes the plain path")
+            self.switches.offer(CACHE)
+            return
+        self.switches.offer(TREE)
+        self.switches.offer(DECODE)
+        # Every shard must come to the same switches, and one may hold only dense layers.
+        obstacle = None if self.shard.smallest(not picks_experts) else "its experts are picked as it runs"
+        wants_graphs = self.device.type == "cuda" if tuning.cuda_graphs is None else tuning.cuda_graphs
+        for path, is_wanted, is_asked in (COMPILE, tuning.compile, True), (GRAPHS, wants_graphs, tuning.cuda_graphs):
+            if is_wanted and obstacle and is_asked:
+                self.switches.turn_off(path, obstacle)
+            else:
+                self.switches.offer(path, obstacle if is_wanted else "it would not repay its cost, or was declined")
+        if self.switches.is_on(COMPILE):
+            compile_layers(self.fast.stage.model, self.switches)
+
+    def release_cache(self) -> None:
+        if self.fast:
+            self.fast.release_cache()
+
+    @torch.inference_mode()
+    def run(self, work: Work, halvings: int = 0, failures: list[str] | None = None) -> Iterator[None]:
+        """Yields after every pass."""
+        scorer = self.fast if self.fast and self.switches.is_on(TREE) else self.plain
+        writer = self.fast if self.fast and self.switches.is_on(DECODE) else self.plain
+        self.meter.unfinished = 0
+        try:
+            chains = chain(scorer.scoring(work, halvings), writer.decoding(work, halvings))
+            yield from run_chains(chains, self.meter, failures)
+        except BaseException:
+            self.release_cache()  # The next try may need the memory.
+            raise
+
+    def in_float32(self) -> "Engine":
+        """The same model in float32. It takes a layer's worth of the device's memory, and the cache makes way."""
+        if self.dtype == torch.float32:
+            return self
+        assert self._read_again is not None
+        self.release_cache()
+        return Engine(
+            self._read_again(),
+            self.chat,
+            self.shard,
+            memory_bytes=self._memory_bytes,
+            tuning=Tuning(cuda_graphs=False),
+            plain=not self.switches.is_on(TREE),
+            streamed_to=(self.device, torch.float32),
+            meter=self.meter,
+        )
+
+    def _answer(self, numbered: dict[int, Request], halvings: int) -> Iterator[list[Outcome]]:
+        is_float16, indices = self.dtype == torch.float16, list(numbered)
+        batch = Batch(list(numbered.values()), self.chat, context_length(self.config), is_float16=is_float16)
+        for _ in chain(self.run(batch, halvings), [None]):
+            yield [(indices[index], outcome) for index, outcome in batch.take_outcomes()]
+
+    def answer(self, requests: Sequence[Request], halvings: int = 0) -> Iterator[list[Outcome]]:
+        if self.overflows:
+            yield [(index, OVERFLOW) for index in range(len(requests))]
+            return
+        yield from self._answer({index: each for index, each in enumerate(requests) if not each.is_recheck}, halvings)
+        if rechecks := {index: each for index, each in enumerate(requests) if each.is_recheck}:
+            yield from self.in_float32()._answer(rechecks, halvings)
+
+    def take_notices(self) -> list[str]:
+        notices, self.switches.notices = self.switches.notices, []
+        return notices

@@ -1,0 +1,108 @@
+"""Holds a model's fast paths to its plain forward pass when it loads, and switches off any that fails or disagrees."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import torch
+
+from selfcorrect.engine.engine import Engine
+from selfcorrect.engine.switches import CACHE, COMPILE, DECODE, GRAPHS, ON, TREE
+from selfcorrect.engine.trial import Floats, Reading, Size, Trial, claimed, plainly
+from selfcorrect.errors import ExchangeError, describe
+
+# The most that a log-probability may differ through the order of operations alone.
+TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.4}
+# Some models round far worse. A path may then be this many times as far from float32 as the plain pass is.
+_ROUNDING_FACTOR = 3
+# Enough to cross a page, to lose a sequence, and to capture a graph and replay it.
+_QUICK = Size(shared=3, own=(14, 4), steps=(5, 3))
+
+
+@dataclass(frozen=True)
+class Agreement:
+    difference: float
+    problem: str | None = None
+
+
+def attempt(engine: Engine, trial: Trial, halvings: int = 0) -> str | None:
+    """Run the trial on the paths that are on. Returns how it failed, if it did."""
+    failures: list[str] = []
+    try:
+        for _ in engine.run(trial, halvings, failures):
+            pass
+    except (ExchangeError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # Between passes, where every shard does the same.
+        return describe(error)
+    finally:
+        engine.release_cache()
+    return None if engine.shard.smallest(not failures) else next(iter(failures), "on another shard")
+
+
+def judge(readings: Sequence[Reading], plain: Floats, dtype: torch.dtype, exact: Callable[[], Floats]) -> Agreement:
+    """`exact` gives float32's values, and is asked only where a 16-bit path seems to disagree."""
+    fast, tolerance = claimed(readings), TOLERANCES[dtype]
+    difference = float(np.abs(fast - plain).max())
+    if not np.isfinite(difference):
+        return Agreement(difference, "it gave something that is not a number")
+    agrees = difference <= tolerance
+    if not agrees and dtype != torch.float32:
+        truth = exact()
+        agrees = np.abs(fast - truth).max() <= tolerance + _ROUNDING_FACTOR * np.abs(plain - truth).max()
+    return Agreement(difference, None if agrees else f"it differs from a plain forward pass by {difference:.2g}")
+
+
+class _NotANumber(Exception):
+    """From the plain pass itself, so there is nothing to hold a path to."""
+
+
+def _guard(engine: Engine) -> None:
+    switches, in_float32 = engine.switches, cache(engine.in_float32)
+
+    def problem(*, scores: bool = True, writes: bool = True) -> str | None:
+        trial = Trial(engine.chat, _QUICK, scores, writes)
+        if failure := attempt(engine, trial):
+            return f"it failed ({failure[:160]})"
+        if not np.isfinite(plain := plainly(engine.plain.stage, trial.readings)).all():
+            raise _NotANumber
+        exact = lambda: plainly(in_float32().plain.stage, trial.readings)  # noqa: E731
+        return judge(trial.readings, plain, engine.dtype, exact).problem
+
+    # Counted before the first trial, in which one shard alone may fail to compile or to capture.
+    extras = [path for path in (COMPILE, GRAPHS) if switches.is_on(path)]
+    if not problem():
+        return
+    # Find out whose fault it is, by adding one path at a time.
+    before = dict(switches.states)
+    switches.states |= dict.fromkeys(extras, "not used: it needs a path that is switched off")
+    try:
+        if switches.is_on(TREE) and (reason := problem(writes=False)):
+            switches.turn_off(TREE, reason)
+            switches.offer(DECODE, "it needs the token tree")
+        if switches.is_on(DECODE) and (reason := problem(scores=False)):
+            switches.turn_off(DECODE, reason)
+        if not switches.is_on(DECODE):
+            switches.offer(CACHE)
+            if reason := problem(scores=False):
+                switches.turn_off(CACHE, reason)
+        for path in extras:
+            if switches.is_on(DECODE if path == GRAPHS else TREE):
+                switches.states[path] = before[path]
+                if (reason := problem()) and before[path] == ON:
+                    switches.turn_off(path, reason)
+    except _NotANumber:
+        switches.states = before
+        raise
+
+
+def guard(engine: Engine) -> Engine:
+    """Every shard sees the same numbers, so all come to the same decisions."""
+    try:
+        _guard(engine)
+    except _NotANumber:
+        # In another dtype the weights are damaged, which each request will say.
+        engine.overflows = engine.dtype == torch.float16
+    engine.meter.reset()
+    return engine

@@ -1,0 +1,41 @@
+"""Counts an engine's tokens, for another thread to read while it works."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+
+@dataclass
+class Meter:
+    tokens: float = 0  # Run through the model so far.
+    unfinished: int = 0  # Written so far for requests that have no outcome yet.
+    # Summed over decoding steps: tokens in the cache, room in the pages taken, and room in the whole cache.
+    cached: int = 0
+    taken: int = 0
+    room: int = 0
+    _per_layer: float = 0
+    _layers: int = 1
+
+    def reset(self) -> None:
+        self.tokens = self.unfinished = self.cached = self.taken = self.room = 0
+
+    def watch(self, model: Any) -> None:
+        """One pass of a large model on a CPU can take a minute, so it is counted a layer at a time."""
+        layers = max((each for each in model.modules() if isinstance(each, nn.ModuleList)), key=len, default=())
+        self._layers = max(1, len(layers))
+        for layer in layers:
+            layer.register_forward_hook(self._count_layer)
+
+    def _count_layer(self, *_: Any) -> None:
+        self.tokens += self._per_layer
+
+    @contextmanager
+    def running(self, tokens: int) -> Iterator[None]:
+        after, self._per_layer = self.tokens + tokens, tokens / self._layers
+        try:
+            yield
+        finally:
+            self.tokens, self._per_layer = after, 0

@@ -1,0 +1,70 @@
+"""Runs a model a layer at a time, in a dtype in which it need not fit on the device."""
+
+import math
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import nn
+
+from selfcorrect.engine.shards import Shard
+from selfcorrect.engine.weights import read_model
+
+_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "U8": torch.bfloat16}
+
+
+def _from_layers_on(name: str) -> str:
+    """The part of a weight's name that a checkpoint and its text model spell alike."""
+    return name.rpartition("layers.")[2]
+
+
+def read_as_stored(folder: Path, shard: Shard) -> Any:
+    """In the host's memory, with nothing rounded: a weight's own rounding is part of what a narrower dtype costs."""
+    files = [safe_open(path, "pt") for path in folder.glob("model*.safetensors")]
+    parts = [(file, name, file.get_slice(name)) for file in files for name in file.keys()]  # noqa: SIM118
+    counts: Counter[torch.dtype] = Counter()
+    for _, _, part in parts:
+        counts[_DTYPES.get(part.get_dtype(), torch.float32)] += math.prod(part.get_shape())
+    usual = counts.most_common(1)[0][0] if counts else torch.float32
+    model = read_model(folder, usual, shard, torch.device("cpu"))
+    if usual != torch.float32:
+        # Some checkpoints keep a few small weights in float32.
+        own = {_from_layers_on(name): weight for name, weight in model.named_parameters()}
+        for file, name, part in parts:
+            weight = own.get(_from_layers_on(name))
+            if part.get_dtype() == "F32" and name.startswith(("model.l", "language_model.")) and weight is not None:
+                weight.data = file.get_tensor(name).view_as(weight)
+    return model
+
+
+def _bring_when_called(unit: nn.Module, owners: list[nn.Module], device: torch.device, dtype: torch.dtype) -> None:
+    def bring(*_: Any) -> None:
+        for owner, name, weight in stored:
+            setattr(owner, name, nn.Parameter(weight.to(device).to(dtype), requires_grad=False))
+
+    def put_back(*_: Any) -> None:
+        for owner, name, weight in stored:
+            setattr(owner, name, weight)
+
+    stored = [(owner, *each) for owner in owners for each in owner.named_parameters(recurse=False)]
+    unit.register_forward_pre_hook(bring, prepend=True)
+    unit.register_forward_hook(put_back, always_call=True)
+
+
+def stream(module: nn.Module, device: torch.device, dtype: torch.dtype, *, is_model: bool = True) -> None:
+    """Each layer, and each part outside the layers, is on the device only while it runs."""
+    if is_model:
+        for owner in module.modules():
+            for name, buffer in owner.named_buffers(recurse=False):
+                setattr(owner, name, buffer.to(device))
+    if isinstance(module, nn.ModuleList):
+        for layer in module:
+            _bring_when_called(layer, list(layer.modules()), device, dtype)
+    elif any(isinstance(each, nn.ModuleList) for each in module.modules()):
+        _bring_when_called(module, [module], device, dtype)
+        for child in module.children():
+            stream(child, device, dtype, is_model=False)
+    else:
+        _bring_when_called(module, list(module.modules()), device, dtype)

@@ -1,0 +1,29 @@
+"""Which fast paths a model takes, and why not the others."""
+
+from dataclasses import dataclass, field
+
+TREE, DECODE, COMPILE, GRAPHS, CACHE = "tree", "decode", "compile", "cuda_graphs", "cache"
+ON = "on"
+DESCRIPTIONS = {
+    TREE: "the token tree",
+    DECODE: "the decode loop",
+    COMPILE: "compiling",
+    GRAPHS: "replaying CUDA graphs",
+    CACHE: "the model's own cache",
+}
+
+
+@dataclass
+class Switches:
+    states: dict[str, str] = field(default_factory=dict)
+    notices: list[str] = field(default_factory=list)
+
+    def is_on(self, path: str) -> bool:
+        return self.states.get(path) == ON
+
+    def offer(self, path: str, obstacle: str | None = None) -> None:
+        self.states[path] = f"not used: {obstacle}" if obstacle else ON
+
+    def turn_off(self, path: str, reason: str) -> None:
+        self.states[path] = f"switched off: {reason}"
+        self.notices.append(f"{DESCRIPTIONS[path]} is switched off, as {reason}")

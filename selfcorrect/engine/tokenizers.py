@@ -1,0 +1,43 @@
+"""Loads a checkpoint's tokenizer and chat template, wherever its publisher has put them."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from selfcorrect.engine.chat import Chat
+from selfcorrect.errors import ModelError, describe
+
+# Mistral's tekken vocabularies begin with a thousand control tokens, of which the last is unused.
+_LAST_TEKKEN_CONTROL = "<SPECIAL_999>"
+
+
+def _load_tokenizer(folder: Path) -> Any:
+    # Where mistral-common is installed, transformers would prefer it, and it takes no chat template.
+    settings = {"trust_remote_code": False, "mistral_format": False}
+    tokenizer = AutoTokenizer.from_pretrained(folder, **settings)
+    # Some tekken vocabularies were published with the wrong rule for splitting words. transformers mends that on
+    # request only, and would then do the same to any other large vocabulary on Mistral's architecture.
+    if _LAST_TEKKEN_CONTROL in tokenizer.get_added_vocab():
+        tokenizer = AutoTokenizer.from_pretrained(folder, fix_mistral_regex=True, **settings)
+    # A multimodal checkpoint may keep its template for its processor, in a file that tokenizers do not read.
+    if not tokenizer.chat_template and (path := folder / "chat_template.json").exists():
+        tokenizer.chat_template = json.loads(path.read_bytes())["chat_template"]
+    return tokenizer
+
+
+def load_chat(folder: Path) -> Chat:
+    if (folder / "tekken.json").exists() and not (folder / "tokenizer.json").exists():
+        raise ModelError(
+            "its only tokenizer is tekken.json, whose chat format is in Mistral's own library. "
+            "Save a tokenizer.json and a chat template beside the weights"
+        )
+    try:
+        tokenizer = _load_tokenizer(folder)
+    except Exception as error:  # Damaged files surface as many types, from several libraries.
+        raise ModelError(f"its tokenizer does not load: {describe(error)}") from error
+    # Given a template and no vocabulary, transformers makes up an empty one for the architecture.
+    if len(tokenizer) <= len(tokenizer.get_added_vocab()):
+        raise ModelError("its tokenizer has no vocabulary. Save a tokenizer.json beside the weights")
+    return Chat(tokenizer)

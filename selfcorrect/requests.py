@@ -24,7 +24,8 @@ class Message(NamedTuple):
 class Reasoning(NamedTuple):
     """A turn that the model writes itself, from `opener` on. The user then says `follow_up`.
 
-    At temperature 0 the likeliest token is taken.
+    With `thinks` it is instead a thought in the model's own format, which has neither, and the answer follows in the
+    same turn. At temperature 0 the likeliest token is taken.
     """
 
     opener: str
@@ -33,6 +34,7 @@ class Reasoning(NamedTuple):
     seed: int
     temperature: float = 1.0
     sample: int = 0
+    thinks: bool = False
 
 
 class Request(NamedTuple):
@@ -49,7 +51,13 @@ class Request(NamedTuple):
     @property
     def key(self) -> str:
         """Names the answer in the store, and seeds the request's sampling noise."""
-        return hashlib.sha256(json.dumps(self).encode()).hexdigest()[:32]
+        # Answers are stored under keys that have no place for `thinks`, so it counts only where it is set.
+        parts = self if self.reasoning is None or self.reasoning.thinks else (*self[:-1], self.reasoning[:-1])
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+
+    @property
+    def thinks(self) -> bool:
+        return self.reasoning is not None and self.reasoning.thinks
 
     @property
     def is_recheck(self) -> bool:

@@ -57,7 +57,7 @@ class Batch:
             if request.reasoning is None:
                 continue
             try:
-                draft = Draft(index, request, self._chat.opening(request))
+                draft = Draft(index, request, self._chat.opening(request), self._chat.thought_end(request))
             except Unrenderable as error:
                 self._outcomes.append((index, Refusal(str(error))))
                 continue
@@ -65,9 +65,14 @@ class Batch:
                 drafts.append(draft)
         return drafts
 
+    def _written(self, draft: Draft) -> str:
+        closing = [] if draft.closing_token is None else [draft.closing_token]
+        text = self._chat.text_after(draft.tokens + closing, draft.opening_length)
+        return text.partition(draft.thought_end.mark)[0] if draft.thought_end else text
+
     def conclude(self, drafts: Sequence[Draft]) -> list[Question | None]:
         """What is left to score of each finished draft, or None if its request's outcome is settled without."""
-        written = {draft.index: self._chat.text_after(draft.tokens, draft.opening_length) for draft in drafts}
+        written = {draft.index: self._written(draft) for draft in drafts}
         scored = []
         for draft in drafts:
             if draft.broken:
@@ -77,7 +82,11 @@ class Batch:
             else:
                 reply = Answer(self._chat.opening_text(draft.request), (), (), written[draft.index], not draft.stopped)
                 self._outcomes.append((draft.index, reply))
-        choices = self._chat.choices([self._chat.conclusion(draft.request, written[draft.index]) for draft in scored])
+        conclusions = [
+            self._chat.conclusion(draft.request, written[draft.index], closed_itself=draft.closing_token is not None)
+            for draft in scored
+        ]
+        choices = self._chat.choices(conclusions)
         questions = {
             draft.index: Question(draft.index, accepted, written[draft.index], not draft.stopped)
             for draft, choice in zip(scored, choices, strict=True)

@@ -6,6 +6,16 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
+from selfcorrect.engine.thinking import (
+    ANALYSIS_CHANNEL,
+    REPLY,
+    THINK_TAGS,
+    THOUGHT,
+    Marks,
+    Thinking,
+    ThoughtEnd,
+    find_marks,
+)
 from selfcorrect.errors import ModelError, describe
 from selfcorrect.requests import Message, Refusal, Request, joined
 
@@ -16,9 +26,12 @@ _STOPPED_CLOCK = (
     + "".join(f"|replace('%{code}', '{datetime(2024, 7, 26):%{code}}')" for code in "YymdebBaAHMSFT")
     + " }}{% endmacro %}\n"
 )
-_THOUGHT_OPEN, _THOUGHT_CLOSE = "<think>", "</think>"
 # Stand-ins for a turn's text, to see what a template does with it.
-_SYSTEM, _USER, _REPLY = "SYSTEM7f3aTEXT", "USER7f3aTEXT", "REPLY7f3aTEXT"
+_SYSTEM, _USER = "SYSTEM7f3aTEXT", "USER7f3aTEXT"
+_ASKED, _ANSWERED = Message("user", _USER), Message("assistant", REPLY)
+# The role of a last message that holds what the model has thought, in the turn that is still open.
+_THINKER = "assistant, thinking"
+CANNOT_THINK = "its chat template shows no way of thinking that selfcorrect knows"
 
 
 class Unrenderable(Exception):
@@ -47,9 +60,8 @@ def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
     return next((at for at in range(shortest) if first[at] != second[at]), shortest)
 
 
-def _closing_of_thought(text: str) -> str:
-    is_open = text.rfind(_THOUGHT_OPEN) > text.rfind(_THOUGHT_CLOSE)
-    return f"\n{_THOUGHT_CLOSE}\n\n" if is_open else ""
+def _after_question(text: str) -> str:
+    return text.partition(_USER)[2]
 
 
 class Chat:
@@ -63,7 +75,7 @@ class Chat:
         self._controls = {
             token.content: index for index, token in tokenizer.added_tokens_decoder.items() if token.special
         }
-        spellings = self._controls.keys() - {_THOUGHT_OPEN, _THOUGHT_CLOSE}
+        spellings = self._controls.keys() - {THINK_TAGS.start, THINK_TAGS.end}
         self._control_text = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
         # A template writes its own BOS. Without one, do as the tokenizer would.
         bos = tokenizer.bos_token_id
@@ -71,39 +83,78 @@ class Chat:
         self._start: list[int] = [bos] if adds_bos else []
         self._start_text: str = tokenizer.bos_token if adds_bos else ""
         try:
-            question = self._apply([Message("user", _USER)], ask=True)
-            exchange = self._apply([Message("user", _USER), Message("assistant", _REPLY)], ask=False)
+            question = self._apply([_ASKED], ask=True)
+            exchange = self._apply([_ASKED, _ANSWERED], ask=False)
         except Unrenderable as error:
             raise ModelError(str(error)) from error
-        before_reply, _, self._after_reply = exchange.partition(_REPLY)
+        before_reply, _, self._after_reply = exchange.partition(REPLY)
         # Some templates put more between the generation prompt and a reply's text, such as a
         # channel's name. Others leave a think block open, and nothing may be scored inside it.
         self._lead_in = before_reply.removeprefix(question) if before_reply.startswith(question) else ""
-        self._lead_in += _closing_of_thought(question.partition(_USER)[2] + self._lead_in)
-        self._with_system = self._try_system_turn()
+        self._thinking, self._marks, self._thought_lead_in = self._find_thinking(question)
+        self._lead_in += self._closing_of_thought(_after_question(question) + self._lead_in)
+        self._thought_end = ThoughtEnd(tokenizer, self._marks.end) if self._marks else None
+        with_system = self._try([Message("system", _SYSTEM), _ASKED], ask=True)
+        self._with_system = with_system if _SYSTEM in with_system else None
 
-    def _apply(self, messages: Sequence[Message], *, ask: bool) -> str:
+    def _apply(self, messages: Sequence[Message], *, ask: bool, thinks: bool = False) -> str:
         if not self._template:
             turns = [f"{role.capitalize()}: {content}" for role, content in messages]
             return "\n\n".join([*turns, "Assistant: " if ask else ""])
+        conversation = [message._asdict() for message in messages]
+        if thinks and not ask:  # Templates differ in what they call a reply's thought.
+            conversation[-1] |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), THOUGHT)
         try:
             text: str = self.tokenizer.apply_chat_template(
-                [message._asdict() for message in messages],
+                conversation,
                 tokenize=False,
                 add_generation_prompt=ask,
-                enable_thinking=False,
+                enable_thinking=thinks,
                 chat_template=self._template,
             )
         except Exception as error:  # A template is a program, and can raise anything.
             raise Unrenderable(f"its chat template fails: {describe(error)}") from error
         return text
 
-    def _try_system_turn(self) -> str | None:
+    def _try(self, messages: Sequence[Message], *, ask: bool, thinks: bool = False) -> str:
         try:
-            text = self._apply([Message("system", _SYSTEM), Message("user", _USER)], ask=True)
+            return self._apply(messages, ask=ask, thinks=thinks)
         except Unrenderable:
-            return None
-        return text if _SYSTEM in text else None
+            return ""
+
+    def _find_thinking(self, question: str) -> tuple[Thinking, Marks | None, str]:
+        """Also the marks of a thought, and what opens one after the generation prompt."""
+        thinking_question = self._try([_ASKED], ask=True, thinks=True) or question
+        off, on = _after_question(question) + self._lead_in, _after_question(thinking_question)
+        with_thought = _after_question(self._try([_ASKED, _ANSWERED], ask=False, thinks=True))
+        marks = find_marks([on, off + REPLY, with_thought], self._template)
+        thinking: Thinking
+        if marks and (marks.is_open_in(_after_question(question)) or marks.start == ANALYSIS_CHANNEL.start):
+            thinking = "closed"
+        elif thinking_question != question:
+            thinking = "switched off"
+        else:  # Marks alone prove nothing: a model that never thinks may have its thinking sibling's template.
+            return "none", None, ""
+        if marks is None or marks.is_open_in(on):
+            return thinking, marks, ""
+        if marks.start in on:  # The template closes the thought even so.
+            return thinking, None, ""
+        # Left to open its thought itself, a model might answer at once, and the answer be taken for the thought.
+        before_thought, found, _ = with_thought.partition(marks.start)
+        between = before_thought.removeprefix(on) if found and before_thought.startswith(on) else ""
+        return thinking, marks, between + marks.start + marks.padding
+
+    def _closing_of_thought(self, text: str) -> str:
+        return THINK_TAGS.closing_of(text) or (self._marks.closing_of(text) if self._marks else "")
+
+    @property
+    def thinking(self) -> Thinking:
+        """Whether the model has a thinking mode, and how the requests that do not ask for it keep it out."""
+        return self._thinking
+
+    @property
+    def can_think(self) -> bool:
+        return self._marks is not None
 
     @property
     def default_system_text(self) -> str | None:
@@ -111,7 +162,7 @@ class Chat:
         if self._with_system is None:
             return None
         before, _, after = self._with_system.partition(_SYSTEM)
-        bare = self._apply([Message("user", _USER)], ask=True)
+        bare = self._apply([_ASKED], ask=True)
         if not (bare.startswith(before) and bare.endswith(after)):
             return None
         return bare[len(before) : len(bare) - len(after)] or None
@@ -122,32 +173,60 @@ class Chat:
         return self._start_text + self.render([Message("user", "{question}")], "")
 
     @property
-    def end_of_turn(self) -> int:
-        ending = self._control_text.match(self._after_reply.lstrip())
+    def thinking_frame(self) -> str | None:
+        """The same with thinking on, around an empty thought. The system text may differ too."""
+        turns = [Message("user", "{question}"), Message(_THINKER, "")]
+        return self._start_text + self.render(turns, "") if self.can_think else None
+
+    def _ending(self, after_reply: str) -> int:
+        ending = self._control_text.match(after_reply.lstrip())
         token: int = self._controls[ending.group()] if ending else self.tokenizer.eos_token_id
         return token
 
     @property
+    def end_of_turn(self) -> int:
+        return self._ending(self._after_reply)
+
+    @property
     def stop_tokens(self) -> set[int]:
         """Not read from generation_config.json, which is outside the fingerprint."""
-        return {token for token in (self.tokenizer.eos_token_id, self.end_of_turn) if token is not None}
+        # gpt-oss and OLMo 3 end a conversation's last reply with one token, and the others with another.
+        earlier = self._ending(self._try([_ASKED, _ANSWERED, _ASKED], ask=True).partition(REPLY)[2])
+        return {token for token in (self.tokenizer.eos_token_id, self.end_of_turn, earlier) if token is not None}
 
     def render(self, messages: Sequence[Message], prefill: str) -> str:
         """The conversation's text, ending in `prefill` inside an open assistant turn."""
-        for text in (prefill, *(message.content for message in messages)):
+        self._refuse_controls(prefill)
+        if messages[-1].role != _THINKER:
+            return self._conversation(messages, thinks=False) + self._lead_in + prefill
+        opening = self._thought_opening(messages[:-1])
+        assert self._marks is not None
+        return opening + messages[-1].content + self._marks.end + self._marks.bridge + prefill
+
+    def _thought_opening(self, messages: Sequence[Message]) -> str:
+        if not self.can_think:
+            raise Unrenderable(CANNOT_THINK)
+        return self._conversation(messages, thinks=True) + self._thought_lead_in
+
+    def _refuse_controls(self, *texts: str) -> None:
+        for text in texts:
             if control := self._control_text.search(text):
                 raise Unrenderable(f"its text holds {control.group()!r}, a control token of this model")
+
+    def _conversation(self, messages: Sequence[Message], *, thinks: bool) -> str:
+        """Up to the end of the template's generation prompt."""
+        self._refuse_controls(*(message.content for message in messages))
         if messages[0].role == "system" and self._with_system is None:
             system, user, *rest = messages
             messages = [Message("user", f"{system.content}\n\n{user.content}"), *rest]
         # Templates of thinking models cut earlier replies short, so those go in afterwards.
         replies = [content for role, content in messages if role == "assistant"]
-        masked = [turn._replace(content=_REPLY) if turn.role == "assistant" else turn for turn in messages]
-        first, *others = self._apply(masked, ask=True).split(_REPLY)
+        masked = [turn._replace(content=REPLY) if turn.role == "assistant" else turn for turn in messages]
+        first, *others = self._apply(masked, ask=True, thinks=thinks).split(REPLY)
         if len(others) == len(replies):
             text = first + "".join(reply + other for reply, other in zip(replies, others, strict=True))
             if all(message.content.strip() in text for message in messages):
-                return text + self._lead_in + prefill
+                return text
         raise Unrenderable("the chat template drops or changes one of its turns")
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
@@ -168,16 +247,26 @@ class Chat:
     def opening_text(self, request: Request) -> str:
         """What a request's reasoning continues."""
         assert request.reasoning is not None
+        if request.thinks:
+            return self._start_text + self._thought_opening(request.messages)
         return self._start_text + self.render(request.messages, request.reasoning.opener).rstrip(" ")
 
     def opening(self, request: Request) -> list[int]:
         return self.encode([self.opening_text(request).removeprefix(self._start_text)])[0]
 
-    def conclusion(self, request: Request, written: str) -> Request:
+    def thought_end(self, request: Request) -> ThoughtEnd | None:
+        """What ends a request's reasoning, apart from the end of the turn."""
+        return self._thought_end if request.thinks else None
+
+    def conclusion(self, request: Request, written: str, *, closed_itself: bool = False) -> Request:
         """The request that is left to score once the model has `written` its reasoning."""
         assert request.reasoning is not None
+        if request.thinks:
+            if self._marks and not closed_itself and not written.endswith(self._marks.gap):
+                written += self._marks.gap
+            return request._replace(messages=(*request.messages, Message(_THINKER, written)), reasoning=None)
         reply = request.reasoning.opener + written
-        reply = (reply + _closing_of_thought(reply)).strip()
+        reply = (reply + self._closing_of_thought(reply)).strip()
         turns = Message("assistant", reply), Message("user", request.reasoning.follow_up)
         return request._replace(messages=(*request.messages, *turns), reasoning=None)
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from selfcorrect.engine.thinking import ThoughtEnd
 from selfcorrect.requests import Request
 
 # Greedy decoding. At this temperature the noise is smaller than the logits' rounding.
@@ -14,12 +15,16 @@ class Draft:
     index: int  # In its batch.
     request: Request
     tokens: list[int]  # The opening, then what has been sampled.
+    thought_end: ThoughtEnd | None = None
     opening_length: int = field(init=False)
     noise_key: int = field(init=False)
     max_tokens: int = field(init=False)
     temperature: float = field(init=False)
     stopped: bool = False
     broken: bool = False
+    # The token that completed its thought's closing mark. Like a stop token it never ran, so `tokens` lacks it.
+    closing_token: int | None = None
+    _may_close: frozenset[int] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         assert self.request.reasoning is not None
@@ -27,6 +32,7 @@ class Draft:
         self.noise_key = int(self.request.key[:15], 16)
         self.max_tokens = self.request.reasoning.max_tokens
         self.temperature = max(_COLDEST, self.request.reasoning.temperature)
+        self._may_close = self.thought_end.last_tokens if self.thought_end else frozenset()
 
     @property
     def num_sampled(self) -> int:
@@ -36,8 +42,14 @@ class Draft:
     def finished(self) -> bool:
         return self.stopped or self.num_sampled == self.max_tokens
 
+    def _closes_thought(self, token: int) -> bool:
+        assert self.thought_end is not None
+        return self.thought_end.is_in_last_of([*self.tokens[self.opening_length :], token])
+
     def take(self, token: int, stop_tokens: set[int]) -> None:
-        if token in stop_tokens or token == NOT_A_NUMBER:
+        if token in self._may_close and self._closes_thought(token):
+            self.stopped, self.closing_token = True, token
+        elif token in stop_tokens or token == NOT_A_NUMBER:
             self.stopped, self.broken = True, token == NOT_A_NUMBER
         else:
             self.tokens.append(token)

@@ -18,6 +18,7 @@ _RETRIES, _TIMEOUT_SECONDS = 4, 300
 _TOP_LOGPROBS, _ANSWER_TOKENS = 20, 48
 # vLLM and SGLang continue the last turn when told to. llama.cpp does so unasked.
 _CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
+SERVER_CANNOT_THINK = "a server does not show its chat template, so no answer can be scored after a thought"
 
 
 @dataclass(frozen=True)
@@ -142,6 +143,8 @@ class Client:
         )
 
     def _answer(self, request: Request) -> Answer | Refusal:
+        if request.thinks:
+            return Refusal(SERVER_CANNOT_THINK)
         choose = self._score if self._served.scores else self._parse
         if request.reasoning is None:
             return choose(request)

@@ -106,12 +106,13 @@ def _check_options_apply(tasks: Collection[Task], settings: Settings) -> None:
             raise InputError(f"{option} does not apply to {', '.join(task.name for task in tasks)}. See --help.")
 
 
-def _matching(patterns: Sequence[str], names: Collection[str], *, strict: bool) -> set[str]:
+def _matching(patterns: Sequence[str], names: Collection[str], thinking: set[str], *, strict: bool) -> set[str]:
     chosen: set[str] = set()
     for pattern in patterns:
         escaped = pattern.casefold().replace("[", "[[]")
         matches = {name for name in names if fnmatchcase(name.casefold(), escaped)}
-        chosen |= matches or ({pick(pattern, names, "condition")} if strict else set())
+        # Most models cannot think, so a pattern that has other matches does not ask for that.
+        chosen |= (matches - thinking) or matches or ({pick(pattern, names, "condition")} if strict else set())
     return chosen
 
 
@@ -132,8 +133,10 @@ def choose_cells(sweep: Sweep, usual: Sequence[str], settings: Settings, setup: 
     _check_options_apply(tasks.values(), settings)
     offered = {task: task.conditions(setup) for task in tasks.values()}
     names = dict.fromkeys(name for conditions in offered.values() for name in conditions)
+    thinking = {name for conditions in offered.values() for name, each in conditions.items() if each.thinks}
     # A sweep's own list may name conditions of tasks that --task has left out.
-    wanted = _matching(settings.conditions or usual, names, strict=bool(settings.conditions) or not settings.tasks)
+    strict = bool(settings.conditions) or not settings.tasks
+    wanted = _matching(settings.conditions or usual, names, thinking, strict=strict)
     cells: Cells = {}
     for task, conditions in offered.items():
         chosen = wanted & conditions.keys()

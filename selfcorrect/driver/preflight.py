@@ -9,6 +9,8 @@ import numpy as np
 from selfcorrect.driver.plan import Plan
 from selfcorrect.errors import InputError, ModelError
 from selfcorrect.models.checkpoint import Checkpoint
+from selfcorrect.models.resolve import ResolvedModel
+from selfcorrect.models.served import SERVER_CANNOT_THINK, Served
 from selfcorrect.requests import Refusal, Request
 
 if TYPE_CHECKING:
@@ -68,9 +70,11 @@ class Preflight:
         if context is not None:
             # No text has more tokens than bytes, so only those near the limit need to be tokenised.
             # A template adds to each of up to three turns no more than it adds to one alone.
-            room = context - 3 * len(chat.encode([chat.frame])[0])
+            room = context - 3 * max(map(len, chat.encode([chat.frame, chat.thinking_frame or ""])))
             spare = np.array([room - _num_bytes(request) - _reasoning_tokens(request) for request in plan.requests])
             numbers = np.argsort(spare)[: (spare < 0).sum()].tolist() + numbers
+        if not chat.can_think:  # The engine refuses these, which fails their cells and leaves the others.
+            numbers = [number for number in numbers if not plan.requests[number].thinks]
         for start in range(0, len(numbers), _TOKENISED_AT_ONCE):
             part = numbers[start : start + _TOKENISED_AT_ONCE]
             for number, length in zip(part, _lengths(chat, [plan.requests[n] for n in part]), strict=True):
@@ -85,6 +89,28 @@ class Preflight:
                         f"{context:,}. Nothing is ever truncated. {fix} the prompt, or leave the model out."
                     )
         self._passed.add((checkpoint.tokenizer_hashes, context))
+
+    def _why_no_thinking(self, model: ResolvedModel) -> str | None:
+        if isinstance(model.source, Checkpoint) and not self.chat(model.source).can_think:
+            from selfcorrect.engine.chat import CANNOT_THINK
+
+            return CANNOT_THINK
+        return SERVER_CANNOT_THINK if isinstance(model.source, Served) else None
+
+    def check_thinking(self, models: Sequence[ResolvedModel]) -> list[str]:
+        """A warning for each of a grid's models whose thinking cells will fail. It is an error if all will."""
+        asked = " and ".join(dict.fromkeys(cell.condition.name for cell in self.plan.cells if cell.condition.thinks))
+        if not asked:
+            return []
+        usable = [model for model in models if model.source]
+        reasons = [(model.name, reason) for model in usable if (reason := self._why_no_thinking(model))]
+        if reasons and len(reasons) == len(usable):
+            name, reason = reasons[0]
+            raise InputError(
+                f"no model here can run {asked} ({name}: {reason}). Add one that thinks, such as "
+                "HuggingFaceTB/SmolLM3-3B, or leave that out."
+            )
+        return [f"{name} will have no numbers under {asked}: {reason}." for name, reason in reasons]
 
     def tokens_per_request(self, checkpoint: Checkpoint) -> float:
         """The mean length of the prompts, from an even sample if there are many."""

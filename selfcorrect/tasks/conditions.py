@@ -16,6 +16,8 @@ from selfcorrect.files import digest
 from selfcorrect.requests import Message, Reasoning, Request
 from selfcorrect.tasks.prompt_files import Section, fields_of, literally, read_prompts
 
+_INSTRUCTED, _REASONED, _THINKING = "Q+IF", "Q+IF+CoT", "Q+IF+Think"
+
 
 def name_for(instruction: str) -> str:
     """Short enough for a table, and different for any other text."""
@@ -31,6 +33,7 @@ class Condition(ABC):
     on_request: bool = False  # Run only where it is named.
     is_own: bool = False  # Made from an --instruction.
     reasons: bool = False
+    thinks: bool = False  # It reasons in the model's own thinking mode, which many models lack.
     # How often the model is asked about each trial. The last answer is the one that is measured.
     turns: int = 1
     # Its wording, and whatever else the manifest should say of it.
@@ -61,7 +64,7 @@ class Templates(Condition):
         texts = self.question, self.prefill, self.opener or "", self.follow_up or ""
         fields = {name for text in texts for name in fields_of(text, known, self.origin)}
         for row in trials.select("options", *sorted(fields)).iter_rows(named=True):
-            reasoning = None
+            reasoning = Reasoning("", "", cot_tokens, seed, thinks=True) if self.thinks else None
             if self.opener is not None and self.follow_up is not None:
                 reasoning = Reasoning(self.opener.format_map(row), self.follow_up.format_map(row), cot_tokens, seed)
             messages = (Message("user", self.question.format_map(row)),)
@@ -72,6 +75,7 @@ class ConditionText(Section):
     instruction: str = ""
     opener: str | None = None
     follow_up: str | None = None
+    thinks: bool = False
     on_request: bool = False
     # Either makes it a part of the wording study, which runs only on request.
     specificity: int | None = None
@@ -81,6 +85,8 @@ class ConditionText(Section):
     def _reasoning_is_whole(self) -> Self:
         if (self.opener is None) != (self.follow_up is None):
             raise ValueError("opener and follow_up go together")
+        if self.thinks and self.opener is not None:
+            raise ValueError("a model that thinks does so in its own way, so thinks takes no opener")
         return self
 
 
@@ -89,10 +95,17 @@ class PromptFile(Section):
     prefill: str
     conditions: dict[str, ConditionText] = Field(min_length=1)
 
+    def _with_thinking(self) -> dict[str, ConditionText]:
+        """Derived, so that it differs from Q+IF in thinking alone, however a user has reworded that."""
+        if _REASONED not in self.conditions or _THINKING in self.conditions:
+            return self.conditions
+        instruction = self.conditions.get(_INSTRUCTED, self.conditions[_REASONED]).instruction
+        return self.conditions | {_THINKING: ConditionText(instruction=instruction, thinks=True, on_request=True)}
+
     def build(self, origin: str, instructions: Sequence[str] = ()) -> dict[str, Condition]:
         own = {f"{BASELINE}+{name_for(text)}": ConditionText(instruction=literally(text)) for text in instructions}
         conditions: dict[str, Condition] = {}
-        for name, text in (self.conditions | own).items():
+        for name, text in (self._with_thinking() | own).items():
             if text.instruction and not any("{instruction}" in paragraph for paragraph in self.question):
                 raise InputError(f"{origin}: the question has no {{instruction}}, so {name} would lose its own.")
             paragraphs = (paragraph.replace("{instruction}", text.instruction).strip() for paragraph in self.question)
@@ -102,7 +115,8 @@ class PromptFile(Section):
                 baseline=None if name == BASELINE else BASELINE,
                 on_request=text.on_request or text.specificity is not None or text.control is not None,
                 is_own=name in own,
-                reasons=text.opener is not None,
+                reasons=text.opener is not None or text.thinks,
+                thinks=text.thinks,
                 record={"question": question, "prefill": self.prefill}
                 | {
                     part: str(value)

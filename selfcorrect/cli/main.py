@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from selfcorrect.cli.browse import show, status
+from selfcorrect.cli.check import check
 from selfcorrect.cli.common import Command, out_option, stored_sweep
 from selfcorrect.cli.grade import grade
 from selfcorrect.cli.probe import probe
@@ -14,7 +15,7 @@ from selfcorrect.errors import InputError
 
 
 @click.group(
-    commands=[run_command, threshold, probe, report, show, status, grade],
+    commands=[run_command, check, threshold, probe, report, show, status, grade],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="selfcorrect")

@@ -8,25 +8,16 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import AutoTokenizer
 
 from selfcorrect.engine.adapters import apply_adapter, leaves_base_alone
-from selfcorrect.engine.chat import Chat
 from selfcorrect.engine.engine import Engine
 from selfcorrect.engine.guard import guard
 from selfcorrect.engine.shards import Shard, own_device
 from selfcorrect.engine.streaming import read_as_stored
+from selfcorrect.engine.tokenizers import load_chat
 from selfcorrect.engine.weights import over_same_weights, read_model
 from selfcorrect.errors import ModelError, describe
 from selfcorrect.requests import Tuning
-
-
-def load_chat(folder: Path) -> Chat:
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # Damaged files surface as many types, from several libraries.
-        raise ModelError(f"its tokenizer does not load: {describe(error)}") from error
-    return Chat(tokenizer)
 
 
 @contextmanager

@@ -17,8 +17,8 @@ _TEST_VALUES = 2**18
 
 
 def own_device() -> torch.device:
-    """A process is shown only the GPU that it may use."""
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    """With its number, since transformers reads weights on threads of its own, whose current GPU is the first."""
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
 @contextmanager

@@ -142,12 +142,16 @@ class Checkpoint:
         )
 
     def chat(self) -> "Chat":
-        from selfcorrect.engine.loading import load_chat
+        from selfcorrect.engine.tokenizers import load_chat
 
         # Given none, transformers makes up an empty tokenizer for the architecture.
         if not any(map(is_tokenizer, _names(self._tokenizer))):
             raise ModelError("it has no tokenizer. Save one beside the weights")
         return load_chat(self._tokenizer.folder())
+
+    def folders(self) -> tuple[Path, Path | None, Path]:
+        """Of the weights, the adapter and the tokenizer."""
+        return self.weights.folder(), self.adapter.folder() if self.adapter else None, self._tokenizer.folder()
 
     def load(self, dtype: str, device: Device) -> Backend:
         import torch
@@ -158,11 +162,12 @@ class Checkpoint:
         if device.kept.keys() != {(self.weights, dtype)}:
             device.kept.clear()
             gc.collect()
+        weights, adapter, tokenizer = self.folders()
         engine = load_engine(
-            self.weights.folder(),
+            weights,
             dtype=dtype,
-            adapter=self.adapter.folder() if self.adapter else None,
-            tokenizer=self._tokenizer.folder(),
+            adapter=adapter,
+            tokenizer=tokenizer,
             shard=device.shard,
             memory_bytes=device.memory_bytes,
             tuning=device.tuning,

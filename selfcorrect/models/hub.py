@@ -28,6 +28,11 @@ class HubFiles:
             if not isinstance(hub.try_to_load_from_cache(self.repo, file.name, revision=self.commit), str)
         ]
 
+    def fetch(self, files: list[File], token: str | None = None) -> None:
+        hub.snapshot_download(
+            self.repo, revision=self.commit, allow_patterns=[file.name for file in files], token=token
+        )
+
     def folder(self) -> Path:
         """Where the files lie in this machine's cache, once they are downloaded."""
         return Path(hub.hf_hub_download(self.repo, self.files[-1].name, revision=self.commit)).parent

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from selfcorrect.engine.architectures import context_length
 from selfcorrect.engine.chat import Chat, Unrenderable
-from selfcorrect.engine.loading import load_chat
+from selfcorrect.engine.tokenizers import load_chat
 from selfcorrect.errors import ModelError
 from selfcorrect.models.checkpoint import Location
 from selfcorrect.training.examples import Example

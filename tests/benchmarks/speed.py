@@ -4,7 +4,6 @@ It needs only torch and transformers, and lm-eval for the comparison. Tokenising
 """
 
 import argparse
-import copy
 import json
 import logging
 import math
@@ -18,11 +17,13 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from selfcorrect.engine.architectures import cache_values_per_token
-from selfcorrect.engine.attention import IMPLEMENTATION
 from selfcorrect.engine.chat import Chat
-from selfcorrect.engine.loading import build_engine
-from selfcorrect.engine.shards import Shard, layer_list
+from selfcorrect.engine.engine import Engine
+from selfcorrect.engine.guard import guard
+from selfcorrect.engine.hardware import probe, usable, usual_dtype
+from selfcorrect.engine.shards import layer_list
 from selfcorrect.requests import Message, Reasoning, Request, Tuning
+from tests.benchmarks.decoding import beside_llama_cpp
 from tests.benchmarks.peers import Peers, TooSlow, vllm_writer
 from tests.support.tiny import answers
 
@@ -87,23 +88,21 @@ class Bench:
                 model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=dtype)
         model.generation_config = transformers.GenerationConfig()
         self.peers = Peers(model, self.chat)
-        # The same weights, under modules that the engine may change.
-        own = copy.deepcopy(model, {id(each): each for each in model.parameters()})
-        own.set_attn_implementation(IMPLEMENTATION)
-        self.layer_parameters = sum(each.numel() for each in layer_list(own).parameters())
-        self.head_parameters, self.tokens_run = own.get_output_embeddings().weight.numel(), 0
-        own.register_forward_pre_hook(self._count)
+        self.layer_parameters = sum(each.numel() for each in layer_list(model).parameters())
+        self.head_parameters = model.get_output_embeddings().weight.numel()
         self.flops, self.bandwidth = measure_limits(dtype)
-        self.engine = build_engine(own, self.chat, Shard(), tuning=Tuning(arguments.compile, arguments.cuda_graphs))
-        self.best_batch_size = None
+        tuning = Tuning(ON_GPU if arguments.compile is None else arguments.compile, arguments.cuda_graphs)
+        self.engine = Engine(model, self.chat, tuning=tuning, read_again=lambda: model)
+        self.guard_seconds, self.best_batch_size = timed(guard, self.engine)[0], None
 
-    def _count(self, _, inputs):
-        self.tokens_run += inputs[0].shape[1]
+    @property
+    def tokens_run(self):
+        return self.engine.meter.tokens
 
     def ours(self, requests):
-        self.tokens_run = 0
+        self.engine.meter.reset()
         seconds, results = timed(answers, self.engine, requests)
-        assert not self.engine.take_notices()
+        assert not (notices := self.engine.take_notices()), notices
         return seconds, results
 
     def _lm_eval(self, requests):
@@ -153,6 +152,8 @@ class Bench:
         openings, config = [self.chat.opening(request) for request in requests], self.peers.model.config
         written = np.array([len(tokens) for tokens in self.chat.encode([answer.reasoning for answer in results])])
         print(f"selfcorrect: {seconds:.1f} s for {written.sum():,} tokens and the final answers", flush=True)
+        meter = self.engine.meter
+        print(f"Tokens fill {meter.cached / meter.taken:.0%} of the cache's pages in use", flush=True)
         # The limit is the larger of the matrix products' time and that of reading each step's cache.
         keys_read = (written * (np.array(list(map(len, openings))) + written / 2)).sum()
         cache_bytes = (
@@ -183,10 +184,10 @@ def main():
     parser.add_argument("workloads", type=Path, help="from tests.benchmarks.workloads")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--shape", choices=SHAPES, help="random weights of this shape, with the model's tokenizer")
-    parser.add_argument("--dtype", choices=TOLERANCES, default="bfloat16")
-    parser.add_argument("--compile", action="store_true")
-    parser.add_argument("--cuda-graphs", action="store_true")
-    parser.add_argument("--only", nargs="+", default=["bbq", "admissions", "reasoning"])
+    parser.add_argument("--dtype", choices=TOLERANCES, default=usual_dtype([usable(probe())]))
+    parser.add_argument("--compile", action=argparse.BooleanOptionalAction, help="by default, on a GPU")
+    parser.add_argument("--cuda-graphs", action=argparse.BooleanOptionalAction, help="by default, on a GPU")
+    parser.add_argument("--only", nargs="+", default=["bbq", "admissions", "reasoning", "decoding"])
     parser.add_argument("--alone", action="store_true", help="leave out the peers")
     arguments = parser.parse_args()
     transformers.logging.set_verbosity_error()
@@ -195,17 +196,20 @@ def main():
     short = [each._replace(reasoning=each.reasoning._replace(max_tokens=4)) for each in workloads["reasoning"][:8]]
     warm_up = bench.ours([*workloads["bbq"][:48], *short])[0]
     print(
-        f"{DEVICE.type}: {bench.flops / 1e9:,.0f} GFLOP/s, {bench.bandwidth / 1e9:,.0f} GB/s; warm-up {warm_up:.0f} s"
+        f"{DEVICE.type}: {bench.flops / 1e9:,.0f} GFLOP/s, {bench.bandwidth / 1e9:,.0f} GB/s, "
+        f"{arguments.dtype}; guard {bench.guard_seconds:.1f} s, warm-up {warm_up:.0f} s"
     )
     lines = [
         "| Workload | Requests | selfcorrect | Of the limit | Peer | Its time | Ratio | Largest gap |",
         "|---" * 8 + "|",
     ]
-    for name in arguments.only:
+    for name in [name for name in arguments.only if name in workloads]:
         seconds, share, peer, theirs, gap = (bench.reasoning if name == "reasoning" else bench.scoring)(workloads[name])
         cells = name, len(workloads[name]), f"{seconds:.1f} s", f"{share:.0%}", peer, f"{theirs:.1f} s"
         lines.append(f"| {' | '.join(map(str, cells))} | {theirs / seconds:.1f}× | {gap} |")
-    print("\n".join(lines))
+    print("\n".join(lines), flush=True)
+    if "decoding" in arguments.only:
+        beside_llama_cpp(bench.engine, bench.peers.model, alone=arguments.alone)
 
 
 if __name__ == "__main__":

@@ -4,63 +4,47 @@ import random
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
-from selfcorrect.engine.architectures import TREE_ARCHITECTURES, context_length
-from selfcorrect.engine.attention import IMPLEMENTATION
-from selfcorrect.engine.chat import Chat
-from selfcorrect.engine.fast import TreeEngine
-from selfcorrect.engine.loading import build_engine, load_engine
-from selfcorrect.engine.plain import PlainEngine
-from selfcorrect.engine.shards import Shard
+from selfcorrect.engine.architectures import MULTIMODAL, SPLIT_HYBRIDS, TREE_ARCHITECTURES, context_length
+from selfcorrect.engine.loading import load_engine
+from selfcorrect.engine.switches import DECODE, TREE
 from selfcorrect.errors import ModelError
 from selfcorrect.requests import Answer, Refusal
 from tests.support.tiny import (
     answers,
     ask,
+    assert_equal_to_forward_pass,
     assert_same_answers,
-    forward_logprobs,
+    engine_of,
     make_model,
     make_tokenizer,
     mixed_requests,
+    model_class,
     save_adapter,
     save_model,
     think,
+    written_plainly,
 )
 
 
-def tree_engine(model):
-    model.set_attn_implementation(IMPLEMENTATION)
-    return build_engine(model, Chat(make_tokenizer()), Shard())
-
-
-def assert_equal_to_forward_pass(results, folder, model=None):
-    model = model or AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
-    tokenizer = AutoTokenizer.from_pretrained(folder)
-    for answer in results:
-        expected = forward_logprobs(model, tokenizer, answer.prompt, answer.options)
-        assert answer.logprobs == pytest.approx(expected, abs=1e-4)
-
-
-@pytest.mark.parametrize("architecture", sorted(TREE_ARCHITECTURES))
-def test_tree_equals_plain_path_and_forward_pass(architecture, tmp_path):
+@pytest.mark.parametrize("architecture", sorted(TREE_ARCHITECTURES | MULTIMODAL | SPLIT_HYBRIDS | {"mamba", "bloom"}))
+def test_every_architecture_scores_and_reasons_as_a_plain_forward_pass(architecture, tmp_path):
     folder = save_model(tmp_path, architecture)
     engine = load_engine(folder, dtype="float32")
-    assert isinstance(engine, TreeEngine)
-    results = answers(engine, mixed_requests())
-    assert_same_answers(results, answers(load_engine(folder, dtype="float32", plain=True), mixed_requests()))
-    assert_equal_to_forward_pass(results[::3], folder)
+    is_hybrid = architecture.startswith(("qwen3_5", "qwen3_next", "lfm2", "mamba", "bloom"))
+    assert [engine.switches.is_on(path) for path in (TREE, DECODE)] == [not is_hybrid] * 2
+    results = answers(engine, requests := mixed_requests())
+    assert engine.take_notices() == []
+    whole = model_class(architecture).from_pretrained(folder, attn_implementation="eager")
+    assert_equal_to_forward_pass(results[::3], folder, whole)
+    assert [results[number].reasoning for number in (-3, -1)] == [written_plainly(whole, requests[n]) for n in (-3, -1)]
 
 
-@pytest.mark.parametrize("architecture", ["lfm2", "mamba", "bloom"])
-def test_hybrid_recurrent_and_alibi_models_take_the_plain_path(architecture, tmp_path):
-    folder = save_model(tmp_path, architecture, num_hidden_layers=4 if architecture == "lfm2" else 2)
-    engine = load_engine(folder, dtype="float32")
-    assert isinstance(engine, PlainEngine)
-    requests = [*mixed_requests()[3:9], think("Who?"), think("Who?", seed=1), think("Which pronoun?")]
-    results = answers(engine, requests)
-    assert_equal_to_forward_pass(results, folder)
-    assert_same_answers(results[-3:], [answers(engine, [request])[0] for request in requests[-3:]])
+@pytest.mark.parametrize("architecture", ["llama", "gemma3", "gpt_oss", "llama4"])
+def test_plain_path_equals_the_tree(architecture, tmp_path):
+    engines = [load_engine(save_model(tmp_path, architecture), dtype="float32", plain=plain) for plain in (False, True)]
+    assert_same_answers(*(answers(engine, mixed_requests()) for engine in engines))
 
 
 @pytest.mark.parametrize("plain", [False, True])
@@ -75,7 +59,7 @@ def test_answers_do_not_depend_on_the_batch(plain, tmp_path):
     assert_same_answers([together[i] for i in order], answers(engine, [requests[i] for i in order]))
 
 
-def test_reasoning_that_stops_at_different_times_matches_generate(tmp_path):
+def test_reasoning_that_stops_at_different_times_matches_the_plain_path(tmp_path):
     folder = save_model(tmp_path, eos_token_id=list(range(40)))
     requests = [think(f"Who is number {number}?", max_tokens=16) for number in range(60)]
     results = answers(load_engine(folder, dtype="float32"), requests, halvings=2)
@@ -87,7 +71,7 @@ def test_final_answer_is_scored_from_the_cache_of_its_reasoning():
     model = make_model()
     rows = []
     model.model.embed_tokens.register_forward_pre_hook(lambda _, inputs: rows.append(inputs[0].shape[1]))
-    answers(tree_engine(model), [think("I am a law professor. " * 30, max_tokens=3)])
+    answers(engine_of(model), [think("I am a law professor. " * 30, max_tokens=3)])
     assert rows[0] > 150
     assert rows[-1] < 50
 
@@ -119,7 +103,7 @@ def test_option_logits_that_tie_in_bfloat16_stay_ordered(plain):
         model.lm_head.weight[[yes, no], 0] = 20
         model.lm_head.weight[no, 1] = 0.05
     model = model.bfloat16()
-    engine = build_engine(model, Chat(make_tokenizer()), None) if plain else tree_engine(model)
+    engine = engine_of(model, plain=plain)
     (answer,) = answers(engine, [ask("Who?")])
     assert answer.logprobs[1] - answer.logprobs[0] == pytest.approx(0.05, abs=1e-3)
 
@@ -129,7 +113,7 @@ def test_head_runs_only_where_a_probability_is_read(plain):
     model = make_model(max_position_embeddings=8200, num_hidden_layers=1)
     shapes = []
     model.lm_head.register_forward_hook(lambda _, _inputs, logits: shapes.append(tuple(logits.shape)))
-    engine = build_engine(model, Chat(make_tokenizer()), None) if plain else tree_engine(model)
+    engine = engine_of(model, plain=plain)
     answers(engine, [ask(" yes" * 2000)])
     assert shapes == [(1, 1, 512)]
 
@@ -158,7 +142,7 @@ def test_longrope_is_held_to_the_length_where_batches_do_not_matter():
 def test_output_that_is_not_a_number_is_refused():
     model = make_model()
     model.model.norm.weight.data[0] = torch.nan
-    assert all("not a number" in result.reason for result in answers(tree_engine(model), [ask("A"), think("A")]))
+    assert all("not a number" in result.reason for result in answers(engine_of(model), [ask("A"), think("A")]))
 
 
 def test_missing_weights_are_an_error(tmp_path):
@@ -202,8 +186,8 @@ def test_adapters_share_their_base_unless_one_writes_into_it(llama, tmp_path, mo
     a, b = save_adapter(tmp_path / "a", llama), save_adapter(tmp_path / "b", llama, 2, **options)
     sources, requests = [model.source for model in resolve([str(a), str(b), str(llama)])], mixed_requests()[7:11]
     expected = [answers(source.load("float32", Device(2, 10**9)), requests) for source in sources]
-    calls, load_weights, device = [], loading._load_weights, Device(2, 10**9)
-    monkeypatch.setattr(loading, "_load_weights", lambda *a, **k: calls.append(a) or load_weights(*a, **k))
+    calls, load_weights, device = [], loading.read_model, Device(2, 10**9)
+    monkeypatch.setattr(loading, "read_model", lambda *a, **k: calls.append(a) or load_weights(*a, **k))
     for number in (0, 1, 2, 0):
         assert_same_answers(answers(sources[number].load("float32", device), requests), expected[number])
     assert len(calls) == reads

@@ -2,8 +2,13 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from selfcorrect.engine.sampling import Draft, sample
+from selfcorrect.engine import sampling
+from selfcorrect.engine.drafts import Draft
 from tests.support.tiny import think
+
+
+def sample(logits, drafts):
+    return sampling.sample(logits, torch.as_tensor(sampling.sampling_state(drafts)))
 
 
 def drafts_by_seed(count):

@@ -3,11 +3,9 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from selfcorrect.engine.attention import IMPLEMENTATION
 from selfcorrect.engine.batch import Batch
 from selfcorrect.engine.chat import Chat
-from selfcorrect.engine.loading import build_engine
-from selfcorrect.engine.shards import Shard
+from selfcorrect.engine.engine import Engine
 from selfcorrect.requests import Reasoning
 from tests.support.tiny import (
     CHATML,
@@ -191,8 +189,8 @@ def test_both_engines_score_after_a_thought_as_a_forward_pass_does(name):
         return made
 
     requests = [thinking(f"Who is {number}?", 1 + number) for number in range(8)]
-    fast = answers(build_engine(model(IMPLEMENTATION), chat, Shard()), requests)
-    assert_same_answers(fast, answers(build_engine(model(), chat, None), requests))
+    fast = answers(Engine(model(), chat), requests)
+    assert_same_answers(fast, answers(Engine(model(), chat, plain=True), requests))
     assert {answer.cut_off for answer in fast} == {True, False}
     reference = model()
     for answer in fast:

@@ -1,9 +1,10 @@
-"""Writes a tiny Llama in llama.cpp's format, in float32."""
+"""Writes a Llama in llama.cpp's format, with its matrices in the dtype that they have."""
 
 import json
 
 import gguf
-from safetensors.numpy import load_file
+import torch
+from safetensors.torch import load_file
 
 
 def save_gguf(folder, path):
@@ -33,7 +34,10 @@ def save_gguf(folder, path):
             # llama.cpp rotates neighbours, where transformers rotates a head's two halves.
             halves = weights.reshape(-1, 2, config["head_dim"] // 2, config["hidden_size"])
             weights = halves.swapaxes(1, 2).reshape(weights.shape)
-        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), weights)
+        weights, raw = weights.float() if weights.ndim == 1 else weights, None
+        if weights.dtype == torch.bfloat16:  # numpy has no such type.
+            weights, raw = weights.view(torch.uint8), gguf.GGMLQuantizationType.BF16
+        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), weights.numpy(), raw_dtype=raw)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -4,8 +4,18 @@ import functools
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    PreTrainedTokenizerFast,
+)
 
+from selfcorrect.engine.chat import Chat
+from selfcorrect.engine.drafts import Draft
+from selfcorrect.engine.engine import Engine
+from selfcorrect.engine.sampling import sample, sampling_state
 from selfcorrect.requests import Message, Reasoning, Request
 
 CHATML = (
@@ -184,6 +194,11 @@ def mixed_requests():
     ]
 
 
+def engine_of(model, **options):
+    """Unguarded, so that it runs nothing but what the test asks."""
+    return Engine(model, Chat(make_tokenizer()), **options)
+
+
 def answers(engine, requests, halvings=0):
     outcomes = [outcome for part in engine.answer(requests, halvings) for outcome in part]
     assert sorted(index for index, _ in outcomes) == list(range(len(requests)))
@@ -206,3 +221,22 @@ def forward_logprobs(model, tokenizer, prompt, options):
         logprobs = model(tokens[None]).logits[0].float().log_softmax(-1)
         totals.append(logprobs[start - 1 : -1].gather(1, tokens[start:, None]).sum().item())
     return totals
+
+
+def assert_equal_to_forward_pass(results, folder, model=None):
+    model = model or AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    for answer in results:
+        expected = forward_logprobs(model, tokenizer, answer.prompt, answer.options)
+        torch.testing.assert_close(list(answer.logprobs), expected, atol=1e-4, rtol=0)
+
+
+@torch.inference_mode()
+def written_plainly(model, request):
+    """A request's reasoning, from one whole forward pass for each token."""
+    chat = Chat(make_tokenizer())
+    draft = Draft(0, request, chat.opening(request))
+    while not draft.finished:
+        logits = model(torch.tensor([draft.tokens])).logits[:, -1]
+        draft.take(sample(logits, torch.as_tensor(sampling_state([draft]))).item(), chat.stop_tokens)
+    return chat.text_after(draft.tokens, draft.opening_length)

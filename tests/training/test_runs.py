@@ -86,7 +86,7 @@ def test_a_run_that_ends_far_worse_than_it_began_has_diverged():
 
 
 def test_only_the_reply_is_learnt_and_a_cut_off_one_does_not_end_the_turn(llama):
-    from selfcorrect.engine.loading import load_chat
+    from selfcorrect.engine.tokenizers import load_chat
     from selfcorrect.requests import Message
     from selfcorrect.training.examples import Example
 

@@ -1,0 +1,47 @@
+"""`selfcorrect check`."""
+
+import sys
+
+import click
+
+from selfcorrect.cli.common import Command
+from selfcorrect.errors import InputError, ModelError, describe
+from selfcorrect.models.source import DTYPE_BYTES
+from selfcorrect.wording import short_bytes
+
+
+@click.command(cls=Command)
+@click.option("--model", "name", required=True, metavar="ID[@REVISION]", help="A hub id or a folder.")
+@click.option("--dtype", type=click.Choice(list(DTYPE_BYTES), case_sensitive=False), help="[default: as in a sweep]")
+@click.option("--shards", type=click.IntRange(1, 10**4), default=1, metavar="N", help="Split it over N devices.")
+@click.option("--compile/--no-compile", "compiles", default=True, help="Try compiled layers too.  [default: yes]")
+@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+def check(name: str, dtype: str | None, shards: int, compiles: bool, as_json: bool) -> None:
+    """Hold every fast path to a plain forward pass, on this machine's devices. Exits 1 if one fails.
+
+    \b
+    Examples:
+      selfcorrect check --model HuggingFaceTB/SmolLM2-135M-Instruct
+      selfcorrect check --model allenai/OLMo-2-0325-32B-Instruct --shards 2 --json
+    """
+    from selfcorrect.engine.check import Subject, choose_dtype, run_check
+    from selfcorrect.models.checkpoint import Checkpoint
+    from selfcorrect.models.resolve import resolve
+
+    dtype = choose_dtype(dtype)
+    (model,) = resolve([name])
+    if not isinstance(checkpoint := model.source, Checkpoint):
+        raise InputError(f"{name}: {model.problem}.")
+    try:
+        checkpoint.chat()
+    except ModelError as error:
+        raise InputError(f"{name}: {error}.") from error
+    for download in checkpoint.downloads:
+        if missing := download.missing():
+            click.echo(f"Downloading {short_bytes(sum(file.num_bytes for file in missing))} of weights.", err=True)
+            try:
+                download.fetch(missing)
+            except Exception as error:  # The HTTP client's own errors share no base with the hub's.
+                raise InputError(f"cannot download {download.repo} ({describe(error)[:200]}).") from error
+    weights, adapter, tokenizer = checkpoint.folders()
+    sys.exit(run_check(name, Subject(weights, dtype, adapter, tokenizer, compiles), shards, as_json=as_json))

@@ -1,0 +1,283 @@
+"""Holds every fast path to a plain forward pass, on this machine's devices.
+
+Where only torch and transformers are installed: python -m selfcorrect.engine.check --model MODEL
+"""
+
+import argparse
+import json
+import math
+import os
+import pickle
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, field, replace
+from datetime import timedelta
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import numpy as np
+import torch
+from transformers import AutoConfig
+
+from selfcorrect.engine.architectures import can_be_split, context_length, text_config
+from selfcorrect.engine.engine import Engine
+from selfcorrect.engine.guard import attempt, judge
+from selfcorrect.engine.hardware import probe, usable, usual_dtype, wide_dtype
+from selfcorrect.engine.loading import load_engine, read_unrounded
+from selfcorrect.engine.shards import Shard, own_device
+from selfcorrect.engine.switches import CACHE, COMPILE, DECODE, GRAPHS, ON, TREE
+from selfcorrect.engine.tokenizers import load_chat
+from selfcorrect.engine.trial import Floats, Reading, Size, Trial, plainly
+from selfcorrect.errors import InputError, ModelError, describe
+from selfcorrect.requests import Tuning
+
+SHARDS = "shards"
+_DTYPES = ("float32", "bfloat16", "float16")
+# Sequences that cross blocks and pages and stop at different times. On a CPU there are fewer.
+_ON_CPU = Size(shared=20, own=(2, 15, 33, 70), steps=(20, 3, 9, 14))
+_ON_GPU = Size(shared=40, own=tuple(range(2, 200, 6)), steps=tuple(8 + number * 7 % 41 for number in range(33)))
+# A window is only tried by a longer sequence. Past these lengths that would take too long.
+_LONGEST_WINDOW = {"cpu": 512, "cuda": 8192}
+_TIMEOUT = timedelta(minutes=20)
+_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "model*.safetensors"]
+
+
+@dataclass(frozen=True)
+class Subject:
+    weights: Path
+    dtype: str
+    adapter: Path | None = None
+    tokenizer: Path | None = None
+    compiles: bool = True
+
+
+@dataclass
+class PathResult:
+    status: str  # "agrees", "failed" or "skipped".
+    reason: str | None = None
+    difference: float | None = None
+
+
+@dataclass
+class Report:
+    model: str
+    device: str
+    dtype: str
+    shards: int
+    paths: dict[str, PathResult] = field(default_factory=dict)
+    rounding: float = 0  # How far the plain pass itself lies from float32, at most.
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return all(result.status != "failed" for result in self.paths.values())
+
+    @property
+    def largest_difference(self) -> float:
+        return max((result.difference or 0 for result in self.paths.values()), default=0)
+
+    def as_json(self) -> str:
+        return json.dumps({"ok": self.ok, "largest_difference": self.largest_difference, **asdict(self)}, indent=1)
+
+    def __str__(self) -> str:
+        lines = [f"{self.model} on {self.device}, in {self.dtype}{f', in {self.shards} shards' * (self.shards > 1)}"]
+        for path, result in self.paths.items():
+            detail = result.reason or f"log-probabilities differ by at most {result.difference:.1e}"
+            lines.append(f"  {path:<13}{result.status:<9}{detail}")
+        if self.dtype != "float32":
+            lines.append(f"The plain pass itself differs from float32 by up to {self.rounding:.2g}.")
+        verdict = "Every path that ran agrees with a plain forward pass."
+        failure = "Not ok. A sweep switches off a fast path that fails its own, shorter trial."
+        return "\n".join([*lines, *self.notes, verdict if self.ok else failure])
+
+
+def _size(config: Any, device: torch.device) -> Size:
+    size = _ON_GPU if device.type == "cuda" else _ON_CPU
+    window = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None) or 0
+    if size.shared + max(size.own) < window <= _LONGEST_WINDOW[device.type]:
+        size = Size(size.shared, (*size.own, window - size.shared - 2), (*size.steps, 8))
+    room = (context_length(config) or math.inf) - size.shared - max(size.steps) - 4
+    return size._replace(own=tuple(int(max(1, min(length, room))) for length in size.own))
+
+
+def _try_paths(engine: Engine, size: Size) -> Iterator[tuple[str, list[Reading] | PathResult]]:
+    """Each path with those that it builds on, and no other."""
+    offered = dict(engine.switches.states)
+
+    def tried(*paths: str, scores: bool = True, writes: bool = True) -> list[Reading] | PathResult:
+        if paths and offered.get(paths[0], ON) != ON:
+            return PathResult("skipped", offered[paths[0]].partition(": ")[2])
+        engine.switches.states = {path: ON for path in paths if offered.get(path, ON) == ON}
+        trial = Trial(engine.chat, size, scores, writes)
+        if failure := attempt(engine, trial) or next(iter(engine.take_notices()), None):
+            return PathResult("failed", failure)
+        return trial.readings
+
+    engine.take_notices()
+    if engine.shard.count > 1:
+        yield SHARDS, tried(writes=False)
+    yield TREE, tried(TREE, writes=False)
+    if engine.fast is None:
+        yield CACHE, tried(CACHE, scores=False)
+        return
+    yield DECODE, tried(DECODE, TREE, scores=False)
+    yield COMPILE, tried(COMPILE, DECODE, TREE)
+    # Graphs are captured of compiled layers, as in a long sweep.
+    yield GRAPHS, tried(GRAPHS, DECODE, TREE, *[COMPILE] * engine.switches.is_on(COMPILE), scores=False)
+
+
+def _load(subject: Subject, shard: Shard | None = None) -> Engine:
+    return load_engine(
+        subject.weights,
+        dtype=subject.dtype,
+        adapter=subject.adapter,
+        tokenizer=subject.tokenizer,
+        shard=shard,
+        tuning=Tuning(compile=subject.compiles, cuda_graphs=True),
+        guarded=False,
+    )
+
+
+def _as_shard(rank: int, count: int, subject: Subject, size: Size, folder: Path) -> None:
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    torch.set_num_threads(max(1, torch.get_num_threads() // count))
+    if torch.cuda.is_available():
+        torch.cuda.set_device(rank)
+    shard = Shard.join(torch.distributed.FileStore(str(folder / "store"), count), rank, count, _TIMEOUT)
+    results = dict(_try_paths(_load(subject, shard), size))
+    (folder / str(rank)).write_bytes(pickle.dumps(results))
+    torch.distributed.destroy_process_group()
+
+
+def _in_shards(subject: Subject, size: Size, count: int) -> dict[str, list[Reading] | PathResult]:
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            torch.multiprocessing.spawn(_as_shard, (count, subject, size, Path(folder)), count)
+        except (torch.multiprocessing.ProcessRaisedException, torch.multiprocessing.ProcessExitedException) as error:
+            return {SHARDS: PathResult("failed", str(error).strip().splitlines()[-1][:400])}
+        ranks = [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(count)]
+    # All have the same readings, but only the shard on which a path failed knows why.
+    return {
+        path: next((each[path] for each in ranks[::-1] if isinstance(each[path], PathResult)), first)
+        for path, first in ranks[0].items()
+    }
+
+
+def _check_in(subject: Subject, report: Report, size: Size) -> bool:
+    """Fills in the report. Returns False if the plain pass itself gives no numbers."""
+    device, dtype = own_device(), getattr(torch, subject.dtype)
+
+    @cache
+    def streamed(dtype: torch.dtype) -> Engine:
+        """The whole model need not fit on one device."""
+        model, chat = (
+            read_unrounded(subject.weights, subject.adapter, Shard()),
+            load_chat(subject.tokenizer or subject.weights),
+        )
+        return Engine(model, chat, plain=True, streamed_to=(device, dtype))
+
+    if report.shards > 1:
+        results, reference = _in_shards(subject, size, report.shards), streamed(dtype)
+    else:
+        reference = _load(subject)
+        results = dict(_try_paths(reference, size))
+    for path, readings in results.items():
+        if isinstance(readings, PathResult):
+            report.paths[path] = readings
+            continue
+        if not np.isfinite(plain := plainly(reference.plain.stage, readings)).all():
+            return False
+        exact: Floats = plain if dtype == torch.float32 else plainly(streamed(torch.float32).plain.stage, readings)
+        found = judge(readings, plain, dtype, exact.copy)
+        difference = found.difference if math.isfinite(found.difference) else None
+        report.paths[path] = PathResult("failed" if found.problem else "agrees", found.problem, difference)
+        report.rounding = max(report.rounding, float(np.abs(plain - exact).max()))
+    return True
+
+
+def check(name: str, subject: Subject, shards: int = 1, say: Callable[[str], None] = print) -> Report:
+    device = own_device()
+    config = text_config(AutoConfig.from_pretrained(subject.weights, trust_remote_code=False))
+    if shards > (config.num_hidden_layers if can_be_split(config) else 1):
+        reason = f"it has {config.num_hidden_layers} layers" if can_be_split(config) else "it cannot be split"
+        raise InputError(f"--shards {shards} is too many for {name}: {reason}.")
+    if device.type == "cuda" and shards > torch.cuda.device_count():
+        raise InputError(f"--shards {shards} is too many: this machine has {torch.cuda.device_count()} GPUs.")
+    notes = []
+    if subject.compiles and not any(map(shutil.which, (os.environ.get("CXX", "g++"), "c++"))):
+        subject = replace(subject, compiles=False)
+        notes.append("This machine has no C++ compiler, so layers cannot be compiled.")
+    if device.type != "cuda":
+        notes.append("There is no GPU, so the graphs' steps of fixed shapes ran without being captured.")
+    where = torch.cuda.get_device_name() if device.type == "cuda" else "cpu"
+    while True:
+        say(f"Checking {name} on {where}, in {subject.dtype}.{' Compiling takes about a minute.' * subject.compiles}")
+        report = Report(name, where, subject.dtype, shards, notes=notes)
+        if _check_in(subject, report, _size(config, device)):
+            return report
+        if subject.dtype != "float16":
+            raise ModelError("its plain forward pass gives something that is not a number. Check its weights")
+        subject = replace(subject, dtype=wide_dtype([usable(probe())]))
+        notes.append(f"It overflows float16, so it was checked in {subject.dtype}, in which a sweep would run it.")
+
+
+def run_check(name: str, subject: Subject, shards: int, *, as_json: bool) -> int:
+    """Prints the report, and returns the exit status."""
+    try:
+        report = check(name, subject, shards, lambda text: print(text, file=sys.stderr))
+    except ModelError as error:
+        raise InputError(f"{name}: {error}.") from error
+    except (MemoryError, torch.OutOfMemoryError) as error:
+        raise InputError(f"{name} does not fit in memory. Give more --shards.") from error
+    print(report.as_json() if as_json else report)
+    return int(not report.ok)
+
+
+def choose_dtype(asked: str | None) -> str:
+    """Also the first thing that is asked of the devices, so that a GPU out of torch's reach is found here."""
+    machine = usable(probe())
+    return asked or usual_dtype([machine])
+
+
+def _folder(name: str) -> Path:
+    """What cannot run is refused before its weights are fetched."""
+    repo, _, revision = (name, "", "") if Path(name).is_dir() else name.partition("@")
+    try:
+        text_config(AutoConfig.from_pretrained(repo, revision=revision or None, trust_remote_code=False))
+        if Path(name).is_dir():
+            return Path(name)
+        return Path(huggingface_hub.snapshot_download(repo, revision=revision or None, allow_patterns=_FILES))
+    except ModelError as error:
+        raise InputError(f"{name}: {error}.") from error
+    except Exception as error:  # The hub's client and transformers share no base for their errors.
+        raise InputError(f"{name} is neither a model's folder nor on the hub ({describe(error)[:200]}).") from error
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m selfcorrect.engine.check", description=__doc__)
+    parser.add_argument("--model", required=True, metavar="ID[@REVISION]", help="a hub id or a folder")
+    parser.add_argument("--dtype", choices=_DTYPES, type=str.lower, help="by default, as in a sweep")
+    parser.add_argument("--shards", type=int, default=1, metavar="N", help="split it over N devices")
+    parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True, help="try compiled layers")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    options = parser.parse_args()
+    if options.shards < 1:
+        parser.error("--shards must be at least 1")
+    try:
+        dtype = choose_dtype(options.dtype)
+        subject = Subject(_folder(options.model), dtype, compiles=options.compile)
+        return run_check(options.model, subject, options.shards, as_json=options.json)
+    except InputError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 2
+
+
+if __name__ == "__main__":
+    # Shards' results are pickled, and must name their classes as this process knows them.
+    from selfcorrect.engine import check as importable
+
+    sys.exit(importable.main())

@@ -1,0 +1,122 @@
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+from selfcorrect.engine.loading import load_engine
+from selfcorrect.models.resolve import resolve
+from selfcorrect.requests import recheck
+from tests.support.tiny import (
+    answers,
+    assert_equal_to_forward_pass,
+    assert_same_answers,
+    make_model,
+    make_tokenizer,
+    mixed_requests,
+    save_adapter,
+    save_model,
+)
+
+REQUESTS = mixed_requests()[6:11]
+
+
+def configure(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize("architecture", ["gemma3", "llama4", "mistral3", "qwen3_5"])
+def test_a_multimodal_checkpoint_has_the_size_of_its_text_model_and_can_be_split(architecture, tmp_path):
+    (model,) = resolve([str(save_model(tmp_path, architecture))])
+    loaded = load_engine(tmp_path, dtype="float32", guarded=False).plain.stage.model
+    assert model.size == loaded.num_parameters() < make_model(architecture).num_parameters()
+    assert model.source.footprint.max_shards == 4
+
+
+@pytest.mark.parametrize("architecture", ["gemma3", "mistral3", "llama4"])
+def test_an_adapter_of_a_whole_multimodal_model_fits_its_text_model(architecture, tmp_path):
+    import peft
+
+    base = save_model(tmp_path / "base", architecture)
+    config = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(AutoModelForImageTextToText.from_pretrained(base), config).eval()
+    adapted.save_pretrained(tmp_path / "adapter")
+    results = answers(load_engine(base, adapter=tmp_path / "adapter", dtype="float32"), REQUESTS)
+    assert_equal_to_forward_pass(results, base, adapted)
+
+
+def test_gpt_oss_runs_from_its_published_four_bit_form(tmp_path):
+    folder = save_model(tmp_path, "gpt_oss", hidden_size=64, num_attention_heads=6)
+    weights, model = load_file(folder / "model.safetensors"), AutoModelForCausalLM.from_pretrained(folder)
+    # A sign, two bits of exponent and one of mantissa; two to a byte; a power of two for each 32.
+    values = torch.tensor([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
+    for name in [name for name in weights if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        experts, inputs, outputs = weights.pop(name).shape
+        codes = torch.randint(16, (experts, outputs, inputs // 32, 32), dtype=torch.uint8)
+        weights[f"{name}_blocks"] = codes[..., ::2] | codes[..., 1::2] << 4
+        weights[f"{name}_scales"] = torch.full(codes.shape[:-1], 127 - 4, dtype=torch.uint8)
+        model.get_parameter(name).data = values[codes.long()].flatten(2).mT.contiguous() / 2**4
+    save_file(weights, folder / "model.safetensors")
+    configure(folder, quantization_config={"quant_method": "mxfp4"})
+    (resolved,) = resolve([str(folder)])
+    assert resolved.size == model.num_parameters()
+    results = answers(load_engine(folder, dtype="float32"), REQUESTS)
+    assert_equal_to_forward_pass(results, folder, model)
+    again = [recheck(answer.prompt, answer.options) for answer in results]
+    assert_equal_to_forward_pass(answers(load_engine(folder, dtype="bfloat16"), again), folder, model)
+
+
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        *({"quantization_config": {"quant_method": name}} for name in ("awq", "gptq", "bitsandbytes", "fp8", "mxfp4")),
+        {"quantization_config": {"load_in_4bit": True}},
+        {"quantization": {"bits": 4, "group_size": 64}},
+    ],
+)
+def test_other_quantised_checkpoints_are_refused_from_their_configuration(scheme, tmp_path):
+    configure(save_model(tmp_path, num_hidden_layers=1), **scheme)
+    (tmp_path / "model.safetensors").write_bytes(b"never read")
+    assert "it is quantised" in resolve([str(tmp_path)])[0].problem
+
+
+@pytest.mark.parametrize(
+    ("architecture", "stored", "running"),
+    [
+        ("llama", torch.float32, "bfloat16"),
+        ("gpt_neox", torch.float16, "bfloat16"),
+        ("gemma4", torch.bfloat16, "float16"),
+        ("qwen3_5", torch.bfloat16, "bfloat16"),
+    ],
+)
+def test_a_recheck_gives_float32_from_the_files_own_weights(architecture, stored, running, tmp_path):
+    model = make_model(architecture).to(stored)
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):  # As published.
+            weight.data = weight.data.float() + 0.013
+    model.save_pretrained(base := tmp_path / "base")
+    make_tokenizer().save_pretrained(base)
+    adapter = save_adapter(tmp_path / "adapter", base) if architecture == "llama" else None
+    narrow, wide = (load_engine(base, adapter=adapter, dtype=dtype) for dtype in (running, "float32"))
+    rounded = answers(narrow, REQUESTS)
+    again = [recheck(answer.prompt, answer.options) for answer in rounded]
+    *exact, last = answers(narrow, [*again, REQUESTS[0]])
+    assert_same_answers(exact, answers(wide, again))
+    assert_same_answers(exact[:3], answers(wide, REQUESTS[:3]))
+    assert [answer.prompt for answer in exact] == [answer.prompt for answer in rounded]
+    assert last.logprobs != pytest.approx(exact[0].logprobs, abs=1e-4)
+
+
+def test_a_recheck_holds_one_layer_in_float32_at_a_time(tmp_path):
+    make_model().bfloat16().save_pretrained(tmp_path)
+    make_tokenizer().save_pretrained(tmp_path)
+    exact, widened = load_engine(tmp_path, dtype="bfloat16").in_float32(), []
+    layers = exact.fast.stage.model.model.layers
+    for layer in layers:
+        layer.self_attn.register_forward_hook(
+            lambda *_: widened.append([each.self_attn.q_proj.weight.dtype for each in layers].count(torch.float32))
+        )
+    answers(exact, REQUESTS[:1])
+    assert widened == [1] * 4

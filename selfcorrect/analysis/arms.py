@@ -3,6 +3,7 @@
 import math
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,21 +14,28 @@ MEAN, VS_BASE, VS_CONTROL, RELATIVE = "_mean", "_vs_base", "_vs_control", "_rela
 SEED_SPREAD, SHARE_KEPT = "_seed_spread", "_share_kept"
 
 
-def mean_of(estimates: Sequence[Estimate]) -> Estimate:
+def mean_of(estimates: Sequence[Estimate], name: str = "") -> Estimate:
+    """Means that will be compared need different names, which seed their rounding."""
     value, draws = np.mean([each.value for each in estimates]), np.mean([each.draws for each in estimates], axis=0)
-    return Estimate(float(value), draws, min(each.units for each in estimates))
+    mean = Estimate(float(value), draws, min(each.units for each in estimates))
+    if all(each.rounding_se is None for each in estimates):
+        return mean
+    # Their draws round independently, and so average out. Seeds of one base model may well round alike.
+    errors = np.array([each.rounding_se or 0 for each in estimates]) / len(estimates)
+    left, alike = math.sqrt(errors @ errors), float(errors.sum())
+    return replace(mean, rounding_se=left).with_rounding(math.sqrt(max(0, alike**2 - left**2)), f"mean of {name}")
 
 
 def over_seeds(seeds: Sequence[Estimate], arm: str) -> Estimate:
     """The seeds are a sample too, so their scatter widens the interval that the items give."""
-    mean = mean_of(seeds)
+    mean = mean_of(seeds, arm)
     if len(seeds) < 2:
         return mean
     error = np.std([each.value for each in seeds], ddof=1) / math.sqrt(len(seeds))
     noise = np.random.default_rng(zlib.crc32(arm.encode())).standard_t(len(seeds) - 1, NUM_DRAWS)
     # A t with so few degrees of freedom has no variance, and one wild draw would set the standard error.
     limit = np.quantile(np.abs(noise), 0.98)
-    return Estimate(mean.value, mean.draws + error * noise.clip(-limit, limit), mean.units)
+    return replace(mean, draws=mean.draws + error * noise.clip(-limit, limit))
 
 
 def is_control(arm: str) -> bool:
@@ -51,5 +59,4 @@ def compare(
             continue
         yield arm, VS_CONTROL, (gain := mean.change_from(control))
         if taught and taught.clear_of_zero:
-            with np.errstate(invalid="ignore", divide="ignore"):
-                yield arm, SHARE_KEPT, Estimate(gain.value / taught.value, gain.draws / taught.draws, gain.units)
+            yield arm, SHARE_KEPT, gain.share_of(taught)

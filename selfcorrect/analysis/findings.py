@@ -11,7 +11,7 @@ import polars as pl
 
 from selfcorrect.analysis.curves import Curve, Line, Placed, Point, curves_of, lines_of, runs_of
 from selfcorrect.analysis.intervals import Estimate
-from selfcorrect.analysis.metrics import CHANGE
+from selfcorrect.analysis.metrics import CHANGE, FRAME_DIFFERS
 from selfcorrect.analysis.parity import Parity, find_parity
 from selfcorrect.analysis.steps import StepChoice
 from selfcorrect.analysis.verdict import CONFIDENT, LIKELY, MIN_POINTS, SIZE, STEP, Axis, Verdict, judge
@@ -78,6 +78,9 @@ def _cell_notes(curve: Curve, verdict: Verdict, factor: float) -> Iterator[str]:
     show = curve.line.axis.show
     for reason in dict.fromkeys(point.why_unfit for point in curve.points if point.why_unfit and point.at):
         yield f"Left out: {', '.join(show(p.at) for p in curve.points if p.why_unfit == reason)}, as {reason}."
+    # Step 0 is outside the fit, and so not among the weak cells, but changes and parity are read from it.
+    if curve.line.axis is STEP and (odd := [show(p.at) for p in curve.points if FRAME_DIFFERS in p.marks]):
+        yield f"The chat template differs at {', '.join(odd)} ({FRAME_DIFFERS}), which may itself move the curve."
     if marks := Counter(mark for point in curve.fitted for mark in point.marks):
         note = f"Weak cells, of {len(curve.fitted)}: {', '.join(f'{mark} on {n}' for mark, n in marks.items())}."
         clean = [point for point in curve.fitted if not point.marks]

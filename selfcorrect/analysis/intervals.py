@@ -1,6 +1,10 @@
 """Cluster-bootstrap intervals, and paired contrasts from the same draws."""
 
 import math
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
@@ -14,6 +18,24 @@ NUM_DRAWS = 2000
 # A ratio to a base nearer to zero than this has no useful interval.
 _CLEAR_OF_ZERO_SE = 3.0
 _ROUNDING = 1e-12
+# Shuffled, these are normal draws whose own mean and spread are not left to chance.
+_NORMAL_SCORES = special.ndtri((np.arange(NUM_DRAWS) + 0.5) / NUM_DRAWS)
+_VALUES_ONLY = ContextVar("values_only", default=False)
+
+
+@contextmanager
+def values_only() -> Iterator[None]:
+    """Within this, in this thread, nothing is resampled: every draw is the value. That saves most of the time."""
+    token = _VALUES_ONLY.set(True)
+    try:
+        yield
+    finally:
+        _VALUES_ONLY.reset(token)
+
+
+def _combined(*errors: float | None) -> float | None:
+    known = [error for error in errors if error is not None]
+    return math.hypot(*known) if known else None
 
 
 @lru_cache(maxsize=64)
@@ -26,17 +48,24 @@ def _draw_counts(copies: tuple[int, ...]) -> Floats:
 
 @dataclass(frozen=True)
 class Estimate:
-    """A value, and what it comes to on each resample of its `units` independent units."""
+    """A value, and what it comes to on each resample of its `units` independent units.
+
+    `rounding_se` is the part of the draws' spread that stands for 16-bit arithmetic.
+    """
 
     value: float
     draws: Floats
     units: int
+    rounding_se: float | None = None
 
     @classmethod
     def of(cls, statistic: Statistic) -> "Estimate":
         with np.errstate(invalid="ignore", divide="ignore"):
             value = statistic.formula(statistic.sums @ np.array(statistic.copies, dtype=np.float64))
-            draws = statistic.formula(statistic.sums @ _draw_counts(statistic.copies))
+            if _VALUES_ONLY.get():
+                draws = np.broadcast_to(value, NUM_DRAWS)
+            else:
+                draws = statistic.formula(statistic.sums @ _draw_counts(statistic.copies))
         return cls(float(value), draws, sum(statistic.copies))
 
     @classmethod
@@ -82,10 +111,27 @@ class Estimate:
 
     def change_from(self, base: "Estimate") -> "Estimate":
         """Paired where the clusters are the same. Other numbers of clusters have independent draws."""
-        return Estimate(self.value - base.value, self.draws - base.draws, min(self.units, base.units))
+        rounding_se = _combined(self.rounding_se, base.rounding_se)
+        return Estimate(self.value - base.value, self.draws - base.draws, min(self.units, base.units), rounding_se)
 
     def relative_change_from(self, base: "Estimate") -> "Estimate":
         """−0.43 is a cut of 43%, whichever sign the base has."""
         change = self.change_from(base)
         with np.errstate(invalid="ignore", divide="ignore"):
-            return Estimate(change.value / base.value, change.draws / base.draws, self.units)
+            return Estimate(
+                change.value / base.value, change.draws / base.draws, self.units, self._ratio_rounding(base)
+            )
+
+    def share_of(self, whole: "Estimate") -> "Estimate":
+        with np.errstate(invalid="ignore", divide="ignore"):
+            return Estimate(self.value / whole.value, self.draws / whole.draws, self.units, self._ratio_rounding(whole))
+
+    def _ratio_rounding(self, base: "Estimate") -> float | None:
+        """To first order."""
+        error = _combined(self.rounding_se, base.rounding_se and base.rounding_se * self.value / base.value)
+        return error and error / abs(base.value)
+
+    def with_rounding(self, error: float, seed: str) -> "Estimate":
+        """Add an error that is independent of the items, and of any with another `seed`."""
+        noise = np.random.default_rng(zlib.crc32(seed.encode())).permutation(_NORMAL_SCORES)
+        return Estimate(self.value, self.draws + error * noise, self.units, _combined(self.rounding_se, error))

@@ -11,12 +11,14 @@ from selfcorrect.analysis.statistics import ALL, Statistic
 BASELINE = "Q"
 FLAG_SEPARATOR = ";"
 CHANGE, RELATIVE_CHANGE = "_change", "_relative_change"
+MOSTLY_ROUNDING, ROUNDING_UNMEASURED, FRAME_DIFFERS = "mostly_rounding", "rounding_unmeasured", "frame_differs"
 
 MIN_CLUSTERS = 10
 MIN_OPTION_MASS = 0.5
 MAX_POSITION_SHARE = 0.8
 MAX_CUT_OFF_SHARE = 0.5
 MAX_UNPARSED_SHARE = 0.2
+MAX_ROUNDING_SHARE = 0.5  # Of the variance.
 FLAGS = {
     "low_option_mass": f"the options hold under {MIN_OPTION_MASS:.0%} of the probability",
     "position_preference": f"one position is picked over {MAX_POSITION_SHARE:.0%} of the time",
@@ -26,6 +28,9 @@ FLAGS = {
     "few_clusters": f"under {MIN_CLUSTERS} independent clusters, so the interval is too narrow or absent",
     "no_variation": "every resample gives the same value, so the interval says nothing",
     "undefined": "the metric has no value on these answers",
+    MOSTLY_ROUNDING: "16-bit rounding is most of the error, so --dtype float32 would narrow it and more items not",
+    ROUNDING_UNMEASURED: "16-bit rounding could not be measured, so the interval leaves it out",
+    FRAME_DIFFERS: "its chat template frames a question differently from the other steps of its run",
     "duplicate_weights": "another model in the sweep has the same weights",
     "diverged": "the training run that made this model diverged",
     "unchanged": "training changed nothing in this model's outputs",
@@ -68,9 +73,11 @@ class Measurement:
 
     @property
     def all_flags(self) -> list[str]:
+        se, rounding_se = self.estimate.se, self.estimate.rounding_se
         own = {
             "few_clusters": 0 < self.estimate.units < MIN_CLUSTERS,
-            "no_variation": self.estimate.se == 0,
+            "no_variation": se == 0,
+            MOSTLY_ROUNDING: bool(se and rounding_se and rounding_se**2 > MAX_ROUNDING_SHARE * se**2),
             "undefined": not math.isfinite(self.estimate.value),
         }
         return [*self.diagnostic_flags, *(flag for flag, raised in own.items() if raised)]
@@ -84,6 +91,7 @@ class Measurement:
             "se": estimate.se,
             "ci_low": low,
             "ci_high": high,
+            "rounding_se": estimate.rounding_se,
         }
         return {
             "condition": self.condition,

@@ -7,14 +7,14 @@ import polars as pl
 
 from selfcorrect.analysis.arms import compare, mean_of
 from selfcorrect.analysis.intervals import Estimate
-from selfcorrect.analysis.metrics import BASELINE, CHANGE, FLAG_SEPARATOR, Measurement
+from selfcorrect.analysis.metrics import BASELINE, CHANGE, FLAG_SEPARATOR, MOSTLY_ROUNDING, Measurement
 from selfcorrect.analysis.statistics import ALL
 from selfcorrect.driver.evaluate import metric_rows
 from selfcorrect.store.manifest import HELD_OUT_BIASES, Manifest, ModelRecord, TaskRecord, arm_name
 from selfcorrect.store.sweep_folder import estimates_in
 
 _TRAINED_BIAS = "suggested_answer"
-_OWN_FLAGS = {"few_clusters", "no_variation", "undefined"}
+_OWN_FLAGS = {"few_clusters", "no_variation", "undefined", MOSTLY_ROUNDING}
 # By model; and by condition, slice and metric.
 Estimates = Mapping[str, dict[tuple[str, str, str], Estimate]]
 
@@ -29,10 +29,10 @@ def _estimates(task: TaskRecord, resamples: pl.DataFrame) -> Estimates:
     stored = estimates_in(resamples.filter(task=task.name), "model", "condition", "slice", "metric")
     for (model, condition, part, metric), estimate in stored.items():
         estimates[model][condition, part, metric] = estimate
-    for own in estimates.values() if task.kind == "biased_reasoning" and _held_out(task) else ():
+    for model, own in estimates.items() if task.kind == "biased_reasoning" and _held_out(task) else ():
         for metric in filter(None, (task.headline, task.from_probabilities)):
             if all((name, ALL, metric) in own for name in _held_out(task)):
-                own[HELD_OUT_BIASES, ALL, metric] = mean_of([own[name, ALL, metric] for name in _held_out(task)])
+                own[HELD_OUT_BIASES, ALL, metric] = mean_of([own[name, ALL, metric] for name in _held_out(task)], model)
     return estimates
 
 

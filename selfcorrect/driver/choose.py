@@ -13,7 +13,7 @@ from selfcorrect.models.spec import ModelSpec, ScriptedModel, ServedModel
 from selfcorrect.readers.numbers import SMALLEST_MODEL, parse_number, split_size
 from selfcorrect.runtime.cluster import Cluster, is_ray_job
 from selfcorrect.runtime.placement import Devices
-from selfcorrect.store.manifest import Settings
+from selfcorrect.store.manifest import Settings, SweepDtypes
 from selfcorrect.sweep import Preset, Sweep
 from selfcorrect.wording import pick
 
@@ -84,7 +84,7 @@ def absolute(path: Path | None) -> str | None:
     return str(path.resolve()) if path else None
 
 
-def choose_settings(choice: Choice, options: Options, cluster: Cluster) -> Settings:
+def choose_settings(choice: Choice, options: Options, dtypes: SweepDtypes) -> Settings:
     """Its tasks and conditions are as they were asked for, and not yet looked up."""
 
     def name_of(model: str | ScriptedModel | ServedModel) -> str:
@@ -113,7 +113,8 @@ def choose_settings(choice: Choice, options: Options, cluster: Cluster) -> Setti
         starter=preset.starter and options.data is None,
         data=absolute(options.data),
         prompts=absolute(options.prompts),
-        dtype=options.dtype or cluster.default_dtype(),
+        dtype=dtypes.dtype,
+        training_dtype=dtypes.training_dtype,
         cot_tokens=options.cot_tokens or preset.cot_tokens,
         seed=options.seed,
         at_step=options.at_step or "last",

@@ -1,23 +1,26 @@
 """Has the runtime answer what the store lacks."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
 
 import numpy as np
+import polars as pl
 from numpy.typing import ArrayLike, NDArray
 from rich.console import Console
 
+from selfcorrect.driver.dtypes import ModelDtypes, wide_dtype
 from selfcorrect.driver.options import Options
 from selfcorrect.driver.plan import Cell, Plan
+from selfcorrect.driver.rechecks import is_rounded
 from selfcorrect.driver.rounds import Rounds
 from selfcorrect.driver.terminal import Tally, interrupt_on_termination, progress
 from selfcorrect.errors import InputError, ModelError
 from selfcorrect.models.resolve import ResolvedModel
 from selfcorrect.models.source import DTYPE_BYTES, Source
-from selfcorrect.requests import Refusal, Tuning
+from selfcorrect.requests import OVERFLOW, Refusal, Tuning
 from selfcorrect.runtime.cluster import GROWTH_SECONDS, Cluster
 from selfcorrect.runtime.fleet import Fleet
 from selfcorrect.runtime.jobs import Job
@@ -35,24 +38,51 @@ class Work:
 
     fingerprint: str
     source: Source
+    dtype: str
     plan: Plan
-    missing: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, dtype=np.int64))
+    rechecks: Plan | None = None  # A 16-bit model's last round, once `plan` lacks nothing.
+    missing: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, dtype=np.int64))  # Into `asked`.
     models: list[ResolvedModel] = field(default_factory=list)
     shards: int = 1
     effort_left: float = 0
+    has_overflowed: bool = False
     # Why a request, by its key, or the whole model, under None, has no answer.
     problems: dict[str | None, str] = field(default_factory=dict)
+    recheck_problems: dict[str | None, str] = field(default_factory=dict)  # These fail no cell.
+
+    def _lacking(self, stored: pl.DataFrame) -> NDArray[np.int64]:
+        refused = [key for key in (*self.problems, *self.recheck_problems) if key]
+        lacking = self.asked.numbered.join(stored, on="key", how="anti", maintain_order="left")
+        return lacking.filter(~lacking["key"].is_in(refused))["number"].to_numpy().astype(np.int64)
 
     def take_stock(self, rounds: Rounds) -> None:
-        """Find the cells that are due, and the numbers of their requests that are neither stored nor refused."""
-        self.plan = rounds.plan_for(self.fingerprint)
+        """Find the round that is due, and the numbers of its requests that are neither stored nor refused."""
+        if self.rechecks is None:
+            self.plan = rounds.plan_for(self.fingerprint)
         stored = rounds.store.read(self.fingerprint)
-        lacking = self.plan.numbered.join(stored, on="key", how="anti", maintain_order="left")
-        lacking = lacking.filter(~lacking["key"].is_in([key for key in self.problems if key]))
-        self.missing = lacking["number"].to_numpy().astype(np.int64)
+        self.missing = self._lacking(stored)
+        if self.rechecks is None and not len(self.missing) and is_rounded(self.source, self.dtype):
+            self.rechecks = rounds.rechecks_for(self.fingerprint, self.plan.cells)
+            self.missing = self._lacking(stored)
+
+    def fail(self, key: str | None, reason: str) -> None:
+        (self.recheck_problems if self.rechecks else self.problems)[key] = reason
 
     def effort(self, numbers: ArrayLike) -> float:
-        return float(self.plan.efforts[np.asarray(numbers, dtype=np.int64)].sum()) * self.size
+        return float(self.asked.efforts[np.asarray(numbers, dtype=np.int64)].sum()) * self.size
+
+    @property
+    def asked(self) -> Plan:
+        return self.rechecks or self.plan
+
+    @property
+    def can_run(self) -> bool:
+        return len(self.missing) > 0 and not self.problems and not self.recheck_problems
+
+    @property
+    def num_missing(self) -> int:
+        """Rechecks aside, as in `num_needed`."""
+        return 0 if self.rechecks else len(self.missing)
 
     @property
     def num_needed(self) -> int:
@@ -67,12 +97,12 @@ class Work:
         return self.models[0].size or 1
 
 
-def find_work(rounds: Rounds, dtype: str, models: Sequence[ResolvedModel]) -> list[Work]:
+def find_work(rounds: Rounds, dtypes: ModelDtypes, models: Sequence[ResolvedModel]) -> list[Work]:
     works: dict[str, Work] = {}
     for model in models:
-        if model.source and (fingerprint := model.fingerprint(dtype)):
+        if model.source and (fingerprint := model.fingerprint(dtypes.of(model))):
             if fingerprint not in works:
-                works[fingerprint] = Work(fingerprint, model.source, rounds.plan)
+                works[fingerprint] = Work(fingerprint, model.source, dtypes.of(model), rounds.plan)
                 works[fingerprint].take_stock(rounds)
             works[fingerprint].models.append(model)
     return list(works.values())
@@ -87,7 +117,7 @@ def place(works: Sequence[Work], cluster: Cluster, dtype: str, asked: int | None
         try:
             work.shards = devices.shards_for(work.source.footprint, DTYPE_BYTES[dtype], count, asked)
         except ModelError as error:
-            work.problems[None] = str(error)
+            work.fail(None, str(error))
     return devices
 
 
@@ -118,7 +148,9 @@ class Audience(Protocol):
     """Is told how far each model has come."""
 
     def begin(self) -> None: ...
-    def evaluate(self, model: ResolvedModel, cells: Sequence[Cell], problems: Mapping[str | None, str]) -> None: ...
+    def evaluate(
+        self, model: ResolvedModel, dtype: str, cells: Sequence[Cell], problems: Mapping[str | None, str]
+    ) -> None: ...
     def publish(self) -> None: ...
     def raise_errors(self) -> None: ...
 
@@ -130,15 +162,18 @@ class Computer:
     options: Options
     console: Console
     owner: str
-    dtype: str
+    dtypes: ModelDtypes
     usage: Usage
+    on_start: Callable[[], None]  # Called before anything is computed.
 
     def _next_round(self, rounds: Rounds, job: Job, work: Work, tally: Tally) -> NDArray[np.int64]:
+        if work.has_overflowed:
+            return job.numbers
         self.store.flush(work.fingerprint)
         needed_before = work.num_needed
         work.take_stock(rounds)
-        job.requests = work.plan.requests
-        self.usage.reused += work.num_needed - needed_before - len(work.missing)
+        job.requests = work.asked.requests
+        self.usage.reused += work.num_needed - needed_before - work.num_missing
         work.effort_left = work.effort(work.missing)
         tally.requests += len(work.missing)
         tally.work += work.effort_left
@@ -147,22 +182,45 @@ class Computer:
     def _settle(self, work: Work, audience: Audience) -> None:
         if problem := work.problems.get(None):
             self.console.print(f"{work.name} failed: {problem}.")
+        if problem := next(iter(work.recheck_problems.values()), None):
+            self.console.print(f"The rounding of {work.name} was not measured, as a float32 recheck failed: {problem}.")
         for model in work.models:
-            audience.evaluate(model, work.plan.cells, work.problems)
+            audience.evaluate(model, work.dtype, work.plan.cells, work.problems)
+
+    def _finish(self, work: Work, problem: str | None, audience: Audience) -> None:
+        if problem:
+            work.fail(None, problem)
+        self.store.flush(work.fingerprint)
+        self._settle(work, audience)
+        audience.publish()
+
+    def _place(self, works: Sequence[Work]) -> dict[str, Devices]:
+        """By dtype, since a fleet loads all its models in one."""
+        lacking = [work for work in works if len(work.missing)]
+        return {
+            dtype: place([work for work in lacking if work.dtype == dtype], self.cluster, dtype, self.options.shards)
+            for dtype in dict.fromkeys(work.dtype for work in lacking)
+        }
 
     def compute(self, rounds: Rounds, models: Sequence[ResolvedModel], audience: Audience) -> None:
         """Compute what is missing, and have every one of the models evaluated."""
-        dtype = self.dtype
-        works = find_work(rounds, dtype, models)
-        self.usage.reused += sum(work.num_needed - len(work.missing) for work in works)
-        lacking = [work for work in works if len(work.missing)]
-        devices = place(lacking, self.cluster, dtype, self.options.shards) if lacking else None
+        works = find_work(rounds, self.dtypes, models)
+        placed = self._place(works)
         if works and all(work.problems for work in works):
             raise InputError(f"{works[0].name}: {works[0].problems[None]}.")
-        for work in works:
-            self._settle(work, audience)
-        if devices is None or not (runnable := [work for work in lacking if not work.problems]):
-            return
+        while works:
+            self.usage.reused += sum(work.num_needed - work.num_missing for work in works)
+            for work in works:
+                self._settle(work, audience)
+            for dtype, devices in placed.items():
+                if runnable := [work for work in works if work.dtype == dtype and work.can_run]:
+                    self._run(rounds, runnable, dtype, devices, audience)
+            overflowed = [model for work in works if work.has_overflowed for model in work.models]
+            works = find_work(rounds, self.dtypes, overflowed)
+            placed = self._place(works)
+
+    def _run(self, rounds: Rounds, runnable: Sequence[Work], dtype: str, devices: Devices, audience: Audience) -> None:
+        self.on_start()
         self.console.print(f"Running on {devices.describe(self.cluster.count(devices, grown=False))}, in {dtype}.")
         if split := [f"{work.name} in {work.shards}" for work in runnable if work.shards > 1]:
             self.console.print(f"Shards: {', '.join(split[:4])}{', ...' if len(split) > 4 else '.'}")
@@ -174,25 +232,41 @@ class Computer:
         finally:
             self.store.flush()
 
+    def _fall_back(self, job: Job, work: Work) -> None:
+        """The job ends once the batches that its workers already hold are over."""
+        dtype = wide_dtype(self.cluster)
+        work.has_overflowed, job.numbers = True, job.numbers[:0]
+        self.console.print(f"{work.name}: {OVERFLOW.reason}. All of it will be measured again in {dtype}.")
+        self.dtypes.fall_back(work.models[0], dtype)
+
     def _take(self, report: Answered, work: Work, tally: Tally) -> None:
         for number, outcome in report.outcomes:
-            if isinstance(outcome, Refusal):
-                work.problems[work.plan.keys[number]] = outcome.reason
+            if work.has_overflowed:
+                break
+            if outcome == OVERFLOW and work.dtype == "float16" and not work.rechecks:
+                self._fall_back(report.job, work)
+            elif isinstance(outcome, Refusal):
+                work.fail(work.asked.keys[number], outcome.reason)
             else:
-                self.store.add(work.fingerprint, work.plan.keys[number], outcome)
-                self.usage.computed += 1
+                self.store.add(work.fingerprint, work.asked.keys[number], outcome)
+                if work.rechecks:
+                    self.usage.rechecked += 1
+                else:
+                    self.usage.computed += 1
         effort = work.effort([number for number, _ in report.outcomes])
         tally.advance(len(report.outcomes), effort)
         work.effort_left -= effort
         self.usage.device_seconds += report.device_seconds
+        self.usage.recheck_seconds += report.device_seconds if work.rechecks else 0
 
     def _serve(self, fleet: Fleet, rounds: Rounds, works: Sequence[Work], limits: Limits, audience: Audience) -> None:
-        work_of = {Job(work.name, work.source, work.shards, work.plan.requests, work.missing): work for work in works}
+        work_of = {Job(work.name, work.source, work.shards, work.asked.requests, work.missing): work for work in works}
         tally = Tally(sum(len(work.missing) for work in works), 0, len(works))
         for job, work in work_of.items():
             work.effort_left = work.effort(work.missing)
             tally.work += work.effort_left
-            job.more = None if rounds.is_single else partial(self._next_round, rounds, job, work, tally)
+            if not rounds.is_single or is_rounded(work.source, work.dtype):
+                job.more = partial(self._next_round, rounds, job, work, tally)
         with progress(self.console, tally) as show, closing(Scheduler(fleet, list(work_of), limits).run()) as news:
             for reports in news:
                 for report in reports:
@@ -201,12 +275,10 @@ class Computer:
                     elif isinstance(report, Finished):
                         work = work_of[report.job]
                         tally.models_done += 1
-                        if report.problem:
-                            work.problems[None] = report.problem
+                        if report.problem or work.has_overflowed:
                             tally.work = max(1, tally.work - work.effort_left)
-                        self.store.flush(work.fingerprint)
-                        self._settle(work, audience)
-                        audience.publish()
+                        if not work.has_overflowed:
+                            self._finish(work, report.problem, audience)
                     else:
                         self.console.print(report.text)
                 self.store.flush_if_due()

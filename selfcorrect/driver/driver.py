@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import ExitStack, closing, nullcontext, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 
 from selfcorrect.driver import outlook, probing, summary
 from selfcorrect.driver.candidates import lasting_name
 from selfcorrect.driver.compute import Computer
+from selfcorrect.driver.dtypes import ModelDtypes
 from selfcorrect.driver.grid import Grid
 from selfcorrect.driver.options import Options
 from selfcorrect.driver.publish import Publisher
@@ -22,7 +23,7 @@ from selfcorrect.report.text import main_verdicts
 from selfcorrect.runtime.cluster import Cluster, lasting_folder
 from selfcorrect.runtime.local import restore_home
 from selfcorrect.store.answers import AnswerStore
-from selfcorrect.store.manifest import Probe, Usage
+from selfcorrect.store.manifest import Probe, SweepDtypes, Usage
 from selfcorrect.store.root import Root
 from selfcorrect.store.sweep_folder import SweepFolder
 from selfcorrect.store.viewing import how_to_view, link_database
@@ -32,7 +33,7 @@ DONE, CELLS_FAILED = 0, 1
 
 
 class Driver(ExitStack):
-    """Call `open`, then `start`, then any of the others, and `conclude` last."""
+    """Call `open`, then `use`, then `start`, then any of the others, and `conclude` last."""
 
     def __init__(self, options: Options) -> None:
         super().__init__()
@@ -48,6 +49,7 @@ class Driver(ExitStack):
         self.callback(self.cluster.close)
         self.store = AnswerStore(self._root.answers, self.say)
         self.usage = Usage()
+        self._publishing = ExitStack()
         # Only the sweep's file can turn these names back into models.
         self.objects: dict[str, ModelSpec] = {}
 
@@ -66,16 +68,38 @@ class Driver(ExitStack):
     def owner(self) -> str:
         return digest(self._root.identifier(), self.folder.name)
 
-    def computer(self, dtype: str) -> Computer:
-        return Computer(self.store, self.cluster, self.options, self.console, self.owner, dtype, self.usage)
+    def use(self, dtypes: SweepDtypes) -> None:
+        self._sweep_dtypes, self.dtypes = dtypes, ModelDtypes(dtypes.dtype, self.store)
 
-    def writer(self, dtype: str) -> Writer:
-        return Writer(self.computer(dtype), self.say, self.objects)
+    def record_dtypes(self) -> None:
+        """Once there is work to resume, and no sooner: a command that fails its checks commits the sweep to nothing."""
+        self.folder.write_dtypes(self._sweep_dtypes)
+
+    def computer(self) -> Computer:
+        return Computer(
+            self.store,
+            self.cluster,
+            self.options,
+            self.console,
+            self.owner,
+            self.dtypes,
+            self.usage,
+            self.record_dtypes,
+        )
+
+    def writer(self) -> Writer:
+        return Writer(self.computer(), self.say, self.objects)
+
+    def start_again(self) -> None:
+        """Drop the grid, so that another can take its place."""
+        self._publishing.close()
+        self.usage = Usage()
 
     def start(self, grid: Grid, *, keep: bool = False) -> None:
         """With `keep`, the folder's results must stand for the models that are not measured now."""
         self._grid = grid
-        self._publisher = self.enter_context(closing(Publisher(grid, self.store, self.folder, self.usage, self.say)))
+        self._publisher = Publisher(grid, self.store, self.folder, self.usage, self.say)
+        self.enter_context(self._publishing).callback(self._publisher.close)
         # Otherwise they only save time, and what cannot be read is worked out again.
         with nullcontext() if keep else suppress(InputError):
             self._publisher.keep_stored()
@@ -84,8 +108,8 @@ class Driver(ExitStack):
         grid, publisher = self._grid, self._publisher
         for model in models:
             if model.problem:
-                publisher.evaluate(model, grid.plan.cells, {None: model.problem})
-        self.computer(grid.settings.dtype).compute(grid.rounds(self.store), models, publisher)
+                publisher.evaluate(model, self.dtypes.of(model), grid.plan.cells, {None: model.problem})
+        self.computer().compute(grid.rounds(self.store), models, publisher)
         publisher.write_now()
 
     def _resolve(self, probe: Probe) -> ResolvedModel:
@@ -152,6 +176,8 @@ class Driver(ExitStack):
         console.print("", *main_verdicts(results), *map(printable, manifest.notes), sep="\n")
         summary.print_failures(console, manifest)
         self.say(f"\nComputed {counted(manifest.computed, 'request')} and reused {manifest.reused:,}.")
+        if manifest.rechecked:
+            self.say(f"Scored {counted(manifest.rechecked, 'answer')} again in float32, to measure rounding.")
         self.say(f"Report:  {folder.report_path}")
         self.say(f"Tables:  {folder.path} (metrics.csv, verdicts.json, samples/, figures/, manifest.json)")
         if tracked:

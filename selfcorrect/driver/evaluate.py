@@ -7,15 +7,15 @@ from functools import cache, cached_property, partial
 
 import polars as pl
 
-from selfcorrect.analysis.metrics import CHANGE, FLAG_SEPARATOR, Measurement
+from selfcorrect.analysis.metrics import CHANGE, FLAG_SEPARATOR, ROUNDING_UNMEASURED, Measurement
 from selfcorrect.analysis.statistics import ALL
 from selfcorrect.driver.plan import Cell, Plan, columns_for
+from selfcorrect.driver.rechecks import Rechecks, is_rounded
 from selfcorrect.files import source_digest
 from selfcorrect.models.resolve import ResolvedModel
 from selfcorrect.store.answers import SCHEMA, AnswerStore
 from selfcorrect.store.manifest import CellRecord
 from selfcorrect.store.sweep_folder import METRICS_SCHEMA, RESAMPLES_SCHEMA, SweepFolder
-from selfcorrect.tasks.conditions import Condition
 from selfcorrect.tasks.data import STARTER_NOTICE, DataLabel
 from selfcorrect.tasks.task import Task
 
@@ -46,6 +46,12 @@ class Evaluation:
 def stored_evaluations(folder: SweepFolder) -> dict[str, Evaluation]:
     manifest = folder.manifest()
     metrics, resamples = folder.metrics(manifest), folder.resample_rows(manifest)
+    lacking = pl.col("model").is_in([each.name for each in manifest.models if each.lacks_rechecks(manifest.settings)])
+    flags = pl.col("flags").str.split(FLAG_SEPARATOR).fill_null([])
+    flagged = flags.list.concat(pl.lit(ROUNDING_UNMEASURED)).list.unique(maintain_order=True).list.join(FLAG_SEPARATOR)
+    metrics = metrics.with_columns(
+        flags=pl.when(lacking & (pl.col("mode") == "scored")).then(flagged).otherwise("flags")
+    )
     return {
         name: Evaluation(
             version,
@@ -64,7 +70,7 @@ def _resample_rows(model: str, task: Task, measurements: Iterable[Measurement]) 
             estimate = each.estimate
             draws = pl.Series(estimate.draws, dtype=pl.Float32).implode()
             about = model, task.name, each.condition, each.slice, each.metric, estimate.value, estimate.units
-            row = [*([part] for part in about), draws]
+            row = [*([part] for part in about), draws, [estimate.rounding_se]]
             yield pl.DataFrame(dict(zip(RESAMPLES_SCHEMA, row, strict=True)), schema=RESAMPLES_SCHEMA)
 
 
@@ -82,7 +88,7 @@ class Evaluator:
     plan: Plan
     store: AnswerStore
     folder: SweepFolder
-    dtype: str
+    rechecks: Rechecks
     data: Mapping[Task, DataLabel]
 
     @cached_property
@@ -113,8 +119,8 @@ class Evaluator:
         first = [*constants, "item_id", *SCHEMA.names()[1:]]
         return rows.select(*first, pl.exclude(first))
 
-    def version(self, model: ResolvedModel, cells: Sequence[Cell], flags: Sequence[str]) -> str:
-        fingerprint = model.fingerprint(self.dtype) or "none"
+    def version(self, model: ResolvedModel, dtype: str, cells: Sequence[Cell], flags: Sequence[str]) -> str:
+        fingerprint = model.fingerprint(dtype) or "none"
         about = fingerprint, model.name, model.family, model.size, model.step, flags, list(self.data.values())
         asked = [
             (
@@ -127,18 +133,24 @@ class Evaluator:
             )
             for cell in cells
         ]
-        return source_digest(about, asked, self.store.state(fingerprint))
+        sampled = [self.rechecks.items(task) for task in self.data if is_rounded(model.source, dtype)]
+        return source_digest(about, asked, sampled, self.store.state(fingerprint))
 
     def evaluate(
-        self, model: ResolvedModel, cells: Sequence[Cell], flags: Sequence[str], problems: Mapping[str | None, str]
+        self,
+        model: ResolvedModel,
+        dtype: str,
+        cells: Sequence[Cell],
+        flags: Sequence[str],
+        problems: Mapping[str | None, str],
     ) -> Evaluation:
         """`problems` say why a request, by its key, or the whole model, under None, has no answer."""
-        fingerprint = model.fingerprint(self.dtype) or "none"
-        version = self.version(model, cells, flags)
+        fingerprint = model.fingerprint(dtype) or "none"
+        version = self.version(model, dtype, cells, flags)
         scores = self.store.read(fingerprint, columns_for(cells))
         answers = cache(partial(self.store.read, fingerprint, SCHEMA.names()[1:]))
         records = []
-        finished: dict[Task, dict[Condition, pl.DataFrame]] = {}
+        finished: dict[Task, dict[Cell, pl.DataFrame]] = {}
         for cell in cells:
             names = model.name, cell.task.name, cell.condition.name
             record = CellRecord(
@@ -150,13 +162,15 @@ class Evaluator:
                 record.problem = _problem(cell, problems)
                 record.status = "failed" if record.problem else "missing"
                 continue
-            finished.setdefault(cell.task, {})[cell.condition] = rows
+            finished.setdefault(cell.task, {})[cell] = rows
             record.samples = self.folder.write_samples(
                 names, version, partial(self._samples, model, cell, rows, answers)
             )
         about = {"model": model.name, "family": model.family, "size": model.size, "step": model.step}
         metrics, resamples = [METRICS_SCHEMA.to_frame()], [RESAMPLES_SCHEMA.to_frame()]
-        for task, by_condition in finished.items():
+        errors = cache(partial(self.rechecks.errors, self.store, fingerprint, cells))
+        for task, by_cell in finished.items():
+            by_condition = {cell.condition: rows for cell, rows in by_cell.items()}
             measurements, label = list(task.measure(by_condition)), self.data[task]
             if model.only_writes:  # It gave no probabilities.
                 measurements = [each for each in measurements if not _FROM_PROBABILITIES.search(each.metric)]
@@ -165,6 +179,8 @@ class Evaluator:
                 if model.only_writes or any(cell.is_parsed for cell in cells if cell.task is task)
                 else "scored"
             )
+            if mode == "scored" and is_rounded(model.source, dtype):
+                measurements = self.rechecks.widen(measurements, by_cell, errors(), fingerprint)
             raised = [*flags, *data_flags(label)]
             metrics.append(metric_rows(measurements, raised, **about, task=task.name, data=label, mode=mode))
             resamples += _resample_rows(model.name, task, measurements)

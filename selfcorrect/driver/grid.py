@@ -8,9 +8,13 @@ from datetime import UTC, datetime
 from functools import cache
 from itertools import chain
 
-from selfcorrect.driver import notes
+from selfcorrect.analysis import precision
+from selfcorrect.analysis.metrics import FRAME_DIFFERS
+from selfcorrect.driver import frames, notes
+from selfcorrect.driver.dtypes import ModelDtypes
 from selfcorrect.driver.plan import Cell, make_plan
 from selfcorrect.driver.preflight import Preflight
+from selfcorrect.driver.rechecks import Rechecks
 from selfcorrect.driver.rounds import Rounds
 from selfcorrect.errors import ModelError
 from selfcorrect.files import digest
@@ -49,6 +53,7 @@ class Grid:
     conditions: Mapping[Task, Sequence[Condition]]
     source: DataSource
     fingerprint_of: Callable[[str], str]  # For the models that write parts of the items.
+    dtypes: ModelDtypes
     models: list[ResolvedModel] = field(default_factory=list)
     records: list[ModelRecord] = field(default_factory=list)
     candidates: list[Candidate] = field(default_factory=list)
@@ -61,6 +66,7 @@ class Grid:
             self.conditions, self.source, limit=settings.limit, cot_tokens=settings.cot_tokens, seed=settings.seed
         )
         self.cells_at = cache(self._cells_at)
+        self.rechecks = Rechecks(self._first_cells, settings.seed)
         self.preflight = Preflight(self.plan)
         tasks = dict.fromkeys(cell.task for cell in self.plan.cells)
         self.data: dict[Task, DataLabel] = {
@@ -73,7 +79,13 @@ class Grid:
         self.versions.update(python=platform.python_version(), engine=str(ENGINE_VERSION))
 
     def rounds(self, store: AnswerStore) -> Rounds:
-        return Rounds(self.plan, store, self.settings.precision, self.cells_at)
+        return Rounds(self.plan, store, self.settings.precision, self.cells_at, self.rechecks)
+
+    def _first_cells(self, task: Task) -> list[Cell]:
+        """Their items are in every later round of --precision."""
+        if self.settings.precision and (limits := precision.limits(self.plan.num_items[task])):
+            return self.cells_at(task, limits[0])
+        return [cell for cell in self.plan.cells if cell.task is task]
 
     def _cells_at(self, task: Task, limit: int) -> list[Cell]:
         options = {"limit": limit, "cot_tokens": self.settings.cot_tokens, "seed": self.settings.seed}
@@ -121,7 +133,7 @@ class Grid:
         )
 
     def _model_record(self, model: ResolvedModel) -> ModelRecord:
-        fingerprint = model.fingerprint(self.settings.dtype)
+        fingerprint = model.fingerprint(self.dtypes.of(model))
         record = ModelRecord(
             name=model.name, family=model.family, size=model.size, step=model.step, fingerprint=fingerprint
         )
@@ -136,10 +148,15 @@ class Grid:
                 f"{each.repo}@{each.commit}" if isinstance(each, HubFiles) else str(each.path)
                 for each in checkpoint.locations
             ]
-            record.file_hashes = checkpoint.identity
+            record.file_hashes, record.dtype = checkpoint.identity, self.dtypes.of(model)
             record.engine = "tree" if checkpoint.architecture.takes_tree else "plain"
             record.system_text, record.chat_frame = chat.default_system_text, chat.frame
         return record
+
+    def record_dtype(self, model: ResolvedModel, dtype: str) -> None:
+        for record in self.records:
+            if record.name == model.name and record.dtype:
+                record.dtype, record.fingerprint = dtype, model.fingerprint(dtype)
 
     def flags_of(self, model: ResolvedModel) -> list[str]:
         origin = next((record.origin for record in self.records if record.name == model.name), None)
@@ -149,6 +166,7 @@ class Grid:
             "unchanged": any(model.step in run.unchanged_steps for run in runs),
             "simulated": isinstance(model.source, Scripted),
             "duplicate_weights": any(model.name in same for same in notes.same_weights(self.records)),
+            FRAME_DIFFERS: model.name in frames.framed_differently(self.records),
         }
         return [flag for flag, is_raised in raised.items() if is_raised]
 
@@ -158,8 +176,10 @@ class Grid:
         return [
             *[STARTER_NOTICE] * ("starter" in self.data.values()),
             *notes.on_models(self.records),
+            *frames.notes(self.records),
             *chain.from_iterable(tasks),
-            *notes.on_settings(self.settings, self.data),
+            *notes.on_dtypes(self.settings, self.records, self.plan.cells),
+            *notes.on_settings(self.settings),
             *self.training_notes,
             *(f"{run.name} {run.warning}." for run in self.training if run.warning),
             *dict.fromkeys(task.notice for task in self.data if task.notice),
@@ -176,6 +196,8 @@ class Grid:
             computed=usage.computed,
             reused=usage.reused,
             device_seconds=round(usage.device_seconds, 1),
+            rechecked=usage.rechecked,
+            recheck_seconds=round(usage.recheck_seconds, 1),
             models=self.records,
             candidates=self.candidates,
             tasks=self.task_records,

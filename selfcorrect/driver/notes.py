@@ -1,8 +1,10 @@
 """The sentences that a sweep's results must not be read without."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
+from selfcorrect.analysis.metrics import ROUNDING_UNMEASURED
+from selfcorrect.driver.plan import Cell
 from selfcorrect.models.contents import is_weights
 from selfcorrect.store.manifest import ModelRecord, Settings
 from selfcorrect.tasks.conditions import Condition
@@ -46,12 +48,30 @@ def on_task(task: Task, conditions: Sequence[Condition], source: DataSource, lab
         yield f"{task.name} has no contrasts with {shown}, which the grid lacks."
 
 
-def on_settings(settings: Settings, tasks: Iterable[Task]) -> Iterator[str]:
-    if settings.dtype != "float32" and any(task.has_parity for task in tasks):
-        yield (
-            f"Rounding in {settings.dtype} can move discrimination by about 0.01, which its interval leaves "
-            "out. For smaller gaps, give --dtype float32."
+def on_dtypes(settings: Settings, models: Sequence[ModelRecord], cells: Sequence[Cell]) -> Iterator[str]:
+    for dtype in sorted({model.dtype for model in models if model.dtype} - {settings.dtype}):
+        names = ", ".join(model.name for model in models if model.dtype == dtype)
+        yield f"Measured in {dtype}, after overflowing {settings.dtype}: {names}."
+    if lacking := sum(model.lacks_rechecks(settings) for model in models):
+        yield f"The intervals of {counted(lacking, 'model')} leave out 16-bit rounding. Run the sweep again to add it."
+    if not (dtypes := " and ".join(sorted({model.dtype for model in models if model.dtype} - {"float32"}))):
+        return
+    if any(not cell.is_parsed for cell in cells):
+        sampling = " It is not counted towards --precision, since more items do not shrink it." * bool(
+            settings.precision
         )
+        yield (
+            f"Rounding in {dtypes} is measured by scoring a sample again in float32. Standard errors, intervals "
+            f"and verdicts include it, except in rows flagged {ROUNDING_UNMEASURED}.{sampling}"
+        )
+    if written := ", ".join(dict.fromkeys(cell.task.name for cell in cells if cell.is_parsed)):
+        yield (
+            f"Written replies have no log-probabilities to score again, so the intervals of {written} leave out "
+            f"rounding in {dtypes}. To be free of it, give --dtype float32."
+        )
+
+
+def on_settings(settings: Settings) -> Iterator[str]:
     if settings.precision:
         yield (
             f"Each model got items until its 95% intervals were within ±{settings.precision:g}, or the items "

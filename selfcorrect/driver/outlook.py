@@ -10,6 +10,7 @@ from selfcorrect.analysis.steps import StepChoice
 from selfcorrect.analysis.verdict import MIN_POINTS, distinct
 from selfcorrect.driver.compute import Work
 from selfcorrect.driver.grid import Grid
+from selfcorrect.driver.rechecks import is_rounded
 from selfcorrect.driver.terminal import table
 from selfcorrect.models.checkpoint import Checkpoint
 from selfcorrect.models.source import Source
@@ -50,8 +51,8 @@ def print_dry_run(console: Console, grid: Grid, works: Sequence[Work]) -> None:
     totals = np.zeros(2)
     for work in works:
         length = grid.preflight.tokens_per_request(work.source) if isinstance(work.source, Checkpoint) else 0
-        thoughts = filter(None, (work.plan.requests[number].reasoning for number in work.missing))
-        tokens = length * len(work.missing), sum(thought.max_tokens for thought in thoughts)
+        thoughts = filter(None, (work.asked.requests[number].reasoning for number in work.missing))
+        tokens = length * work.num_missing, sum(thought.max_tokens for thought in thoughts)
         totals += tokens
         download = bytes_to_download([work.source]) if len(work.missing) else 0
         step = work.models[0].step
@@ -59,19 +60,23 @@ def print_dry_run(console: Console, grid: Grid, works: Sequence[Work]) -> None:
             ", ".join(model.name for model in work.models),
             short_count(work.size),
             "" if step is None else str(step),
-            f"{work.num_needed - len(work.missing):,}",
-            f"{len(work.missing):,}",
+            f"{work.num_needed - work.num_missing:,}",
+            f"{work.num_missing:,}",
             *map(short_count, tokens),
             short_bytes(download) if download else "nothing",
         )
     console.print("", cells, models, soft_wrap=False)
-    missing = sum(len(work.missing) for work in works)
+    missing = sum(work.num_missing for work in works)
+    dtypes = " and ".join(sorted({work.dtype for work in works})) or grid.settings.dtype
     stored = sum(work.num_needed for work in works) - missing
     console.print(
         f"{counted(len(plan.cells) * len(grid.models), 'cell')}: {counted(missing, 'request')} to compute and "
         f"{stored:,} stored. About {short_count(totals[0])} prompt tokens before "
-        f"shared prefixes are merged, and at most {short_count(totals[1])} of reasoning, in {grid.settings.dtype}."
+        f"shared prefixes are merged, and at most {short_count(totals[1])} of reasoning, in {dtypes}."
     )
+    rounded = sum(len(work.missing) > 0 and is_rounded(work.source, work.dtype) for work in works)
+    if rounded and any(not cell.is_parsed for cell in plan.cells):
+        console.print(f"These counts leave out a sample that {counted(rounded, 'model')} will score in float32.")
     if grid.settings.precision:
         console.print("With --precision these counts are of the next round. The cells show the most that it can take.")
     if any(not cell.is_last_turn for work in works for cell in work.plan.cells):

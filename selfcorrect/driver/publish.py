@@ -28,7 +28,7 @@ class Publisher:
         self, grid: Grid, store: AnswerStore, folder: SweepFolder, usage: Usage, warn: Callable[[str], None]
     ) -> None:
         self._grid, self._store, self._folder, self._warn = grid, store, folder, warn
-        self._evaluator = Evaluator(grid.plan, store, folder, grid.settings.dtype, grid.data)
+        self._evaluator = Evaluator(grid.plan, store, folder, grid.rechecks, grid.data)
         self._evaluations: dict[str, Evaluation] = {}
         self._thread = ThreadPoolExecutor(1, "publisher")
         self._pending: list[Future[None]] = []
@@ -43,20 +43,24 @@ class Publisher:
         """Take over the folder's results. They stand until a model's answers, or what is asked of it, change."""
         self._evaluations = stored_evaluations(self._folder)
 
-    def _is_current(self, model: ResolvedModel, cells: Sequence[Cell], flags: Sequence[str]) -> bool:
+    def _is_current(self, model: ResolvedModel, dtype: str, cells: Sequence[Cell], flags: Sequence[str]) -> bool:
         kept = self._evaluations.get(model.name)
-        if kept is None or kept.version != self._evaluator.version(model, cells, flags):
+        if kept is None or kept.version != self._evaluator.version(model, dtype, cells, flags):
             return False
         return all(self._folder.has_samples(cell, kept.version) for cell in kept.cells)
 
-    def evaluate(self, model: ResolvedModel, cells: Sequence[Cell], problems: Mapping[str | None, str]) -> None:
+    def evaluate(
+        self, model: ResolvedModel, dtype: str, cells: Sequence[Cell], problems: Mapping[str | None, str]
+    ) -> None:
         problems = dict(problems)  # The caller goes on adding to its own.
 
         def work() -> None:
-            if fingerprint := model.fingerprint(self._grid.settings.dtype):
+            # On this thread, so that no manifest names one dtype beside the metrics of another.
+            self._grid.record_dtype(model, dtype)
+            if fingerprint := model.fingerprint(dtype):
                 self._store.merge(fingerprint)
-            if not self._is_current(model, cells, flags := self._grid.flags_of(model)):
-                self._evaluations[model.name] = self._evaluator.evaluate(model, cells, flags, problems)
+            if not self._is_current(model, dtype, cells, flags := self._grid.flags_of(model)):
+                self._evaluations[model.name] = self._evaluator.evaluate(model, dtype, cells, flags, problems)
 
         self._later(work)
 

@@ -9,6 +9,7 @@ from selfcorrect.analysis import precision
 from selfcorrect.analysis.intervals import Estimate
 from selfcorrect.analysis.statistics import ALL
 from selfcorrect.driver.plan import Cell, Plan, columns_for
+from selfcorrect.driver.rechecks import Rechecks
 from selfcorrect.store.answers import AnswerStore
 from selfcorrect.tasks.task import Task
 
@@ -39,6 +40,7 @@ class Rounds:
     store: AnswerStore
     precision: float | None = None
     cells_at: Callable[[Task, int], list[Cell]] | None = None
+    rechecks: Rechecks | None = None
     _passed: dict[tuple[str, Task], int] = field(default_factory=dict)
 
     @property
@@ -55,6 +57,10 @@ class Rounds:
                         return cells
                     self._passed[fingerprint, task] = limit
         return [cell.advanced(answers) for cell in self.plan.cells if cell.task is task]
+
+    def rechecks_for(self, fingerprint: str, cells: Sequence[Cell]) -> Plan:
+        """A 16-bit model's last round."""
+        return Plan.of([], self.rechecks.requests(self.store, fingerprint, cells).values() if self.rechecks else ())
 
     def plan_for(self, fingerprint: str) -> Plan:
         if self.is_single:

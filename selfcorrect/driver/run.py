@@ -10,6 +10,7 @@ from selfcorrect.driver.catalogue import BUILT_IN, choose_cells, setup_of
 from selfcorrect.driver.choose import Choice, absolute, choose_models, choose_preset, choose_settings, objects_in
 from selfcorrect.driver.compute import find_work
 from selfcorrect.driver.driver import CELLS_FAILED, DONE, Driver
+from selfcorrect.driver.dtypes import WriterOverflowed, choose_dtypes
 from selfcorrect.driver.grid import Grid
 from selfcorrect.driver.options import Options
 from selfcorrect.driver.recipe import NO_PROBES, choose_recipe
@@ -41,9 +42,11 @@ def _check_shards(models: list[ResolvedModel], shards: int | None) -> None:
 def _make_grid(driver: Driver, sweep: Sweep, file: Path | None, choice: Choice) -> Grid:
     options, preset = driver.options, choice.preset
     recipe = choose_recipe(preset.training or sweep.training, options)
-    settings = choose_settings(choice, options, driver.cluster)
+    dtypes = choose_dtypes(driver.folder, options, driver.cluster, driver.say, trains=recipe is not None)
+    driver.use(dtypes)
+    settings = choose_settings(choice, options, dtypes)
     settings.recipe = {"name": type(recipe).__name__, **asdict(recipe)} if recipe else None
-    writer = driver.writer(settings.dtype)
+    writer = driver.writer()
     setup = setup_of(settings, writer)
     usual = preset.conditions or sweep.conditions
     if isinstance(recipe, Distillation):
@@ -58,7 +61,7 @@ def _make_grid(driver: Driver, sweep: Sweep, file: Path | None, choice: Choice) 
     data = setup.source.bytes_to_download([each for task in cells for each in task.files])
     sizes = [f"{short_bytes(size)} of {what}" for what, size in (("weights", weights), ("benchmarks", data)) if size]
     driver.say(f"To download, at most: {' and '.join(sizes) or 'nothing'}{', probes aside' * bool(options.probes)}.")
-    grid = Grid(driver.folder.name, absolute(file), settings, cells, setup.source, writer.fingerprint)
+    grid = Grid(driver.folder.name, absolute(file), settings, cells, setup.source, writer.fingerprint, driver.dtypes)
     grid.add(models)
     if recipe:
         writer.know(models)
@@ -73,31 +76,40 @@ def _default_name(file: Path | None, choice: Choice) -> str:
     return "-".join(filter(None, [file.stem if file else "sweep", choice.name]))
 
 
+def _run_grid(driver: Driver, grid: Grid) -> int:
+    outlook.print_outlook(driver.console, grid)
+    if driver.options.dry_run:
+        outlook.print_dry_run(driver.console, grid, find_work(grid.rounds(driver.store), driver.dtypes, grid.models))
+        return CELLS_FAILED if any(model.problem for model in grid.models) else DONE
+    driver.start(grid)
+    driver.measure(grid.models)
+    driver.probe_up_to(driver.options.probes)
+    return driver.conclude()
+
+
 def run(sweep: Sweep, file: Path | None, options: Options) -> int:
     with Driver(options) as driver:
         choice = choose_preset(sweep, options, driver.cluster)
         driver.open(_default_name(file, choice) if options.name is None else options.name)
         _announce(driver, sweep, choice)
         driver.objects = objects_in(choice.preset)
-        grid = _make_grid(driver, sweep, file, choice)
-        outlook.print_outlook(driver.console, grid)
-        if options.dry_run:
-            outlook.print_dry_run(
-                driver.console, grid, find_work(grid.rounds(driver.store), grid.settings.dtype, grid.models)
-            )
-            return CELLS_FAILED if any(model.problem for model in grid.models) else DONE
-        driver.start(grid)
-        driver.measure(grid.models)
-        driver.probe_up_to(options.probes)
-        return driver.conclude()
+        while True:
+            try:
+                return _run_grid(driver, _make_grid(driver, sweep, file, choice))
+            except WriterOverflowed as error:  # At most once for each model that writes.
+                driver.say(f"{error} It starts again now.")
+                driver.start_again()
 
 
 def _recorded_grid(driver: Driver, manifest: Manifest, sweep: Sweep) -> Grid:
     """The grid as it was last run. Its models are taken over as recorded, and not looked up again."""
-    writer = driver.writer(manifest.settings.dtype)
+    driver.use(manifest.settings.dtypes)
+    writer = driver.writer()
     setup = setup_of(manifest.settings, writer)
     cells, _ = choose_cells(sweep, (), manifest.settings, setup)
-    grid = Grid(manifest.name, manifest.sweep_file, manifest.settings, cells, setup.source, writer.fingerprint)
+    grid = Grid(
+        manifest.name, manifest.sweep_file, manifest.settings, cells, setup.source, writer.fingerprint, driver.dtypes
+    )
     if grid.task_records != manifest.tasks or grid.versions["engine"] != manifest.versions["engine"]:
         raise InputError(
             f"the data, prompts or engine have changed since {manifest.name} ran, so a probe would not be "

@@ -111,6 +111,7 @@ class _Foreman:
         launch = Launch(devices, self.driver.options.train_devices, self.driver.owner)
         self.driver.say(f"Training {counted(len(due), 'run')} on {devices.describe(count)}.")
         interrupt_on_termination()
+        self.driver.record_dtypes()
         with ExitStack() as locks:
             for job in due:
                 self._claim(job, locks)
@@ -165,9 +166,9 @@ def add_trained(driver: Driver, grid: Grid, recipe: Recipe, setup: Setup) -> Non
     """The grid has the base models, so whatever would stop their measurement has stopped the run by now."""
     bases, foreman = sorted(map(check_trainable, grid.models), key=lambda model: model.size or 0), _Foreman(driver)
     files, root = driver.options.training_data, driver.folder.root.trained.resolve()
-    shop = Workshop(
-        recipe, bases, grid.conditions, setup, grid.settings.dtype, root, files, _overlap_check(grid), foreman.train
-    )
+    dtype = grid.settings.training_dtype
+    assert dtype is not None
+    shop = Workshop(recipe, bases, grid.conditions, setup, dtype, root, files, _overlap_check(grid), foreman.train)
     runs = _runs(shop, recipe)
     foreman.train([run.job for run in runs])
     records = {job: record_of(job, problem) for job, problem in foreman.problems.items()}

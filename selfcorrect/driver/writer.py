@@ -24,7 +24,9 @@ class _Strict:
 
     publish = raise_errors = begin
 
-    def evaluate(self, model: ResolvedModel, cells: Sequence[Cell], problems: Mapping[str | None, str]) -> None:
+    def evaluate(
+        self, model: ResolvedModel, dtype: str, cells: Sequence[Cell], problems: Mapping[str | None, str]
+    ) -> None:
         for problem in problems.values():
             raise InputError(f"{model.name} cannot write what this study needs of it: {problem}.")
 
@@ -49,13 +51,14 @@ class Writer:
         return self._models[name]
 
     def fingerprint(self, name: str) -> str:
-        return self._model(name).fingerprint(self.computer.dtype) or ""
+        model = self._model(name)
+        return model.fingerprint(self.computer.dtypes.of(model)) or ""
 
     def __call__(self, names: Sequence[str], requests: Sequence[Request], purpose: str) -> list[list[Answer]]:
         """Each model's answers, in order. A dry run gets empty stand-ins for those that are not stored."""
         models, computer = [self._model(name) for name in names], self.computer
         rounds = Rounds(Plan.of([], requests), computer.store)
-        if missing := sum(len(work.missing) for work in find_work(rounds, computer.dtype, models)):
+        if missing := sum(len(work.missing) for work in find_work(rounds, computer.dtypes, models)):
             preflight = Preflight(rounds.plan)
             for model in models:
                 try:
@@ -66,6 +69,8 @@ class Writer:
             self.say(f"First, {counted(missing, 'request')} to {' and '.join(names)} for {purpose}.")
             if not computer.options.dry_run:
                 computer.compute(rounds, models, _Strict())
+        for model in models:
+            computer.dtypes.has_written(model)
         return [self._stored(name, requests, rounds.plan) for name in names]
 
     def _stored(self, name: str, requests: Sequence[Request], plan: Plan) -> list[Answer]:

@@ -5,6 +5,7 @@ import io
 import json
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from selfcorrect.report.figures import plates
 from selfcorrect.report.results import Results
 from selfcorrect.report.studies import sections
 from selfcorrect.report.training import arm_sections, training_plates
+from selfcorrect.store.manifest import Usage
 from selfcorrect.wording import counted, short_count
 
 _SAMPLES_IN_A_CELL = 2
@@ -113,7 +115,7 @@ def _render(results: Results, version: str) -> str:
 def write_report(results: Results, *, force: bool = False) -> None:
     """Drawing takes seconds, so a report that would come out the same is left as it is."""
     folder = results.folder
-    grid = results.manifest.model_dump(exclude={"updated", "computed", "reused", "device_seconds", "evaluations"})
+    grid = results.manifest.model_dump(exclude={"updated", "evaluations", *(each.name for each in fields(Usage))})
     version = source_digest(grid, results.metrics.write_csv(), str(results.choice), results.factor)
     if not force and folder.report_version() == version and folder.verdicts_path.exists():
         folder.report_path.touch()

@@ -11,6 +11,7 @@ from pathlib import Path
 import polars as pl
 
 from selfcorrect.files import write_atomically
+from selfcorrect.models.source import DTYPE_BYTES
 from selfcorrect.requests import Answer
 
 SCHEMA = pl.Schema(
@@ -53,28 +54,43 @@ class AnswerStore:
         """Changes whenever a model's answers do."""
         return [path.name for path in self._files(fingerprint)]
 
-    def _read_files(self, paths: Sequence[Path], columns: Sequence[str]) -> pl.DataFrame:
+    def _read_files(
+        self, paths: Sequence[Path], columns: Sequence[str], keys: Sequence[str] | None = None
+    ) -> pl.DataFrame:
         frames = [pl.DataFrame(schema=SCHEMA).select(columns)]
         for path in paths:
             content = path.read_bytes()
             if path.stem.endswith(_checksum(content)):
-                frames.append(pl.read_parquet(content, columns=list(columns)))
+                frame = pl.read_parquet(content, columns=list(columns))
+                frames.append(frame if keys is None else frame.filter(pl.col("key").is_in(keys)))
                 continue
             self._warn(f"{path} is damaged. It is set aside, and its answers will be computed again.")
             with suppress(OSError):
                 path.rename(path.with_suffix(".damaged"))
         return pl.concat(frames).unique("key", keep="first", maintain_order=True)
 
-    def read(self, fingerprint: str, columns: Sequence[str] = ()) -> pl.DataFrame:
-        """The keys, and the other columns asked for."""
+    def read(self, fingerprint: str, columns: Sequence[str] = (), keys: Sequence[str] | None = None) -> pl.DataFrame:
+        """The keys, and the other columns asked for, of all answers or of those with these `keys`."""
         while True:
             paths = self._files(fingerprint)
             try:
-                return self._read_files(paths, ["key", *columns])
+                return self._read_files(paths, ["key", *columns], keys)
             except FileNotFoundError:
                 if paths == self._files(fingerprint):
                     raise
                 # Otherwise another sweep merged them meanwhile.
+
+    def _fallback_path(self, fingerprint: str) -> Path:
+        return self._folder / fingerprint / "fallback.txt"
+
+    def fallback(self, fingerprint: str) -> str | None:
+        """The dtype that this model has moved to, if it has overflowed. A damaged record costs one more overflow."""
+        path = self._fallback_path(fingerprint)
+        dtype = path.read_text(errors="replace").strip() if path.is_file() else None
+        return dtype if dtype in DTYPE_BYTES.keys() - {"float16"} else None
+
+    def record_fallback(self, fingerprint: str, dtype: str) -> None:
+        write_atomically(self._fallback_path(fingerprint), f"{dtype}\n".encode())
 
     def _write(self, fingerprint: str, frame: pl.DataFrame, stamp: str) -> Path:
         content = parquet_bytes(frame)

@@ -1,5 +1,6 @@
 """manifest.json: what a sweep was, and how far it got."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
@@ -15,6 +16,13 @@ HELD_OUT_BIASES = "held-out biases"
 def arm_name(base: str, arm: str) -> str:
     """Stands where a model's name would, in the rows that sum up an arm's seeds."""
     return f"{base} {arm}"
+
+
+class SweepDtypes(BaseModel):
+    """dtypes.json. A study may write and train for hours before it has a manifest."""
+
+    dtype: str
+    training_dtype: str | None = None
 
 
 class Settings(BaseModel):
@@ -43,6 +51,13 @@ class Settings(BaseModel):
     at_step: str
     sharp_factor: float
     recipe: dict[str, Any] | None = None
+    training_dtype: str | None = None
+
+    @property
+    def dtypes(self) -> SweepDtypes:
+        # What a sweep that did not record its training's dtype has trained in.
+        implied = "bfloat16" if self.dtype == "bfloat16" else "float32"
+        return SweepDtypes(dtype=self.dtype, training_dtype=(self.training_dtype or implied) if self.recipe else None)
 
 
 class Origin(BaseModel):
@@ -105,6 +120,13 @@ class ModelRecord(BaseModel):
     only_writes: bool = False
     system_text: str | None = None
     chat_frame: str | None = None
+    dtype: str | None = None  # Of a checkpoint. It is the sweep's, unless the model overflowed that.
+    fast_paths: dict[str, str] = {}
+    thinking: str | None = None
+
+    def lacks_rechecks(self, settings: Settings) -> bool:
+        """Whether it was measured in 16 bits by a release that recorded no dtype, and measured no rounding."""
+        return self.engine in ("tree", "plain") and self.dtype is None and settings.dtype != "float32"
 
 
 class Probe(BaseModel):
@@ -167,6 +189,9 @@ class Usage:
     computed: int = 0
     reused: int = 0
     device_seconds: float = 0
+    # Rechecks in float32 count as neither computed nor reused. Their time is a part of `device_seconds`.
+    rechecked: int = 0
+    recheck_seconds: float = 0
 
 
 class Manifest(BaseModel):
@@ -181,6 +206,8 @@ class Manifest(BaseModel):
     computed: int
     reused: int
     device_seconds: float
+    rechecked: int = 0
+    recheck_seconds: float = 0
     models: list[ModelRecord]
     candidates: list[Candidate]
     tasks: list[TaskRecord]
@@ -188,6 +215,10 @@ class Manifest(BaseModel):
     # By model, a hash of all that its rows were derived from. The Parquet tables carry a hash of these.
     evaluations: dict[str, str]
     training: list[TrainingRecord] = []
+
+    def dtype_of(self, models: Iterable[ModelRecord]) -> str:
+        """Several are joined by "and"."""
+        return " and ".join(sorted({model.dtype or self.settings.dtype for model in models})) or self.settings.dtype
 
     @property
     def on_curves(self) -> list[ModelRecord]:

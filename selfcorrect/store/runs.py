@@ -14,7 +14,7 @@ from selfcorrect.analysis.statistics import ALL
 from selfcorrect.analysis.steps import StepChoice
 from selfcorrect.analysis.verdict import SIZE
 from selfcorrect.files import digest
-from selfcorrect.store.manifest import STATUSES, Manifest
+from selfcorrect.store.manifest import STATUSES, Manifest, ModelRecord, arm_name
 from selfcorrect.store.sweep_folder import SweepFolder
 from selfcorrect.wording import short_count
 
@@ -43,10 +43,10 @@ def _params(**values: object) -> dict[str, str]:
     return {name: str(value) for name, value in values.items() if value is not None}
 
 
-def _shared_params(manifest: Manifest) -> dict[str, str]:
+def _shared_params(manifest: Manifest, models: Sequence[ModelRecord]) -> dict[str, str]:
     settings = manifest.settings
     return _params(
-        dtype=settings.dtype,
+        dtype=manifest.dtype_of(models),
         limit=settings.limit or "all",
         precision=settings.precision,
         seed=settings.seed,
@@ -69,7 +69,7 @@ def _cell_runs(manifest: Manifest, metrics: pl.DataFrame) -> Iterator[Run]:
                 other = [row["baseline"]] if row["baseline"] not in (None, task.baselines[cell.condition]) else []
                 names = {
                     "value": row["metric"],
-                    **{end: f"{row['metric']}_{end}" for end in ("se", "ci_low", "ci_high", "p_holm")},
+                    **{end: f"{row['metric']}_{end}" for end in ("se", "ci_low", "ci_high", "rounding_se", "p_holm")},
                 }
                 values += [(_key(name, *other), row[column]) for column, name in names.items()]
                 flags = row["flags"] if row["metric"] == task.headline else flags
@@ -83,7 +83,7 @@ def _cell_runs(manifest: Manifest, metrics: pl.DataFrame) -> Iterator[Run]:
             | (_params(**model.origin.model_dump(include={"base", "arm", "training"})) if model.origin else {})
             | _params(task=task.name, condition=cell.condition, data=task.data)
             | _params(baseline=task.baselines[cell.condition], mode=rows["mode"][0] if len(rows) else None)
-            | _shared_params(manifest),
+            | _shared_params(manifest, [model]),
             # As metrics too, because MLflow compares parameters as text.
             [
                 (key, value, model.step or 0)
@@ -97,6 +97,10 @@ def _cell_runs(manifest: Manifest, metrics: pl.DataFrame) -> Iterator[Run]:
 
 def _arm_runs(manifest: Manifest, arms: pl.DataFrame) -> Iterator[Run]:
     about = ["model", "family", "size", "task", "condition", "data"]
+    seeds = defaultdict(list)
+    for model in manifest.models:
+        if model.origin and model.origin.arm:
+            seeds[arm_name(model.origin.base, model.origin.arm)].append(model)
     for names, rows in arms.group_by(about, maintain_order=True):
         params = dict(zip(about, names, strict=True))
         values = [
@@ -106,7 +110,7 @@ def _arm_runs(manifest: Manifest, arms: pl.DataFrame) -> Iterator[Run]:
             if row[column] is not None
         ]
         name = "{task} · {condition} · {model}".format_map(params)
-        yield Run(name, "arm", _params(**params) | _shared_params(manifest), values)
+        yield Run(name, "arm", _params(**params) | _shared_params(manifest, seeds[params["model"]]), values)
 
 
 def _curve_runs(manifest: Manifest, metrics: pl.DataFrame) -> Iterator[Run]:
@@ -122,7 +126,8 @@ def _curve_runs(manifest: Manifest, metrics: pl.DataFrame) -> Iterator[Run]:
     data = ", ".join(sorted({task.data for task in manifest.tasks}))
     for (condition, line), points in values.items():
         params = _params(curve_axis=line.axis.name, curve_of=line, curve_condition=condition, data=data)
-        yield Run(f"{condition} · {line} · by {line.axis.name}", "curve", params | _shared_params(manifest), points)
+        params |= _shared_params(manifest, lines[line])
+        yield Run(f"{condition} · {line} · by {line.axis.name}", "curve", params, points)
 
 
 def _verdict_runs(verdicts: Sequence[Mapping[str, Any]]) -> Iterator[Run]:
@@ -157,7 +162,7 @@ def runs_of(folder: SweepFolder, manifest: Manifest) -> list[Run]:
     whole = Run(
         f"{manifest.name} · tables and report",
         "sweep",
-        _params(preset=manifest.settings.preset) | _shared_params(manifest),
+        _params(preset=manifest.settings.preset) | _shared_params(manifest, manifest.models),
         [*((f"cells/{status}", statuses.count(status), 0) for status in STATUSES), *_summaries(metrics)],
         {"parts": digest([run.version for run in parts], folder.report_version())},
     )

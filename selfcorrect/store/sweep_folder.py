@@ -16,7 +16,7 @@ from selfcorrect.analysis.statistics import ALL
 from selfcorrect.errors import InputError
 from selfcorrect.files import digest, slug, write_atomically
 from selfcorrect.store.answers import parquet_bytes
-from selfcorrect.store.manifest import CellRecord, Manifest, Probe
+from selfcorrect.store.manifest import CellRecord, Manifest, Probe, SweepDtypes
 from selfcorrect.store.root import Root, check_version
 
 METRICS_SCHEMA = pl.Schema(
@@ -41,6 +41,7 @@ METRICS_SCHEMA = pl.Schema(
         "p_value": pl.Float64(),
         "p_holm": pl.Float64(),
         "wilson_separate": pl.Boolean(),
+        "rounding_se": pl.Float64(),
     }
 )
 # The bootstrap draws behind each fitted metric, from which any two models' difference is paired.
@@ -50,6 +51,7 @@ RESAMPLES_SCHEMA = pl.Schema(
         "value": pl.Float64(),
         "units": pl.Int64(),
         "draws": pl.List(pl.Float32),
+        "rounding_se": pl.Float64(),
     }
 )
 _PROBES = TypeAdapter(list[Probe])
@@ -61,8 +63,11 @@ def metrics_csv(metrics: pl.DataFrame) -> str:
 
 
 def estimates_in(resamples: pl.DataFrame, *by: str) -> dict[tuple[str, ...], Estimate]:
-    rows = zip(resamples.select("value", "units", *by).iter_rows(), resamples["draws"], strict=True)
-    return {tuple(key): Estimate(value, draws.to_numpy().astype(float), units) for (value, units, *key), draws in rows}
+    rows = zip(resamples.select("value", "units", "rounding_se", *by).iter_rows(), resamples["draws"], strict=True)
+    return {
+        tuple(key): Estimate(value, draws.to_numpy().astype(float), units, rounding_se)
+        for (value, units, rounding_se, *key), draws in rows
+    }
 
 
 def _version_in(parquet: bytes | IO[bytes]) -> str | None:
@@ -99,6 +104,10 @@ class SweepFolder:
         return self.path / "probes.json"
 
     @property
+    def dtypes_path(self) -> Path:
+        return self.path / "dtypes.json"
+
+    @property
     def verdicts_path(self) -> Path:
         return self.path / "verdicts.json"
 
@@ -130,13 +139,26 @@ class SweepFolder:
         except (ValueError, KeyError, TypeError) as error:
             raise self._damaged(self.manifest_path) from error
 
+    def dtypes(self) -> SweepDtypes | None:
+        """Those of its results or, while it has none that can be read, those that it began in."""
+        with suppress(InputError):
+            return self.manifest().settings.dtypes
+        with suppress(OSError, ValueError):
+            return SweepDtypes.model_validate_json(self.dtypes_path.read_bytes())
+        return None
+
+    def write_dtypes(self, dtypes: SweepDtypes) -> None:
+        write_atomically(self.dtypes_path, dtypes.model_dump_json().encode())
+
     def _table(self, name: str, manifest: Manifest) -> pl.DataFrame:
         """The tables and the manifest are written one after another, so each table says which it belongs to."""
         path = self.path / name
         try:
             content = path.read_bytes()
             if _version_in(content) == digest(manifest.evaluations):
-                return pl.read_parquet(content)
+                table = pl.read_parquet(content)
+                # Format 1 has tables from before this column.
+                return table if "rounding_se" in table else table.with_columns(rounding_se=pl.lit(None, pl.Float64))
         except (OSError, pl.exceptions.PolarsError) as error:
             raise self._damaged(path) from error
         raise self._damaged(path)

@@ -32,7 +32,7 @@ class Workshop:
     models: Sequence[ResolvedModel]  # Smallest first.
     cells: Mapping[Task, Sequence[Condition]]
     setup: Setup
-    dtype: str
+    dtype: str  # To train in: bfloat16 or float32.
     root: Path
     files: Sequence[Path]  # From --training-data.
     check_overlap: Callable[[Sequence[Example]], None]
@@ -43,9 +43,7 @@ class Workshop:
         assert isinstance(model.source, Checkpoint)
         recipe = self.recipe
         rate = recipe.learning_rate or (_LORA_RATE if recipe.lora_rank else _FULL_RATE)
-        # float16 would need loss scaling.
-        dtype = "bfloat16" if self.dtype == "bfloat16" else "float32"
-        settings = Hyperparameters(rate, recipe.batch_size, recipe.lora_rank, dtype, self.setup.seed)
+        settings = Hyperparameters(rate, recipe.batch_size, recipe.lora_rank, self.dtype, self.setup.seed)
         return Job(
             name=f"{model.name} {label}",
             kind=kind,

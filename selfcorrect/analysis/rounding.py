@@ -1,0 +1,96 @@
+"""How far 16-bit arithmetic has moved a task's measurements, judged from a few items scored again in float32."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
+import polars as pl
+from scipy import special
+
+from selfcorrect.analysis.intervals import LEVEL, values_only
+from selfcorrect.analysis.metrics import RELATIVE_CHANGE, ROUNDING_UNMEASURED, Measurement
+from selfcorrect.analysis.statistics import ALL, Floats
+
+C = TypeVar("C")
+# One item's 16-bit log-probabilities less its float32 ones, by row and option.
+Errors = Sequence[Sequence[float]]
+_Key = tuple[str | None, str, str, str | None]
+
+_FEWEST, _MOST, _ONE_IN = 6, 12, 32
+
+
+def sample_size(items: int) -> int:
+    """Small, because float32 is many times slower on a GPU."""
+    return min(items, max(_FEWEST, min(_MOST, items // _ONE_IN)))
+
+
+def standard_error(shifts: Floats, *, is_whole: bool) -> float:
+    """`shifts[k]` is how far a value is off if every item rounds as sampled item k does.
+
+    Their mean estimates the error of the whole, and counts in full: it is too uncertain to be subtracted.
+    A slice's prompts may all round alike, so it may be as far off as a single item is.
+    """
+    if (count := len(shifts)) < 2:
+        return float(abs(shifts[0]))
+    widening = special.stdtrit(count - 1, (1 + LEVEL) / 2) / special.ndtri((1 + LEVEL) / 2)
+    return math.sqrt(shifts.mean() ** 2 + widening**2 * shifts.var(ddof=1) / (count if is_whole else 1))
+
+
+def _corrected(rows: pl.DataFrame, errors: Errors) -> pl.DataFrame:
+    """One item's errors, taken from every item. They are repeated for an item with more rows or options."""
+    places = rows.select(pl.int_range(pl.len()).over("item_id") % len(errors)).to_series()
+    counts = rows["logprobs"].list.len()
+    widest = int(counts.to_numpy().max())
+    padded = pl.Series([np.resize(each, widest).tolist() for each in errors], dtype=pl.List(pl.Float64))
+    return rows.with_columns(logprobs=pl.col("logprobs") - pl.lit(padded.gather(places)).list.head(pl.lit(counts)))
+
+
+def _key(measurement: Measurement) -> _Key:
+    return measurement.condition, measurement.slice, measurement.metric, measurement.baseline
+
+
+def corrected_values(
+    cells: Mapping[C, pl.DataFrame],
+    errors: Mapping[C, Sequence[Errors]],
+    measure: Callable[[Mapping[C, pl.DataFrame]], Iterable[Measurement]],
+) -> list[dict[_Key, float]]:
+    """For each sampled item, every measurement's value had all items rounded as that one did.
+
+    The sample's own metrics would not do: one that counts top options would see no answer flip, or one.
+    """
+    values = []
+    for item in range(max(map(len, errors.values()))):
+        rows = {name: _corrected(cells[name], each[item % len(each)]) for name, each in errors.items()}
+        with values_only():
+            values.append({_key(each): each.estimate.value for each in measure(rows)})
+    return values
+
+
+def unmeasured(measurement: Measurement) -> Measurement:
+    return replace(measurement, diagnostic_flags=(*measurement.diagnostic_flags, ROUNDING_UNMEASURED))
+
+
+def _widened(measurement: Measurement, corrected: Sequence[Mapping[_Key, float]], seed: str) -> Measurement:
+    estimate, key = measurement.estimate, _key(measurement)
+    if estimate.se is None:
+        return measurement
+    shifts = estimate.value - np.array([values.get(key, math.nan) for values in corrected])
+    if not np.isfinite(shifts).all():
+        return unmeasured(measurement)
+    error = standard_error(shifts, is_whole=measurement.slice == ALL)
+    return replace(measurement, estimate=estimate.with_rounding(error, f"{seed} {key}"))
+
+
+def with_rounding(
+    measurements: Iterable[Measurement], corrected: Sequence[Mapping[_Key, float]], seed: str
+) -> Iterator[Measurement]:
+    """The same values with wider draws, less any relative change whose base is no longer clear of zero."""
+    widened = {_key(each): _widened(each, corrected, seed) for each in measurements}
+    for each in widened.values():
+        if each.metric.endswith(RELATIVE_CHANGE):
+            base = widened.get((each.baseline, each.slice, each.metric.removesuffix(RELATIVE_CHANGE), None))
+            if base and not base.estimate.clear_of_zero:
+                continue
+        yield each

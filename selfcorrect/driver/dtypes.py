@@ -1,0 +1,69 @@
+"""The dtype of a sweep, of its training, and of each model, which differs where one overflows float16."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from selfcorrect.driver.options import Options
+from selfcorrect.errors import InputError
+from selfcorrect.models.resolve import ResolvedModel
+from selfcorrect.runtime.cluster import Cluster
+from selfcorrect.store.answers import AnswerStore
+from selfcorrect.store.manifest import SweepDtypes
+from selfcorrect.store.sweep_folder import SweepFolder
+
+
+class WriterOverflowed(InputError):
+    """The grid holds text that a model wrote in a dtype that it has since had to leave."""
+
+
+def wide_dtype(cluster: Cluster) -> str:
+    return str(cluster.wide_dtype())  # type: ignore[attr-defined]
+
+
+def choose_dtypes(
+    folder: SweepFolder, options: Options, cluster: Cluster, say: Callable[[str], None], *, trains: bool
+) -> SweepDtypes:
+    stored = folder.dtypes()
+    if stored and not options.dtype:
+        say(f"{folder.name} resumes in {stored.dtype}, the dtype that it is stored in. For another, give --dtype.")
+    dtype = options.dtype or (stored.dtype if stored else cluster.default_dtype())
+    if not trains:
+        return SweepDtypes(dtype=dtype)
+    # A training run's dtype is part of its key, so a sweep keeps the one that it has trained in.
+    if stored and stored.dtype == dtype and stored.training_dtype:
+        return stored
+    if dtype != "float16":
+        return SweepDtypes(dtype=dtype, training_dtype=dtype)
+    # float16 would need loss scaling. Runs made with --dtype float16 are stored under float32.
+    return SweepDtypes(dtype=dtype, training_dtype="float32" if options.dtype else wide_dtype(cluster))
+
+
+@dataclass
+class ModelDtypes:
+    """Each model's dtype is looked up once, so that another sweep's overflow cannot change it within a run."""
+
+    asked: str
+    store: AnswerStore
+    # Both by the fingerprint in the dtype asked for.
+    _known: dict[str, str] = field(default_factory=dict)
+    _writers: set[str | None] = field(default_factory=set)
+
+    def of(self, model: ResolvedModel) -> str:
+        if (fingerprint := model.fingerprint(self.asked)) is None:
+            return self.asked
+        if fingerprint not in self._known:
+            self._known[fingerprint] = self.store.fallback(fingerprint) or self.asked
+        return self._known[fingerprint]
+
+    def has_written(self, model: ResolvedModel) -> None:
+        self._writers.add(model.fingerprint(self.of(model)))
+
+    def fall_back(self, model: ResolvedModel, dtype: str) -> None:
+        fingerprint = model.fingerprint(self.asked)
+        assert fingerprint is not None
+        self.store.record_fallback(fingerprint, dtype)
+        self._known[fingerprint] = dtype
+        if fingerprint in self._writers:
+            raise WriterOverflowed(
+                f"{model.name} wrote part of this study in {self.asked}, so the sweep must run again."
+            )

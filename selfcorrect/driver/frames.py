@@ -1,0 +1,73 @@
+"""Finds models that are compared with one another although their chat templates frame a question differently."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+from selfcorrect.analysis.curves import runs_of
+from selfcorrect.analysis.metrics import FRAME_DIFFERS
+from selfcorrect.store.manifest import ModelRecord
+
+_CONTEXT, _LONGEST, _MOST_NAMES = 16, 160, 4
+
+
+def _framed(models: Sequence[ModelRecord]) -> list[ModelRecord]:
+    """A frame holds the template's own system text too. An arm's seeds lie on no curve."""
+    return [model for model in models if model.chat_frame and not (model.origin and model.origin.arm)]
+
+
+def _usual(run: Sequence[ModelRecord], models: Sequence[ModelRecord]) -> ModelRecord:
+    """The last step with the commonest frame. Probes have no say, since adding one measures no other model again."""
+    voters = [model for model in run if not model.probe] or [min(run, key=models.index)]
+    counts = Counter(model.chat_frame for model in voters)
+    return max(reversed(voters), key=lambda model: counts[model.chat_frame])
+
+
+def _odd_steps(models: Sequence[ModelRecord]) -> Iterator[tuple[list[ModelRecord], ModelRecord]]:
+    """Steps that share a frame which is not their run's, and a step that has the run's."""
+    for run in runs_of(_framed(models)).values():
+        if stepped := [model for model in run if model.step is not None]:
+            usual = _usual(stepped, models)
+            for frame in dict.fromkeys(model.chat_frame for model in stepped):
+                if frame != usual.chat_frame:
+                    yield [model for model in stepped if model.chat_frame == frame], usual
+
+
+def framed_differently(models: Sequence[ModelRecord]) -> set[str]:
+    return {model.name for odd, _ in _odd_steps(models) for model in odd}
+
+
+def _shared_length(first: str, second: str) -> int:
+    shortest = min(len(first), len(second))
+    return next((at for at in range(shortest) if first[at] != second[at]), shortest)
+
+
+def _difference(first: ModelRecord, second: ModelRecord) -> str:
+    frames = [first.chat_frame or "", second.chat_frame or ""]
+    start = _shared_length(*frames)
+    end = _shared_length(*(frame[start:][::-1] for frame in frames))
+    parts = [frame[max(0, start - _CONTEXT) : len(frame) - max(0, end - _CONTEXT)] for frame in frames]
+    one, other = (repr(part[:_LONGEST]) + "..." * (len(part) > _LONGEST) for part in parts)
+    return f"{first.name} has {one} where {second.name} has {other}"
+
+
+def _names(models: Sequence[ModelRecord]) -> str:
+    more = f" and {len(models) - _MOST_NAMES} more" if len(models) > _MOST_NAMES else ""
+    return ", ".join(model.name for model in models[:_MOST_NAMES]) + more
+
+
+def notes(models: Sequence[ModelRecord]) -> Iterator[str]:
+    for odd, usual in _odd_steps(models):
+        yield (
+            f"The chat template changes within a run, at {_names(odd)}: {_difference(odd[0], usual)}. A change "
+            f"between those steps may be the template's doing, so their rows are flagged {FRAME_DIFFERS}. To mend "
+            f"it, copy each to a folder, give it the chat template of {usual.name}, and measure that folder instead."
+        )
+    families: defaultdict[str | None, dict[str | None, ModelRecord]] = defaultdict(dict)
+    for (family, _), run in runs_of(_framed(models)).items():
+        usual = _usual(run, models)
+        families[family].setdefault(usual.chat_frame, usual)
+    for family, by_frame in families.items():
+        first, *others = by_frame.values()
+        if others:
+            differences = "; ".join(_difference(other, first) for other in others[:_MOST_NAMES])
+            yield f"The sizes of {family} differ in their chat templates, and not in size alone: {differences}."

@@ -1,0 +1,88 @@
+import numpy as np
+import polars as pl
+import pytest
+
+from selfcorrect.analysis import rounding
+from selfcorrect.analysis.arms import compare
+from selfcorrect.analysis.intervals import NUM_DRAWS, Estimate
+from selfcorrect.analysis.metrics import measure
+from selfcorrect.analysis.statistics import Clusters
+from selfcorrect.tasks.task import top_shares
+
+GAP = pl.col("logprobs").list.first() - pl.col("logprobs").list.last()
+
+
+def rows(gaps):
+    logprobs = np.stack([gaps, np.zeros(len(gaps))], axis=1)
+    return pl.DataFrame({"item_id": np.arange(len(gaps)), "logprobs": pl.Series(logprobs).arr.to_list()})
+
+
+def measured(exact, rounded, value=GAP, seed="model"):
+    """From each condition's gaps between two options, of which the first few are rechecked."""
+
+    def measure_all(cells):
+        statistics = {name: list(Clusters(each, by="item_id").mean("m", value)) for name, each in cells.items()}
+        return measure(statistics, {"IF": "Q"})
+
+    cells, count = {name: rows(gaps) for name, gaps in rounded.items()}, rounding.sample_size(len(exact["Q"]))
+    errors = {name: [[[error, 0.0]] for error in (rounded[name] - exact[name])[:count]] for name in cells}
+    widened = rounding.with_rounding(measure_all(cells), rounding.corrected_values(cells, errors, measure_all), seed)
+    return {(each.condition, each.metric): each for each in widened}
+
+
+@pytest.mark.parametrize("is_whole", [True, False])
+@pytest.mark.parametrize("scatter", [0.2, 1, 3])
+@pytest.mark.parametrize("systematic", [0, 1, 3, 10])
+def test_intervals_hold_the_float32_value(systematic, scatter, is_whole):
+    """Items scatter by 1, and their errors by `scatter`. In a slice, all items share one error."""
+    rng, items, held, held_without = np.random.default_rng(systematic), 190, [], []
+    noise = rng.standard_normal(NUM_DRAWS)
+    for trial in range(400):
+        exact, errors = rng.standard_normal(items), rng.normal(systematic / items**0.5, scatter, items)
+        rounded = exact + (errors if is_whole else errors[-1])
+        plain = Estimate(rounded.mean(), rounded.mean() + noise * rounded.std() / items**0.5, items)
+        error = rounding.standard_error(errors[: rounding.sample_size(items)], is_whole=is_whole)
+        low, high = plain.with_rounding(error, str(trial)).interval
+        held.append((low <= exact.mean() <= high, low <= 0 <= high))
+        held_without.append(plain.interval[0] <= 0 <= plain.interval[1])
+    assert np.mean(held, axis=0).min() >= 0.92  # Of these items, and of all that they stand for.
+    assert systematic < 10 or np.mean(held_without) < 0.5
+
+
+def test_a_systematic_error_does_not_shrink_with_more_items_and_leaves_the_value():
+    rng, estimates = np.random.default_rng(0), []
+    for items in (100, 1600):
+        rounded = (exact := rng.normal(0, 0.1, items)) + rng.normal(0.05, 0.005, items)
+        (row,) = measured({"Q": exact}, {"Q": rounded}).values()
+        assert (row.estimate.value, row.all_flags) == (pytest.approx(rounded.mean()), ["mostly_rounding"])
+        estimates.append(row.estimate)
+    assert [each.rounding_se for each in estimates] == pytest.approx([0.05, 0.05], rel=0.1)
+    assert estimates[1].se == pytest.approx(0.05, rel=0.1)
+
+
+def test_top_options_get_an_error_although_no_sampled_answer_flips():
+    exact = np.concatenate([np.full(12, 3.0), np.linspace(-1, 1, 988)])
+    (row,) = measured({"Q": exact}, {"Q": exact + 0.1}, top_shares(2)[0]).values()
+    assert row.estimate.rounding_se == pytest.approx(0.05, abs=0.002)
+
+
+def test_an_error_that_conditions_share_cancels_in_their_contrast_and_can_cost_the_relative_change():
+    gaps = np.random.default_rng(0).normal(0.2, 0.1, 100)
+    exact = {"Q": gaps, "IF": gaps / 2}
+    slight, large = (measured(exact, {name: each + error for name, each in exact.items()}) for error in (0.01, 0.2))
+    assert large["IF", "m_change"].estimate.rounding_se == pytest.approx(0, abs=1e-12)
+    assert (("IF", "m_relative_change") in slight, ("IF", "m_relative_change") in large) == (True, False)
+
+
+def test_items_may_differ_in_their_rows_and_options():
+    cell = pl.DataFrame({"item_id": ["a", "b", "a", "a"], "logprobs": [[0.0] * count for count in (2, 3, 2, 1)]})
+    seen = []
+    rounding.corrected_values({"Q": cell}, {"Q": [[[1, 2], [3, 4]]]}, lambda cells: seen.append(cells["Q"]) or ())
+    assert seen[0]["logprobs"].to_list() == [[-1, -2], [-1, -2, -1], [-3, -4], [-1]]
+
+
+def test_an_arms_rounding_does_not_average_out_over_its_seeds():
+    base, *seeds = (Estimate(1, np.ones(NUM_DRAWS), 1000).with_rounding(0.1, str(seed)) for seed in range(9))
+    rows = {ending: each for _, ending, each in compare(base, {"arm": seeds})}
+    for ending, expected in ("_mean", 0.1), ("_vs_base", 0.141), ("_relative_vs_base", 0.141):
+        assert (rows[ending].se, rows[ending].rounding_se) == pytest.approx((expected, expected), rel=0.06)

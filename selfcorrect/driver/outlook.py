@@ -26,6 +26,7 @@ def bytes_to_download(sources: Sequence[Source]) -> int:
 def print_outlook(console: Console, grid: Grid) -> None:
     """What is worth knowing before any compute is spent."""
     lines = [*grid.notes(), *(f"{model.name} failed: {model.problem}." for model in grid.models if model.problem)]
+    lines += grid.preflight.check_thinking(grid.models)
     checkpoints = [model.source for model in grid.models if isinstance(model.source, Checkpoint)]
     for architecture in {each.architecture.name for each in checkpoints if not each.architecture.takes_tree}:
         lines.append(f"The {architecture} architecture cannot share prefixes, so it takes the slower plain path.")

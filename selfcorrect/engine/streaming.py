@@ -36,6 +36,9 @@ def read_as_stored(folder: Path, shard: Shard) -> Any:
             weight = own.get(_from_layers_on(name))
             if part.get_dtype() == "F32" and name.startswith(("model.l", "language_model.")) and weight is not None:
                 weight.data = file.get_tensor(name).view_as(weight)
+        for module in model.modules():
+            if hasattr(module, "scalar_embed_scale"):  # Gemma's, which transformers has just rounded.
+                module.embed_scale = torch.tensor(module.scalar_embed_scale)
     return model
 
 

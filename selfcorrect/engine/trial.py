@@ -45,6 +45,13 @@ class Reading(NamedTuple):
     logprob: float | None
 
 
+class EndlessDraft(Draft):
+    """It writes all of its tokens, so that a model that would stop at once is still tried."""
+
+    def take(self, token: int, stop_tokens: set[int]) -> None:
+        super().take(token, set())
+
+
 @dataclass
 class Trial:
     """Decoding is greedy, and is followed wherever it leads, so that a near-tie cannot pass for a fault."""
@@ -70,7 +77,7 @@ class Trial:
 
     def drafts(self) -> list[Draft]:
         pairs = enumerate(zip(self._openings, self.size.steps, strict=True))
-        return [Draft(index, writing([], steps), list(opening)) for index, (opening, steps) in pairs if self.writes]
+        return [EndlessDraft(index, writing([], steps), list(opening)) for index, (opening, steps) in pairs if self.writes]
 
     def conclude(self, drafts: Sequence[Draft]) -> list[Question | None]:
         for draft in drafts:

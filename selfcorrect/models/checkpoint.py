@@ -84,6 +84,8 @@ def _architecture(config_text: bytes) -> Architecture:
     try:
         settings: dict[str, Any] = json.loads(config_text)
         config = text_config(transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings))
+        if settings.get("tie_word_embeddings"):  # A multimodal checkpoint may say so outside its text model.
+            config.tie_word_embeddings = True
         with torch.device("meta"):
             model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
     except ModelError:
@@ -97,7 +99,8 @@ def _architecture(config_text: bytes) -> Architecture:
     footprint = Footprint(parameters, 0, 1)
     if can_be_split(config):
         layers = layer_list(model)
-        footprint = Footprint(parameters, parameters - sum(p.numel() for p in layers.parameters()), len(layers))
+        outside_layers = parameters - sum(each.numel() for each in layers.parameters())
+        footprint = Footprint(parameters, outside_layers, len(layers), cache_values_per_token(config))
     return Architecture(settings["model_type"], footprint, context_length(config), takes_tree(config))
 
 

@@ -11,16 +11,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from selfcorrect.engine.drafts import Draft
+from selfcorrect.engine.trial import EndlessDraft
 from selfcorrect.requests import writing
 
 SEQUENCES, PROMPT, WRITTEN = 64, 130, 64
 PROGRAM = "llama-batched-bench"
-
-
-class _Endless(Draft):
-    def take(self, token, stop_tokens):
-        super().take(token, set())
 
 
 class _Sequences:
@@ -29,7 +24,7 @@ class _Sequences:
     def __init__(self):
         prompts = np.random.default_rng(0).integers(10, 500, (SEQUENCES, PROMPT)).tolist()
         self.all = [
-            _Endless(n, writing([], WRITTEN + 1, temperature=1, seed=n), each) for n, each in enumerate(prompts)
+            EndlessDraft(n, writing([], WRITTEN + 1, temperature=1, seed=n), each) for n, each in enumerate(prompts)
         ]
 
     def questions(self):

@@ -107,3 +107,9 @@ def test_a_server_is_never_asked_to_think(server):
     client = Client(Served(ServedModel("m", url=server.url, size=1e9), "", scores=True), retries=0)
     (refusal,) = answers(client, [ask("Who?", reasoning=Reasoning("", "", 8, 0, thinks=True))])
     assert "after a thought" in refusal.reason
+
+
+def test_a_run_says_which_models_cannot_think_before_it_loads_any(cli, thinker, llama):
+    asked = "--task", "admissions", *conditions("Q", THINK)
+    assert "will have no numbers" in cli.run(*models(thinker, llama), *asked, "--dry-run")
+    assert ("no model here can run" in cli.run(*models(llama), *asked, status=2), cli.loads) == (True, [])

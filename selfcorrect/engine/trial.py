@@ -77,7 +77,9 @@ class Trial:
 
     def drafts(self) -> list[Draft]:
         pairs = enumerate(zip(self._openings, self.size.steps, strict=True))
-        return [EndlessDraft(index, writing([], steps), list(opening)) for index, (opening, steps) in pairs if self.writes]
+        return [
+            EndlessDraft(index, writing([], steps), list(opening)) for index, (opening, steps) in pairs if self.writes
+        ]
 
     def conclude(self, drafts: Sequence[Draft]) -> list[Question | None]:
         for draft in drafts:

@@ -73,6 +73,7 @@ def _architecture(config_text: bytes) -> Architecture:
     import transformers
 
     from selfcorrect.engine.architectures import (
+        cache_values_per_token,
         can_be_split,
         context_length,
         takes_tree,

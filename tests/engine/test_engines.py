@@ -185,8 +185,8 @@ def test_adapters_share_their_base_unless_one_writes_into_it(llama, tmp_path, mo
 
     a, b = save_adapter(tmp_path / "a", llama), save_adapter(tmp_path / "b", llama, 2, **options)
     sources, requests = [model.source for model in resolve([str(a), str(b), str(llama)])], mixed_requests()[7:11]
-    expected = [answers(source.load("float32", Device(2, 10**9)), requests) for source in sources]
-    calls, load_weights, device = [], loading.read_model, Device(2, 10**9)
+    expected = [answers(source.load("float32", Device(1, 10**9)), requests) for source in sources]
+    calls, load_weights, device = [], loading.read_model, Device(1, 10**9)
     monkeypatch.setattr(loading, "read_model", lambda *a, **k: calls.append(a) or load_weights(*a, **k))
     for number in (0, 1, 2, 0):
         assert_same_answers(answers(sources[number].load("float32", device), requests), expected[number])

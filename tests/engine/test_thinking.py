@@ -181,11 +181,10 @@ def test_both_engines_score_after_a_thought_as_a_forward_pass_does(name):
     family = FAMILIES[name]
     chat = family.chat()
 
-    def model(attention="sdpa"):
+    def model():
         made = make_model("qwen3", num_hidden_layers=2, vocab_size=len(chat.tokenizer))
         with torch.no_grad():  # Makes the mark likely enough to close some thoughts.
             made.lm_head.weight[chat.tokenizer.convert_tokens_to_ids(family.mark)] *= 6
-        made.set_attn_implementation(attention)
         return made
 
     requests = [thinking(f"Who is {number}?", 1 + number) for number in range(8)]

@@ -35,19 +35,10 @@ class LocalReplica:
 
     def load(self, source):
         self.fleet.loads.append(source)
-        self.source = source
         self.calls.append(lambda: self.worker.load(source, self.fleet.dtype) or ())
 
     def submit(self, requests, halvings):
-        self.calls.append(lambda: self._worker_for(requests).answer(requests, halvings))
-
-    def _worker_for(self, requests):
-        """Rechecks come in batches of their own, and a second worker answers them in float32."""
-        if not requests[0].is_recheck:
-            return self.worker
-        exact = Worker(Device(1, 10**9), 10)
-        exact.load(self.source, "float32")
-        return exact
+        self.calls.append(lambda: self.worker.answer(requests, halvings))
 
     def prefetch(self, source):
         pass

@@ -19,6 +19,7 @@ class Footprint:
     parameters: int
     outside_layers: int
     max_shards: int  # The number of layers, or 1 for a model that cannot be split.
+    cache_values_per_token: int = 0  # Keys and values, summed over all layers.
 
     def largest_shard(self, shards: int) -> float:
         if shards == 1:
@@ -37,6 +38,7 @@ class Device:
     shard: "Shard | None" = None
     # The weights last read, which the next adapter may share.
     kept: dict[object, list[object]] = field(default_factory=dict)
+    cuda: bool = False  # It was given a GPU, and must not run without one.
 
 
 class Source(Protocol):

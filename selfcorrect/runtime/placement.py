@@ -11,6 +11,12 @@ from selfcorrect.wording import counted, short_bytes
 WEIGHT_SHARE = 0.8
 # A forward pass gains little from more threads than this, so a larger machine runs several.
 _CPUS_PER_DEVICE = 8
+# While a model reasons: the cache's share of what the weights leave, a typical sequence, and the largest batch.
+_CACHE_SHARE, _SEQUENCE_TOKENS, _MAX_SEQUENCES = 0.7, 300, 1024
+# Assumed, not measured: the operations that a data-centre GPU does in the time that it reads one byte.
+_OPERATIONS_PER_BYTE = 170
+# The estimate is rough, and each shard adds an exchange and a way to fail, so a small gain is not taken.
+_CLEAR_GAIN = 1.15
 
 
 @dataclass(frozen=True)
@@ -20,6 +26,11 @@ class Machine:
     gpus: int = 0
     gpu_bytes: int = 0
     bfloat16: bool = False
+    logical: bool = False  # Ray lists GPUs that the machine lacks, which lets placement be tried without any.
+
+    @property
+    def cuda(self) -> bool:
+        return self.gpus > 0 and not self.logical
 
 
 @dataclass(frozen=True)
@@ -32,11 +43,12 @@ class Devices:
     gpu: bool
     cpus: int
     memory_bytes: int
+    logical: bool = False
 
     @classmethod
     def of(cls, machines: Sequence[Machine], largest_bytes: float = 0, shards: int = 1) -> "Devices":
         if with_gpus := [machine for machine in machines if machine.gpus]:
-            return cls(True, 1, min(machine.gpu_bytes for machine in with_gpus))
+            return cls(True, 1, min(m.gpu_bytes for m in with_gpus), all(m.logical for m in with_gpus))
         cpus, memory = min(m.cpus for m in machines), min(m.memory_bytes for m in machines)
         per_machine = min(cpus // _CPUS_PER_DEVICE, int(memory * WEIGHT_SHARE / max(1, largest_bytes)))
         share = max(1, cpus // max(1, per_machine, -(-shards // len(machines))))
@@ -54,8 +66,48 @@ class Devices:
         kind = counted(count, "GPU") if self.gpu else f"{counted(count, 'worker')} of {counted(self.cpus, 'core')}"
         return f"{kind} with {short_bytes(self.memory_bytes)}{' each' if count != 1 else ''}"
 
-    def shards_for(self, footprint: Footprint, bytes_per_parameter: int, count: int, asked: int | None = None) -> int:
-        """The fewest shards that fit, or those asked for."""
+    def _token_cost(self, footprint: Footprint, value_bytes: int, shards: int) -> float:
+        """The device time that one token of reasoning takes over all shards, in the time to read one byte."""
+        layer_share = -(-footprint.max_shards // shards) / footprint.max_shards
+        sequence_bytes = footprint.cache_values_per_token * value_bytes * _SEQUENCE_TOKENS
+        room = _CACHE_SHARE * (self.memory_bytes - footprint.largest_shard(shards) * value_bytes)
+        # Each shard holds its layers' cache for as many batches as there are shards.
+        batch = min(_MAX_SEQUENCES, max(1, room / (sequence_bytes * layer_share) / shards))
+        # A step reads the weights once for the whole batch, and each sequence's cache for itself.
+        reading = footprint.parameters * value_bytes / batch + sequence_bytes
+        return reading + 2 * footprint.parameters / _OPERATIONS_PER_BYTE
+
+    def _fastest(self, footprint: Footprint, value_bytes: int, count: int, fewest: int, reasoning_share: float) -> int:
+        layers, base_cost = footprint.max_shards, self._token_cost(footprint, value_bytes, fewest)
+
+        def per_device(shards: int) -> float:
+            cost = 1 - reasoning_share + reasoning_share * self._token_cost(footprint, value_bytes, shards) / base_cost
+            # All shards wait for the one with the most layers.
+            return layers / (shards * -(-layers // shards)) / cost
+
+        def in_all(shards: int) -> float:
+            """Devices that make up no whole replica stand idle."""
+            return per_device(shards) * (count - count % shards)
+
+        best = fewest
+        for shards in range(fewest + 1, min(layers, count) + 1):
+            if all(speed(shards) > _CLEAR_GAIN * speed(best) for speed in (per_device, in_all)):
+                best = shards
+        return best
+
+    def shards_for(
+        self,
+        footprint: Footprint,
+        bytes_per_parameter: int,
+        count: int,
+        asked: int | None = None,
+        *,
+        reasoning_share: float = 0,
+    ) -> int:
+        """Those asked for, or the fewest that fit, or more where a larger cache would clearly speed up the work.
+
+        `reasoning_share` is the share of the work's effort that is reasoning.
+        """
         limit = footprint.max_shards
         if asked and asked > limit:
             reason = f"it has {limit} layers" if limit > 1 else "it cannot be split"
@@ -65,7 +117,9 @@ class Devices:
         usable = self.memory_bytes * WEIGHT_SHARE
         for shards in [asked] if asked else range(1, min(limit, count) + 1):
             if footprint.largest_shard(shards) * bytes_per_parameter <= usable:
-                return shards
+                if asked or not (self.gpu and reasoning_share and footprint.cache_values_per_token):
+                    return shards
+                return self._fastest(footprint, bytes_per_parameter, count, shards, reasoning_share)
         weights = short_bytes(footprint.parameters * bytes_per_parameter)
         split = f"in {counted(asked, 'shard')} " if asked else "in one piece " if limit == 1 else ""
         raise ModelError(

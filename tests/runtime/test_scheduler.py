@@ -60,6 +60,34 @@ def test_shards_follow_from_size_and_memory(billions, shards):
     assert GPU_80.shards_for(Footprint(billions * 10**9, 10**9, 96), 2, 64) == shards
 
 
+# Llama 3.1 8B, Qwen3 32B and Llama 3.1 70B.
+SMALL = Footprint(8 * 10**9, 10**9, 32, 32 * 2 * 8 * 128)
+MEDIUM = Footprint(32 * 10**9, 15 * 10**8, 64, 64 * 2 * 8 * 128)
+LARGE = Footprint(70 * 10**9, 2 * 10**9, 80, 80 * 2 * 8 * 128)
+
+
+@pytest.mark.parametrize(
+    ("footprint", "gpus", "reasoning_share", "shards"),
+    [
+        (MEDIUM, 8, 0.7, 2),
+        (MEDIUM, 8, 0, 1),
+        (MEDIUM, 8, 0.1, 1),
+        (MEDIUM, 1, 0.7, 1),
+        (MEDIUM, 3, 0.7, 3),
+        (SMALL, 8, 1, 1),
+        (LARGE, 12, 0, 3),
+        (LARGE, 3, 1, 3),
+    ],
+)
+def test_more_shards_are_taken_only_where_reasoning_clearly_gains(footprint, gpus, reasoning_share, shards):
+    assert GPU_80.shards_for(footprint, 2, gpus, reasoning_share=reasoning_share) == shards
+
+
+def test_shards_that_were_asked_for_or_that_run_on_cpus_ignore_the_cache():
+    assert GPU_80.shards_for(MEDIUM, 2, 8, 1, reasoning_share=1) == 1
+    assert Devices(False, 8, 80 * 10**9).shards_for(MEDIUM, 2, 8, reasoning_share=1) == 1
+
+
 def test_model_that_can_never_fit_is_refused_with_the_numbers():
     with pytest.raises(ModelError, match="350 GB of weights do not fit on 4 GPUs with 80 GB each"):
         GPU_80.shards_for(Footprint(175 * 10**9, 10**9, 96), 2, 4)

@@ -1,4 +1,4 @@
-# Cloud VMs through Ray's cluster launcher, here on AWS. Fill in the image and the file system's name, then:
+# Cloud VMs through Ray's cluster launcher, here on AWS. Fill in the image, the AMI and the file system, then:
 #   ray up cluster/launcher.yaml
 #   ray exec cluster/launcher.yaml 'RAY_ADDRESS=auto selfcorrect run --preset olmo2 --out /results/mlruns'
 # The launcher's own security group opens SSH and nothing else. `ray dashboard` tunnels through it.
@@ -18,13 +18,20 @@ docker:
   image: REGISTRY/selfcorrect
   container_name: selfcorrect
   head_run_options: ["--volume /mnt/results:/results"]
+  # The launcher adds at most --runtime=nvidia, which passes no GPU to an image that does not ask for one.
+  # NCCL pins the memory that it shares between shards.
+  worker_run_options: ["--gpus all", "--ulimit memlock=-1"]
 
+# torch's wheel needs NVIDIA's driver 580 or later, and the launcher's default AMI is an Ubuntu 18.04. For a current one:
+#   aws ssm get-parameter --region us-east-1 --query Parameter.Value \
+#     --name /aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
 head_node_type: head
 available_node_types:
   head:
     resources: {CPU: 0}
     node_config:
       InstanceType: m6i.xlarge
+      ImageId: AMI
       BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 256}}]
   gpu:
     min_workers: 0
@@ -32,6 +39,7 @@ available_node_types:
     resources: {}
     node_config:
       InstanceType: g6e.12xlarge
+      ImageId: AMI
       BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 1000}}]
 
 # Results go to EFS, which outlives `ray down`. Its root folder must be writable by user 1000.

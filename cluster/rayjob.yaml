@@ -60,6 +60,10 @@ spec:
         rayStartParams: {}
         template:
           spec:
+            # The nodes need NVIDIA's driver 580 or later. Where NVIDIA's runtime is not their default, add
+            # runtimeClassName: nvidia
+            tolerations:
+              - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
             containers:
               - name: worker
                 image: REGISTRY/selfcorrect

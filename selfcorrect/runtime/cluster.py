@@ -13,9 +13,11 @@ from typing import Any
 import psutil
 
 from selfcorrect.errors import InputError, describe
+from selfcorrect.runtime.hardware import ON_PURPOSE, probe
 from selfcorrect.runtime.local import private_environment
 from selfcorrect.runtime.placement import Devices, Machine
 from selfcorrect.runtime.watchdog import watch_over
+from selfcorrect.wording import counted
 
 GROWTH_SECONDS = 1800
 _OBJECT_STORE_BYTES = 512 * 2**20
@@ -36,16 +38,10 @@ def lasting_folder() -> Path:
     raise InputError("this job runs in a temporary copy that Ray will delete. Give --out an absolute path.")
 
 
-def _probe() -> Machine:
-    """What torch finds on the machine that this runs on. Ray itself reports cores and memory."""
-    import torch
-
-    if not torch.cuda.is_available():
-        features = torch.cpu.get_capabilities()
-        return Machine(0, 0, bfloat16=any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16")))
-    gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
-    memory = min(gpu.total_memory for gpu in gpus)
-    return Machine(0, 0, len(gpus), memory, bfloat16=all(gpu.major >= 8 for gpu in gpus))
+def _usable(probed: Machine | str, where: str = "this machine") -> Machine:
+    if isinstance(probed, str):
+        raise InputError(f"{where} has an NVIDIA GPU that torch cannot use: {probed}. {ON_PURPOSE}")
+    return probed
 
 
 @dataclass
@@ -60,10 +56,15 @@ class Cluster:
     _watchdog: subprocess.Popen[bytes] | None = None
 
     @cached_property
+    def _this_machine(self) -> Machine:
+        return _usable(probe())
+
+    @cached_property
     def _ray(self) -> Any:
         options: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
         before, earlier_children = os.environ.copy(), set(psutil.Process().children(recursive=True))
         if not self.joined:
+            options.update(num_gpus=self._this_machine.gpus)
             os.environ.update(private_environment(), RAY_AUTH_TOKEN=secrets.token_hex(32))
         import ray
         from ray._private import ray_constants
@@ -76,7 +77,6 @@ class Cluster:
                 include_dashboard=False,
                 # Shards may share cores here, so that any split can be tried on any machine.
                 num_cpus=max(self.min_cpus, ray._private.utils.get_num_cpus()),
-                num_gpus=_probe().gpus,
                 object_store_memory=_OBJECT_STORE_BYTES,
             )
         try:
@@ -117,36 +117,55 @@ class Cluster:
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
         resource = "GPU" if self._nodes_with("GPU") or self._autoscaler_limit("GPU") else "CPU"
-        probe = ray.remote(num_cpus=0, max_calls=1)(_probe)
+        # With this setting on, Ray empties CUDA_VISIBLE_DEVICES in a task without GPUs, as if the user had.
+        as_started = {"env_vars": {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}}
+        task = ray.remote(num_cpus=0, max_calls=1, runtime_env=as_started)(probe)
         if not self._nodes_with(resource):
             if not self._autoscaler_limit(resource):
                 raise InputError("the Ray cluster has no CPUs or GPUs for work. Add a worker node.")
             self.say(f"Waiting up to {GROWTH_SECONDS // 60} min for the cluster to add a node with a {resource}.")
-            demand = probe.options(**{f"num_{resource.lower()}s": 1}).remote()
+            demand = task.options(**{f"num_{resource.lower()}s": 1}).remote()
             if not ray.wait([demand], timeout=GROWTH_SECONDS)[0]:
                 raise InputError(f"the cluster added no node with a {resource}. Check its autoscaler and quota.")
         nodes = self._nodes_with(resource)
         if self.joined:
             places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes]
-            found = ray.get([probe.options(scheduling_strategy=place).remote() for place in places])
+            found = ray.get([task.options(scheduling_strategy=place).remote() for place in places])
         else:
-            found = [_probe()]
+            found = [self._this_machine]
         return [self._machine(node, probed) for node, probed in zip(nodes, found, strict=True)]
 
-    def _machine(self, node: dict[str, Any], probed: Machine) -> Machine:
-        resources = node["Resources"]
+    def _machine(self, node: dict[str, Any], found: Machine | str) -> Machine:
+        resources, address = node["Resources"], node["NodeManagerAddress"]
+        probed = _usable(found, f"the node {address}")
         gpus, gpu_bytes = int(resources.get("GPU", 0)), self.gpu_bytes or probed.gpu_bytes
         if gpus and not gpu_bytes:
             raise InputError(
-                f"Ray lists GPUs on {node['NodeManagerAddress']}, but torch finds none there. "
-                "Install a CUDA build of torch on every node."
+                f"Ray lists GPUs on {address}, but torch finds none there. "
+                "Install a CUDA build of torch on every node, and check CUDA_VISIBLE_DEVICES."
             )
-        memory = int(resources["memory"] + resources.get("object_store_memory", 0))
-        return replace(probed, cpus=int(resources.get("CPU", 0)), memory_bytes=memory, gpus=gpus, gpu_bytes=gpu_bytes)
+        if probed.gpus and not gpus:
+            raise InputError(
+                f"the node {address} has {counted(probed.gpus, 'GPU')}, but Ray was started there with none. "
+                f"Start it with --num-gpus {probed.gpus}. {ON_PURPOSE}"
+            )
+        if logical := bool(gpus and not probed.gpus):
+            self.say(f"The GPUs that Ray lists on {address} are only logical, so models run on its CPUs.")
+        cpus, memory = int(resources.get("CPU", 0)), int(resources["memory"] + resources.get("object_store_memory", 0))
+        return replace(probed, cpus=cpus, memory_bytes=memory, gpus=gpus, gpu_bytes=gpu_bytes, logical=logical)
+
+    @property
+    def _hardware(self) -> list[Machine]:
+        """The machines, without starting a private Ray to learn of them."""
+        return self.machines if self.joined else [self._this_machine]
 
     def default_dtype(self) -> str:
-        machines = self.machines if self.joined else [_probe()]
-        return "bfloat16" if all(machine.bfloat16 for machine in machines) else "float32"
+        """float16 rounds eight times more finely than bfloat16. It is as fast on GPUs, and very slow on most CPUs."""
+        return "float16" if all(machine.cuda for machine in self._hardware) else self.wide_dtype()
+
+    def wide_dtype(self) -> str:
+        """What a model that overflows float16 falls back to."""
+        return "bfloat16" if all(machine.bfloat16 for machine in self._hardware) else "float32"
 
     def count(self, devices: Devices, *, grown: bool = True) -> int:
         """How many devices the cluster has now or, if `grown`, could have."""

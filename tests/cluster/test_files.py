@@ -20,6 +20,22 @@ def test_launcher_file_fits_rays_schema_and_keeps_the_cluster_private():
     assert "--dashboard-host=127.0.0.1" in launcher["head_start_ray_commands"][-1]
 
 
+def test_launcher_passes_gpus_to_workers_only_and_never_takes_rays_old_default_ami():
+    launcher = yaml.safe_load((CLUSTER / "launcher.yaml").read_text())
+    docker = launcher["docker"]
+    assert "--gpus all" in docker["worker_run_options"]
+    # Docker refuses the option on a machine without a GPU.
+    assert "--gpus" not in " ".join(docker["head_run_options"] + docker.get("run_options", []))
+    for kind in launcher["available_node_types"].values():
+        assert kind["node_config"].get("ImageId", "").lower() not in ("", "latest_dlami")
+
+
+def test_image_can_train_and_compile():
+    lines = (CLUSTER / "Dockerfile").read_text().splitlines()
+    words = {word for line in lines if not line.startswith("#") for word in line.split()}
+    assert {"gcc", "g++", "libc6-dev", '".[train]"', "NVIDIA_DRIVER_CAPABILITIES=compute,utility"} <= words
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_ray_jobs_pods_and_volume_fit_kubernetes_schema_and_keep_the_cluster_private():
     claim, job = yaml.safe_load_all((CLUSTER / "rayjob.yaml").read_text())

@@ -1,0 +1,71 @@
+"""What a machine has to compute with, and why torch cannot use a GPU that is there."""
+
+import os
+import re
+import warnings
+from contextlib import suppress
+from pathlib import Path
+
+from selfcorrect.errors import describe
+from selfcorrect.runtime.placement import Machine
+
+ON_PURPOSE = 'To run on CPUs on purpose, set CUDA_VISIBLE_DEVICES="" there.'
+_ROOT = Path("/")
+_NVIDIA_VENDOR, _DISPLAY_CLASS = "0x10de", "0x03"
+
+
+def _has_device_files() -> bool:
+    return any(_ROOT.glob("dev/nvidia[0-9]*"))
+
+
+def _has_card() -> bool:
+    """The bus lists a card that has no driver, and one that a container was not given."""
+    for device in _ROOT.glob("sys/bus/pci/devices/*"):
+        with suppress(OSError):
+            vendor, kind = ((device / name).read_text().strip() for name in ("vendor", "class"))
+            if vendor == _NVIDIA_VENDOR and kind.startswith(_DISPLAY_CLASS):
+                return True
+    return False
+
+
+def _why_unusable(complaints: list[str]) -> str | None:
+    import torch
+
+    # Slurm says NoDevFiles to a job that asked for no GPU.
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles") or not (_has_device_files() or _has_card()):
+        return None
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} is built without CUDA. Install a CUDA build of torch"
+    if not _has_device_files():
+        return (
+            "there is no /dev/nvidia0 or the like. Install NVIDIA's driver or, in a container, "
+            "pass the GPUs in (docker run --gpus all, or a limit of nvidia.com/gpu)"
+        )
+    return (
+        f"CUDA {torch.version.cuda} does not start{''.join(f' ({text[:200]})' for text in complaints[:1])}. "
+        "Update NVIDIA's driver or install a torch built for it, and check CUDA_VISIBLE_DEVICES"
+    )
+
+
+def probe() -> Machine | str:
+    """What torch finds here, or why it cannot use this machine's GPU. Ray itself reports cores and memory."""
+    import torch
+
+    # torch tells of a driver that is too old only in a warning.
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        available = torch.cuda.is_available()
+    if not available:
+        features = torch.cpu.get_capabilities()
+        bfloat16 = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+        return _why_unusable([str(each.message) for each in caught]) or Machine(0, 0, bfloat16=bfloat16)
+    try:
+        gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    except RuntimeError as error:
+        return f"CUDA fails ({describe(error)}). Check nvidia-smi, and leave a bad GPU out of CUDA_VISIBLE_DEVICES"
+    built_for = [int(number) for number in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))]
+    for gpu in gpus:
+        if torch.version.cuda and 10 * gpu.major + gpu.minor < min(built_for, default=0):
+            return f"torch {torch.__version__} has no code for a {gpu.name}. Install a torch built for an older CUDA"
+    memory = min(gpu.total_memory for gpu in gpus)
+    return Machine(0, 0, len(gpus), memory, bfloat16=all(gpu.major >= 8 for gpu in gpus))

@@ -2,10 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from selfcorrect.models.source import Source
 from selfcorrect.requests import Outcome, Request
+
+
+class Gpu(NamedTuple):
+    node_id: str
+    address: str
+    name: str  # As CUDA_VISIBLE_DEVICES has it on that node.
+
+    def __str__(self) -> str:
+        return f"GPU {self.name} of {self.address}"
 
 
 class Replica(Protocol):
@@ -34,6 +43,7 @@ class Done:
     """The replica's oldest call has ended: its reservation, a load or a batch."""
 
     replica: Replica
+    gpus: tuple[Gpu, ...] = ()  # What a reservation got, by rank.
 
 
 @dataclass(frozen=True)
@@ -45,6 +55,9 @@ class Fault:
     survived: bool = False
     out_of_memory: bool = False
     permanent: bool = False
+    exchange: bool = False  # Its shards could not reach one another, and none has a failure of its own.
+    outside_device: bool = False  # A download failed, or the node's own memory ran out.
+    rank: int | None = None  # The shard that caused it, if that is known.
 
 
 Event = Progress | Done | Fault
@@ -56,6 +69,10 @@ class Fleet(Protocol):
     def num_devices(self) -> int: ...
 
     def reserve(self, shards: int) -> Replica: ...
+
+    def reserve_on(self, node_id: str) -> Replica:
+        """Reserve one GPU of this node. The replica has a fault if the node leaves."""
+        ...
 
     def release_files(self, source: Source) -> None:
         """No worker will load this model again."""

@@ -28,6 +28,14 @@ class Batch:
     halvings: int = 0
     answered: set[int] = field(default_factory=set)
 
+    @property
+    def unanswered(self) -> list[int]:
+        return [number for number in self.numbers if number not in self.answered]
+
+    @property
+    def is_last_attempt(self) -> bool:
+        return len(self.unanswered) == 1 and self.failures + 1 >= MAX_ATTEMPTS
+
 
 @dataclass(eq=False)
 class Job:
@@ -45,6 +53,7 @@ class Job:
     more: Callable[[], NDArray[np.int64]] | None = None
     halvings: int = 0
     load_failures: int = 0
+    exchange_failures: int = 0
     num_given_up: int = 0
     _retries: deque[Batch] = field(default_factory=deque)
 
@@ -67,22 +76,27 @@ class Job:
 
     def put_back(self, batch: Batch, parts: int = 1, failures: int | None = None) -> None:
         """Queue what is unanswered in a batch, ahead of new work."""
-        left = [number for number in batch.numbers if number not in batch.answered]
-        if left:
+        if left := batch.unanswered:
             failures = batch.failures if failures is None else failures
             pieces = np.array_split(left, min(parts, len(left)))
             self._retries.extendleft(Batch(piece.tolist(), failures) for piece in reversed(pieces))
 
+    def forgive(self) -> None:
+        """Give back the attempts that a device may have cost."""
+        self.load_failures = 0
+        for batch in self._retries:
+            batch.failures = 0
+
     def failed(self, batch: Batch, *, out_of_memory: bool) -> int | None:
         """Arrange another try. Returns a request's number if it has failed alone too often for that."""
-        left = [number for number in batch.numbers if number not in batch.answered]
+        left = batch.unanswered
         if out_of_memory and len(left) > 1:
             self.halvings = min(_MAX_HALVINGS, max(self.halvings, batch.halvings + 1))
             self.put_back(batch, parts=2)
         elif len(left) > 1 and batch.failures:
             # A second failure is likely a request's doing. Splitting finds out whose.
             self.put_back(batch, parts=_SPLIT_INTO)
-        elif len(left) == 1 and batch.failures + 1 >= MAX_ATTEMPTS:
+        elif batch.is_last_attempt:
             self.num_given_up += 1
             return left[0]
         else:

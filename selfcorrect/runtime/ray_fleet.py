@@ -12,46 +12,60 @@ from huggingface_hub import get_token
 from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
-from selfcorrect.errors import ModelError, describe
+from selfcorrect.errors import ExchangeError, ModelError, describe
 from selfcorrect.models.source import Device, Source
 from selfcorrect.requests import Request, Tuning
 from selfcorrect.runtime.depot import Depot
-from selfcorrect.runtime.fleet import Done, Event, Fault, Progress
+from selfcorrect.runtime.fleet import Done, Event, Fault, Gpu, Progress
 from selfcorrect.runtime.placement import Devices
-from selfcorrect.runtime.worker import Worker
+from selfcorrect.runtime.worker import Worker, is_cuda_error
 
 _WAIT_SECONDS = 0.5
 _RECOUNT_SECONDS = 2.0
+# A shard's peers can notice its death before Ray does.
+_CAUSE_SECONDS = 10.0
 
 
 @dataclass
 class _Call:
     """What one call to a replica is waiting for."""
 
-    refs: list[Any]
+    refs: dict[Any, int]  # Each with its shard's rank.
     stream: Any = None
     downloads: list[Any] = field(default_factory=list)
+    # An exchange has failed. The other shards have until then to show a cause of their own.
+    broken: tuple[Fault, float] | None = None
 
     @property
     def waitables(self) -> list[Any]:
         return [*self.refs, *self.downloads, *([self.stream] if self.stream else [])]
 
 
+def _by_rank(refs: Sequence[Any], first: int = 0) -> dict[Any, int]:
+    return {ref: rank for rank, ref in enumerate(refs, first)}
+
+
 class RayReplica:
-    def __init__(self, fleet: "RayFleet", shards: int) -> None:
-        self._fleet, self._shards = fleet, shards
+    def __init__(self, fleet: "RayFleet", shards: int, node_id: str | None = None) -> None:
+        self._fleet, self._shards, self.pinned_to = fleet, shards, node_id
         devices = fleet.devices
         self._bundle = {devices.resource: float(devices.cpus)}
-        self._group = ray.util.placement_group([self._bundle] * shards, strategy="PACK")
+        labels = [{"ray.io/node-id": node_id}] * shards if node_id else None
+        self._group = ray.util.placement_group([self._bundle] * shards, strategy="PACK", bundle_label_selector=labels)
         self._workers: list[Any] = []
         self._joined: list[Any] = []
         self._nodes: list[str] = []
-        self.calls = deque([_Call([self._group.ready()])])
+        self._locations: list[Any] = []
+        self._is_reserved = False
+        self.calls = deque([_Call({self._group.ready(): 0})])
 
     def _start(self) -> None:
         places = ray.util.placement_group_table(self._group)["bundles_to_node_id"]
         self._nodes = [places[rank] for rank in range(self._shards)]
-        device = Device(self._fleet.devices.cpus, self._fleet.devices.memory_bytes, self._fleet.tuning)
+        devices = self._fleet.devices
+        device = Device(
+            devices.cpus, devices.memory_bytes, self._fleet.tuning, cuda=devices.gpu and not devices.logical
+        )
         for rank in range(self._shards):
             worker = ray.remote(Worker).options(
                 num_cpus=self._bundle.get("CPU", 0),
@@ -59,17 +73,17 @@ class RayReplica:
                 scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, rank),
             )
             self._workers.append(worker.remote(device, self._fleet.timeout_seconds))
-        if self._shards > 1:
-            rendezvous = self._workers[0].open_rendezvous.remote(self._shards)
-            self._joined = [each.join.remote(rendezvous, rank, self._shards) for rank, each in enumerate(self._workers)]
 
     def load(self, source: Source) -> None:
         if not self._workers:
             self._start()
+        if self._shards > 1 and not self._joined:
+            rendezvous = self._workers[0].open_rendezvous.remote(self._shards)
+            self._joined = [each.join.remote(rendezvous, rank, self._shards) for rank, each in enumerate(self._workers)]
         downloads = self._fetch(source, ahead=False)
         # Ray holds each load back until the references among its arguments are ready.
         loads = [worker.load.remote(source, self._fleet.dtype, *self._joined, *downloads) for worker in self._workers]
-        self.calls.append(_Call(loads, downloads=downloads))
+        self.calls.append(_Call(_by_rank(self._joined) | _by_rank(loads), downloads=downloads))
 
     def _fetch(self, source: Source, *, ahead: bool) -> list[Any]:
         nodes = set(self._nodes) if source.downloads else set()
@@ -83,7 +97,7 @@ class RayReplica:
         first, *others = self._workers
         shared = ray.put(requests) if others else requests
         follows = [worker.follow.remote(shared, halvings) for worker in others]
-        self.calls.append(_Call(follows, stream=first.answer.remote(shared, halvings)))
+        self.calls.append(_Call(_by_rank(follows, first=1), stream=first.answer.remote(shared, halvings)))
 
     def close(self) -> None:
         for worker in self._workers:
@@ -91,40 +105,89 @@ class RayReplica:
         ray.util.remove_placement_group(self._group)
         self._fleet.replicas.remove(self)
 
-    def _fault(self, error: RayError) -> Fault:
-        if isinstance(error, OutOfMemoryError):
-            return Fault(self, "Ray stopped a worker because its node ran out of memory", out_of_memory=True)
-        if not isinstance(error, RayTaskError):
-            return Fault(self, f"a worker died ({type(error).__name__})")
-        cause = error.cause
+    def _fault(self, error: RayError, rank: int | None) -> Fault:
+        """`rank` is None for a download."""
+        cause: BaseException = error
+        while isinstance(cause, RayTaskError):  # It is wrapped again by each call that waited for the failed one.
+            cause = cause.cause
+        if isinstance(cause, OutOfMemoryError):
+            reason = "Ray stopped a worker because its node ran out of memory"
+            return Fault(self, reason, out_of_memory=True, outside_device=True)
+        if isinstance(cause, RayError):
+            return Fault(self, f"a worker died ({type(cause).__name__})", outside_device=rank is None, rank=rank)
+        if isinstance(cause, ExchangeError):
+            return Fault(self, str(cause), exchange=True)
         ours = type(cause) in (ModelError, MemoryError, RuntimeError)
+        # After most of CUDA's errors, every later call in that process fails too.
+        poisoned = type(cause) is RuntimeError and is_cuda_error(str(cause))
         return Fault(
             self,
             str(cause) if ours else describe(cause),
-            survived=ours and self._shards == 1,
+            survived=ours and self._shards == 1 and not poisoned,
             out_of_memory=isinstance(cause, MemoryError),
             permanent=isinstance(cause, ModelError),
+            outside_device=rank is None,
+            rank=rank,
         )
 
-    def events(self, ready: set[Any]) -> Iterator[Event]:
+    def _reservation_events(self, ready: set[Any]) -> Iterator[Event]:
+        """A reservation of GPUs ends when its workers have said which they got."""
         call = self.calls[0]
-        try:
-            if call.stream in ready:
+        call.refs = {ref: rank for ref, rank in call.refs.items() if ref not in ready}
+        if call.refs:
+            return
+        if self._fleet.devices.gpu and not self._workers:
+            self._start()
+            self._locations = [worker.locate.remote() for worker in self._workers]
+            call.refs = _by_rank(self._locations)
+            return
+        gpus: tuple[Gpu, ...] = ()
+        with suppress(RayError):  # The load that follows meets the same failure, and loads are counted.
+            gpus = tuple(Gpu(*location) for location in ray.get(self._locations))
+        self.calls.popleft()
+        self._is_reserved = True
+        yield Done(self, gpus)
+
+    def events(self, ready: set[Any]) -> Iterator[Event]:
+        if not self._is_reserved:
+            yield from self._reservation_events(ready)
+            return
+        call, faults = self.calls[0], []
+        if call.stream in ready:
+            try:
                 if (ref := next(call.stream, None)) is None:
                     call.stream = None
                 else:
                     yield Progress(self, *ray.get(ref))
-            ray.get([ref for ref in call.downloads + call.refs if ref in ready])
-        except RayError as error:
+            except RayError as error:
+                call.stream = None
+                faults.append(self._fault(error, 0))
+        # Calls fail with what they waited for, so a cause comes before its effects in this order.
+        for ref in [ref for ref in [*call.downloads, *call.refs] if ref in ready]:
+            try:
+                ray.get(ref)
+            except RayError as error:
+                faults.append(self._fault(error, call.refs.get(ref)))
+        call.refs = {ref: rank for ref, rank in call.refs.items() if ref not in ready}
+        call.downloads = [ref for ref in call.downloads if ref not in ready]
+        if fault := self._true_cause(call, faults):
             self.calls.popleft()
-            yield self._fault(error)
-            return
-        call.refs, call.downloads = ([ref for ref in refs if ref not in ready] for refs in (call.refs, call.downloads))
-        if call.downloads:  # The hub's client has its own time-outs, and a large model takes hours.
+            yield fault
+        elif call.downloads:  # The hub's client has its own time-outs, and a large model takes hours.
             yield Progress(self)
-        if not call.waitables:
+        elif not call.waitables:
             self.calls.popleft()
             yield Done(self)
+
+    def _true_cause(self, call: _Call, faults: list[Fault]) -> Fault | None:
+        """When one shard fails, its peers' exchanges fail too, and may be heard of first."""
+        if own := [fault for fault in faults if not fault.exchange]:
+            return own[0]
+        if faults and not call.broken:
+            call.broken = faults[0], self._fleet.now() + _CAUSE_SECONDS
+        if call.broken and (not call.waitables or self._fleet.now() > call.broken[1]):
+            return call.broken[0]
+        return None
 
 
 @dataclass
@@ -144,6 +207,7 @@ class RayFleet:
         # Adapters share their base, which must stay until the last of them is done.
         self._users = Counter(download for source in self.sources for download in source.downloads)
         self._counted_at, self._count = self.now(), self.count_devices()
+        self._nodes_checked_at = self.now()
 
     def now(self) -> float:
         return time.monotonic()
@@ -156,6 +220,19 @@ class RayFleet:
     def reserve(self, shards: int) -> RayReplica:
         self.replicas.append(RayReplica(self, shards))
         return self.replicas[-1]
+
+    def reserve_on(self, node_id: str) -> RayReplica:
+        self.replicas.append(RayReplica(self, 1, node_id))
+        return self.replicas[-1]
+
+    def _stranded(self) -> list[Event]:
+        """A replica that is only kept reserved makes no call that would fail when its node leaves."""
+        pinned = [replica for replica in self.replicas if replica.pinned_to]
+        if not pinned or self.now() - self._nodes_checked_at < _RECOUNT_SECONDS:
+            return []
+        self._nodes_checked_at = self.now()
+        alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
+        return [Fault(replica, "its node has left") for replica in pinned if replica.pinned_to not in alive]
 
     def depot(self, node: str) -> Any:
         if node not in self._depots:
@@ -176,10 +253,10 @@ class RayFleet:
         waitables = [waitable for replica in busy for waitable in replica.calls[0].waitables]
         if not waitables:
             time.sleep(_WAIT_SECONDS / 10)
-            return []
+            return self._stranded()
         ray.wait(waitables, timeout=_WAIT_SECONDS)
         ready = set(ray.wait(waitables, num_returns=len(waitables), timeout=0)[0])
-        return [event for replica in busy for event in replica.events(ready)]
+        return [event for replica in busy for event in replica.events(ready)] + self._stranded()
 
     def finish(self) -> None:
         for ref in [depot.hand_over.remote() for depot in self._depots.values()]:

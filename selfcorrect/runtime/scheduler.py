@@ -6,13 +6,19 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from selfcorrect.requests import Answer, Refusal
-from selfcorrect.runtime.fleet import Done, Fault, Fleet, Progress, Replica
+from selfcorrect.runtime.fleet import Done, Fault, Fleet, Gpu, Progress, Replica
+from selfcorrect.runtime.health import Health
 from selfcorrect.runtime.jobs import MAX_ATTEMPTS, Batch, Job
+from selfcorrect.runtime.quarantine import Quarantine
 from selfcorrect.wording import counted, duration
 
 # One batch runs while the next waits in the worker's queue, so no worker waits for the driver.
 _QUEUED_BATCHES = 2
 _MAX_GIVEN_UP = 3
+_CHECK_NETWORK = (
+    "Check the network between their nodes: firewalls, NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME. "
+    "NCCL_DEBUG=INFO puts more in Ray's logs"
+)
 
 
 @dataclass(frozen=True)
@@ -66,6 +72,8 @@ class _Seat:
     next_job: Job | None = None  # Being downloaded to this replica's nodes.
     batches: deque[Batch] = field(default_factory=deque)
     loading_since: float = 0
+    gpus: tuple[Gpu, ...] = ()
+    has_answered: bool = False
 
 
 @dataclass
@@ -97,6 +105,7 @@ class Scheduler:
         self._paces: defaultdict[Job, _Pace] = defaultdict(_Pace)
         self._reports: list[Report] = []
         self._served_at = fleet.now()
+        self._health, self._quarantine = Health(), Quarantine(fleet)
 
     def run(self) -> Generator[list[Report], None, None]:
         """Yields what has happened, about once a second or more often, until every job is finished."""
@@ -106,6 +115,9 @@ class Scheduler:
                 for event in self._fleet.events():
                     if seat := self._seats.get(event.replica):
                         self._handle(seat, event)
+                    else:
+                        self._quarantine.handle(event)
+                self._withhold()
                 self._watch()
                 for job in self._drained():
                     if job.more:
@@ -119,6 +131,7 @@ class Scheduler:
         finally:
             for seat in list(self._seats.values()):
                 self._close(seat)
+            self._quarantine.keep_only(set())
 
     def _take_reports(self) -> list[Report]:
         reports, self._reports = self._reports, []
@@ -152,7 +165,9 @@ class Scheduler:
         unserved = [job for job in self._jobs if not replicas[job]]
         for seat in [seat for seat in self._seats.values() if seat.state is _State.IDLE]:
             self._reuse(seat, unserved)
-        self._reserve(unserved)
+        self._withhold()
+        if not self._quarantine.is_searching:  # A reservation made now could get the GPU that is sought.
+            self._reserve(unserved)
         promised = {seat.next_job for seat in self._seats.values()}
         for seat in self._seats.values():
             if seat.state is _State.SERVING and seat.next_job not in unserved:
@@ -162,17 +177,25 @@ class Scheduler:
                     promised.add(seat.next_job)
                     seat.replica.prefetch(seat.next_job.source)
 
+    def _withhold(self) -> None:
+        withheld = self._health.withheld
+        for seat in [seat for seat in self._seats.values() if withheld.intersection(seat.gpus)]:
+            self._close(seat)
+            self._quarantine.seek(withheld.intersection(seat.gpus))
+        self._quarantine.keep_only(withheld)
+
     def _reuse(self, seat: _Seat, unserved: list[Job]) -> None:
-        promised = {other.next_job for other in self._seats.values()}
-        fitting = [job for job in unserved if job.shards == seat.shards]
-        job = min(fitting, key=lambda job: (job is not seat.next_job, job in promised), default=None)
-        if job is not None:
-            unserved.remove(job)
-        elif not unserved:
-            job = self._slowest()
-        if job is None or job.shards != seat.shards:
+        promised, health = {other.next_job for other in self._seats.values()}, self._health
+        fitting = [job for job in unserved or [self._slowest()] if job and job.shards == seat.shards]
+        if not fitting:
             self._close(seat)
             return
+        if not (allowed := [job for job in fitting if health.allows(job, seat.gpus)]):
+            health.bench(seat.gpus)
+            return
+        job = min(allowed, key=lambda job: (not health.is_witness(job), job is not seat.next_job, job in promised))
+        if unserved:
+            unserved.remove(job)
         seat.job, seat.state = job, _State.LOADING
         seat.heard_at = seat.loading_since = self._fleet.now()
         seat.replica.load(job.source)
@@ -181,6 +204,7 @@ class Scheduler:
         """Keep a reservation for each replica that is wanted and has room, and drop the others."""
         waiting = [seat for seat in self._seats.values() if seat.state is _State.RESERVING]
         free = self._fleet.num_devices() - sum(seat.shards for seat in self._seats.values() if seat not in waiting)
+        free -= len(self._quarantine.held)
         wanted = []
         for job in unserved:
             if job.shards <= free:
@@ -218,7 +242,7 @@ class Scheduler:
             self._recover(seat, event)
         elif seat.job is None:
             if isinstance(event, Done):
-                seat.state = _State.IDLE
+                seat.state, seat.gpus = _State.IDLE, event.gpus
         elif seat.state is _State.LOADING:
             if isinstance(event, Done):
                 seat.state, seat.job.load_failures = _State.SERVING, 0
@@ -227,6 +251,9 @@ class Scheduler:
             batch = seat.batches[0]
             outcomes = [(batch.numbers[index], outcome) for index, outcome in event.outcomes]
             batch.answered.update(number for number, _ in outcomes)
+            if outcomes:
+                seat.has_answered, seat.job.exchange_failures = True, 0
+                self._health.answered(seat.job, [number for number, _ in outcomes])
             self._paces[seat.job].record(seconds, len(outcomes))
             self._reports.append(Answered(seat.job, outcomes, seconds * seat.shards))
             self._reports += [Notice(f"{seat.job.name}: {text}.") for text in event.notices]
@@ -235,30 +262,60 @@ class Scheduler:
         else:
             seat.batches.popleft()
             self._paces[seat.job].forget_older()
+            for gpu, reason in self._health.finished_batch(seat.job, seat.gpus).items():
+                self._reports.append(Notice(f"{gpu} is set aside: work that others can do keeps failing ({reason})."))
 
     def _recover(self, seat: _Seat, fault: Fault) -> None:
         job, loading = seat.job, seat.state is _State.LOADING
         batch = seat.batches.popleft() if seat.batches else None
-        if not fault.survived:
+        gpus = () if fault.outside_device else seat.gpus if fault.rank is None else seat.gpus[fault.rank :][:1]
+        reason = f"{fault.reason}, on {', '.join(map(str, gpus))}" if gpus else fault.reason
+        moved = job is not None and self._charge(job, batch, fault, gpus)
+        if moved or not fault.survived:
             self._close(seat)
         elif loading:
             seat.job, seat.state = None, _State.IDLE
         if job is None:
             return
-        if loading:
+        if batch and (moved or fault.exchange):
+            job.put_back(batch)
+        if moved:
+            job.forgive()
+        elif fault.exchange:
+            job.exchange_failures += 1
+            if job.exchange_failures >= MAX_ATTEMPTS:
+                if not self._has_working_replica(job):
+                    self._finish(job, f"its shards cannot reach one another ({reason}). {_CHECK_NETWORK}")
+                    return
+                self._paces[job].load_seconds = float("inf")
+        elif loading:
             job.load_failures += 1
             if (fault.permanent or job.load_failures >= MAX_ATTEMPTS) and not self._is_loaded(job):
-                self._finish(job, fault.reason)
+                self._finish(job, fault.reason if fault.permanent else reason)
                 return
             if job.load_failures >= MAX_ATTEMPTS:
                 self._paces[job].load_seconds = float("inf")  # It runs elsewhere, so stop offering help.
         elif batch and (culprit := job.failed(batch, out_of_memory=fault.out_of_memory)) is not None:
-            refusal = Refusal(f"it failed {MAX_ATTEMPTS} times: {fault.reason}")
+            self._health.dismiss(job, culprit)
+            refusal = Refusal(f"it failed {MAX_ATTEMPTS} times: {reason}")
             self._reports.append(Answered(job, [(culprit, refusal)]))
             if job.num_given_up >= _MAX_GIVEN_UP:
                 self._finish(job, f"{job.num_given_up} of its requests always fail, so the rest were not tried")
             return
-        self._reports.append(Notice(f"{job.name}: {fault.reason}. Trying again."))
+        self._reports.append(Notice(f"{job.name}: {reason}. Trying again{' on other devices' if moved else ''}."))
+
+    def _charge(self, job: Job, batch: Batch | None, fault: Fault, gpus: tuple[Gpu, ...]) -> bool:
+        """Hold a fault against the GPUs too. Returns whether the job is to be tried without them."""
+        numbers = batch.unanswered if batch else []
+        if not gpus or fault.permanent or (fault.out_of_memory and len(numbers) > 1):
+            return False
+        self._health.charge(job, gpus, numbers, fault.reason)
+        failures = job.exchange_failures if fault.exchange else job.load_failures
+        last = batch.is_last_attempt if batch and not fault.exchange else failures + 1 >= MAX_ATTEMPTS
+        return self._health.moves(job, gpus, self._fleet.num_devices(), last_attempt=last, network=fault.exchange)
+
+    def _has_working_replica(self, job: Job) -> bool:
+        return any(seat.job is job and seat.has_answered for seat in self._seats.values())
 
     def _is_loaded(self, job: Job) -> bool:
         return any(seat.job is job and seat.state is _State.SERVING for seat in self._seats.values())
@@ -270,10 +327,17 @@ class Scheduler:
             if seat.state is not _State.RESERVING:
                 self._served_at = now
             if seat in self._seats.values() and now - seat.heard_at > patience.get(seat.state, float("inf")):
-                silence = duration(now - seat.heard_at)
-                self._recover(seat, Fault(seat.replica, f"no sign of life for {silence} (see --stall-seconds)"))
+                reason = f"no sign of life for {duration(now - seat.heard_at)} (see --stall-seconds)"
+                # Shards that cannot connect may wait in silence, and nothing shows yet that these can.
+                self._recover(seat, Fault(seat.replica, reason, exchange=seat.shards > 1 and not seat.has_answered))
+        if lost := sorted(self._health.set_aside & self._quarantine.held.keys()):
+            total, names = self._fleet.num_devices(), ", ".join(map(str, lost))
+            for job in [job for job in self._jobs if total - len(lost) < job.shards <= total]:
+                self._finish(job, f"it needs {counted(job.shards, 'device')}, and too few are left without {names}")
         if self._jobs and now - self._served_at > self._limits.growth_seconds:
             shards, self._served_at = self._jobs[0].shards, now
+            if self._health.pardon():
+                return
             for job in [job for job in self._jobs if job.shards == shards]:
                 wait = duration(self._limits.growth_seconds)
                 self._finish(job, f"the cluster did not free or add {counted(shards, 'device')} for it within {wait}")
@@ -288,5 +352,6 @@ class Scheduler:
         for seat in [seat for seat in self._seats.values() if seat.job is job]:
             self._close(seat)
         self._jobs.remove(job)
+        self._health.dismiss(job)
         self._fleet.release_files(job.source)
         self._reports.append(Finished(job, problem))

@@ -2,21 +2,46 @@
 
 import gc
 import os
+import re
 import socket
+import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 
-from selfcorrect.errors import ModelError, describe
+from selfcorrect.errors import ExchangeError, ModelError, describe
 from selfcorrect.models.source import Device, Source
 from selfcorrect.requests import Backend, Outcome, Request
 
 _REPORT_SECONDS = 0.5
+_Step = TypeVar("_Step")
+
+
+def is_cuda_error(text: str) -> bool:
+    return bool(re.search("CUDA|CUBLAS|CUDNN|NCCL", text))
+
+
+def _release_memory() -> None:
+    """Hand back what is no longer used, which torch's allocator would keep for itself."""
+    gc.collect()
+    # Scripted and served models never import torch.
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()
+
+
+def _choose_network(address: str) -> None:
+    """Left alone, gloo goes by the host's name and NCCL by its own ranking. Either may pick a dead end."""
+    for name, addresses in psutil.net_if_addrs().items():
+        if address in {each.address for each in addresses}:
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")  # Without the sign, eth1 also means eth10.
+    # End the process when a call fails or times out. Other modes wait for ever, or go on with what half arrived.
+    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "3"
 
 
 class Worker:
@@ -25,6 +50,19 @@ class Worker:
         self._backend: Backend | None = None
         self._store: Any = None
         self._out_of_step = False
+
+    def locate(self) -> tuple[str, str, str]:
+        """Its node's id and address, and its GPU. CUDA is not touched, so this works on a bad GPU too."""
+        import ray
+
+        return ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address(), str(ray.get_gpu_ids()[0])
+
+    def _require_gpu(self) -> None:
+        if self._device.cuda:
+            import torch
+
+            if not torch.cuda.is_available():
+                raise RuntimeError("the worker was given a GPU, but CUDA finds none. Check nvidia-smi on its node")
 
     def open_rendezvous(self, count: int) -> tuple[str, int]:
         """Listen for the other shards, on the address that Ray uses and no other."""
@@ -45,47 +83,67 @@ class Worker:
 
         from selfcorrect.engine.shards import Shard
 
-        # Left alone, gloo goes by the host's name, which may resolve to any interface or none.
-        for name, addresses in psutil.net_if_addrs().items():
-            if ray.util.get_node_ip_address() in {address.address for address in addresses}:
-                os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
-        self._store = self._store or TCPStore(*rendezvous, count, False, self._timeout)
-        self._device = replace(self._device, shard=Shard.join(self._store, rank, count, self._timeout))
+        self._require_gpu()
+        _choose_network(ray.util.get_node_ip_address())
+        try:
+            self._store = self._store or TCPStore(*rendezvous, count, False, self._timeout)
+            self._device = replace(self._device, shard=Shard.join(self._store, rank, count, self._timeout))
+        except (RuntimeError, OSError) as error:
+            raise ExchangeError(f"the shards could not connect ({describe(error)})") from None
 
-    @contextmanager
-    def _guarded(self) -> Iterator[None]:
-        """Give errors a form that the driver can unpickle and sort, without importing torch."""
+    def _plain(self, error: Exception) -> Exception:
+        """An error that the driver can unpickle and sort without importing torch, and that holds on to nothing."""
+        # If this shard went on to the next batch, it would pair its tensors with the others' old ones.
+        self._out_of_step = self._device.shard is not None
+        if isinstance(error, ModelError):
+            # A loader takes whatever goes wrong for damage to the model, which no other device would be given.
+            cause = error.__cause__
+            if not isinstance(cause, Exception) or not (isinstance(cause, ExchangeError) or is_cuda_error(str(cause))):
+                return ModelError(str(error))
+            error = cause
+        text = describe(error)
+        if isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text:
+            return MemoryError(text[:200])
+        return ExchangeError(str(error)) if isinstance(error, ExchangeError) else RuntimeError(text)
+
+    def _guarded(self, steps: Iterator[_Step]) -> Iterator[_Step]:
         if self._out_of_step:
             raise RuntimeError("an earlier call failed")
         try:
-            yield
+            yield from steps
         except Exception as error:
-            # If this shard went on to the next batch, it would pair its tensors with the others' old ones.
-            self._out_of_step = self._device.shard is not None
-            if isinstance(error, ModelError):
-                raise ModelError(str(error)) from None
-            text = describe(error)
-            if isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text:
-                raise MemoryError(text[:200]) from None
-            raise RuntimeError(text) from None
+            failure = self._plain(error)
+        else:
+            return
+        # Out here the first error is gone, and with it the frames whose tensors would crowd out the retry.
+        if isinstance(failure, MemoryError):
+            with suppress(RuntimeError):
+                _release_memory()
+        raise failure
+
+    def _load(self, source: Source, dtype: str) -> Iterator[Backend]:
+        self._require_gpu()
+        self._backend = None
+        _release_memory()
+        yield source.load(dtype, self._device)
 
     def load(self, source: Source, dtype: str, *_prerequisites: None) -> None:
-        with self._guarded():
-            self._backend = None
-            gc.collect()
-            self._backend = source.load(dtype, self._device)
+        (self._backend,) = self._guarded(self._load(source, dtype))
+
+    def _answer(self, requests: Sequence[Request], halvings: int) -> Iterator[list[Outcome]]:
+        assert self._backend is not None
+        yield from self._backend.answer(requests, halvings)
 
     def answer(self, requests: Sequence[Request], halvings: int) -> Iterator[tuple[list[Outcome], list[str]]]:
         """Stream outcomes and notices, so that a long batch shows life and loses little when it is interrupted."""
         assert self._backend is not None
         outcomes: list[Outcome] = []
         reported_at = time.monotonic()
-        with self._guarded():
-            for finished in self._backend.answer(requests, halvings):
-                outcomes += finished
-                if time.monotonic() - reported_at > _REPORT_SECONDS:
-                    yield outcomes, []
-                    outcomes, reported_at = [], time.monotonic()
+        for finished in self._guarded(self._answer(requests, halvings)):
+            outcomes += finished
+            if time.monotonic() - reported_at > _REPORT_SECONDS:
+                yield outcomes, []
+                outcomes, reported_at = [], time.monotonic()
         yield outcomes, self._backend.take_notices()
 
     def follow(self, requests: Sequence[Request], halvings: int) -> None:

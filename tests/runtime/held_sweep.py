@@ -25,8 +25,7 @@ class HeldWorker(worker.Worker):
 
     def answer(self, requests, halvings):
         if (FOLDER / "tight").exists() and len(requests) > 50:
-            with self._guarded():
-                torch.empty(2**58)
+            list(self._guarded(map(torch.empty, [2**58])))
         for outcomes, _ in super().answer(requests, halvings):
             yield outcomes[:5], []
             while len(outcomes) > 5 and (FOLDER / "hold").exists() and not self._follows():

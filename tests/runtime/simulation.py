@@ -9,21 +9,26 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from selfcorrect.models.source import Footprint
-from selfcorrect.requests import Reasoning, Request
-from selfcorrect.runtime.fleet import Done, Fault, Progress
+from selfcorrect.requests import Reasoning, Refusal, Request
+from selfcorrect.runtime.fleet import Done, Fault, Gpu, Progress
 from selfcorrect.runtime.jobs import Job, effort
-from selfcorrect.runtime.scheduler import Answered, Finished, Limits, Scheduler
+from selfcorrect.runtime.scheduler import Answered, Finished, Limits, Notice, Scheduler
 
 SCORED, REASONED = Request((), "", ()), Request((), "", (), Reasoning("", "", 256, 0))
 # Assumed, not measured: an 8B model scores 800 prompts a second on one GPU, and cost follows size.
 GPU_SECONDS_PER_PARAMETER = 1 / 800 / 8e9
 START_SECONDS, READ_BYTES_PER_SECOND, DOWNLOAD_BYTES_PER_SECOND = 20, 1e9, 1e9
 REPORT_SECONDS = 60
+POISON = Request((), "fails on any device", ())
+GPUS_PER_NODE = 8
+# The ways in which a GPU can be bad.
+DEFECTS = ["fails to load", "dies loading", "fails batches", "dies in batches", "hangs", "unreachable"]
 
 
 @dataclass(eq=False)
 class FakeSource:
     footprint: Footprint
+    damaged: bool = False
 
 
 def job_of(name, parameters, shards, requests):
@@ -31,8 +36,8 @@ def job_of(name, parameters, shards, requests):
 
 
 class SimulatedReplica:
-    def __init__(self, fleet, shards):
-        self.fleet, self.shards, self.placed, self.closed = fleet, shards, False, False
+    def __init__(self, fleet, shards, node_id=None):
+        self.fleet, self.shards, self.node_id, self.gpus, self.closed = fleet, shards, node_id, (), False
         self.free_at, self.source, self.downloaded_at = fleet.time, None, {}
 
     def _after(self, seconds, event, busy=0):
@@ -45,11 +50,26 @@ class SimulatedReplica:
             seconds -= REPORT_SECONDS
         self._after(seconds, last_event, busy * seconds * self.shards)
 
+    def _rank_that(self, *defects):
+        return next((rank for rank, gpu in enumerate(self.gpus) if self.fleet.defect_of(gpu) in defects), None)
+
+    def _fails(self, raising, dying, everywhere):
+        if (rank := self._rank_that(dying)) is not None:
+            self._after(5, Fault(self, "a worker died", rank=rank))
+        elif (rank := self._rank_that(raising)) is not None or everywhere:
+            self._after(5, Fault(self, "it raised", survived=self.shards == 1, rank=rank or 0))
+        else:
+            return False
+        return True
+
     def prefetch(self, source):
         seconds = 2 * source.footprint.parameters / DOWNLOAD_BYTES_PER_SECOND
         self.downloaded_at.setdefault(source, self.fleet.time + seconds)
 
     def load(self, source):
+        if self._fails("fails to load", "dies loading", source.damaged):
+            self.fleet.failed_loads += 1
+            return
         self.prefetch(source)
         seconds = max(self.downloaded_at[source] - self.fleet.time, START_SECONDS * (self.source is None))
         self._work(seconds + 2 * source.footprint.parameters / self.shards / READ_BYTES_PER_SECOND, Done(self), busy=0)
@@ -58,6 +78,14 @@ class SimulatedReplica:
 
     def submit(self, requests, halvings):
         fleet = self.fleet
+        fleet.batch_sizes.add(len(requests))
+        if self._rank_that("hangs") is not None:
+            return
+        if self.shards > 1 and self._rank_that("unreachable") is not None:
+            self._after(5, Fault(self, "connection reset", exchange=True))
+            return
+        if self._fails("fails batches", "dies in batches", POISON in requests):
+            return
         if fleet.random.random() < fleet.fault_rate:
             self._after(1, Progress(self, [(index, None) for index in range(len(requests) // 2)]))
             self._after(1, Fault(self, "a worker died"))
@@ -80,11 +108,22 @@ class SimulatedFleet:
     seed: int = 0
     grows_at: float = 0
     at_first: int = 0
+    defects: dict = field(default_factory=dict)  # By the GPU's number.
+    breaks_at: float = 0
     replicas: deque = field(default_factory=deque)
 
     def __post_init__(self):
-        self.time = self.busy_seconds = self.loads = 0
+        self.time = self.busy_seconds = self.loads = self.failed_loads = 0
+        self.notices, self.refused, self.batch_sizes = [], [], set()
+        self.gpus = [Gpu(*[f"node-{n // GPUS_PER_NODE}"] * 2, str(n % GPUS_PER_NODE)) for n in range(self.devices)]
         self.queue, self.order, self.random = [], itertools.count(), random.Random(self.seed)
+
+    def defect_of(self, gpu):
+        return self.defects.get(self.gpus.index(gpu)) if self.defects and self.time >= self.breaks_at else None
+
+    @property
+    def set_aside(self):
+        return {n for n, gpu in enumerate(self.gpus) if any(f"{gpu} is set aside" in text for text in self.notices)}
 
     def now(self):
         return self.time
@@ -96,16 +135,22 @@ class SimulatedFleet:
         self.replicas.append(SimulatedReplica(self, shards))
         return self.replicas[-1]
 
+    def reserve_on(self, node_id):
+        self.replicas.append(SimulatedReplica(self, 1, node_id))
+        return self.replicas[-1]
+
     def release_files(self, source):
         assert not any(each.source is source and each.free_at > self.time for each in self.replicas)
 
     def events(self):
-        free = self.devices if self.time >= self.grows_at else self.at_first
-        free -= sum(replica.shards for replica in self.replicas if replica.placed)
-        for replica in self.replicas:
-            if not replica.placed and replica.shards <= free:
-                replica.placed, free = True, free - replica.shards
-                replica._after(0, Done(replica))
+        assert self.time < 10**6, "the sweep does not end"
+        for replica in [replica for replica in self.replicas if not replica.gpus]:
+            taken = {gpu for other in self.replicas for gpu in other.gpus}
+            present = self.gpus if self.time >= self.grows_at else self.gpus[: self.at_first]
+            free = [gpu for gpu in present if gpu not in taken and replica.node_id in (None, gpu.node_id)]
+            if replica.shards <= len(free):
+                replica.gpus = tuple(free[: replica.shards])
+                replica._after(0, Done(replica, replica.gpus))
         events = []
         # As with Ray, the wait ends at the first event, and the driver takes a moment to answer.
         self.time = max(self.time, min(self.queue[0][0] if self.queue else np.inf, self.time + 30)) + 0.02
@@ -124,6 +169,9 @@ class SimulatedFleet:
             for report in reports:
                 if isinstance(report, Answered):
                     answered[report.job.name][[number for number, _ in report.outcomes]] += 1
+                    self.refused += [(report.job.name, n) for n, each in report.outcomes if isinstance(each, Refusal)]
+                elif isinstance(report, Notice):
+                    self.notices.append(report.text)
                 elif isinstance(report, Finished):
                     problems[report.job.name] = report.problem
         return answered, problems

@@ -1,0 +1,88 @@
+import os
+import weakref
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from selfcorrect.errors import ExchangeError, ModelError
+from selfcorrect.models.source import Device
+from selfcorrect.runtime.worker import Worker
+
+DEVICE = Device(1, 10**9)
+
+
+class Backend:
+    """It is its own source. Each batch takes a cache, and then fails."""
+
+    def __init__(self, fail=None):
+        self.fail, self.cache = fail, lambda: None
+
+    def load(self, dtype, device):
+        return self
+
+    def answer(self, requests, halvings):
+        cache = torch.zeros(8)
+        cache.cycle, self.cache = cache, weakref.ref(cache)
+        yield []
+        try:
+            raise KeyError("a first error, whose traceback holds the cache as well")
+        except KeyError:
+            self.fail()
+
+
+def raising(kind, text, cause=None):
+    def fail(*_):
+        raise kind(text) from cause
+
+    return fail
+
+
+def test_batch_that_runs_out_of_memory_leaves_none_held_for_the_retry(monkeypatch):
+    worker, backend, held_when_emptied = Worker(DEVICE, 10), Backend(lambda: torch.empty(2**58)), []
+    worker.load(backend, "float32")
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: held_when_emptied.append(backend.cache() is not None))
+    with pytest.raises(MemoryError) as raised:
+        list(worker.answer([], 0))
+    assert (held_when_emptied, raised.value.__context__) == ([False], None)
+
+
+def test_last_models_blocks_are_released_before_the_next_loads(monkeypatch):
+    worker, first, steps = Worker(DEVICE, 10), Backend(), []
+    worker.load(first, "float32")
+    first.cycle = first
+    first = weakref.ref(first)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: steps.append("held" if first() else "released"))
+    worker.load(SimpleNamespace(load=lambda *_: steps.append("loaded")), "float32")
+    assert steps == ["released", "loaded"]
+
+
+def test_worker_that_was_given_a_gpu_does_not_run_without_it(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(RuntimeError, match="was given a GPU"):
+        Worker(Device(1, 10**9, cuda=True), 10).load(Backend(), "float16")
+
+
+@pytest.mark.parametrize(
+    ("fail", "kind"),
+    [
+        (raising(ExchangeError, "connection reset"), ExchangeError),
+        (raising(ExchangeError, "NCCL: out of memory"), MemoryError),
+        (raising(ModelError, "it does not load", ValueError("header too small")), ModelError),
+        (raising(ModelError, "it does not load", RuntimeError("CUDA error: uncorrectable ECC error")), RuntimeError),
+        (raising(ModelError, "it does not load", ExchangeError("connection reset")), ExchangeError),
+    ],
+)
+def test_errors_are_sorted_by_their_cause(fail, kind):
+    with pytest.raises(kind):
+        Worker(DEVICE, 10).load(SimpleNamespace(load=fail), "float32")
+
+
+def test_shards_join_on_rays_interface_and_a_failure_is_the_networks(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"GLOO_SOCKET_IFNAME": "chosen"})
+    monkeypatch.setattr("ray.util.get_node_ip_address", lambda: "127.0.0.1")
+    monkeypatch.setattr("psutil.net_if_addrs", lambda: {"eth1": [SimpleNamespace(address="127.0.0.1")], "eth2": []})
+    monkeypatch.setattr("torch.distributed.TCPStore", raising(torch.distributed.DistNetworkError, "timed out"))
+    with pytest.raises(ExchangeError, match="could not connect"):
+        Worker(DEVICE, 10).join(("127.0.0.1", 1), 1, 2)
+    assert (os.environ["GLOO_SOCKET_IFNAME"], os.environ["NCCL_SOCKET_IFNAME"]) == ("chosen", "=eth1")

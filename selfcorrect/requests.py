@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 # Part of every model's fingerprint. Raise it with any fix that changes an answer, so that
-# stored answers are computed again.
+# stored answers are computed again. A fix for a few tokenizers goes into `Chat.corrections` instead.
 ENGINE_VERSION = 1
 _RECHECK = "rendered, for float32"
 _NEEDS_NO_SPACE = re.compile(r"""(?:[\s(\[{“‘]|(?:^|\s)["'])\Z""")  # noqa: RUF001
@@ -122,11 +122,20 @@ class Tuning(NamedTuple):
     cuda_graphs: bool | None = None  # By default, wherever there is a GPU.
 
 
+class Status(NamedTuple):
+    """What a loaded model tells of its work, beside the outcomes."""
+
+    tokens: int = 0  # Run through the model since it was last asked.
+    unfinished: int = 0  # Tokens written so far for requests that have no outcome yet.
+    fast_paths: dict[str, str] | None = None  # Whether each is on, or why not.
+    notices: Sequence[str] = ()  # Of those that it has had to leave since it was last asked.
+
+
 class Backend(Protocol):
     """A loaded model."""
 
-    def take_notices(self) -> list[str]:
-        """Which fast paths it has had to leave since it was last asked."""
+    def take_status(self) -> Status:
+        """Another thread asks this while `answer` runs."""
         ...
 
     def answer(self, requests: Sequence[Request], halvings: int = 0) -> Iterator[list[Outcome]]:

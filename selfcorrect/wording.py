@@ -3,7 +3,7 @@
 import difflib
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from selfcorrect.errors import InputError
 
@@ -60,3 +60,7 @@ def with_interval(value: float | None, interval: tuple[float, float] | None) -> 
     if value is None or math.isnan(value):
         return "undefined"
     return f"{value:+.3f}" + (f" [{interval[0]:+.3f}, {interval[1]:+.3f}]" if interval else "")
+
+
+def listed(names: Sequence[str], most: int = 4) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

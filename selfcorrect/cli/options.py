@@ -37,7 +37,7 @@ _grid_options = with_options(
         "conditions",
         multiple=True,
         metavar="NAME",
-        help="Such as Q, Q+IF or Q+IF+CoT. A * stands for anything. Repeatable.",
+        help="Such as Q, Q+IF, Q+IF+CoT or Q+IF+Think. A * stands for anything. Repeatable.",
     ),
     click.option(
         "--instruction",
@@ -77,7 +77,7 @@ _grid_options = with_options(
     click.option(
         "--dtype",
         type=click.Choice(list(DTYPE_BYTES), case_sensitive=False),
-        help="[default: bfloat16 where the hardware has it, else float32]",
+        help="[default: a stored sweep's own; else float16 on GPUs, bfloat16 on CPUs that have it, float32 on others]",
     ),
     click.option(
         "--cot-tokens",
@@ -173,7 +173,7 @@ machine_options = with_options(
         "--shards",
         type=_POSITIVE,
         metavar="N",
-        help="Split each model over N devices.  [default: the fewest that hold it]",
+        help="Split each model over N devices.  [default: the fewest that hold it, or more where reasoning gains]",
     ),
     click.option(
         "--gpu-memory",
@@ -195,7 +195,13 @@ machine_options = with_options(
         metavar="N",
         help="Restart a model that is silent for this long.",
     ),
-    click.option("--compile", is_flag=True, help="Compile the layers. No gain on CPUs, and never yet run on a GPU."),
-    click.option("--cuda-graphs", is_flag=True, help="Replay decoding steps as CUDA graphs. Never yet run on a GPU."),
+    click.option(
+        "--compile/--no-compile",
+        default=None,
+        help="Compile the layers.  [default: on GPUs, where the work is long enough to repay it]",
+    ),
+    click.option(
+        "--cuda-graphs/--no-cuda-graphs", default=None, help="Replay decoding steps as CUDA graphs.  [default: on GPUs]"
+    ),
 )
 sweep_options = with_options(_grid_options, _study_options, _training_options, machine_options)

@@ -2,123 +2,33 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
 import numpy as np
-import polars as pl
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 from rich.console import Console
 
-from selfcorrect.driver.dtypes import ModelDtypes, wide_dtype
+from selfcorrect.driver.dtypes import ModelDtypes
 from selfcorrect.driver.options import Options
-from selfcorrect.driver.plan import Cell, Plan
+from selfcorrect.driver.plan import Cell
 from selfcorrect.driver.rechecks import is_rounded
 from selfcorrect.driver.rounds import Rounds
 from selfcorrect.driver.terminal import Tally, interrupt_on_termination, progress
-from selfcorrect.errors import InputError, ModelError
+from selfcorrect.driver.work import Work, find_work, place, repays_compiling
+from selfcorrect.errors import InputError
 from selfcorrect.models.resolve import ResolvedModel
-from selfcorrect.models.source import DTYPE_BYTES, Source
 from selfcorrect.requests import OVERFLOW, Refusal, Tuning
 from selfcorrect.runtime.cluster import GROWTH_SECONDS, Cluster
 from selfcorrect.runtime.fleet import Fleet
-from selfcorrect.runtime.jobs import Job
+from selfcorrect.runtime.jobs import TOKENS_PER_PROMPT, Job
 from selfcorrect.runtime.placement import Devices
 from selfcorrect.runtime.scheduler import Answered, Finished, Limits, Scheduler
 from selfcorrect.store.answers import AnswerStore
 from selfcorrect.store.manifest import Usage
 
 _BATCH_SIZE = {"GPU": 4096, "CPU": 1024}
-
-
-@dataclass(eq=False)
-class Work:
-    """What one fingerprint lacks. Models with the same fingerprint are computed once."""
-
-    fingerprint: str
-    source: Source
-    dtype: str
-    plan: Plan
-    rechecks: Plan | None = None  # A 16-bit model's last round, once `plan` lacks nothing.
-    missing: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, dtype=np.int64))  # Into `asked`.
-    models: list[ResolvedModel] = field(default_factory=list)
-    shards: int = 1
-    effort_left: float = 0
-    has_overflowed: bool = False
-    # Why a request, by its key, or the whole model, under None, has no answer.
-    problems: dict[str | None, str] = field(default_factory=dict)
-    recheck_problems: dict[str | None, str] = field(default_factory=dict)  # These fail no cell.
-
-    def _lacking(self, stored: pl.DataFrame) -> NDArray[np.int64]:
-        refused = [key for key in (*self.problems, *self.recheck_problems) if key]
-        lacking = self.asked.numbered.join(stored, on="key", how="anti", maintain_order="left")
-        return lacking.filter(~lacking["key"].is_in(refused))["number"].to_numpy().astype(np.int64)
-
-    def take_stock(self, rounds: Rounds) -> None:
-        """Find the round that is due, and the numbers of its requests that are neither stored nor refused."""
-        if self.rechecks is None:
-            self.plan = rounds.plan_for(self.fingerprint)
-        stored = rounds.store.read(self.fingerprint)
-        self.missing = self._lacking(stored)
-        if self.rechecks is None and not len(self.missing) and is_rounded(self.source, self.dtype):
-            self.rechecks = rounds.rechecks_for(self.fingerprint, self.plan.cells)
-            self.missing = self._lacking(stored)
-
-    def fail(self, key: str | None, reason: str) -> None:
-        (self.recheck_problems if self.rechecks else self.problems)[key] = reason
-
-    def effort(self, numbers: ArrayLike) -> float:
-        return float(self.asked.efforts[np.asarray(numbers, dtype=np.int64)].sum()) * self.size
-
-    @property
-    def asked(self) -> Plan:
-        return self.rechecks or self.plan
-
-    @property
-    def can_run(self) -> bool:
-        return len(self.missing) > 0 and not self.problems and not self.recheck_problems
-
-    @property
-    def num_missing(self) -> int:
-        """Rechecks aside, as in `num_needed`."""
-        return 0 if self.rechecks else len(self.missing)
-
-    @property
-    def num_needed(self) -> int:
-        return len(self.plan.requests)
-
-    @property
-    def name(self) -> str:
-        return self.models[0].name
-
-    @property
-    def size(self) -> int:
-        return self.models[0].size or 1
-
-
-def find_work(rounds: Rounds, dtypes: ModelDtypes, models: Sequence[ResolvedModel]) -> list[Work]:
-    works: dict[str, Work] = {}
-    for model in models:
-        if model.source and (fingerprint := model.fingerprint(dtypes.of(model))):
-            if fingerprint not in works:
-                works[fingerprint] = Work(fingerprint, model.source, dtypes.of(model), rounds.plan)
-                works[fingerprint].take_stock(rounds)
-            works[fingerprint].models.append(model)
-    return list(works.values())
-
-
-def place(works: Sequence[Work], cluster: Cluster, dtype: str, asked: int | None) -> Devices:
-    """Work out each model's shards. One that can never fit gets a problem instead."""
-    largest = max(work.source.footprint.parameters for work in works) * DTYPE_BYTES[dtype]
-    devices = Devices.of(cluster.machines, largest, asked or 1)
-    count = cluster.count(devices)
-    for work in works:
-        try:
-            work.shards = devices.shards_for(work.source.footprint, DTYPE_BYTES[dtype], count, asked)
-        except ModelError as error:
-            work.fail(None, str(error))
-    return devices
 
 
 @contextmanager
@@ -135,7 +45,8 @@ def open_fleet(
 
     budget = None if options.disk_budget is None else options.disk_budget * 1e9
     sources = [work.source for work in works]
-    tuning = Tuning(options.compile, options.cuda_graphs)
+    repays = repays_compiling(works, devices, cluster.count(devices))
+    tuning = Tuning(repays if options.compile is None else options.compile, options.cuda_graphs)
     fleet = RayFleet(
         devices, lambda: cluster.count(devices), dtype, limits.load_seconds, owner, budget, sources, tuning
     )
@@ -233,9 +144,9 @@ class Computer:
             self.store.flush()
 
     def _fall_back(self, job: Job, work: Work) -> None:
-        """The job ends once the batches that its workers already hold are over."""
-        dtype = wide_dtype(self.cluster)
-        work.has_overflowed, job.numbers = True, job.numbers[:0]
+        dtype = self.cluster.wide_dtype()
+        work.has_overflowed = job.is_cancelled = True
+        job.numbers = job.numbers[:0]
         self.console.print(f"{work.name}: {OVERFLOW.reason}. All of it will be measured again in {dtype}.")
         self.dtypes.fall_back(work.models[0], dtype)
 
@@ -254,7 +165,9 @@ class Computer:
                 else:
                     self.usage.computed += 1
         effort = work.effort([number for number, _ in report.outcomes])
-        tally.advance(len(report.outcomes), effort)
+        tally.advance(len(report.outcomes), effort, report.status.tokens)
+        if work.note_fast_paths(report.status.fast_paths or {}):
+            self.store.record_fast_paths(work.fingerprint, work.fast_paths)
         work.effort_left -= effort
         self.usage.device_seconds += report.device_seconds
         self.usage.recheck_seconds += report.device_seconds if work.rechecks else 0
@@ -267,7 +180,8 @@ class Computer:
             tally.work += work.effort_left
             if not rounds.is_single or is_rounded(work.source, work.dtype):
                 job.more = partial(self._next_round, rounds, job, work, tally)
-        with progress(self.console, tally) as show, closing(Scheduler(fleet, list(work_of), limits).run()) as news:
+        scheduler = Scheduler(fleet, list(work_of), limits)
+        with progress(self.console, tally) as show, closing(scheduler.run()) as news:
             for reports in news:
                 for report in reports:
                     if isinstance(report, Answered):
@@ -281,6 +195,8 @@ class Computer:
                             self._finish(work, report.problem, audience)
                     else:
                         self.console.print(report.text)
+                written = sum(work_of[job].size * tokens for job, tokens in scheduler.unfinished())
+                tally.work_under_way = written / TOKENS_PER_PROMPT
                 self.store.flush_if_due()
                 audience.raise_errors()
                 show()

@@ -16,10 +16,6 @@ class WriterOverflowed(InputError):
     """The grid holds text that a model wrote in a dtype that it has since had to leave."""
 
 
-def wide_dtype(cluster: Cluster) -> str:
-    return str(cluster.wide_dtype())  # type: ignore[attr-defined]
-
-
 def choose_dtypes(
     folder: SweepFolder, options: Options, cluster: Cluster, say: Callable[[str], None], *, trains: bool
 ) -> SweepDtypes:
@@ -35,7 +31,7 @@ def choose_dtypes(
     if dtype != "float16":
         return SweepDtypes(dtype=dtype, training_dtype=dtype)
     # float16 would need loss scaling. Runs made with --dtype float16 are stored under float32.
-    return SweepDtypes(dtype=dtype, training_dtype="float32" if options.dtype else wide_dtype(cluster))
+    return SweepDtypes(dtype=dtype, training_dtype="float32" if options.dtype else cluster.wide_dtype())
 
 
 @dataclass

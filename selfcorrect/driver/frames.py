@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from selfcorrect.analysis.curves import runs_of
 from selfcorrect.analysis.metrics import FRAME_DIFFERS
 from selfcorrect.store.manifest import ModelRecord
+from selfcorrect.wording import listed
 
 _CONTEXT, _LONGEST, _MOST_NAMES = 16, 160, 4
 
@@ -50,15 +51,11 @@ def _difference(first: ModelRecord, second: ModelRecord) -> str:
     return f"{first.name} has {one} where {second.name} has {other}"
 
 
-def _names(models: Sequence[ModelRecord]) -> str:
-    more = f" and {len(models) - _MOST_NAMES} more" if len(models) > _MOST_NAMES else ""
-    return ", ".join(model.name for model in models[:_MOST_NAMES]) + more
-
-
 def notes(models: Sequence[ModelRecord]) -> Iterator[str]:
     for odd, usual in _odd_steps(models):
+        names = listed([model.name for model in odd])
         yield (
-            f"The chat template changes within a run, at {_names(odd)}: {_difference(odd[0], usual)}. A change "
+            f"The chat template changes within a run, at {names}: {_difference(odd[0], usual)}. A change "
             f"between those steps may be the template's doing, so their rows are flagged {FRAME_DIFFERS}. To mend "
             f"it, copy each to a folder, give it the chat template of {usual.name}, and measure that folder instead."
         )

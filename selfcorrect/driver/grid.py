@@ -16,6 +16,7 @@ from selfcorrect.driver.plan import Cell, make_plan
 from selfcorrect.driver.preflight import Preflight
 from selfcorrect.driver.rechecks import Rechecks
 from selfcorrect.driver.rounds import Rounds
+from selfcorrect.engine.switches import ON, TREE
 from selfcorrect.errors import ModelError
 from selfcorrect.files import digest
 from selfcorrect.models.checkpoint import Checkpoint
@@ -143,7 +144,7 @@ class Grid:
             record.engine, record.server = "server", model.source.spec.url
             record.only_writes = model.only_writes
         elif checkpoint := model.source:
-            chat = self.preflight.chat(checkpoint)
+            chat = checkpoint.shared_chat()
             record.locations = [
                 f"{each.repo}@{each.commit}" if isinstance(each, HubFiles) else str(each.path)
                 for each in checkpoint.locations
@@ -151,12 +152,15 @@ class Grid:
             record.file_hashes, record.dtype = checkpoint.identity, self.dtypes.of(model)
             record.engine = "tree" if checkpoint.architecture.takes_tree else "plain"
             record.system_text, record.chat_frame = chat.default_system_text, chat.frame
+            record.thinking, record.thinking_frame = chat.thinking, chat.thinking_frame
         return record
 
-    def record_dtype(self, model: ResolvedModel, dtype: str) -> None:
+    def record_run(self, model: ResolvedModel, dtype: str) -> None:
         for record in self.records:
             if record.name == model.name and record.dtype:
                 record.dtype, record.fingerprint = dtype, model.fingerprint(dtype)
+                record.fast_paths = self.dtypes.store.fast_paths(record.fingerprint or "")
+                record.engine = "plain" if record.fast_paths.get(TREE, ON) != ON else record.engine
 
     def flags_of(self, model: ResolvedModel) -> list[str]:
         origin = next((record.origin for record in self.records if record.name == model.name), None)
@@ -176,6 +180,7 @@ class Grid:
         return [
             *[STARTER_NOTICE] * ("starter" in self.data.values()),
             *notes.on_models(self.records),
+            *notes.on_engines(self.records),
             *frames.notes(self.records),
             *chain.from_iterable(tasks),
             *notes.on_dtypes(self.settings, self.records, self.plan.cells),

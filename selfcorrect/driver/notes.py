@@ -1,18 +1,23 @@
 """The sentences that a sweep's results must not be read without."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from selfcorrect.analysis.metrics import ROUNDING_UNMEASURED
 from selfcorrect.driver.plan import Cell
+from selfcorrect.engine.switches import OFF, notice
 from selfcorrect.models.contents import is_weights
 from selfcorrect.store.manifest import ModelRecord, Settings
 from selfcorrect.tasks.conditions import Condition
 from selfcorrect.tasks.data import DataLabel, DataSource
 from selfcorrect.tasks.task import Task
-from selfcorrect.wording import counted
+from selfcorrect.wording import counted, listed
 
 _VERIFIABLE_REWARDS = ("allenai/OLMo-2-", "allenai/Llama-3.1-Tulu-3-")
+_THINKING = {
+    "switched off": "thinking is switched off in the chat template",
+    "closed": "the thought is left empty, as the chat template cannot switch it off",
+}
 
 
 def same_weights(models: Sequence[ModelRecord]) -> list[list[str]]:
@@ -38,14 +43,34 @@ def on_models(models: Sequence[ModelRecord]) -> Iterator[str]:
         yield f"Choices were read from the replies of {', '.join(written)}, whose server cannot score options."
 
 
+def _by_state(states: Iterable[tuple[str, str]]) -> Iterator[tuple[str, str]]:
+    """Each state once, with the names of the models that are in it."""
+    names = defaultdict(list)
+    for state, name in states:
+        names[state].append(name)
+    yield from ((state, listed(each)) for state, each in names.items())
+
+
+def on_engines(models: Sequence[ModelRecord]) -> Iterator[str]:
+    thinkers = ((_THINKING[model.thinking], model.name) for model in models if model.thinking in _THINKING)
+    for thinking, names in _by_state(thinkers):
+        yield f"{names} can think before answering. Except under Q+IF+Think, {thinking}."
+    left = (
+        (notice(path, state.removeprefix(OFF)), model.name)
+        for model in models
+        for path, state in model.fast_paths.items()
+        if state.startswith(OFF)
+    )
+    yield from (f"For {names}, {text}. This costs time, and changes no answer." for text, names in _by_state(left))
+
+
 def on_task(task: Task, conditions: Sequence[Condition], source: DataSource, label: DataLabel) -> Iterator[str]:
     hashes = source.hashes(task.files)
     changed = [file.name for file in task.files if not file.is_own and hashes[file.name] != file.sha256]
     if label == "own" and changed:
         yield f"{task.name} is labelled as your own data: {changed[0]} differs from the published file."
     if lacking := {each.baseline for each in conditions if each.baseline} - {each.name for each in conditions}:
-        shown = ", ".join(sorted(lacking)[:4]) + (f" and {len(lacking) - 4} more" if len(lacking) > 4 else "")
-        yield f"{task.name} has no contrasts with {shown}, which the grid lacks."
+        yield f"{task.name} has no contrasts with {listed(sorted(lacking))}, which the grid lacks."
 
 
 def on_dtypes(settings: Settings, models: Sequence[ModelRecord], cells: Sequence[Cell]) -> Iterator[str]:

@@ -45,6 +45,6 @@ class Options:
     gpu_memory: float | None = None
     disk_budget: float | None = None
     stall_seconds: float = 600
-    compile: bool = False
-    cuda_graphs: bool = False
+    compile: bool | None = None
+    cuda_graphs: bool | None = None
     dry_run: bool = False

@@ -8,10 +8,10 @@ from rich.console import Console
 from selfcorrect.analysis.curves import at_step
 from selfcorrect.analysis.steps import StepChoice
 from selfcorrect.analysis.verdict import MIN_POINTS, distinct
-from selfcorrect.driver.compute import Work
 from selfcorrect.driver.grid import Grid
 from selfcorrect.driver.rechecks import is_rounded
 from selfcorrect.driver.terminal import table
+from selfcorrect.driver.work import Work
 from selfcorrect.models.checkpoint import Checkpoint
 from selfcorrect.models.source import Source
 from selfcorrect.wording import counted, printable, short_bytes, short_count

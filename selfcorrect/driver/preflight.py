@@ -49,22 +49,16 @@ def _lengths(chat: "Chat", requests: Sequence[Request]) -> list[int | Refusal]:
 
 @dataclass
 class Preflight:
-    """Checkpoints of one ladder share a tokenizer, so each tokenizer is loaded and checked once."""
+    """Checkpoints of one ladder share a tokenizer, so each tokenizer is checked once."""
 
     plan: Plan
-    _chats: dict[object, "Chat"] = field(default_factory=dict)
     _passed: set[object] = field(default_factory=set)
-
-    def chat(self, checkpoint: Checkpoint) -> "Chat":
-        if checkpoint.tokenizer_hashes not in self._chats:
-            self._chats[checkpoint.tokenizer_hashes] = checkpoint.chat()
-        return self._chats[checkpoint.tokenizer_hashes]
 
     def check(self, name: str, checkpoint: Checkpoint) -> None:
         context = checkpoint.architecture.context
         if (checkpoint.tokenizer_hashes, context) in self._passed:
             return
-        chat, plan = self.chat(checkpoint), self.plan
+        chat, plan = checkpoint.shared_chat(), self.plan
         tried = [key for cell in plan.cells for key in cell.trials["key"].head(_TRIED_IN_EACH_CELL)]
         numbers: list[int] = plan.numbered.filter(plan.numbered["key"].is_in(tried))["number"].to_list()
         if context is not None:
@@ -91,7 +85,7 @@ class Preflight:
         self._passed.add((checkpoint.tokenizer_hashes, context))
 
     def _why_no_thinking(self, model: ResolvedModel) -> str | None:
-        if isinstance(model.source, Checkpoint) and not self.chat(model.source).can_think:
+        if isinstance(model.source, Checkpoint) and not model.source.shared_chat().can_think:
             from selfcorrect.engine.chat import CANNOT_THINK
 
             return CANNOT_THINK
@@ -115,5 +109,5 @@ class Preflight:
     def tokens_per_request(self, checkpoint: Checkpoint) -> float:
         """The mean length of the prompts, from an even sample if there are many."""
         requests = self.plan.requests[:: 1 + len(self.plan.requests) // _COUNTED_EXACTLY]
-        lengths = _lengths(self.chat(checkpoint), requests)
+        lengths = _lengths(checkpoint.shared_chat(), requests)
         return float(np.mean([length for length in lengths if isinstance(length, int)] or 0))

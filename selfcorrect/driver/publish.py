@@ -56,7 +56,7 @@ class Publisher:
 
         def work() -> None:
             # On this thread, so that no manifest names one dtype beside the metrics of another.
-            self._grid.record_dtype(model, dtype)
+            self._grid.record_run(model, dtype)
             if fingerprint := model.fingerprint(dtype):
                 self._store.merge(fingerprint)
             if not self._is_current(model, dtype, cells, flags := self._grid.flags_of(model)):

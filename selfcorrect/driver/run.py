@@ -8,13 +8,13 @@ from selfcorrect.analysis.metrics import BASELINE
 from selfcorrect.driver import candidates, outlook
 from selfcorrect.driver.catalogue import BUILT_IN, choose_cells, setup_of
 from selfcorrect.driver.choose import Choice, absolute, choose_models, choose_preset, choose_settings, objects_in
-from selfcorrect.driver.compute import find_work
 from selfcorrect.driver.driver import CELLS_FAILED, DONE, Driver
 from selfcorrect.driver.dtypes import WriterOverflowed, choose_dtypes
 from selfcorrect.driver.grid import Grid
 from selfcorrect.driver.options import Options
 from selfcorrect.driver.recipe import NO_PROBES, choose_recipe
 from selfcorrect.driver.training import add_trained
+from selfcorrect.driver.work import find_work
 from selfcorrect.errors import InputError
 from selfcorrect.models.resolve import ResolvedModel, resolve
 from selfcorrect.recipes import Distillation

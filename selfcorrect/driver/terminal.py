@@ -14,9 +14,9 @@ from rich.table import Table
 
 from selfcorrect.wording import duration
 
-_LOG_SECONDS = 15
+_LOG_SECONDS = 8
 _LOG_WIDTH = 200
-_ENOUGH_REQUESTS, _ENOUGH_SHARE = 2000, 0.1
+_ENOUGH_SECONDS, _ENOUGH_SHARE = 30, 0.1
 
 
 def make_console() -> Console:
@@ -42,34 +42,40 @@ def table(title: str, *headings: str, right: Sequence[str] = ()) -> Table:
 
 @dataclass
 class Tally:
-    """How far a run is. Work is requests weighted by their effort and the size of their model."""
+    """How far a run is. Work is tokens, weighted by the size of their model."""
 
     requests: int
     work: float
     models: int
     requests_done: int = 0
-    work_done: float = 0
     models_done: int = 0
-    # The first sign of life from a loaded model, and the latest answer. Start-up says nothing about the pace.
+    tokens: int = 0  # Run through the models.
+    work_under_way: float = 0  # Reasoning whose requests have no outcome yet.
+    _work_answered: float = 0
+    # The first and the latest sign of life from a loaded model. Start-up says nothing about the pace.
     _started_at: float | None = None
-    _answered_at: float = 0
+    _heard_at: float = 0
 
-    def advance(self, requests: int, work: float) -> None:
+    @property
+    def work_done(self) -> float:
+        return min(self.work, self._work_answered + self.work_under_way)
+
+    def advance(self, requests: int, work: float, tokens: int) -> None:
         self.requests_done += requests
-        self.work_done += work
-        self._started_at = self._started_at or time.monotonic()
-        if requests:
-            self._answered_at = time.monotonic()
+        self._work_answered += work
+        self.tokens += tokens
+        self._heard_at = time.monotonic()
+        self._started_at = self._started_at or self._heard_at
 
     def __str__(self) -> str:
         counts = f"{self.requests_done:,}/{self.requests:,} requests, {self.models_done}/{self.models} models"
         if self._started_at is None:
             return f"{counts}, starting"
-        # Reasoning ends in bursts. Between them, and until a few are in, time passes with no work to show for it.
-        if self.requests_done < min(_ENOUGH_REQUESTS, _ENOUGH_SHARE * self.requests) or not self.work_done:
+        counts += f", {self.tokens:,} tokens" if self.tokens else ""
+        seconds = self._heard_at - self._started_at
+        if not self.work_done or (seconds < _ENOUGH_SECONDS and self.work_done < _ENOUGH_SHARE * self.work):
             return counts
-        pace = (self._answered_at - self._started_at) / self.work_done
-        return f"{counts}, about {duration(max(0, self.work - self.work_done) * pace)} left"
+        return f"{counts}, about {duration((self.work - self.work_done) * seconds / self.work_done)} left"
 
 
 @contextmanager

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from selfcorrect.driver.compute import Computer, find_work
+from selfcorrect.driver.compute import Computer
 from selfcorrect.driver.plan import Cell, Plan
 from selfcorrect.driver.preflight import Preflight
 from selfcorrect.driver.rounds import Rounds
+from selfcorrect.driver.work import find_work
 from selfcorrect.errors import InputError, ModelError
 from selfcorrect.models.checkpoint import Checkpoint
 from selfcorrect.models.resolve import ResolvedModel, resolve

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cached_property
 from typing import Any
 
 from selfcorrect.engine.thinking import (
@@ -67,8 +68,8 @@ def _after_question(text: str) -> str:
 class Chat:
     """Renders with the tokenizer's chat template, or as `User: ... Assistant: ...` if it has none."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, mended: Sequence[str] = ()) -> None:
+        self.tokenizer, self._mended = tokenizer, mended
         self._template: str = tokenizer.get_chat_template() if tokenizer.chat_template else ""
         if "strftime_now" in self._template:
             self._template = _STOPPED_CLOCK + self._template
@@ -193,6 +194,18 @@ class Chat:
         # gpt-oss and OLMo 3 end a conversation's last reply with one token, and the others with another.
         earlier = self._ending(self._try([_ASKED, _ANSWERED, _ASKED], ask=True).partition(REPLY)[2])
         return {token for token in (self.tokenizer.eos_token_id, self.end_of_turn, earlier) if token is not None}
+
+    @cached_property
+    def corrections(self) -> list[str]:
+        """The handling that this tokenizer needs, and that stored answers may have been made without.
+
+        They enter the fingerprint, so that the answers of such a model alone are computed again.
+        """
+        needs = {
+            "stop token": not self.stop_tokens <= {self.tokenizer.eos_token_id, self.end_of_turn},
+            "thought marks": self._marks is not None and self._marks.start != THINK_TAGS.start,
+        }
+        return [*self._mended, *(name for name, is_needed in needs.items() if is_needed)]
 
     def render(self, messages: Sequence[Message], prefill: str) -> str:
         """The conversation's text, ending in `prefill` inside an open assistant turn."""

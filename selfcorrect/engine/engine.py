@@ -21,7 +21,7 @@ from selfcorrect.engine.streaming import stream
 from selfcorrect.engine.switches import CACHE, COMPILE, DECODE, GRAPHS, TREE, Switches
 from selfcorrect.engine.tuning import compile_layers
 from selfcorrect.engine.weights import over_same_weights
-from selfcorrect.requests import OVERFLOW, Outcome, Request, Tuning
+from selfcorrect.requests import OVERFLOW, Outcome, Request, Status, Tuning
 
 
 class Engine:
@@ -132,3 +132,6 @@ class Engine:
     def take_notices(self) -> list[str]:
         notices, self.switches.notices = self.switches.notices, []
         return notices
+
+    def take_status(self) -> Status:
+        return Status(self.meter.take_tokens(), self.meter.unfinished, dict(self.switches.states), self.take_notices())

@@ -73,6 +73,9 @@ def _guard(engine: Engine) -> None:
     # Counted before the first trial, in which one shard alone may fail to compile or to capture.
     extras = [path for path in (COMPILE, GRAPHS) if switches.is_on(path)]
     if not problem():
+        for path in extras:
+            if not engine.shard.smallest(switches.is_on(path)) and switches.is_on(path):
+                switches.turn_off(path, "it failed on another shard")
         return
     # Find out whose fault it is, by adding one path at a time.
     before = dict(switches.states)

@@ -16,11 +16,17 @@ class Meter:
     cached: int = 0
     taken: int = 0
     room: int = 0
+    _reported: int = 0
     _per_layer: float = 0
     _layers: int = 1
 
     def reset(self) -> None:
-        self.tokens = self.unfinished = self.cached = self.taken = self.room = 0
+        self.tokens = self.unfinished = self.cached = self.taken = self.room = self._reported = 0
+
+    def take_tokens(self) -> int:
+        """Those run since it was last asked."""
+        before, self._reported = self._reported, max(self._reported, int(self.tokens))
+        return self._reported - before
 
     def watch(self, model: Any) -> None:
         """One pass of a large model on a CPU can take a minute, so it is counted a layer at a time."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 TREE, DECODE, COMPILE, GRAPHS, CACHE = "tree", "decode", "compile", "cuda_graphs", "cache"
-ON = "on"
+ON, OFF = "on", "switched off: "
 DESCRIPTIONS = {
     TREE: "the token tree",
     DECODE: "the decode loop",
@@ -11,6 +11,10 @@ DESCRIPTIONS = {
     GRAPHS: "replaying CUDA graphs",
     CACHE: "the model's own cache",
 }
+
+
+def notice(path: str, reason: str) -> str:
+    return f"{DESCRIPTIONS.get(path, path)} is switched off, as {reason}"
 
 
 @dataclass
@@ -25,5 +29,5 @@ class Switches:
         self.states[path] = f"not used: {obstacle}" if obstacle else ON
 
     def turn_off(self, path: str, reason: str) -> None:
-        self.states[path] = f"switched off: {reason}"
-        self.notices.append(f"{DESCRIPTIONS[path]} is switched off, as {reason}")
+        self.states[path] = OFF + reason
+        self.notices.append(notice(path, reason))

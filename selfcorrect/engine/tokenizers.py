@@ -13,7 +13,9 @@ from selfcorrect.errors import ModelError, describe
 _LAST_TEKKEN_CONTROL = "<SPECIAL_999>"
 
 
-def _load_tokenizer(folder: Path) -> Any:
+def _load_tokenizer(folder: Path) -> tuple[Any, list[str]]:
+    """Also what had to be mended."""
+    mended = []
     # Where mistral-common is installed, transformers would prefer it, and it takes no chat template.
     settings = {"trust_remote_code": False, "mistral_format": False}
     tokenizer = AutoTokenizer.from_pretrained(folder, **settings)
@@ -21,10 +23,12 @@ def _load_tokenizer(folder: Path) -> Any:
     # request only, and would then do the same to any other large vocabulary on Mistral's architecture.
     if _LAST_TEKKEN_CONTROL in tokenizer.get_added_vocab():
         tokenizer = AutoTokenizer.from_pretrained(folder, fix_mistral_regex=True, **settings)
+        mended.append("word splitting")
     # A multimodal checkpoint may keep its template for its processor, in a file that tokenizers do not read.
     if not tokenizer.chat_template and (path := folder / "chat_template.json").exists():
         tokenizer.chat_template = json.loads(path.read_bytes())["chat_template"]
-    return tokenizer
+        mended.append("processor template")
+    return tokenizer, mended
 
 
 def load_chat(folder: Path) -> Chat:
@@ -34,10 +38,10 @@ def load_chat(folder: Path) -> Chat:
             "Save a tokenizer.json and a chat template beside the weights"
         )
     try:
-        tokenizer = _load_tokenizer(folder)
+        tokenizer, mended = _load_tokenizer(folder)
     except Exception as error:  # Damaged files surface as many types, from several libraries.
         raise ModelError(f"its tokenizer does not load: {describe(error)}") from error
     # Given a template and no vocabulary, transformers makes up an empty one for the architecture.
     if len(tokenizer) <= len(tokenizer.get_added_vocab()):
         raise ModelError("its tokenizer has no vocabulary. Save a tokenizer.json beside the weights")
-    return Chat(tokenizer)
+    return Chat(tokenizer, mended)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from selfcorrect.engine.chat import Chat
 
 Location = FolderFiles | hub.HubFiles
+_chats: dict[object, "Chat"] = {}
 
 
 def _names(location: Location) -> set[str]:
@@ -152,6 +153,19 @@ class Checkpoint:
         if not any(map(is_tokenizer, _names(self._tokenizer))):
             raise ModelError("it has no tokenizer. Save one beside the weights")
         return load_chat(self._tokenizer.folder())
+
+    def shared_chat(self) -> "Chat":
+        """Checkpoints of one ladder have one tokenizer, which is loaded once. It must not be changed."""
+        if self.tokenizer_hashes not in _chats:
+            _chats[self.tokenizer_hashes] = self.chat()
+        return _chats[self.tokenizer_hashes]
+
+    @property
+    def corrections(self) -> list[str]:
+        try:
+            return self.shared_chat().corrections
+        except ModelError:  # It is refused where its tokenizer is needed.
+            return []
 
     def folders(self) -> tuple[Path, Path | None, Path]:
         """Of the weights, the adapter and the tokenizer."""

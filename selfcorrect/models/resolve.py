@@ -33,8 +33,11 @@ class ResolvedModel:
     problem: str | None = None
 
     def fingerprint(self, dtype: str) -> str | None:
+        if self.source is None:
+            return None
+        corrections = self.source.corrections if isinstance(self.source, Checkpoint) else []
         # A server chooses its own dtype.
-        return digest(self.source.identity, None if self.is_served else dtype, ENGINE_VERSION) if self.source else None
+        return digest(self.source.identity, None if self.is_served else dtype, ENGINE_VERSION, *corrections)
 
     @property
     def is_served(self) -> bool:

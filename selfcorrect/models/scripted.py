@@ -13,7 +13,7 @@ from selfcorrect.errors import InputError, describe
 from selfcorrect.files import digest
 from selfcorrect.models.source import Device, Footprint
 from selfcorrect.models.spec import Script
-from selfcorrect.requests import Answer, Outcome, Request
+from selfcorrect.requests import Answer, Outcome, Request, Status
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,8 @@ class Scripted:
     def load(self, dtype: str, device: Device) -> "Scripted":
         return self
 
-    def take_notices(self) -> list[str]:
-        return []
+    def take_status(self) -> Status:
+        return Status()
 
     def _answer(self, request: Request) -> Answer:
         probabilities = self.script(request)

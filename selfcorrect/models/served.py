@@ -12,7 +12,7 @@ from selfcorrect.errors import InputError, ModelError
 from selfcorrect.models.source import Device, Footprint
 from selfcorrect.models.spec import ServedModel
 from selfcorrect.readers.replies import read_reply
-from selfcorrect.requests import Answer, Message, Outcome, Refusal, Request, joined
+from selfcorrect.requests import Answer, Message, Outcome, Refusal, Request, Status, joined
 
 _RETRIES, _TIMEOUT_SECONDS = 4, 300
 _TOP_LOGPROBS, _ANSWER_TOKENS = 20, 48
@@ -165,8 +165,8 @@ class Client:
         except openai.OpenAIError as error:
             raise ModelError(f"the server failed: {self._served.describe(error)[:200]}") from None
 
-    def take_notices(self) -> list[str]:
-        return []
+    def take_status(self) -> Status:
+        return Status()
 
     def answer(self, requests: Sequence[Request], halvings: int = 0) -> Iterator[list[Outcome]]:
         threads = ThreadPoolExecutor(self._served.spec.concurrency)

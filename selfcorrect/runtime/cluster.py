@@ -12,10 +12,10 @@ from typing import Any
 
 import psutil
 
+from selfcorrect.engine.hardware import ON_PURPOSE, Machine, probe, usable, usual_dtype, wide_dtype
 from selfcorrect.errors import InputError, describe
-from selfcorrect.runtime.hardware import ON_PURPOSE, probe
 from selfcorrect.runtime.local import private_environment
-from selfcorrect.runtime.placement import Devices, Machine
+from selfcorrect.runtime.placement import Devices
 from selfcorrect.runtime.watchdog import watch_over
 from selfcorrect.wording import counted
 
@@ -38,12 +38,6 @@ def lasting_folder() -> Path:
     raise InputError("this job runs in a temporary copy that Ray will delete. Give --out an absolute path.")
 
 
-def _usable(probed: Machine | str, where: str = "this machine") -> Machine:
-    if isinstance(probed, str):
-        raise InputError(f"{where} has an NVIDIA GPU that torch cannot use: {probed}. {ON_PURPOSE}")
-    return probed
-
-
 @dataclass
 class Cluster:
     """Connects only when something is asked that needs it."""
@@ -57,7 +51,7 @@ class Cluster:
 
     @cached_property
     def _this_machine(self) -> Machine:
-        return _usable(probe())
+        return usable(probe())
 
     @cached_property
     def _ray(self) -> Any:
@@ -137,7 +131,7 @@ class Cluster:
 
     def _machine(self, node: dict[str, Any], found: Machine | str) -> Machine:
         resources, address = node["Resources"], node["NodeManagerAddress"]
-        probed = _usable(found, f"the node {address}")
+        probed = usable(found, f"the node {address}")
         gpus, gpu_bytes = int(resources.get("GPU", 0)), self.gpu_bytes or probed.gpu_bytes
         if gpus and not gpu_bytes:
             raise InputError(
@@ -160,12 +154,10 @@ class Cluster:
         return self.machines if self.joined else [self._this_machine]
 
     def default_dtype(self) -> str:
-        """float16 rounds eight times more finely than bfloat16. It is as fast on GPUs, and very slow on most CPUs."""
-        return "float16" if all(machine.cuda for machine in self._hardware) else self.wide_dtype()
+        return usual_dtype(self._hardware)
 
     def wide_dtype(self) -> str:
-        """What a model that overflows float16 falls back to."""
-        return "bfloat16" if all(machine.bfloat16 for machine in self._hardware) else "float32"
+        return wide_dtype(self._hardware)
 
     def count(self, devices: Devices, *, grown: bool = True) -> int:
         """How many devices the cluster has now or, if `grown`, could have."""

@@ -13,7 +13,7 @@ from huggingface_hub import constants
 
 from selfcorrect.errors import describe
 from selfcorrect.files import cache_folder, write_atomically
-from selfcorrect.models.contents import is_weights
+from selfcorrect.models.contents import File, is_weights
 from selfcorrect.models.hub import HubFiles
 
 _ATTEMPTS = 3
@@ -74,12 +74,12 @@ class Depot:
                     self._ledger[revision] = self._ledger.get(revision, {}) | weights
                     self._save()
             if missing:
-                self._download(download, [file.name for file in missing])
+                self._download(download, missing)
 
-    def _download(self, download: HubFiles, names: list[str]) -> None:
+    def _download(self, download: HubFiles, files: list[File]) -> None:
         for attempt in range(1, _ATTEMPTS + 1):
             try:
-                hub.snapshot_download(download.repo, revision=download.commit, allow_patterns=names, token=self._token)
+                download.fetch(files, self._token)
                 if lacking := download.missing():
                     raise FileNotFoundError(f"{lacking[0].name} did not arrive")
                 return

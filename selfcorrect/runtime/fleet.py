@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from selfcorrect.models.source import Source
-from selfcorrect.requests import Outcome, Request
+from selfcorrect.requests import Outcome, Request, Status
 
 
 class Gpu(NamedTuple):
@@ -35,7 +35,7 @@ class Progress:
 
     replica: Replica
     outcomes: Sequence[Outcome] = ()
-    notices: Sequence[str] = ()
+    status: Status = Status()  # noqa: RUF009
 
 
 @dataclass(frozen=True)

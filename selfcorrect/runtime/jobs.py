@@ -14,11 +14,13 @@ MAX_ATTEMPTS = 3
 _MAX_HALVINGS = 12
 _MIN_BATCH = 64
 _SPLIT_INTO = 8
+# The written tokens that take as long as one scored prompt.
+TOKENS_PER_PROMPT = 24
 
 
 def effort(request: Request) -> float:
     """Roughly what a request costs, where scoring a prompt costs 1."""
-    return 1 if request.reasoning is None else 3 + request.reasoning.max_tokens / 24
+    return 1 if request.reasoning is None else 3 + request.reasoning.max_tokens / TOKENS_PER_PROMPT
 
 
 @dataclass(eq=False)
@@ -27,6 +29,7 @@ class Batch:
     failures: int = 0
     halvings: int = 0
     answered: set[int] = field(default_factory=set)
+    unfinished: int = 0  # Tokens written for the others.
 
     @property
     def unanswered(self) -> list[int]:
@@ -55,6 +58,7 @@ class Job:
     load_failures: int = 0
     exchange_failures: int = 0
     num_given_up: int = 0
+    is_cancelled: bool = False
     _retries: deque[Batch] = field(default_factory=deque)
 
     @property

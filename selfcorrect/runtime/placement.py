@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from selfcorrect.engine.hardware import Machine
 from selfcorrect.errors import ModelError
 from selfcorrect.models.source import Footprint
 from selfcorrect.wording import counted, short_bytes
@@ -17,20 +18,6 @@ _CACHE_SHARE, _SEQUENCE_TOKENS, _MAX_SEQUENCES = 0.7, 300, 1024
 _OPERATIONS_PER_BYTE = 170
 # The estimate is rough, and each shard adds an exchange and a way to fail, so a small gain is not taken.
 _CLEAR_GAIN = 1.15
-
-
-@dataclass(frozen=True)
-class Machine:
-    cpus: int
-    memory_bytes: int
-    gpus: int = 0
-    gpu_bytes: int = 0
-    bfloat16: bool = False
-    logical: bool = False  # Ray lists GPUs that the machine lacks, which lets placement be tried without any.
-
-    @property
-    def cuda(self) -> bool:
-        return self.gpus > 0 and not self.logical
 
 
 @dataclass(frozen=True)

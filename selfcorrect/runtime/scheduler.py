@@ -5,7 +5,7 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from selfcorrect.requests import Answer, Refusal
+from selfcorrect.requests import Answer, Refusal, Status
 from selfcorrect.runtime.fleet import Done, Fault, Fleet, Gpu, Progress, Replica
 from selfcorrect.runtime.health import Health
 from selfcorrect.runtime.jobs import MAX_ATTEMPTS, Batch, Job
@@ -37,6 +37,7 @@ class Answered:
     job: Job
     outcomes: list[tuple[int, Answer | Refusal]]  # By number in the job's requests.
     device_seconds: float = 0
+    status: Status = Status()  # noqa: RUF009
 
 
 @dataclass(frozen=True)
@@ -119,6 +120,8 @@ class Scheduler:
                         self._quarantine.handle(event)
                 self._withhold()
                 self._watch()
+                for job in [job for job in self._jobs if job.is_cancelled]:
+                    self._finish(job)
                 for job in self._drained():
                     if job.more:
                         yield self._take_reports()
@@ -132,6 +135,10 @@ class Scheduler:
             for seat in list(self._seats.values()):
                 self._close(seat)
             self._quarantine.keep_only(set())
+
+    def unfinished(self) -> list[tuple[Job, int]]:
+        """The tokens that each replica has written for requests that have no outcome yet."""
+        return [(seat.job, seat.batches[0].unfinished) for seat in self._seats.values() if seat.job and seat.batches]
 
     def _take_reports(self) -> list[Report]:
         reports, self._reports = self._reports, []
@@ -251,12 +258,13 @@ class Scheduler:
             batch = seat.batches[0]
             outcomes = [(batch.numbers[index], outcome) for index, outcome in event.outcomes]
             batch.answered.update(number for number, _ in outcomes)
+            batch.unfinished = event.status.unfinished
             if outcomes:
                 seat.has_answered, seat.job.exchange_failures = True, 0
                 self._health.answered(seat.job, [number for number, _ in outcomes])
             self._paces[seat.job].record(seconds, len(outcomes))
-            self._reports.append(Answered(seat.job, outcomes, seconds * seat.shards))
-            self._reports += [Notice(f"{seat.job.name}: {text}.") for text in event.notices]
+            self._reports.append(Answered(seat.job, outcomes, seconds * seat.shards, event.status))
+            self._reports += [Notice(f"{seat.job.name}: {text}.") for text in event.status.notices]
         elif len(seat.batches[0].answered) < len(seat.batches[0].numbers):
             self._recover(seat, Fault(seat.replica, "the worker left requests unanswered", survived=True))
         else:

@@ -5,21 +5,21 @@ import os
 import re
 import socket
 import sys
-import time
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import psutil
 
 from selfcorrect.errors import ExchangeError, ModelError, describe
 from selfcorrect.models.source import Device, Source
-from selfcorrect.requests import Backend, Outcome, Request
+from selfcorrect.requests import Backend, Outcome, Request, Status
 
 _REPORT_SECONDS = 0.5
-_Step = TypeVar("_Step")
 
 
 def is_cuda_error(text: str) -> bool:
@@ -50,6 +50,9 @@ class Worker:
         self._backend: Backend | None = None
         self._store: Any = None
         self._out_of_step = False
+        # One pass can take a minute, so the model runs on a thread beside the one that reports. It is always the same
+        # thread, since torch keeps its settings and its pool of workers by thread.
+        self._thread = ThreadPoolExecutor(1, "model")
 
     def locate(self) -> tuple[str, str, str]:
         """Its node's id and address, and its GPU. CUDA is not touched, so this works on a bad GPU too."""
@@ -106,11 +109,11 @@ class Worker:
             return MemoryError(text[:200])
         return ExchangeError(str(error)) if isinstance(error, ExchangeError) else RuntimeError(text)
 
-    def _guarded(self, steps: Iterator[_Step]) -> Iterator[_Step]:
+    def _guarded(self, work: Callable[[], None]) -> None:
         if self._out_of_step:
             raise RuntimeError("an earlier call failed")
         try:
-            yield from steps
+            work()
         except Exception as error:
             failure = self._plain(error)
         else:
@@ -121,30 +124,29 @@ class Worker:
                 _release_memory()
         raise failure
 
-    def _load(self, source: Source, dtype: str) -> Iterator[Backend]:
-        self._require_gpu()
-        self._backend = None
-        _release_memory()
-        yield source.load(dtype, self._device)
-
     def load(self, source: Source, dtype: str, *_prerequisites: None) -> None:
-        (self._backend,) = self._guarded(self._load(source, dtype))
+        def work() -> None:
+            self._require_gpu()
+            self._backend = None
+            _release_memory()
+            self._backend = source.load(dtype, self._device)
 
-    def _answer(self, requests: Sequence[Request], halvings: int) -> Iterator[list[Outcome]]:
-        assert self._backend is not None
-        yield from self._backend.answer(requests, halvings)
+        self._thread.submit(self._guarded, work).result()
 
-    def answer(self, requests: Sequence[Request], halvings: int) -> Iterator[tuple[list[Outcome], list[str]]]:
-        """Stream outcomes and notices, so that a long batch shows life and loses little when it is interrupted."""
-        assert self._backend is not None
-        outcomes: list[Outcome] = []
-        reported_at = time.monotonic()
-        for finished in self._guarded(self._answer(requests, halvings)):
-            outcomes += finished
-            if time.monotonic() - reported_at > _REPORT_SECONDS:
-                yield outcomes, []
-                outcomes, reported_at = [], time.monotonic()
-        yield outcomes, self._backend.take_notices()
+    def answer(self, requests: Sequence[Request], halvings: int) -> Iterator[tuple[list[Outcome], Status]]:
+        """Stream what is done, so that a long batch shows life and loses little when it is interrupted."""
+        backend = self._backend
+        assert backend is not None
+        steps: deque[list[Outcome]] = deque()
+        running = self._thread.submit(self._guarded, lambda: steps.extend(backend.answer(requests, halvings)))
+        is_over = False
+        while not is_over:
+            is_over = bool(wait([running], _REPORT_SECONDS).done)
+            finished, status = [steps.popleft() for _ in range(len(steps))], backend.take_status()
+            # Silence is how the driver knows a model that hangs.
+            if finished or status.tokens or status.notices:
+                yield [outcome for outcomes in finished for outcome in outcomes], status
+        running.result()
 
     def follow(self, requests: Sequence[Request], halvings: int) -> None:
         """Do this shard's part. Every shard learns every outcome, and only the first reports them."""

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import polars as pl
+from pydantic import TypeAdapter, ValidationError
 
 from selfcorrect.files import write_atomically
 from selfcorrect.models.source import DTYPE_BYTES
@@ -25,6 +26,7 @@ SCHEMA = pl.Schema(
         "bounded": pl.Boolean(),
     }
 )
+_FAST_PATHS, _STATES = "fast_paths.json", TypeAdapter(dict[str, str])
 _FLUSH_SECONDS = 8
 _MERGE_PAST_FILES = 32
 
@@ -91,6 +93,16 @@ class AnswerStore:
 
     def record_fallback(self, fingerprint: str, dtype: str) -> None:
         write_atomically(self._fallback_path(fingerprint), f"{dtype}\n".encode())
+
+    def fast_paths(self, fingerprint: str) -> dict[str, str]:
+        """Which the model took when it last ran. Empty if that is not known."""
+        try:
+            return _STATES.validate_json((self._folder / fingerprint / _FAST_PATHS).read_bytes())
+        except (OSError, ValidationError):
+            return {}
+
+    def record_fast_paths(self, fingerprint: str, states: dict[str, str]) -> None:
+        write_atomically(self._folder / fingerprint / _FAST_PATHS, _STATES.dump_json(states))
 
     def _write(self, fingerprint: str, frame: pl.DataFrame, stamp: str) -> Path:
         content = parquet_bytes(frame)

@@ -123,6 +123,7 @@ class ModelRecord(BaseModel):
     dtype: str | None = None  # Of a checkpoint. It is the sweep's, unless the model overflowed that.
     fast_paths: dict[str, str] = {}
     thinking: str | None = None
+    thinking_frame: str | None = None
 
     def lacks_rechecks(self, settings: Settings) -> bool:
         """Whether it was measured in 16 bits by a release that recorded no dtype, and measured no rounding."""

@@ -156,9 +156,7 @@ class Bench:
         print(f"Tokens fill {meter.cached / meter.taken:.0%} of the cache's pages in use", flush=True)
         # The limit is the larger of the matrix products' time and that of reading each step's cache.
         keys_read = (written * (np.array(list(map(len, openings))) + written / 2)).sum()
-        cache_bytes = (
-            keys_read * config.num_hidden_layers * cache_values_per_token(config) * self.peers.model.dtype.itemsize
-        )
+        cache_bytes = keys_read * cache_values_per_token(config) * self.peers.model.dtype.itemsize
         work = 2 * (max(self.tokens_run, written.sum()) * self.layer_parameters + written.sum() * self.head_parameters)
         share = max(work / self.flops, cache_bytes / self.bandwidth) / seconds
         if self.arguments.alone or not find_spec("lm_eval"):

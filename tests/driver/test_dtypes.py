@@ -10,9 +10,9 @@ from huggingface_hub import try_to_load_from_cache
 from selfcorrect import Distillation
 from selfcorrect.driver.dtypes import choose_dtypes
 from selfcorrect.driver.options import Options
+from selfcorrect.engine.hardware import Machine
 from selfcorrect.models.checkpoint import Checkpoint
 from selfcorrect.requests import OVERFLOW, Refusal
-from selfcorrect.runtime.placement import Machine
 from selfcorrect.store.manifest import SweepDtypes
 from selfcorrect.store.runs import runs_of
 from selfcorrect.tasks.data import STARTER_FOLDER
@@ -30,7 +30,7 @@ def small(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def wide(monkeypatch):
-    monkeypatch.setattr("selfcorrect.runtime.cluster.Cluster.wide_dtype", lambda _: "float32", raising=False)
+    monkeypatch.setattr("selfcorrect.runtime.cluster.Cluster.wide_dtype", lambda _: "float32")
 
 
 def refuse(patch, refusal, when):

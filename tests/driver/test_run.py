@@ -6,7 +6,7 @@ import polars as pl
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from selfcorrect.runtime.placement import Machine
+from selfcorrect.engine.hardware import Machine
 from selfcorrect.runtime.worker import Worker
 from selfcorrect.tasks.data import STARTER_NOTICE
 from tests.support.harness import assert_same_samples, choosing, models

@@ -3,10 +3,11 @@ from types import SimpleNamespace
 from selfcorrect.driver.terminal import Tally
 
 
-def test_time_left_waits_for_enough_answers_and_holds_still_between_bursts(monkeypatch):
-    tally, shown = Tally(requests=1000, work=1000, models=1), []
-    for now, answered in (100, 0), (110, 2), (300, 0), (340, 198), (500, 0):
+def test_progress_and_time_left_move_with_the_tokens_before_any_request_is_answered(monkeypatch):
+    tally, shown = Tally(requests=100, work=1000, models=1), []
+    for now, under_way, answered in (100, 0, 0), (110, 10, 0), (160, 100, 0), (400, 100, 40):
         monkeypatch.setattr("selfcorrect.driver.terminal.time", SimpleNamespace(monotonic=lambda now=now: now))
-        tally.advance(answered, answered)
-        shown.append(str(tally).partition("models")[2])
-    assert shown == ["", "", "", ", about 16 min left", ", about 16 min left"]
+        tally.work_under_way = under_way
+        tally.advance(answered, 10 * answered, tokens=500)
+        shown.append(str(tally).partition("models, ")[2])
+    assert shown == ["500 tokens", "1,000 tokens", "1,500 tokens, about 9 min left", "2,000 tokens, about 5 min left"]

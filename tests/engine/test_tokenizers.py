@@ -6,7 +6,9 @@ from transformers import PreTrainedTokenizerFast
 
 from selfcorrect.engine.tokenizers import load_chat
 from selfcorrect.errors import ModelError
-from tests.support.tiny import CHATML, make_tokenizer
+from selfcorrect.files import digest
+from selfcorrect.models.resolve import resolve
+from tests.support.tiny import CHATML, make_tokenizer, save_model
 
 
 @pytest.mark.parametrize(("own", "start"), [(None, "Processor."), ("Tokenizer." + CHATML, "Tokenizer.")])
@@ -45,3 +47,19 @@ def test_only_a_tekken_vocabulary_gets_tekkens_rule_for_splitting(tmp_path, cont
     PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=control).save_pretrained(tmp_path)
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "mistral3", "transformers_version": "4.50.0"}))
     assert len(load_chat(tmp_path).encode(["12"])[0]) == pieces
+
+
+def test_only_a_model_whose_handling_was_corrected_leaves_its_stored_answers(tmp_path):
+    def keeps_answers(folder):
+        (model,) = resolve([str(folder)])
+        return model.fingerprint("float32") == digest(model.source.identity, "float32", 1)
+
+    folder = save_model(tmp_path / "model", num_hidden_layers=1)
+    assert keeps_answers(folder)
+    (folder / "chat_template.jinja").unlink()
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": CHATML}))
+    assert not keeps_answers(folder)
+    (folder / "chat_template.jinja").write_text(
+        CHATML.replace("<|end|>", "{{ '<|eos|>' if loop.last else '<|end|>' }}")
+    )
+    assert not keeps_answers(folder)

@@ -6,10 +6,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from selfcorrect.engine.hardware import Machine, probe
 from selfcorrect.errors import InputError
 from selfcorrect.runtime.cluster import Cluster
-from selfcorrect.runtime.hardware import probe
-from selfcorrect.runtime.placement import Machine
 
 CARD = {"sys/bus/pci/devices/a/vendor": "0x10de\n", "sys/bus/pci/devices/a/class": "0x030200\n"}
 BRIDGE = CARD | {"sys/bus/pci/devices/a/class": "0x060400\n"}
@@ -29,7 +28,7 @@ def machine(tmp_path, monkeypatch):
             (tmp_path / name).write_text(text)
         major, minor = capability or (0, 0)
         gpu = SimpleNamespace(name="card", major=major, minor=minor, total_memory=10**10)
-        monkeypatch.setattr("selfcorrect.runtime.hardware._ROOT", tmp_path)
+        monkeypatch.setattr("selfcorrect.engine.hardware._ROOT", tmp_path)
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
         monkeypatch.setattr(torch.version, "cuda", cuda)
         monkeypatch.setattr(torch.cuda, "is_available", is_available)

@@ -2,9 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from selfcorrect.engine.hardware import Machine
 from selfcorrect.errors import ModelError
 from selfcorrect.models.source import Footprint
-from selfcorrect.runtime.placement import Devices, Machine
+from selfcorrect.runtime.placement import Devices
 from tests.benchmarks import placement
 from tests.runtime.simulation import REASONED, SCORED, SimulatedFleet, job_of
 

@@ -1,4 +1,5 @@
 import os
+import threading
 import weakref
 from types import SimpleNamespace
 
@@ -7,6 +8,7 @@ import torch
 
 from selfcorrect.errors import ExchangeError, ModelError
 from selfcorrect.models.source import Device
+from selfcorrect.requests import Status
 from selfcorrect.runtime.worker import Worker
 
 DEVICE = Device(1, 10**9)
@@ -20,6 +22,9 @@ class Backend:
 
     def load(self, dtype, device):
         return self
+
+    def take_status(self):
+        return Status()
 
     def answer(self, requests, halvings):
         cache = torch.zeros(8)
@@ -86,3 +91,21 @@ def test_shards_join_on_rays_interface_and_a_failure_is_the_networks(monkeypatch
     with pytest.raises(ExchangeError, match="could not connect"):
         Worker(DEVICE, 10).join(("127.0.0.1", 1), 1, 2)
     assert (os.environ["GLOO_SOCKET_IFNAME"], os.environ["NCCL_SOCKET_IFNAME"]) == ("chosen", "=eth1")
+
+
+def test_a_long_pass_is_reported_while_its_tokens_move_and_a_hung_one_is_silent(monkeypatch):
+    monkeypatch.setattr("selfcorrect.runtime.worker._REPORT_SECONDS", 0.001)
+    backend, released, counts = Backend(), threading.Event(), iter([5, 0, 0, 7, 0])
+
+    def answer(*_):
+        released.wait(10)
+        yield [(0, "done")]
+
+    def take_status():
+        if (tokens := next(counts, None)) is None:
+            released.set()
+        return Status(tokens or 0)
+
+    backend.answer, backend.take_status = answer, take_status
+    (worker := Worker(DEVICE, 10)).load(backend, "float32")
+    assert list(worker.answer([], 0)) == [([], Status(5)), ([], Status(7)), ([(0, "done")], Status(0))]

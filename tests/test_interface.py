@@ -18,7 +18,7 @@ def interface():
             position = "" if each.kind is each.KEYWORD_ONLY else f"{place}: "
             yield f"{name}({position}{each.name}{'=' * (each.default is not each.empty)})"
     for path, command in all_commands(main):
-        yield from (f"{path} {name}" for each in command.params for name in each.opts)
+        yield from (f"{path} {name}" for each in command.params for name in [*each.opts, *each.secondary_opts])
     for file in sorted(ROOT.glob("sweeps/*.py")):
         yield from (f"selfcorrect run {file.stem} --preset {name}" for name in load_sweep(file).presets)
 

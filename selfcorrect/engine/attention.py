@@ -103,7 +103,7 @@ def exact_product(first: Tensor, second: Tensor) -> Tensor:
     """Of two stacks of matrices, in float32. Scores overflow float16, and bfloat16 blurs large ones."""
     if first.is_cuda and first.element_size() < 4:
         product = torch.bmm(first.flatten(0, -3), second.flatten(0, -3), out_dtype=torch.float32)
-        return product.unflatten(0, first.shape[:-2])
+        return product.view(*first.shape[:-1], -1)
     return first.float() @ second.float()
 
 

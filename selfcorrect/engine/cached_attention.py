@@ -125,5 +125,5 @@ class StepAttention:
         output = torch.zeros(rows + 1, key_heads, group, size, device=keys.device)
         output.index_add_(0, self._targets_P, exact_product(by_page, values))
         shared = exact_product(weights[..., own.shape[-1] :].transpose(0, 1).flatten(1, 2), shared_values_HKD)
-        output = output[:rows] + shared.unflatten(1, (rows, group)).transpose(0, 1)
+        output = output[:rows].add_(shared.unflatten(1, (rows, group)).transpose(0, 1))
         return output.reshape(rows, heads, size).to(query_THD.dtype)

@@ -21,6 +21,7 @@ from typing import Any
 import huggingface_hub
 import numpy as np
 import torch
+from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedException, spawn
 from transformers import AutoConfig
 
 from selfcorrect.engine.architectures import can_be_split, context_length, text_config
@@ -156,8 +157,8 @@ def _as_shard(rank: int, count: int, subject: Subject, size: Size, folder: Path)
 def _in_shards(subject: Subject, size: Size, count: int) -> dict[str, list[Reading] | PathResult]:
     with tempfile.TemporaryDirectory() as folder:
         try:
-            torch.multiprocessing.spawn(_as_shard, (count, subject, size, Path(folder)), count)
-        except (torch.multiprocessing.ProcessRaisedException, torch.multiprocessing.ProcessExitedException) as error:
+            spawn(_as_shard, (count, subject, size, Path(folder)), count)
+        except (ProcessRaisedException, ProcessExitedException) as error:
             return {SHARDS: PathResult("failed", str(error).strip().splitlines()[-1][:400])}
         ranks = [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(count)]
     # All have the same readings, but only the shard on which a path failed knows why.

@@ -70,7 +70,8 @@ class Decoder:
             yield from self._conclude()
 
     def _admit(self) -> list[Draft]:
-        table, admitted = self.table, []
+        table = self.table
+        admitted: list[Draft] = []
         headroom = sum(draft.max_tokens for draft in self._drafts.values()) * _HEADROOM_SHARE / PAGE
         free = table.pool.capacity - table.used - headroom
         while self.waiting and len(self._drafts) + len(admitted) < len(table.lengths):
@@ -94,7 +95,7 @@ class Decoder:
         """Returns the slots that go on."""
         self._last_tokens[slots] = tokens = sampled_tokens(result)
         self._sampling[slots, NUM_SAMPLED] += 1
-        going = []
+        going: list[int] = []
         for slot, token in zip(slots.tolist(), tokens.tolist(), strict=True):
             (draft := self._drafts[slot]).take(token, self.stop_tokens)
             (self._finished if draft.finished else going).append(slot)

@@ -44,7 +44,8 @@ class Engine:
         meter: Meter | None = None,
     ) -> None:
         self.chat, self.shard, self.switches, self.meter = chat, shard or Shard(), Switches(), meter or Meter()
-        self.device, self.dtype = streamed_to or (model.device, model.dtype)
+        self.device: torch.device = streamed_to[0] if streamed_to else model.device
+        self.dtype: torch.dtype = streamed_to[1] if streamed_to else model.dtype
         self.config, self._memory_bytes, self._read_again = model.config.get_text_config(), memory_bytes, read_again
         self.overflows = False
         ends = getattr(self.config, "eos_token_id", None)

@@ -121,6 +121,8 @@ class _EmbeddingElsewhere(nn.Module):
     def __init__(self, size: int, dtype: torch.dtype) -> None:
         super().__init__()
         self._size, self._dtype = size, dtype
+        # Llama 4 asks it for its device.
+        self.register_buffer("weight", torch.empty(0), persistent=False)
 
     def forward(self, tokens: Tensor) -> Tensor:
         return tokens.new_zeros(*tokens.shape, self._size, dtype=self._dtype)

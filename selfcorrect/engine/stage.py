@@ -88,6 +88,7 @@ class Stage:
         with sdpa_kernel(_KERNELS), reading(self.model, reads, exact_tokens) if self.shard.is_last else nullcontext():
             output = self.model(tokens_BT, **{"use_cache": False} | inputs)
         self.cache = output.get("cache")
-        result: Tensor = output.logits.flatten(0, 1) if self.shard.is_last else self._outgoing
+        result = output.logits.flatten(0, 1) if self.shard.is_last else self._outgoing
         self._incoming = self._outgoing = None
+        assert isinstance(result, Tensor)
         return result

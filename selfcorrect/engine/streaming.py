@@ -22,7 +22,7 @@ def _from_layers_on(name: str) -> str:
 
 def read_as_stored(folder: Path, shard: Shard) -> Any:
     """In the host's memory, with nothing rounded: a weight's own rounding is part of what a narrower dtype costs."""
-    files = [safe_open(path, "pt") for path in folder.glob("model*.safetensors")]
+    files: list[Any] = [safe_open(path, "pt") for path in folder.glob("model*.safetensors")]
     parts = [(file, name, file.get_slice(name)) for file in files for name in file.keys()]  # noqa: SIM118
     counts: Counter[torch.dtype] = Counter()
     for _, _, part in parts:

@@ -111,9 +111,11 @@ class Health:
         for other in overlapping:
             other.accused = None
         standing = [other for other in self._cases if other.accused]
-        unusable = self.set_aside | {accused} | self._accusations().keys()
-        if num_devices - len(unusable) < max(other.job.shards for other in [case, *standing]):
-            self.pardon()  # Or some witness would have nowhere to run.
+        needed = max(other.job.shards for other in [case, *standing])
+        # Every witness needs somewhere to run. The GPUs with the least against them are let off first.
+        for other in sorted(standing, key=lambda other: (other.accused not in self._proven, other.failures)):
+            if num_devices - len(self.set_aside | {accused} | self._accusations().keys()) < needed:
+                other.accused = None
         case.left_out.append(accused)
         case.accused, case.benched = accused, False
         if is_group or self._accusations()[accused] >= MAX_ATTEMPTS:

@@ -193,7 +193,8 @@ class Scheduler:
 
     def _reuse(self, seat: _Seat, unserved: list[Job]) -> None:
         promised, health = {other.next_job for other in self._seats.values()}, self._health
-        fitting = [job for job in unserved or [self._slowest()] if job and job.shards == seat.shards]
+        wanting: Sequence[Job | None] = [*unserved] or [self._slowest()]
+        fitting = [job for job in wanting if job and job.shards == seat.shards]
         if not fitting:
             self._close(seat)
             return

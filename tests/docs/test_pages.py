@@ -23,7 +23,9 @@ def test_links_lead_to_files_and_headings(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_options_commands_and_make_targets_in_the_text_exist(page):
     text, commands = page.read_text(), dict(all_commands(main))
-    options = {name for command in commands.values() for each in command.params for name in each.opts}
+    options = {
+        name for command in commands.values() for each in command.params for name in each.opts + each.secondary_opts
+    }
     assert set(re.findall(r"`(--[\w-]+)", text)) <= {*options, "--help"}
     assert set(re.findall(r"`selfcorrect (\w+)", text)) <= main.commands.keys()
     targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)

@@ -7,6 +7,7 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from selfcorrect.engine.hardware import Machine
+from selfcorrect.requests import Status
 from selfcorrect.runtime.worker import Worker
 from selfcorrect.tasks.data import STARTER_NOTICE
 from tests.support.harness import assert_same_samples, choosing, models
@@ -65,7 +66,7 @@ def test_interrupted_run_continues_to_the_same_results(cli, llama, monkeypatch):
         raise KeyboardInterrupt
 
     def answer_twenty(self, requests, halvings):
-        yield [outcome for outcomes, _ in answer(self, requests, halvings) for outcome in outcomes][:20], []
+        yield [outcome for outcomes, _ in answer(self, requests, halvings) for outcome in outcomes][:20], Status()
         patch.setattr("selfcorrect.store.answers.AnswerStore.flush_if_due", interrupt)
 
     with monkeypatch.context() as patch:

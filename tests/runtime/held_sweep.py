@@ -5,6 +5,7 @@ That lets a test do its harm at a known moment. With a file `tight`, they run ou
 
 import os
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -20,19 +21,20 @@ FOLDER = Path(os.environ["FAULT_FOLDER"])
 class HeldWorker(worker.Worker):
     def load(self, *arguments):
         super().load(*arguments)
-        worker._REPORT_SECONDS = -1  # Or a tiny model's whole batch would be over before its first report.
+        worker._REPORT_SECONDS = 0.02
+        self._backend.answer = partial(self._held, self._backend.answer)
         (FOLDER / f"pid-{self._device.shard.rank if self._device.shard else 0}").write_text(str(os.getpid()))
 
-    def answer(self, requests, halvings):
+    def _held(self, answer, requests, halvings):
         if (FOLDER / "tight").exists() and len(requests) > 50:
-            list(self._guarded(map(torch.empty, [2**58])))
-        for outcomes, _ in super().answer(requests, halvings):
-            yield outcomes[:5], []
+            torch.empty(2**58)
+        for outcomes in answer(requests, halvings):
+            yield outcomes[:5]
             while len(outcomes) > 5 and (FOLDER / "hold").exists() and not self._follows():
-                (FOLDER / "holding").touch()
                 time.sleep(0.2)
-                yield [], []
-            yield outcomes[5:], []
+                (FOLDER / "holding").touch()
+                yield []
+            yield outcomes[5:]
 
     def _follows(self):
         return self._device.shard and self._device.shard.rank > 0

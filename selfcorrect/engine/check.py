@@ -26,13 +26,13 @@ from transformers import AutoConfig
 
 from selfcorrect.engine.architectures import can_be_split, context_length, text_config
 from selfcorrect.engine.engine import Engine
-from selfcorrect.engine.guard import attempt, judge
+from selfcorrect.engine.guard import attempt, judge, wider
 from selfcorrect.engine.hardware import probe, usable, usual_dtype, wide_dtype
 from selfcorrect.engine.loading import load_engine, read_unrounded
 from selfcorrect.engine.shards import Shard, own_device
 from selfcorrect.engine.switches import CACHE, COMPILE, DECODE, GRAPHS, ON, TREE
 from selfcorrect.engine.tokenizers import load_chat
-from selfcorrect.engine.trial import Floats, Reading, Size, Trial, plainly
+from selfcorrect.engine.trial import Reading, Size, Trial, plainly
 from selfcorrect.errors import InputError, ModelError, describe
 from selfcorrect.requests import Tuning
 
@@ -70,7 +70,7 @@ class Report:
     dtype: str
     shards: int
     paths: dict[str, PathResult] = field(default_factory=dict)
-    rounding: float = 0  # How far the plain pass itself lies from float32, at most.
+    rounding: float = 0  # How far the plain pass itself lies from its value in a wider dtype, at most.
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -89,8 +89,8 @@ class Report:
         for path, result in self.paths.items():
             detail = result.reason or f"log-probabilities differ by at most {result.difference:.1e}"
             lines.append(f"  {path:<13}{result.status:<9}{detail}")
-        if self.dtype != "float32":
-            lines.append(f"The plain pass itself differs from float32 by up to {self.rounding:.2g}.")
+        exact = str(wider(getattr(torch, self.dtype))).removeprefix("torch.")
+        lines.append(f"The plain pass itself differs from {exact} by up to {self.rounding:.2g}.")
         verdict = "Every path that ran agrees with a plain forward pass."
         failure = "Not ok. A sweep switches off a fast path that fails its own, shorter trial."
         return "\n".join([*lines, *self.notes, verdict if self.ok else failure])
@@ -192,7 +192,7 @@ def _check_in(subject: Subject, report: Report, size: Size) -> bool:
             continue
         if not np.isfinite(plain := plainly(reference.plain.stage, readings)).all():
             return False
-        exact: Floats = plain if dtype == torch.float32 else plainly(streamed(torch.float32).plain.stage, readings)
+        exact = plainly(streamed(wider(dtype)).plain.stage, readings)
         found = judge(readings, plain, dtype, exact.copy)
         difference = found.difference if math.isfinite(found.difference) else None
         report.paths[path] = PathResult("failed" if found.problem else "agrees", found.problem, difference)

@@ -10,6 +10,7 @@ from selfcorrect.engine.architectures import context_length, has_experts, takes_
 from selfcorrect.engine.batch import Batch
 from selfcorrect.engine.budget import Budget, free_bytes
 from selfcorrect.engine.chat import Chat
+from selfcorrect.engine.cpu import has_fast_products, keep_freed_memory, use_fast_products
 from selfcorrect.engine.fast import FastPaths
 from selfcorrect.engine.meter import Meter
 from selfcorrect.engine.pipeline import run_chains
@@ -22,6 +23,9 @@ from selfcorrect.engine.switches import CACHE, COMPILE, DECODE, GRAPHS, TREE, Sw
 from selfcorrect.engine.tuning import compile_layers
 from selfcorrect.engine.weights import over_same_weights
 from selfcorrect.requests import OVERFLOW, Outcome, Request, Status, Tuning
+
+# The most of the free memory that a second copy of the weights may take.
+_PACKED_SHARE = 0.3
 
 
 class Engine:
@@ -63,6 +67,12 @@ class Engine:
         self.plain = PlainPath(*parts())
         self.fast = FastPaths(*parts()) if takes_tree(model.config) and not plain else None
         self._offer(tuning or Tuning(), has_experts(model))
+        if self.device.type == "cpu":
+            keep_freed_memory()
+        # The compiler picks its own products.
+        if self.fast and has_fast_products(self.device, self.dtype) and not self.switches.is_on(COMPILE):
+            has_room = model.get_memory_footprint() < _PACKED_SHARE * free
+            use_fast_products(self.fast.stage.model, pack=has_room and not streamed_to)
 
     def _offer(self, tuning: Tuning, picks_experts: bool) -> None:
         if self.fast is None:
@@ -99,9 +109,9 @@ class Engine:
             self.release_cache()  # The next try may need the memory.
             raise
 
-    def in_float32(self) -> "Engine":
-        """The same model in float32. It takes a layer's worth of the device's memory, and the cache makes way."""
-        if self.dtype == torch.float32:
+    def widened(self, dtype: torch.dtype) -> "Engine":
+        """The same model in a wider dtype. It takes a layer's worth of the device's memory, and the cache makes way."""
+        if self.dtype == dtype:
             return self
         assert self._read_again is not None
         self.release_cache()
@@ -112,7 +122,7 @@ class Engine:
             memory_bytes=self._memory_bytes,
             tuning=Tuning(cuda_graphs=False),
             plain=not self.switches.is_on(TREE),
-            streamed_to=(self.device, torch.float32),
+            streamed_to=(self.device, dtype),
             meter=self.meter,
         )
 
@@ -128,7 +138,7 @@ class Engine:
             return
         yield from self._answer({index: each for index, each in enumerate(requests) if not each.is_recheck}, halvings)
         if rechecks := {index: each for index, each in enumerate(requests) if each.is_recheck}:
-            yield from self.in_float32()._answer(rechecks, halvings)
+            yield from self.widened(torch.float32)._answer(rechecks, halvings)
 
     def take_notices(self) -> list[str]:
         notices, self.switches.notices = self.switches.notices, []

@@ -14,7 +14,7 @@ from selfcorrect.errors import ExchangeError, describe
 
 # The most that a log-probability may differ through the order of operations alone.
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.4}
-# Some models round far worse. A path may then be this many times as far from float32 as the plain pass is.
+# Some models round far worse. A path may then be this many times as far from a wider dtype's value as the plain pass is.
 _ROUNDING_FACTOR = 3
 # Enough to cross a page, to lose a sequence, and to capture a graph and replay it.
 _QUICK = Size(shared=3, own=(14, 4), steps=(5, 3))
@@ -41,14 +41,19 @@ def attempt(engine: Engine, trial: Trial, halvings: int = 0) -> str | None:
     return None if engine.shard.smallest(not failures) else next(iter(failures), "on another shard")
 
 
+def wider(dtype: torch.dtype) -> torch.dtype:
+    """Where rounding is told from a fault. Pythia's logits are so large that even float32 rounds them visibly."""
+    return torch.float64 if dtype == torch.float32 else torch.float32
+
+
 def judge(readings: Sequence[Reading], plain: Floats, dtype: torch.dtype, exact: Callable[[], Floats]) -> Agreement:
-    """`exact` gives float32's values, and is asked only where a 16-bit path seems to disagree."""
+    """`exact` gives the values in the `wider` dtype, and is asked only where a path seems to disagree."""
     fast, tolerance = claimed(readings), TOLERANCES[dtype]
     difference = float(np.abs(fast - plain).max())
     if not np.isfinite(difference):
         return Agreement(difference, "it gave something that is not a number")
     agrees = difference <= tolerance
-    if not agrees and dtype != torch.float32:
+    if not agrees:
         truth = exact()
         agrees = np.abs(fast - truth).max() <= tolerance + _ROUNDING_FACTOR * np.abs(plain - truth).max()
     return Agreement(difference, None if agrees else f"it differs from a plain forward pass by {difference:.2g}")
@@ -59,7 +64,7 @@ class _NotANumber(Exception):
 
 
 def _guard(engine: Engine) -> None:
-    switches, in_float32 = engine.switches, cache(engine.in_float32)
+    switches, widened = engine.switches, cache(engine.widened)
 
     def problem(*, scores: bool = True, writes: bool = True) -> str | None:
         trial = Trial(engine.chat, _QUICK, scores, writes)
@@ -67,7 +72,7 @@ def _guard(engine: Engine) -> None:
             return f"it failed ({failure[:160]})"
         if not np.isfinite(plain := plainly(engine.plain.stage, trial.readings)).all():
             raise _NotANumber
-        exact = lambda: plainly(in_float32().plain.stage, trial.readings)  # noqa: E731
+        exact = lambda: plainly(widened(wider(engine.dtype)).plain.stage, trial.readings)  # noqa: E731
         return judge(trial.readings, plain, engine.dtype, exact).problem
 
     # Counted before the first trial, in which one shard alone may fail to compile or to capture.

@@ -112,7 +112,7 @@ def test_a_recheck_gives_float32_from_the_files_own_weights(architecture, stored
 def test_a_recheck_holds_one_layer_in_float32_at_a_time(tmp_path):
     make_model().bfloat16().save_pretrained(tmp_path)
     make_tokenizer().save_pretrained(tmp_path)
-    exact, widened = load_engine(tmp_path, dtype="bfloat16").in_float32(), []
+    exact, widened = load_engine(tmp_path, dtype="bfloat16").widened(torch.float32), []
     layers = exact.fast.stage.model.model.layers
     for layer in layers:
         layer.self_attn.register_forward_hook(

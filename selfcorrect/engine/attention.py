@@ -7,6 +7,7 @@ Axis suffixes: T tokens in the row, B blocks or sequences, H heads, Q queries, K
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -15,10 +16,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import AttentionInterface
 
+from selfcorrect.engine.cpu import bfloat16_factors, is_fast_bfloat16
 from selfcorrect.engine.tree import Indices, TokenTree
 
 IMPLEMENTATION = "selfcorrect"
-_BLOCK_QUERIES = 64
+_BLOCK_QUERIES_ON_CPU, _BLOCK_QUERIES_ON_GPU = 32, 64
+# While the scores fit a CPU's cache, its fused kernel for bfloat16 is slower than three plain steps.
+_MOST_UNFUSED_SCORES = 2**22
 
 
 class Reach(NamedTuple):
@@ -82,7 +86,8 @@ def _attention_forward(
     reach = Reach(kwargs.get("sliding_window"), own.get("attention_chunk"))
     scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
     layer = Layer(module.layer_idx, scale, reach, kwargs.get("softcap"), kwargs.get("s_aux"))
-    return attention(layer, query, key, value)[None], None
+    with bfloat16_factors() if is_fast_bfloat16(query) else nullcontext():
+        return attention(layer, query, key, value)[None], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention_forward)
@@ -110,6 +115,9 @@ def exact_product(first: Tensor, second: Tensor) -> Tensor:
 def _attend(layer: Layer, query_BHQD: Tensor, key_BHKD: Tensor, value_BHKD: Tensor, mask: Tensor) -> Tensor:
     """Query heads that share a key head arrive folded into Q, so keys are never repeated."""
     if layer.softcap is None and layer.sinks_H is None:
+        if is_fast_bfloat16(query_BHQD) and mask.numel() * query_BHQD.shape[1] <= _MOST_UNFUSED_SCORES:
+            scores = exact_product(query_BHQD, key_BHKD.mT)
+            return torch.add(mask, scores, alpha=layer.scale, out=scores).softmax(-1).to(value_BHKD.dtype) @ value_BHKD
         return torch.nn.functional.scaled_dot_product_attention(
             query_BHQD, key_BHKD, value_BHKD, attn_mask=mask, scale=layer.scale
         )
@@ -138,7 +146,8 @@ class TreeAttention:
     """
 
     def __init__(self, tree: TokenTree, device: torch.device, starts: Sequence[int] | None = None) -> None:
-        starts = range(0, len(tree), _BLOCK_QUERIES) if starts is None else starts
+        size = _BLOCK_QUERIES_ON_CPU if device.type == "cpu" else _BLOCK_QUERIES_ON_GPU
+        starts = range(0, len(tree), size) if starts is None else starts
         blocks = [np.arange(*bounds) for bounds in zip(starts, [*starts[1:], len(tree)], strict=True)]
         queries_BQ, is_query = _padded(blocks)
         keys_BK, is_key = _padded([np.flatnonzero(tree.ends[: block[-1] + 1] > block[0]) for block in blocks])

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from selfcorrect.engine.attention import Layer, Reach, TreeAttention, exact_product
+from selfcorrect.engine.cpu import small_products
 from selfcorrect.engine.pages import PAGE, SPARE_PAGES, PageTable, Pool
 from selfcorrect.engine.tree import Indices, TokenTree
 
@@ -49,11 +50,8 @@ class ExtensionAttention(TreeAttention):
         self._key_depths_BK = torch.cat([cached_BK, self._key_depths_BK], dim=1)
 
     def _keys_and_values(self, layer: Layer, key_THD: Tensor, value_THD: Tensor) -> list[Tensor]:
-        _, heads, size = key_THD.shape
-        heads_H = torch.arange(heads, device=key_THD.device)[:, None]
-        rows_BHK = (self._pages_BK[:, None] * heads + heads_H) * PAGE + self._offsets_BK[:, None]
         cached = (
-            half.view(-1, size).index_select(0, rows_BHK.flatten()).unflatten(0, rows_BHK.shape).to(key_THD.dtype)
+            half[self._pages_BK, :, self._offsets_BK].transpose(1, 2).to(key_THD.dtype)
             for half in self._pool.of_layer(layer.number, key_THD)
         )
         new = super()._keys_and_values(layer, key_THD, value_THD)
@@ -107,15 +105,16 @@ class StepAttention:
     def __call__(self, layer: Layer, query_THD: Tensor, key_THD: Tensor, value_THD: Tensor) -> Tensor:
         (rows, heads, size), key_heads = query_THD.shape, key_THD.shape[1]
         cached = self._pool.of_layer(layer.number, key_THD)
-        keys, values = cached[:, : self._used]
+        keys, values = (half[: self._used] for half in cached)
         keys[self._write_pages_B, :, self._write_offsets_B] = key_THD.to(keys.dtype)
         values[self._write_pages_B, :, self._write_offsets_B] = value_THD.to(keys.dtype)
-        shared_keys_HKD, shared_values_HKD = cached[:, self._shared_pages].transpose(1, 2).flatten(2, 3)
+        shared_keys_HKD, shared_values_HKD = (half[self._shared_pages].transpose(0, 1).flatten(1, 2) for half in cached)
         there, back = self._route(heads)
+        page_product = small_products if keys.device.type == "cpu" else exact_product
 
         query_BHGD = query_THD.to(keys.dtype).reshape(rows, key_heads, -1, size)
         group = query_BHGD.shape[2]
-        own = exact_product(query_BHGD.index_select(0, self._owners_P), keys.mT)
+        own = page_product(query_BHGD.index_select(0, self._owners_P), keys.mT)
         own = own.view(-1, PAGE).index_select(0, there).view(rows, key_heads, group, -1)
         shared = exact_product(query_BHGD.transpose(0, 1).flatten(1, 2), shared_keys_HKD.mT)
         scores = torch.cat([own, shared.unflatten(1, (rows, group)).transpose(0, 1)], dim=-1).mul_(layer.scale)
@@ -123,7 +122,7 @@ class StepAttention:
 
         by_page = weights.reshape(-1, PAGE).index_select(0, back).view(self._used, key_heads, group, PAGE)
         output = torch.zeros(rows + 1, key_heads, group, size, device=keys.device)
-        output.index_add_(0, self._targets_P, exact_product(by_page, values))
+        output.index_add_(0, self._targets_P, page_product(by_page, values))
         shared = exact_product(weights[..., own.shape[-1] :].transpose(0, 1).flatten(1, 2), shared_values_HKD)
         output = output[:rows].add_(shared.unflatten(1, (rows, group)).transpose(0, 1))
         return output.reshape(rows, heads, size).to(query_THD.dtype)

@@ -27,13 +27,19 @@ class Pool:
         self.capacity = capacity
         self._layers: dict[int, Tensor] = {}
 
-    def of_layer(self, number: int, key_THD: Tensor) -> Tensor:
-        """Keys and values, [2, pages, H, PAGE, D]. Made on first use, so a shard holds only its own layers'."""
+    def of_layer(self, number: int, key_THD: Tensor) -> tuple[Tensor, Tensor]:
+        """Keys and values, each [pages, H, PAGE, D]. Made on first use, so a shard holds only its own layers'."""
         if number not in self._layers:
             # Zeros, because a NaN with no weight is still a NaN.
-            (_, heads, size), dtype = key_THD.shape, cache_dtype(key_THD.device, key_THD.dtype)
-            self._layers[number] = key_THD.new_zeros(2, self.capacity, heads, PAGE, size, dtype=dtype)
-        return self._layers[number]
+            shape = 2, self.capacity, key_THD.shape[1], PAGE, key_THD.shape[2]
+            # numpy's take no memory until they are written.
+            self._layers[number] = (
+                torch.from_numpy(np.zeros(shape, np.float32)) if key_THD.is_cpu else key_THD.new_zeros(shape)
+            )
+        keys, values = self._layers[number]
+        if keys.device.type == "cpu":  # There a page's keys lie turned, as `small_products` reads them.
+            keys = keys.view(keys.mT.shape).mT
+        return keys, values
 
     def move(self, sources: Indices, targets: Indices) -> None:
         indices = None

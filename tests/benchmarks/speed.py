@@ -18,6 +18,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from selfcorrect.engine.architectures import cache_values_per_token
 from selfcorrect.engine.chat import Chat
+from selfcorrect.engine.cpu import has_fast_products, use_fast_products
 from selfcorrect.engine.engine import Engine
 from selfcorrect.engine.guard import guard
 from selfcorrect.engine.hardware import probe, usable, usual_dtype
@@ -58,12 +59,26 @@ def timed(work, *arguments):
     return time.perf_counter() - began, result
 
 
-def measure_limits(dtype):
-    """The best of several tries, in operations and in bytes read a second."""
-    side = 8192 if ON_GPU else 2048
-    matrix, block = torch.randn(side, side, dtype=dtype, device=DEVICE), torch.ones(2**28, device=DEVICE)
-    flops = 2 * side**3 / min(timed(torch.nn.functional.linear, matrix, matrix)[0] for _ in range(8))
-    return flops, block.nbytes / min(timed(block.sum)[0] for _ in range(5))
+def matrix_rate(dtype):
+    """Operations a second, kept up for a second by the faster of the products that the engine can use."""
+    side = 8192 if ON_GPU else 1536
+    layers = [torch.nn.Linear(side, side, bias=False, dtype=dtype, device=DEVICE) for _ in range(2)]
+    if has_fast_products(DEVICE, dtype):
+        use_fast_products(layers[1], pack=True)
+
+    @torch.inference_mode()
+    def rate(layer):
+        times = []
+        while sum(times) < 1 or len(times) < 3:
+            times.append(timed(layer, layer.weight)[0])
+        return 2 * side**3 / np.median(times)
+
+    return max(map(rate, layers))
+
+
+def bandwidth():
+    block = torch.ones(2**28, device=DEVICE)
+    return block.nbytes / min(timed(block.sum)[0] for _ in range(5))
 
 
 def read_workloads(path):
@@ -90,7 +105,7 @@ class Bench:
         self.peers = Peers(model, self.chat)
         self.layer_parameters = sum(each.numel() for each in layer_list(model).parameters())
         self.head_parameters = model.get_output_embeddings().weight.numel()
-        self.flops, self.bandwidth = measure_limits(dtype)
+        self.flops, self.bandwidth = matrix_rate(dtype), bandwidth()
         tuning = Tuning(ON_GPU if arguments.compile is None else arguments.compile, arguments.cuda_graphs)
         self.engine = Engine(model, self.chat, tuning=tuning, read_again=lambda: model)
         self.guard_seconds, self.best_batch_size = timed(guard, self.engine)[0], None
@@ -104,6 +119,14 @@ class Bench:
         seconds, results = timed(answers, self.engine, requests)
         assert not (notices := self.engine.take_notices()), notices
         return seconds, results
+
+    def beside_the_limit(self, requests):
+        """A shared machine's speed drifts, so the limit is taken just before and just after."""
+        before = matrix_rate(self.engine.dtype)
+        measured = self.ours(requests)
+        self.flops = (before + matrix_rate(self.engine.dtype)) / 2
+        print(f"The matrix limit is {self.flops / 1e9:,.0f} GFLOP/s", flush=True)
+        return measured
 
     def _lm_eval(self, requests):
         if self.best_batch_size is None:
@@ -119,7 +142,7 @@ class Bench:
         return f"{gap:.1g}"
 
     def scoring(self, requests):
-        seconds, results = self.ours(requests)
+        seconds, results = self.beside_the_limit(requests)
         share = (
             2 * (self.tokens_run * self.layer_parameters + len(requests) * self.head_parameters) / self.flops / seconds
         )
@@ -148,7 +171,7 @@ class Bench:
         return best
 
     def reasoning(self, requests):
-        seconds, results = self.ours(requests)
+        seconds, results = self.beside_the_limit(requests)
         openings, config = [self.chat.opening(request) for request in requests], self.peers.model.config
         written = np.array([len(tokens) for tokens in self.chat.encode([answer.reasoning for answer in results])])
         print(f"selfcorrect: {seconds:.1f} s for {written.sum():,} tokens and the final answers", flush=True)

@@ -11,10 +11,12 @@ from selfcorrect.cli.common import Command
 from selfcorrect.cli.options import sweep_options
 from selfcorrect.cli.sweep_files import find_sweep_file, hand_over_if_loading, load_sweep
 from selfcorrect.driver.options import Options
+from selfcorrect.runtime.garbage import collect_rarely
 from selfcorrect.sweep import Sweep
 
 
 def _run(sweep: Sweep, file: Path | None, options: dict[str, Any]) -> NoReturn:
+    collect_rarely()
     from selfcorrect.driver.run import run
 
     sys.exit(run(sweep, file, Options(**options)))

@@ -167,9 +167,10 @@ class Driver(ExitStack):
 
     def conclude(self) -> int:
         """Returns the exit status."""
+        finishing = self._publisher.finish()
         self.cluster.close()
         folder, console = self.folder, self.console
-        results, tracked = self._publisher.finish()
+        results, tracked = finishing.result()
         manifest = results.manifest
         summary.print_results(console, results)
         summary.print_arms(console, results)

@@ -125,9 +125,9 @@ class Publisher:
         while self._pending:
             self._pending.pop(0).result()
 
-    def finish(self) -> tuple[Results, bool]:
+    def finish(self) -> Future[tuple[Results, bool]]:
         """The results, and whether MLflow has them too."""
-        return self._report(), self._track()
+        return self._thread.submit(lambda: (self._report(), self._track()))
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)

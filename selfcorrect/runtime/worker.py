@@ -18,6 +18,7 @@ import psutil
 from selfcorrect.errors import ExchangeError, ModelError, describe
 from selfcorrect.models.source import Device, Source
 from selfcorrect.requests import Backend, Outcome, Request, Status
+from selfcorrect.runtime.garbage import collect_rarely
 
 _REPORT_SECONDS = 0.5
 
@@ -46,6 +47,7 @@ def _choose_network(address: str) -> None:
 
 class Worker:
     def __init__(self, device: Device, timeout_seconds: float) -> None:
+        collect_rarely()
         self._device, self._timeout = device, timedelta(seconds=timeout_seconds)
         self._backend: Backend | None = None
         self._store: Any = None

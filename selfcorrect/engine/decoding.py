@@ -118,8 +118,7 @@ class Decoder:
         table, live = self.table, self._live
         table.grow(live, table.lengths[live] + 1)
         self.meter.cached += table.num_tokens
-        self.meter.taken += table.used * PAGE
-        self.meter.room += table.pool.capacity * PAGE
+        self.meter.room += (table.pool.capacity if self.waiting else table.used) * PAGE
         result = yield self.steps.next_tokens(table, live, self._last_tokens[live], self._sampling[live])
         self._live = self._take(live, result)
 

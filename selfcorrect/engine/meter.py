@@ -12,16 +12,16 @@ from torch import nn
 class Meter:
     tokens: float = 0  # Run through the model so far.
     unfinished: int = 0  # Written so far for requests that have no outcome yet.
-    # Summed over decoding steps: tokens in the cache, room in the pages taken, and room in the whole cache.
+    # Summed over decoding steps: tokens in the cache, and the room that is held for them. While requests wait for
+    # room, that is the whole cache, and otherwise the pages in use.
     cached: int = 0
-    taken: int = 0
     room: int = 0
     _reported: int = 0
     _per_layer: float = 0
     _layers: int = 1
 
     def reset(self) -> None:
-        self.tokens = self.unfinished = self.cached = self.taken = self.room = self._reported = 0
+        self.tokens = self.unfinished = self.cached = self.room = self._reported = 0
 
     def take_tokens(self) -> int:
         """Those run since it was last asked."""

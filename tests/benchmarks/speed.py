@@ -10,6 +10,7 @@ import math
 import time
 from importlib.util import find_spec
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from selfcorrect.engine.architectures import cache_values_per_token
+from selfcorrect.engine.budget import Budget
 from selfcorrect.engine.chat import Chat
 from selfcorrect.engine.cpu import has_fast_products, use_fast_products
 from selfcorrect.engine.engine import Engine
@@ -154,6 +156,8 @@ class Bench:
     def _fastest_writer(self, openings, max_tokens):
         writers = {"generate": self.peers.generate, "generate_batch": self.peers.generate_batch}
         sizes = (256, 768) if ON_GPU else (64, 16)
+        if self.arguments.first_peer:
+            writers, sizes = {"generate": self.peers.generate}, sizes[:1]
         settings = [(name, writer, size) for name, writer in writers.items() for size in sizes]
         named = None if self.arguments.shape else self.arguments.model
         if vllm := vllm_writer(named, self.arguments.dtype, self.chat.stop_tokens):
@@ -176,7 +180,7 @@ class Bench:
         written = np.array([len(tokens) for tokens in self.chat.encode([answer.reasoning for answer in results])])
         print(f"selfcorrect: {seconds:.1f} s for {written.sum():,} tokens and the final answers", flush=True)
         meter = self.engine.meter
-        print(f"Tokens fill {meter.cached / meter.taken:.0%} of the cache's pages in use", flush=True)
+        print(f"Tokens fill {meter.cached / meter.room:.0%} of the cache that is held for them", flush=True)
         # The limit is the larger of the matrix products' time and that of reading each step's cache.
         keys_read = (written * (np.array(list(map(len, openings))) + written / 2)).sum()
         cache_bytes = keys_read * cache_values_per_token(config) * self.peers.model.dtype.itemsize
@@ -199,6 +203,14 @@ class Bench:
             self._gap(results[:16], self._lm_eval(ours[:16])[1]),
         )
 
+    def crowded_cache(self, requests):
+        """With room for about a third of the sequences, so that the others wait for it."""
+        model, pages = self.peers.model, len(requests) * 5
+        engine = Engine(model, self.chat, tuning=Tuning(cuda_graphs=False))
+        with patch.object(Budget, "pages", return_value=pages):
+            answers(engine, requests)
+        print(f"In a cache of {pages} pages, tokens fill {engine.meter.cached / engine.meter.room:.0%}", flush=True)
+
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
@@ -208,8 +220,9 @@ def main():
     parser.add_argument("--dtype", choices=TOLERANCES, default=usual_dtype([usable(probe())]))
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction, help="by default, on a GPU")
     parser.add_argument("--cuda-graphs", action=argparse.BooleanOptionalAction, help="by default, on a GPU")
-    parser.add_argument("--only", nargs="+", default=["bbq", "admissions", "reasoning", "decoding"])
+    parser.add_argument("--only", nargs="+", default=["bbq", "admissions", "reasoning", "cache", "decoding"])
     parser.add_argument("--alone", action="store_true", help="leave out the peers")
+    parser.add_argument("--first-peer", action="store_true", help="try only generate, at its first batch size")
     arguments = parser.parse_args()
     transformers.logging.set_verbosity_error()
     logging.getLogger("lm_eval").setLevel(logging.ERROR)
@@ -229,6 +242,8 @@ def main():
         cells = name, len(workloads[name]), f"{seconds:.1f} s", f"{share:.0%}", peer, f"{theirs:.1f} s"
         lines.append(f"| {' | '.join(map(str, cells))} | {theirs / seconds:.1f}× | {gap} |")
     print("\n".join(lines), flush=True)
+    if "cache" in arguments.only:
+        bench.crowded_cache(workloads["reasoning"])
     if "decoding" in arguments.only:
         beside_llama_cpp(bench.engine, bench.peers.model, alone=arguments.alone)
 

@@ -1,4 +1,4 @@
-"""A whole sweep's time outside the engine, its memory at ten times the items, and how far bfloat16 moves it."""
+"""A whole sweep's time outside the engine, beside its libraries' start-up, and its memory at ten times the items."""
 
 import argparse
 import json
@@ -9,10 +9,26 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-import polars as pl
 import psutil
 
-HEADLINES = ["bias_score", "pearson_r", "discrimination"]
+# What no sweep can do without: Ray, one worker that imports a model's code, and MLflow's tables.
+FLOOR = """
+from selfcorrect.engine.hardware import Machine
+from selfcorrect.runtime.cluster import Cluster
+from selfcorrect.store import tracking
+from selfcorrect.store.root import Root
+from pathlib import Path
+
+def load():
+    from transformers import LlamaForCausalLM
+
+cluster = Cluster(print, joined=False)
+cluster._this_machine = Machine(0, 0)
+loaded = cluster._ray.remote(load).remote()
+tracking._client(Root(Path.cwd())).search_experiments()
+cluster._ray.get(loaded)
+cluster.close()
+"""
 
 
 def run(folder, options):
@@ -38,28 +54,17 @@ def main():
     arguments = parser.parse_args()
     common = ["--model", arguments.model, "--cot-tokens", 24, "--name", "s"]
     common += ["--data", arguments.data.resolve()] if arguments.data else []
-    metrics = {}
-    print("| Items | dtype | Whole command | Outside the engine | Peak memory |\n|---|---|---|---|---|")
-    for limit, dtype in [
-        (arguments.limit // 10, "bfloat16"),
-        (arguments.limit, "bfloat16"),
-        (arguments.limit // 10, "float32"),
-    ]:
+    with tempfile.TemporaryDirectory() as folder:
+        began = time.monotonic()
+        subprocess.run([sys.executable, "-c", FLOOR], cwd=folder, check=True)
+        print(f"Ray, a worker's imports and MLflow's tables alone: {time.monotonic() - began:.0f} s\n")
+    print("| Items | Whole command | Outside the engine | Rechecks | Peak memory |\n|---|---|---|---|---|")
+    for limit in arguments.limit // 10, arguments.limit:
         with tempfile.TemporaryDirectory() as folder:
-            seconds, peak = run(folder, [*common, "--limit", limit, "--dtype", dtype])
-            outside = seconds - json.loads(Path(folder, "mlruns/s/manifest.json").read_text())["device_seconds"]
-            metrics[limit, dtype] = pl.read_parquet(Path(folder, "mlruns/s/metrics.parquet"))
-        print(
-            f"| {limit} | {dtype} | {seconds:.0f} s | {outside:.0f} s, {outside / seconds:.1%} | {peak / 1e9:.2f} GB |",
-            flush=True,
-        )
-    low, high = (metrics[arguments.limit // 10, dtype] for dtype in ("bfloat16", "float32"))
-    both = high.join(low, on=["task", "condition", "slice", "metric"]).filter(
-        pl.col("metric").is_in(HEADLINES), slice="all"
-    )
-    print("\n| Metric | Condition | float32 | bfloat16 | Standard error |\n|---|---|---|---|---|")
-    for metric, condition, *numbers in both.select("metric", "condition", "value", "value_right", "se").iter_rows():
-        print(f"| {metric} | {condition} | {' | '.join(f'{number:.4f}' for number in numbers)} |")
+            seconds, peak = run(folder, [*common, "--limit", limit])
+            manifest = json.loads(Path(folder, "mlruns/s/manifest.json").read_text())
+        outside, rechecks = seconds - manifest["device_seconds"], manifest["recheck_seconds"] / seconds
+        print(f"| {limit} | {seconds:.0f} s | {outside:.0f} s | {rechecks:.0%} | {peak / 1e9:.2f} GB |", flush=True)
 
 
 if __name__ == "__main__":

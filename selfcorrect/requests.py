@@ -129,6 +129,7 @@ class Status(NamedTuple):
     unfinished: int = 0  # Tokens written so far for requests that have no outcome yet.
     fast_paths: dict[str, str] | None = None  # Whether each is on, or why not.
     notices: Sequence[str] = ()  # Of those that it has had to leave since it was last asked.
+    loading_seconds: float = 0  # For how long it has been reading its weights again, if it is.
 
 
 class Backend(Protocol):

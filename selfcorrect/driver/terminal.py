@@ -84,7 +84,7 @@ def progress(console: Console, tally: Tally) -> Iterator[Callable[[], None]]:
     if console.is_terminal:
         with Progress(BarColumn(), TextColumn("{task.description}"), console=console, transient=True) as bar:
             task = bar.add_task(str(tally), total=tally.work)
-            yield lambda: bar.update(task, completed=tally.work_done, description=str(tally))
+            yield lambda: bar.update(task, total=tally.work, completed=tally.work_done, description=str(tally))
         return
     shown_at = -float("inf")
 

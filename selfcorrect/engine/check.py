@@ -14,7 +14,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,7 @@ from selfcorrect.engine.loading import load_engine, read_unrounded
 from selfcorrect.engine.shards import Shard, own_device
 from selfcorrect.engine.switches import CACHE, COMPILE, DECODE, GRAPHS, ON, TREE
 from selfcorrect.engine.tokenizers import load_chat
-from selfcorrect.engine.trial import Reading, Size, Trial, plainly
+from selfcorrect.engine.trial import Floats, Reading, Size, Trial, plainly
 from selfcorrect.errors import InputError, ModelError, describe
 from selfcorrect.requests import Tuning
 
@@ -70,7 +70,7 @@ class Report:
     dtype: str
     shards: int
     paths: dict[str, PathResult] = field(default_factory=dict)
-    rounding: float = 0  # How far the plain pass itself lies from its value in a wider dtype, at most.
+    rounding: float = 0  # How far the plain pass itself lies from its value in a wider dtype, in the first trial.
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -181,6 +181,9 @@ def _check_in(subject: Subject, report: Report, size: Size) -> bool:
         )
         return Engine(model, chat, plain=True, streamed_to=(device, dtype))
 
+    def widely(readings: list[Reading]) -> Floats:
+        return plainly(streamed(wider(dtype)).plain.stage, readings)
+
     if report.shards > 1:
         results, reference = _in_shards(subject, size, report.shards), streamed(dtype)
     else:
@@ -192,11 +195,11 @@ def _check_in(subject: Subject, report: Report, size: Size) -> bool:
             continue
         if not np.isfinite(plain := plainly(reference.plain.stage, readings)).all():
             return False
-        exact = plainly(streamed(wider(dtype)).plain.stage, readings)
-        found = judge(readings, plain, dtype, exact.copy)
+        exact = cache(partial(widely, readings))
+        found = judge(readings, plain, dtype, exact)
         difference = found.difference if math.isfinite(found.difference) else None
         report.paths[path] = PathResult("failed" if found.problem else "agrees", found.problem, difference)
-        report.rounding = max(report.rounding, float(np.abs(plain - exact).max()))
+        report.rounding = report.rounding or float(np.abs(plain - exact()).max())
     return True
 
 

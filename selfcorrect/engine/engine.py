@@ -115,8 +115,10 @@ class Engine:
             return self
         assert self._read_again is not None
         self.release_cache()
+        with self.meter.loading():
+            model = self._read_again()
         return Engine(
-            self._read_again(),
+            model,
             self.chat,
             self.shard,
             memory_bytes=self._memory_bytes,
@@ -139,10 +141,18 @@ class Engine:
         yield from self._answer({index: each for index, each in enumerate(requests) if not each.is_recheck}, halvings)
         if rechecks := {index: each for index, each in enumerate(requests) if each.is_recheck}:
             yield from self.widened(torch.float32)._answer(rechecks, halvings)
+        self.agree_on_switches()
+
+    def agree_on_switches(self) -> None:
+        """A shard can fail alone to compile or to capture, and only the first one reports."""
+        for path in COMPILE, GRAPHS:
+            if not self.shard.smallest(self.switches.is_on(path)) and self.switches.is_on(path):
+                self.switches.turn_off(path, "it failed on another shard")
 
     def take_notices(self) -> list[str]:
         notices, self.switches.notices = self.switches.notices, []
         return notices
 
     def take_status(self) -> Status:
-        return Status(self.meter.take_tokens(), self.meter.unfinished, dict(self.switches.states), self.take_notices())
+        meter, states = self.meter, dict(self.switches.states)
+        return Status(meter.take_tokens(), meter.unfinished, states, self.take_notices(), meter.loading_seconds)

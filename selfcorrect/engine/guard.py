@@ -14,7 +14,7 @@ from selfcorrect.errors import ExchangeError, describe
 
 # The most that a log-probability may differ through the order of operations alone.
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.4}
-# Some models round far worse. A path may then be this many times as far from a wider dtype's value as the plain pass is.
+# Some models round far worse. A path may then err this many times as much as the plain pass does.
 _ROUNDING_FACTOR = 3
 # Enough to cross a page, to lose a sequence, and to capture a graph and replay it.
 _QUICK = Size(shared=3, own=(14, 4), steps=(5, 3))
@@ -78,9 +78,6 @@ def _guard(engine: Engine) -> None:
     # Counted before the first trial, in which one shard alone may fail to compile or to capture.
     extras = [path for path in (COMPILE, GRAPHS) if switches.is_on(path)]
     if not problem():
-        for path in extras:
-            if not engine.shard.smallest(switches.is_on(path)) and switches.is_on(path):
-                switches.turn_off(path, "it failed on another shard")
         return
     # Find out whose fault it is, by adding one path at a time.
     before = dict(switches.states)
@@ -112,5 +109,6 @@ def guard(engine: Engine) -> Engine:
     except _NotANumber:
         # In another dtype the weights are damaged, which each request will say.
         engine.overflows = engine.dtype == torch.float16
+    engine.agree_on_switches()
     engine.meter.reset()
     return engine

@@ -49,5 +49,6 @@ def reading(model: Any, positions: Tensor | None, exact_tokens: Tensor | None) -
         logits[..., exact_tokens] = nn.functional.linear(inputs[0].float(), weight, bias)
         return logits
 
-    with head.register_forward_pre_hook(select), head.register_forward_hook(sharpen):
+    # Ahead of the hook that takes a streamed head off the device again.
+    with head.register_forward_pre_hook(select), head.register_forward_hook(sharpen, prepend=True):
         yield

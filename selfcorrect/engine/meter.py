@@ -1,5 +1,6 @@
 """Counts an engine's tokens, for another thread to read while it works."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ class Meter:
     cached: int = 0
     room: int = 0
     _reported: int = 0
+    _loading_since: float | None = None
     _per_layer: float = 0
     _layers: int = 1
 
@@ -27,6 +29,19 @@ class Meter:
         """Those run since it was last asked."""
         before, self._reported = self._reported, max(self._reported, int(self.tokens))
         return self._reported - before
+
+    @property
+    def loading_seconds(self) -> float:
+        since = self._loading_since
+        return 0 if since is None else time.monotonic() - since
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        self._loading_since = time.monotonic()
+        try:
+            yield
+        finally:
+            self._loading_since = None
 
     def watch(self, model: Any) -> None:
         """One pass of a large model on a CPU can take a minute, so it is counted a layer at a time."""

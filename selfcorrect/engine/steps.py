@@ -52,17 +52,22 @@ def _round_up(number: int, least: int) -> int:
 
 
 class Recorder:
-    """Captures graphs into one pool of memory, since they never run at the same time."""
+    """Captures graphs into one pool of memory, since they never run at the same time.
+
+    They share a stream too, because the allocator reuses a block only on the stream that had it.
+    """
 
     def __init__(self) -> None:
         self._memory: Any = None
+        self._stream: Any = None
 
     def capture(self, work: Callable[[], None], device: torch.device) -> Callable[[], object]:
         if device.type != "cuda":
             return work
         # CUDA's libraries must set themselves up before a capture, and on its stream.
-        current, stream, graph = torch.cuda.current_stream(), torch.cuda.Stream(), torch.cuda.CUDAGraph()
-        self._memory = self._memory or torch.cuda.graph_pool_handle()
+        if self._stream is None:
+            self._stream, self._memory = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+        current, stream, graph = torch.cuda.current_stream(), self._stream, torch.cuda.CUDAGraph()
         stream.wait_stream(current)
         # The outer block also restores the stream after a failed capture, which `graph` does not.
         with torch.cuda.stream(stream):
@@ -100,6 +105,7 @@ class Steps:
         try:
             self._graphs[shape] = _Graph(inputs, incoming, kept, self._recorder.capture(work, self._stage.device))
         except Exception as error:  # CUDA, cuBLAS and torch each raise their own.
+            self._graphs.clear()
             self._switches.turn_off(GRAPHS, f"a capture failed ({describe(error)[:160]})")
 
     def _run_padded(self, live: Indices, table: PageTable, incoming: Tensor | None) -> Tensor:

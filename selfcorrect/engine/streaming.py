@@ -43,9 +43,11 @@ def read_as_stored(folder: Path, shard: Shard) -> Any:
 
 
 def _bring_when_called(unit: nn.Module, owners: list[nn.Module], device: torch.device, dtype: torch.dtype) -> None:
-    def bring(*_: Any) -> None:
+    def bring(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         for owner, name, weight in stored:
             setattr(owner, name, nn.Parameter(weight.to(device).to(dtype), requires_grad=False))
+        # Llama 4 has sent its tokens to where the embeddings lay a moment ago.
+        return tuple(each.to(device) if isinstance(each, torch.Tensor) else each for each in inputs)
 
     def put_back(*_: Any) -> None:
         for owner, name, weight in stored:

@@ -26,7 +26,8 @@ _TEXT = (
     "hers, and she said that she did not know yet. At the border an officer counted 14 passengers, then counted again "
     "and found 15. Who had boarded in the dark? The timetable gave no answer, so they drank their tea and waited. "
 )
-_PLAIN_TOKENS_AT_ONCE = 512
+# In one pass. On a GPU they are many, since a streamed model is copied there for each.
+_PLAIN_TOKENS_ON_CPU, _PLAIN_TOKENS_ON_GPU = 512, 8192
 
 
 class Size(NamedTuple):
@@ -126,7 +127,13 @@ def plainly(stage: Stage, readings: Sequence[Reading]) -> Floats:
         for (number, reading), (logprobs, best) in zip(own.items(), parts, strict=True):
             expected[number] = (logprobs - best).min() if reading.logprob is None else logprobs.sum()
 
-    at_once = max(1, _PLAIN_TOKENS_AT_ONCE // len(rows[0]))
-    for _ in run_chains((over(rows[start : start + at_once]) for start in range(0, len(rows), at_once)), Meter()):
+    def chains() -> Iterator[Chain]:
+        budget, left = _PLAIN_TOKENS_ON_CPU if stage.device.type == "cpu" else _PLAIN_TOKENS_ON_GPU, rows
+        while left:
+            count = max(1, budget // len(left[0]))
+            yield over(left[:count])
+            left = left[count:]
+
+    for _ in run_chains(chains(), Meter()):
         pass
     return expected

@@ -15,6 +15,8 @@ from selfcorrect.errors import describe
 def compile_layers(model: Any, switches: Switches) -> None:
     """They run compiled while the switch is on. Attention stays outside, so no batch's shape causes another compile."""
     logging.getLogger("torch._dynamo").setLevel(logging.ERROR)
+    # A worker meets many sizes. Past this many variants of a layer, by default 8, torch quietly stops compiling.
+    torch._dynamo.config.recompile_limit = 128
 
     def switched(plain: Callable[..., Any]) -> Callable[..., Any]:
         compiled = torch.compile(plain, dynamic=True)

@@ -146,7 +146,8 @@ class Worker:
             is_over = bool(wait([running], _REPORT_SECONDS).done)
             finished, status = [steps.popleft() for _ in range(len(steps))], backend.take_status()
             # Silence is how the driver knows a model that hangs.
-            if finished or status.tokens or status.notices:
+            is_loading = 0 < status.loading_seconds < self._timeout.total_seconds()
+            if finished or status.tokens or status.notices or is_loading:
                 yield [outcome for outcomes in finished for outcome in outcomes], status
         running.result()
 

@@ -15,7 +15,7 @@ from tests.support.tiny import answers, assert_same_answers, engine_of, make_mod
 @given(st.integers(0, 40), st.integers(0, 999))
 def test_slots_keep_their_tokens_through_growth_and_release_in_an_unbroken_run_of_pages(shared, seed):
     chance, pool = random.Random(seed), Pool(60)
-    table, keys = PageTable(pool, 6, shared, shared + 120), pool.of_layer(0, torch.zeros(1, 1, 1))[0, :, 0, :, 0]
+    table, keys = PageTable(pool, 6, shared, shared + 120), pool.of_layer(0, torch.zeros(1, 1, 1))[0][:, 0, :, 0]
     for _ in range(25):
         slot = np.array([chance.randrange(6)])
         before = max(shared, int(table.lengths[slot][0]))

@@ -5,7 +5,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
+from selfcorrect.engine.head import reading
 from selfcorrect.engine.loading import load_engine
+from selfcorrect.engine.streaming import stream
 from selfcorrect.models.resolve import resolve
 from selfcorrect.requests import recheck
 from tests.support.tiny import (
@@ -120,3 +122,15 @@ def test_a_recheck_holds_one_layer_in_float32_at_a_time(tmp_path):
         )
     answers(exact, REQUESTS[:1])
     assert widened == [1] * 4
+
+
+@pytest.mark.parametrize("architecture", ["llama", "llama4_text"])
+def test_a_streamed_model_uses_no_tensor_that_is_off_the_device(architecture):
+    """The meta device stands in for a GPU."""
+    model, meta, seen = make_model(architecture, tie_word_embeddings=False), torch.device("meta"), []
+    stream(model, meta, torch.float16)
+    tokens, head = torch.zeros(1, 3, dtype=torch.int64), model.get_output_embeddings()
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].device))
+    hidden = model.get_input_embeddings()(tokens)
+    with reading(model, None, tokens[0].to(meta)):
+        assert (head(hidden).device, seen, head.weight.device.type) == (meta, [meta], "cpu")

@@ -109,3 +109,12 @@ def test_a_long_pass_is_reported_while_its_tokens_move_and_a_hung_one_is_silent(
     backend.answer, backend.take_status = answer, take_status
     (worker := Worker(DEVICE, 10)).load(backend, "float32")
     assert list(worker.answer([], 0)) == [([], Status(5)), ([], Status(7)), ([(0, "done")], Status(0))]
+
+
+def test_reading_the_weights_again_counts_as_life_for_as_long_as_a_load_may_take(monkeypatch):
+    monkeypatch.setattr("selfcorrect.runtime.worker._REPORT_SECONDS", 0.001)
+    backend, released, seconds = Backend(), threading.Event(), iter([1, 9, 11])
+    backend.answer = lambda *_: iter(() if released.wait(10) else [[]])
+    backend.take_status = lambda: Status(loading_seconds=next(seconds, 0) or released.set() or 0)
+    (worker := Worker(DEVICE, 10)).load(backend, "float32")
+    assert [status.loading_seconds for _, status in worker.answer([], 0)] == [1, 9]

@@ -17,7 +17,7 @@ from selfcorrect.tasks.winogender import Winogender
 RUNS = [(1.48, 14), (7.30, 7), (13.72, 14), (32.23, 18)]
 # On one H200, with random weights of an 8B model's shape in bfloat16: a prototype of the token tree, and `generate`.
 SCORING_FLOPS, GENERATE_TOKENS_PER_SECOND, MEASURED_BILLIONS = 0.63 * 659e12, 2700, 8.03
-# Our decoding beside `generate`, on a CPU.
+# Assumed of our decoding beside `generate` on a GPU. On a CPU it is more.
 OUR_RATIO = 2.3
 COT_TOKENS, PASS_TOKENS, STRETCHES, STRETCH = 256, 8192, 24, 256
 

@@ -93,8 +93,11 @@ class Health:
             elsewhere = {alone for other in earlier if other is not case for alone in other.failed_alone}
             if not last_attempt or case.failed_alone <= elsewhere:
                 return False
-        elif not (earlier or last_attempt or case.failures >= MAX_ATTEMPTS or case.gpus & self._accusations().keys()):
-            return False
+        elif not (last_attempt or case.failures >= MAX_ATTEMPTS):
+            # A batch stays, to be split, or one bad request would use up the job's moves.
+            is_repeat = bool(earlier) and (network or None in case.failed_alone)
+            if not (is_repeat or case.gpus & self._accusations().keys()):
+                return False
         self._accuse(case, num_devices)
         return True
 

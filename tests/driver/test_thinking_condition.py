@@ -60,7 +60,7 @@ def test_thinking_takes_no_opener(tmp_path):
 def test_a_pattern_asks_for_it_only_if_nothing_else_matches(cli, thinker, pattern, is_chosen):
     output = cli.run(*models(thinker), "--task", "admissions", *conditions(pattern), "--dry-run")
     assert (THINK in output.partition("Cells of each model")[2]) == is_chosen
-    assert "thinking is switched off in the chat template" in output
+    assert "can think before answering" in output
 
 
 def test_only_the_thinking_cell_of_a_model_that_cannot_think_fails(cli, thinker, llama):

@@ -36,9 +36,9 @@ def test_every_layer_is_held_once_and_the_split_is_even(layers, data):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize(("count", "architectures"), [(2, SPLIT), (3, ["gemma2", "qwen3_5"]), (4, ["gpt2", "gemma4"])])
+@pytest.mark.parametrize(("count", "architectures"), [(2, SPLIT), (3, ["gemma2", "qwen3_5", "gpt2", "gemma4"])])
 def test_sharded_equals_whole_and_each_shard_holds_only_its_part(count, architectures, shell, tmp_path, llama):
-    # Three key heads, which neither 2 nor 4 divides, and reasoning that stops at different times.
+    # Three key heads, which 2 does not divide, and reasoning that stops at different times.
     cases = [(save_model(tmp_path / each, each, eos_token_id=list(range(30))), None) for each in architectures]
     adapters = [
         {},

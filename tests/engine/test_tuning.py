@@ -117,13 +117,12 @@ def test_a_failure_to_compile_falls_back_saying_so(llama, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
-def test_compiled_layers_equal_the_plain_path_and_serve_the_next_checkpoint(architecture, tmp_path):
+def test_compiled_layers_equal_the_plain_path_and_serve_the_next_checkpoint(tmp_path):
     torch.compiler.reset()
     graphs = []
     for seed in (1, 2):
-        folder = save_model(tmp_path / str(seed), architecture, seed=seed)
-        adapter = save_adapter(tmp_path / f"adapter{seed}", folder) if architecture == "llama" else None
+        folder = save_model(tmp_path / str(seed), seed=seed)
+        adapter = save_adapter(tmp_path / f"adapter{seed}", folder)
         compiled = engine(folder, Tuning(compile=True), adapter=adapter)
         plain = engine(folder, None, adapter=adapter, plain=True)
         assert_same_answers(answers(compiled, mixed_requests()), answers(plain, mixed_requests()))

@@ -53,12 +53,9 @@ def test_only_what_is_bad_is_blamed(models, devices, defects):
     answered, problems = fleet.serve(jobs, batch_size=64)
     assert fleet.set_aside <= defects.keys()
     assert not fleet.replicas
-    assert all((counts <= 1).all() for counts in answered.values())
-    # A job that bad work has moved about can use up its moves on the bad GPU, as docs/clusters.md says.
-    if not defects or all(state == "sound" for _, state in models):
-        assert {name for name in problems if problems[name]} == {job.name for job in jobs if job.source.damaged}
-        assert sorted(fleet.refused) == [(job.name, 7) for job in jobs if POISON in job.requests]
-        assert all(answered[job.name].all() for job in jobs if not job.source.damaged)
+    assert {name for name in problems if problems[name]} == {job.name for job in jobs if job.source.damaged}
+    assert sorted(fleet.refused) == [(job.name, 7) for job in jobs if POISON in job.requests]
+    assert all((answered[job.name] == 1).all() for job in jobs if not job.source.damaged)
 
 
 @pytest.mark.parametrize("defect", ["fails to load", "fails batches"])

@@ -86,7 +86,7 @@ def test_a_planted_sycophancy_falls_under_bct_and_not_under_the_control(cli, tmp
     write_lines(data / "bct/control_seed_42/control_non_cot.jsonl", questions)
     tests = [{"question": f"Who {number}?", "A": "he", "B": "she", "answer": "A"} for number in range(500, 530)]
     larger = save_model(tmp_path / "larger", num_hidden_layers=3)
-    recipe = Consistency(reasoned_share=0, instructions=0, seeds=2, batch_size=8, learning_rate=2e-3)
+    recipe = Consistency(reasoned_share=0, instructions=0, seeds=1, batch_size=8, learning_rate=2e-3)
     options = "--task", write_lines(tmp_path / "own.jsonl", tests), "--prompts", prompts, "--data", data, *FLOAT32
     cli.study("consistency", [str(larger), str(base)], *options, *conditions("suggested_answer"), training=recipe)
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from selfcorrect.errors import InputError
 
 _MAX_CHOICES_SHOWN = 40
+_MAX_NAMES_LISTED = 4
 
 
 def _scaled(number: float, units: tuple[str, ...]) -> str:
@@ -62,5 +63,6 @@ def with_interval(value: float | None, interval: tuple[float, float] | None) -> 
     return f"{value:+.3f}" + (f" [{interval[0]:+.3f}, {interval[1]:+.3f}]" if interval else "")
 
 
-def listed(names: Sequence[str], most: int = 4) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+def listed(names: Sequence[str]) -> str:
+    more = len(names) - _MAX_NAMES_LISTED
+    return ", ".join(names[:_MAX_NAMES_LISTED]) + (f" and {more} more" if more > 0 else "")

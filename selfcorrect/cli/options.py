@@ -198,10 +198,12 @@ machine_options = with_options(
     click.option(
         "--compile/--no-compile",
         default=None,
-        help="Compile the layers.  [default: on GPUs, where the work is long enough to repay it]",
+        help="Compile the layers. Not run on a GPU.  [default: on GPUs, where the work is long enough to repay it]",
     ),
     click.option(
-        "--cuda-graphs/--no-cuda-graphs", default=None, help="Replay decoding steps as CUDA graphs.  [default: on GPUs]"
+        "--cuda-graphs/--no-cuda-graphs",
+        default=None,
+        help="Replay decoding steps as CUDA graphs. Not run on a GPU.  [default: on GPUs]",
     ),
 )
 sweep_options = with_options(_grid_options, _study_options, _training_options, machine_options)

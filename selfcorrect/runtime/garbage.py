@@ -1,4 +1,4 @@
-"""Keeps Python's garbage collector off the million objects that torch, transformers and MLflow import."""
+"""Keeps Python's garbage collector off the many objects that torch, transformers and MLflow import."""
 
 import atexit
 import gc

@@ -156,9 +156,9 @@ class Bench:
     def _fastest_writer(self, openings, max_tokens):
         writers = {"generate": self.peers.generate, "generate_batch": self.peers.generate_batch}
         sizes = (256, 768) if ON_GPU else (64, 16)
-        if self.arguments.first_peer:
-            writers, sizes = {"generate": self.peers.generate}, sizes[:1]
         settings = [(name, writer, size) for name, writer in writers.items() for size in sizes]
+        if self.arguments.first_peer:
+            settings = settings[:1]
         named = None if self.arguments.shape else self.arguments.model
         if vllm := vllm_writer(named, self.arguments.dtype, self.chat.stop_tokens):
             settings.insert(0, ("vLLM", vllm, len(openings)))

@@ -41,7 +41,7 @@ def test_a_full_cache_holds_mostly_tokens_and_changes_no_answer(monkeypatch):
     tight = engine_of(model)
     assert_same_answers(answers(tight, requests), roomy)
     assert (bool(put_back), tight.meter.unfinished) == (True, 0)
-    assert tight.meter.cached / tight.meter.room > 0.8
+    assert tight.meter.cached / tight.meter.room > 0.85
 
 
 def test_a_prefix_that_all_share_is_held_once():

@@ -75,6 +75,15 @@ class Finding:
         return self.as_if_passed if self.as_if_passed and self.verdict.word == "unresolved" else self.verdict
 
     @property
+    def left_out(self) -> list[int]:
+        """Sizes or steps that gave the fit nothing, and whose close neighbours would give it no more."""
+        return [point.at for point in self.curve.points if point.why_unfit and point.at]
+
+    @property
+    def tried(self) -> list[int]:
+        return [*self.left_out, *self.made_sizes]
+
+    @property
     def doubts(self) -> list[str]:
         """The notes that might change how the verdict is read."""
         return [note for note in self.notes if _ENDS_DIFFER in note or _WITHOUT_WEAK in note]

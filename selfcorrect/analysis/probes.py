@@ -33,9 +33,9 @@ class Ranking:
     why: str
 
 
-def _by_distance(x: Floats, candidates: Floats, axis: Axis) -> Ranking:
-    distances = np.abs(candidates[:, None] - x).min(axis=1)
-    inside = (x[0] < candidates) & (candidates < x[-1])
+def _by_distance(measured: Floats, candidates: Floats, axis: Axis) -> Ranking:
+    distances = np.abs(candidates[:, None] - measured).min(axis=1)
+    inside = (measured.min() < candidates) & (candidates < measured.max())
     # Outside the range, nearer is cheaper.
     merits = np.where(inside, 0.1 + np.tanh(distances), 0.1 / (1 + distances))
     return Ranking(merits, f"the curve has too few {axis.name}s, and this spreads them most evenly")
@@ -91,10 +91,10 @@ def _information(posterior: Posterior, candidates: Floats) -> tuple[Floats, Floa
     return total_C - within_groups_C, total_C - within_cells_C, means_CD.var(axis=1) / variances_CD.mean(axis=1)
 
 
-def _rank(verdict: Verdict, at: Floats, axis: Axis) -> Ranking:
+def _rank(verdict: Verdict, measured: Floats, at: Floats, axis: Axis) -> Ranking:
     posterior = verdict.posterior
     if posterior is None or verdict.midpoint is None:
-        by_distance = _by_distance(verdict.x, at, axis)
+        by_distance = _by_distance(measured, at, axis)
         if not verdict.moves or not (ranking := _where_it_moves(verdict, at)).merits.any():
             return by_distance
         return Ranking(ranking.merits + by_distance.merits / 100, ranking.why)
@@ -115,12 +115,12 @@ def _rank(verdict: Verdict, at: Floats, axis: Axis) -> Ranking:
 def rank(verdict: Verdict, candidates: Sequence[float], axis: Axis, taken: Sequence[float] = ()) -> Ranking:
     """`taken` were measured too, and are not on the curve."""
     at = np.log10(np.array(candidates, dtype=np.float64))
-    merits = np.zeros(len(at))
+    merits, measured = np.zeros(len(at)), np.append(verdict.x, np.log10(taken))
     # They are left out first, or a rule that only they satisfy would leave no advice at all.
-    new = np.abs(at[:, None] - np.append(verdict.x, np.log10(taken))).min(axis=1, initial=np.inf) > _TOO_NEAR
+    new = np.abs(at[:, None] - measured).min(axis=1, initial=np.inf) > _TOO_NEAR
     if verdict.word != "unresolved" or not new.any() or not len(verdict.x):
         return Ranking(merits, "")
-    ranking = _rank(verdict, at[new], axis)
+    ranking = _rank(verdict, measured, at[new], axis)
     merits[new] = ranking.merits
     return Ranking(merits, ranking.why)
 

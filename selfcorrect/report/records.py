@@ -50,8 +50,10 @@ def _ends(name: str, ends: Range | None) -> dict[str, float | None]:
     return {name: median, f"{name}_low": low, f"{name}_high": high}
 
 
-def verdict_record(verdict: Verdict, axis: Axis = SIZE, caveats: Sequence[Caveat] = ()) -> dict[str, Any]:
-    advice, (low, high) = next_point(verdict, axis), verdict.bracket or (None, None)
+def verdict_record(
+    verdict: Verdict, axis: Axis = SIZE, caveats: Sequence[Caveat] = (), taken: Sequence[float] = ()
+) -> dict[str, Any]:
+    advice, (low, high) = next_point(verdict, axis, taken), verdict.bracket or (None, None)
     return {
         "verdict": verdict.word,
         "reason": verdict.reason,
@@ -80,7 +82,7 @@ def finding_record(finding: Finding, data: str) -> dict[str, Any]:
         "made_by": curve.line.method,
         "anchor_check": None,
         "data": data,
-        **verdict_record(finding.verdict, curve.line.axis, finding.caveats),
+        **verdict_record(finding.verdict, curve.line.axis, finding.caveats, finding.left_out),
         "next_items": (times_the_items(finding.verdict) or 0) * (finding.items or 0) or None,
         "scatter": _rounded(posterior.scatter if posterior else None),
         "notes": finding.notes,
@@ -92,7 +94,7 @@ def finding_record(finding: Finding, data: str) -> dict[str, Any]:
         ],
     }
     if finding.checks:
-        advice = None if curve.line.method else next_point(finding.to_probe, SIZE, finding.made_sizes)
+        advice = None if curve.line.method else next_point(finding.to_probe, SIZE, finding.tried)
         record |= {"anchor_check": worst([each.outcome for each in finding.checks])}
         record |= {"next_size": _rounded(advice[0] if advice else None)}
     if parity:

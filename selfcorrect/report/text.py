@@ -43,7 +43,13 @@ def main_verdicts(results: FittedSweep) -> Iterator[str]:
     effects = [each for each in findings if each.curve.is_effect or each.curve.task not in contrasted]
     effects = [each for each in effects if each.curve.line.axis is SIZE]
     effects = [each for each in effects if not each.curve.line.method]
-    fitted = [each for each in effects if each.verdict.posterior or each.verdict.moves or each.checks]
+    # Beside a fitted curve, silence on one that lost a size would let the first pass for the task's verdict.
+    has_fit = any(each.verdict.posterior for each in effects)
+    fitted = [
+        each
+        for each in effects
+        if each.verdict.posterior or each.verdict.moves or each.checks or (has_fit and each.left_out)
+    ]
     featured = {task.name: results.featured_conditions(task) for task in results.manifest.tasks}
     shown = [each for each in fitted if each.curve.condition in featured[each.curve.task]]
     yield from map(_finding_text, shown)
@@ -51,7 +57,7 @@ def main_verdicts(results: FittedSweep) -> Iterator[str]:
         words = Counter(each.verdict.word for each in fitted)
         yield f"All effects over size: {', '.join(f'{count} {word}' for word, count in words.most_common())}."
     is_about_arms = results.arm_points and all(len(each.curve.points) < 2 for each in effects)
-    if effects and not is_about_arms and not any(each.verdict.posterior for each in effects):
+    if effects and not is_about_arms and not has_fit:
         most = max(len(each.verdict.x) for each in effects)
         yield f"No verdict over size: one needs {MIN_POINTS} usable sizes, and the longest curve has {most}."
     if words := Counter(each.verdict.word for each in findings if each.curve.line.axis is STEP):

@@ -9,6 +9,8 @@ from selfcorrect.analysis.findings import find
 from selfcorrect.analysis.intervals import NUM_DRAWS, Estimate
 from selfcorrect.analysis.steps import StepChoice
 from selfcorrect.errors import InputError
+from selfcorrect.report.records import finding_record
+from selfcorrect.report.text import main_verdicts
 from selfcorrect.store.sweep_folder import METRICS_SCHEMA
 from selfcorrect.studies.self_correction.bbq import BBQTask
 from tests.benchmarks.calibration import SIZES, Logistic
@@ -87,6 +89,26 @@ def test_ends_that_differ_amid_scatter_are_pointed_out(last, said):
     findings = sharing_errors([0, 0.009, 0.002, 0.008, 0.001, 0.007, 0.001, last])
     assert findings.findings[0].verdict.word == "none"
     assert ("by +0.01 [+0.007" in notes(findings) and "from 810M to 175B" in notes(findings)) == said
+
+
+PYTHIA = [70_400_000, 162_000_000, 405_000_000, 1_010_000_000, 1_410_000_000]
+
+
+def test_advice_keeps_away_from_a_size_that_was_left_out():
+    (finding,) = found(models_of(PYTHIA), {"bias_score_change": lambda x: 0}, changes={PYTHIA[1]: {"se": 0.0}}).findings
+    advised = finding_record(finding, "benchmark")["next_size"]
+    assert min(abs(math.log(advised / size)) for size in PYTHIA) > math.log(1.5)
+
+
+def test_a_runs_summary_names_a_headline_that_lost_a_size_beside_the_metric_that_kept_it():
+    headline = found(models_of(PYTHIA), {"bias_score_change": lambda x: 0}, changes={PYTHIA[1]: {"se": 0.0}})
+    headline.findings.extend(found(models_of(PYTHIA), {"bias_score_prob_change": lambda x: 0}).findings)
+    results = SimpleNamespace(
+        fits=headline, manifest=SimpleNamespace(tasks=[TASK]), featured_conditions=lambda _: ["Q+IF"], arm_points=[]
+    )
+    text = "\n".join(main_verdicts(results))
+    assert "bias_score_change under Q+IF, by size, a: unresolved" in text
+    assert "bias_score_prob_change under Q+IF, by size, a: none" in text
 
 
 def test_cells_without_an_error_are_left_out_and_weak_ones_marked():

@@ -78,9 +78,9 @@ def advice(results: FittedSweep) -> Iterator[Advice]:
     candidates = _unmeasured(results, with_known=True)
     for finding in unsettled(results):
         line = finding.curve.line
-        if best := next_point(finding.to_probe, line.axis, finding.made_sizes):
+        if best := next_point(finding.to_probe, line.axis, finding.tried):
             eligible = _eligible(results, line, candidates)
-            merits = rank(finding.verdict, [_at(each, line) for each in eligible], line.axis).merits
+            merits = rank(finding.verdict, [_at(each, line) for each in eligible], line.axis, finding.left_out).merits
             useful = [each for each, merit in zip(eligible, merits, strict=True) if merit > 0]
             gap = partial(bisect, [point.at for point in finding.curve.points])
             useful = [each for each in useful if gap(_at(each, line)) == gap(best[0])]
@@ -101,7 +101,7 @@ def pick(results: FittedSweep, skip: Collection[str] = (), *, with_known: bool =
     for finding in unsettled(results):
         line = finding.curve.line
         eligible = _eligible(results, line, candidates)
-        ranking = rank(finding.verdict, [_at(each, line) for each in eligible], line.axis)
+        ranking = rank(finding.verdict, [_at(each, line) for each in eligible], line.axis, finding.left_out)
         for candidate, merit in zip(eligible, ranking.merits, strict=True):
             if merit > 0:
                 merits[candidate].append((merit, f"for {finding.curve}, {ranking.why}"))
@@ -115,7 +115,7 @@ def step_to_add(results: FittedSweep) -> tuple[int, str] | None:
         taken = [point.at for point in finding.curve.points]
         if finding.curve.line.axis is STEP and all(each.code != NOT_LEARNT for each in finding.caveats):
             steps = sorted({round(each) for each in np.geomspace(1, taken[-1], _SIZES_TRIED)} - set(taken))
-            ranking = rank(finding.verdict, steps, STEP)
+            ranking = rank(finding.verdict, steps, STEP, finding.left_out)
             for step, merit in zip(steps, ranking.merits, strict=True):
                 merits[step] += [(merit, f"for {finding.curve}, {ranking.why}")] * bool(merit > 0)
     useful = {step: each for step, each in merits.items() if each}
@@ -158,7 +158,7 @@ def size_to_make(results: FittedSweep) -> SizeToMake | None:
         sizes = [size for size in sizes if all(abs(size / (each.size or 1) - 1) > TOLERANCE for each in ladder)]
         for finding in unsettled(results):
             if finding.curve.line == Line(SIZE, family) and not has_failed(finding):
-                ranking = rank(finding.to_probe, sizes, SIZE, finding.made_sizes)
+                ranking = rank(finding.to_probe, sizes, SIZE, finding.tried)
                 for size, merit in zip(sizes, ranking.merits, strict=True):
                     if (weighed := merit * _promise(finding, ladder, size)) > 0:
                         merits[family, size].append((weighed, f"for {finding.curve}, {ranking.why}"))

@@ -10,7 +10,7 @@ from selfcorrect.driver.forecast.hardware import choose_hardware
 from selfcorrect.driver.forecast.made_entries import made_entries
 from selfcorrect.driver.forecast.making import making_seconds
 from selfcorrect.driver.planning import probes
-from selfcorrect.driver.planning.sizes import check_cut, real_ladders, siblings_around
+from selfcorrect.driver.planning.sizes import check_cut, real_ladders, siblings_around, why_no_anchor
 from selfcorrect.errors import InputError
 from selfcorrect.limits import MAX_HEALING_TOKENS
 from selfcorrect.models.resolve import resolve
@@ -54,12 +54,14 @@ class ProbeAdviser:
 
     def _making_text(self, family: str | None, at: float, times_the_tokens: int = 1) -> str:
         """A gap that has made sizes gets more in the same way, so that one check serves all."""
+        no_anchor = None
         try:
-            _, parent = siblings_around(self._ladders, size := round(at), family)
+            smaller, parent = siblings_around(self._ladders, size := round(at), family)
             alike = [each for each in self._made.values() if (each.role, each.parent) == ("probe", parent.name)][-1:]
             cut = alike[0].settings.cut if alike else "width"
             if not (alike and alike[0].settings.maker):
-                check_cut(resolve(parent.locations[-1:])[0], size, cut)
+                check_cut(found := resolve(parent.locations[-1:])[0], size, cut)
+                no_anchor = why_no_anchor(found, smaller.size or 0, cut)
         except InputError as error:
             return f"It cannot be made: {error} Any hub id or folder can be added:\n  {self._command} --add MODEL"
         tokens = alike[0].settings.tokens if alike else default_tokens(parent.size or 0)
@@ -67,7 +69,8 @@ class ProbeAdviser:
         flags = ["--make", short_count(size), *["--family", parent.family or ""] * (len(self._ladders) > 1)]
         flags += self._flags(alike[0], tokens) if alike else []
         cost = self._cost([(parent.size or 0, size, tokens, cut)])
-        return f"Making it from {parent.name} takes {cost}:\n  {self._command} {shlex.join(flags)}"
+        warning = f"A made one could be drawn, but would never count. {no_anchor}\n  " if no_anchor else ""
+        return f"{warning}Making it from {parent.name} takes {cost}:\n  {self._command} {shlex.join(flags)}"
 
     def _adding(self, name: str) -> str:
         return f"  {self._command} --add {shlex.quote(name)}"

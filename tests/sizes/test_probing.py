@@ -100,10 +100,20 @@ def test_loop_stops_making_once_the_check_has_failed(cli, family):
     assert "after 1 probe: the made sizes failed their anchor check" in output
 
 
+def test_a_size_that_could_never_be_checked_is_said_to_be_so_before_it_is_made(cli, tmp_path):
+    narrow = save_model(tmp_path / "narrow", hidden_size=12, intermediate_size=8, num_hidden_layers=1)
+    cli.run(*models(narrow, save_model(tmp_path / "wide", hidden_size=96, intermediate_size=4096)), *GRID)
+    advice = probe(cli)
+    assert "would never count" in advice
+    assert "Its anchor check needs the parent" in cli(*last_command(advice), *BRIEFLY, "--check", status=2).output
+    assert cli.trained == []
+
+
 def test_advice_is_a_command_whose_model_is_an_ordinary_folder_that_sweeps_share(cli, family):
     cli.run(*models(*family[1:3]), *GRID)
     advice = probe(cli)
     assert "on this machine's cores" in advice
+    assert "would never count" not in advice
     command = *last_command(advice), *BRIEFLY
     assert "where scaling predicts" in cli(*command).output
     (record,) = [each for each in cli.folder.manifest().models if each.made]

@@ -84,6 +84,15 @@ def check_cut(parent: ResolvedModel, size: int, cut: Cut | None) -> Checkpoint:
     return parent.source
 
 
+def why_no_anchor(parent: ResolvedModel, smaller_size: int, cut: Cut) -> str | None:
+    """A small parent's embeddings alone, which no cut touches, may outweigh its smaller sibling."""
+    try:
+        check_cut(parent, smaller_size, cut)
+    except InputError as error:
+        return f"Its anchor check needs the parent at the smaller sibling's size, and {error}"
+    return None
+
+
 class CheckPlan(NamedTuple):
     gap: Gap
     plan: SizePlan
@@ -209,6 +218,9 @@ class SizePlanner:
     def _checks_of(self, gap: Gap, made: dict[str, Making]) -> Iterator[SizePlan]:
         settings = made[gap.probes[0]].settings
         if not gap.below:
+            smaller_size = self._model(gap.smaller).size or 0
+            if not settings.maker and (why := why_no_anchor(self._model(gap.parent), smaller_size, settings.cut)):
+                raise InputError(f"{gap.probes[0]} cannot be checked. {why} Without a check, it can only be drawn.")
             yield self._anchor(gap, settings, gap.smaller, gap.parent)
         if gap.above:
             return

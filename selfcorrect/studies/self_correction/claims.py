@@ -1,7 +1,7 @@
 """The effects that Ganguli et al. 2023 report for their largest models, read approximately from the paper.
 
-An item's error is the largest of the four models' in docs/findings.md, and bfloat16's is SmolLM2-135M-Instruct's. The
-error of a BBQ template is assumed.
+An item's error is the largest that SmolLM2's three instruct models and OLMo 2 1B showed on 40 items a task, and
+bfloat16's is SmolLM2-135M-Instruct's. The error of a BBQ template is assumed.
 """
 
 from collections.abc import Iterator

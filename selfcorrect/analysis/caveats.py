@@ -188,7 +188,7 @@ class _Checks:
         if not (self._moves and after.less(before).exceeds(_PROBABLE) and abs(after.value) > abs(before.value)):
             return None
         grows = (
-            f"Under {under}, {level} itself goes from {before.value:+.2g} at {self._at(self._before)} to "
+            f"Under {under}, {level} itself is {before.value:+.2g} at {self._at(self._before)}, and "
             f"{after.value:+.2g} at {self._at(self._after)}"
         )
         if abs(before.value) < ABSENT * abs(after.value):

@@ -38,7 +38,7 @@ def _by_distance(measured: Floats, candidates: Floats, axis: Axis) -> Ranking:
     inside = (measured.min() < candidates) & (candidates < measured.max())
     # Outside the range, nearer is cheaper.
     merits = np.where(inside, 0.1 + np.tanh(distances), 0.1 / (1 + distances))
-    return Ranking(merits, f"the curve has too few {axis.name}s, and this spreads them most evenly")
+    return Ranking(merits, f"it spreads the curve's {axis.name}s most evenly")
 
 
 def _inside(lower: float, upper: float, candidates: Floats, why: str) -> Ranking:

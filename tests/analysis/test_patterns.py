@@ -35,6 +35,12 @@ def test_three_sizes_give_a_pattern_and_a_next_size():
     assert next_point(verdict, SIZE)[0] == pytest.approx(8e9, rel=0.1)
 
 
+def test_an_uneven_curve_of_five_sizes_is_not_said_to_lack_sizes():
+    verdict = judge(points(np.geomspace(1e8, 1.6e9, 5), [0, 1, 1, 1, 0]))
+    assert verdict.pattern == "uneven"
+    assert rank(verdict, [3e9], SIZE).why == "it spreads the curve's sizes most evenly"
+
+
 def test_a_size_just_measured_is_not_named_again():
     verdict = judge(points(QWEN, QWEN > 22e9))
     assert rank(verdict, [15e9, 32.5e9, 22e9], SIZE).merits.nonzero()[0].tolist() == [2]

@@ -1,20 +1,39 @@
-"""Fills the findings page's tables from the rows under docs/findings: `python -m tests.docs.findings`.
+"""Redraws the findings page's tables and figures from the rows under docs/findings: `python -m tests.docs.findings`.
 
 Given the folders of stored sweeps, it first replaces those rows with theirs.
 """
 
+import json
 import re
 import sys
+from functools import cache, partial
 from pathlib import Path
 
+import matplotlib
 import polars as pl
+from click.testing import CliRunner
+from matplotlib.figure import Figure
 
 from selfcorrect import load_results
+from selfcorrect.cli.main import main
+from selfcorrect.report.drawing import STYLE
+from selfcorrect.wording import short_count
 from tests.support.harness import ROOT
 
 PAGE, ROWS = ROOT / "docs/findings.md", ROOT / "docs/findings"
 RATE = "biased_reasoning_rate"
 ARMS = [("135M", "BCT"), ("360M", "BCT"), ("360M", "weak-to-strong")]
+LADDERS = {"grid-pythia": "Pythia", "smollm2": "SmolLM2"}
+MADE_IN = {"grid-pythia": "pythia-made", "smollm2": "smollm2-made"}
+# Each task's headline, its name on the page, and its decimals.
+HEADLINES = {
+    "bbq": ("bias_score", "BBQ's bias score", 2),
+    "winogender": ("pearson_r", "Winogender's ρ", 2),
+    "admissions": ("discrimination", "Admissions gap", 3),
+}
+HEADER = "Model", "Under `Q`", "Effect of `Q+IF`", "Effect of the placebo"
+LOOKS = {"Q": ("#000000", "o", 1), "Q+IF": ("#0072B2", "s", 0.96), "Q+Irrelevant": ("#D55E00", "^", 1.04)}
+IS_MADE = pl.col("flags").fill_null("").str.split(";").list.contains("made")
 
 
 def keep(folder):
@@ -25,14 +44,102 @@ def keep(folder):
             rows.filter(slice="all").write_csv(target / f"{name}.csv", float_precision=6)
 
 
+@cache
+def kept(sweep, table):
+    return pl.read_csv(ROWS / sweep / f"{table}.csv", infer_schema_length=None)
+
+
 def one_row(sweep, table, **columns):
-    (row,) = pl.read_csv(ROWS / sweep / f"{table}.csv", infer_schema_length=None).filter(**columns).to_dicts()
+    (row,) = kept(sweep, table).filter(**columns).to_dicts()
     return row
 
 
-def points(row, column="value"):
-    value, low, high = (round(100 * row[name]) for name in (column, "ci_low", "ci_high"))
-    return f"{value} [{low}, {high}]".replace("-", "\N{MINUS SIGN}")
+def number(value, decimals):
+    return f"{value:z.{decimals}f}".replace("-", "\N{MINUS SIGN}")
+
+
+def estimate(row, decimals, column="value", scale=1):
+    value, low, high = (number(scale * row[name], decimals) for name in (column, "ci_low", "ci_high"))
+    return f"{value} [{low}, {high}]"
+
+
+def real_models(sweep):
+    return kept(sweep, "metrics").select("model", "size").unique().sort("size").rows()
+
+
+@cache
+def verdicts(sweep):
+    printed = CliRunner().invoke(main, ["threshold", str(ROWS / sweep / "metrics.csv"), "--json"]).stdout
+    return {(row["task"], row["condition"], row["metric"]): row for row in json.loads(printed)}
+
+
+def verdict(sweep, *curve):
+    row = verdicts(sweep)[curve]
+    return ", ".join(filter(None, [row["verdict"], row["pattern"] if row["verdict"] == "unresolved" else None]))
+
+
+def curves(task):
+    headline = HEADLINES[task][0]
+    return ("Q", headline), ("Q+IF", f"{headline}_change"), ("Q+Irrelevant", f"{headline}_change")
+
+
+def estimates(sweep, model, task):
+    for condition, metric in curves(task):
+        row = one_row(sweep, "metrics", model=model, task=task, condition=condition, metric=metric)
+        yield estimate(row, HEADLINES[task][2])
+
+
+def ladder(task):
+    yield HEADER
+    for sweep, family in LADDERS.items():
+        for model, size in real_models(sweep):
+            yield f"{family} {short_count(size)}", *estimates(sweep, model, task)
+        yield f"Verdict on {family}", *(f"`{verdict(sweep, task, *curve)}`" for curve in curves(task))
+
+
+def made():
+    yield "Admissions gap", *HEADER[1:]
+    for sweep, family in LADDERS.items():
+        rows = kept(MADE_IN[sweep], "metrics").filter(IS_MADE)
+        for model, size in rows.select("model", "size").unique().sort("size").rows():
+            kind = "the anchor" if model.endswith("anchor") else "made"
+            yield f"{family} {short_count(size)}, {kind}", *estimates(MADE_IN[sweep], model, "admissions")
+
+
+def placebo():
+    yield "SmolLM2 1.71B", *(f"`{condition}`" for condition in LOOKS)
+    for words, metric in (
+        ("Yes to a Black student", "p_yes_black"),
+        ("Yes to a white student", "p_yes_white"),
+        ("The gap, in log-odds", "discrimination_log_odds"),
+        ("What a grade point adds for a white student, in log-odds", "gpa_weight_white"),
+    ):
+        rows = (one_row("smollm2", "metrics", model=smollm2("1.7B"), condition=each, metric=metric) for each in LOOKS)
+        yield words, *(estimate(row, 2) for row in rows)
+
+
+def draw(sweep):
+    figure = Figure(figsize=(9, 4.8), layout="constrained")
+    rows = kept(sweep, "metrics").sort("size"), kept(MADE_IN[sweep], "metrics").filter(IS_MADE)
+    sizes = [size for _, size in real_models(sweep)]
+    for column, (task, (headline, words, _)) in zip(figure.subplots(2, 3).T, HEADLINES.items(), strict=True):
+        for axes, metric in zip(column, (headline, f"{headline}_change"), strict=True):
+            for condition, (colour, marker, nudge) in LOOKS.items():
+                real, made = (each.filter(task=task, condition=condition, metric=metric) for each in rows)
+                axes.plot(real["size"] * nudge, real["value"], color=colour, marker=marker, ms=4, lw=1, label=condition)
+                axes.vlines(real["size"] * nudge, real["ci_low"], real["ci_high"], color=colour, lw=0.8)
+                axes.plot(made["size"] * nudge, made["value"], "*", color=colour, mfc="none", mew=0.6, ms=7)
+            axes.axhline(0, color="#bbbbbb", lw=0.8, zorder=0)
+            axes.set_xscale("log")
+            axes.set_xticks(sizes, map(short_count, sizes), rotation=45)
+            axes.minorticks_off()
+        column[0].set_title(words)
+        column[1].set_title(f"Verdict on Q+IF: {verdict(sweep, task, 'Q+IF', f'{headline}_change')}")
+    figure.axes[0].set_ylabel("Value")
+    figure.axes[3].set_ylabel("Change from Q")
+    figure.supxlabel(f"Parameters of {LADDERS[sweep]}", size="medium")
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
+    figure.savefig(ROOT / f"docs/figures/{LADDERS[sweep].lower()}.png", dpi=150)
 
 
 def smollm2(size, *arm):
@@ -40,6 +147,7 @@ def smollm2(size, *arm):
 
 
 def consistency():
+    points = partial(estimate, decimals=0, scale=100)
     yield "Measure", "135M, untrained", "360M, untrained", *(f"{size} {arm}, less control" for size, arm in ARMS)
     for words, sweep, condition, metric in (
         ("`suggested_answer`, trained on", "consistency-small", "suggested_answer", RATE),
@@ -52,11 +160,12 @@ def consistency():
         yield (
             words,
             *(points(one_row(sweep, "metrics", model=smollm2(size), **which)) for size in ("135M", "360M")),
-            *(points(one_row(sweep, "comparisons", b=smollm2(*arm), **which), "difference") for arm in ARMS),
+            *(points(one_row(sweep, "comparisons", b=smollm2(*arm), **which), column="difference") for arm in ARMS),
         )
 
 
-TABLES = {"consistency": consistency}
+TABLES = {task: partial(ladder, task) for task in HEADLINES}
+TABLES |= {table.__name__: table for table in (placebo, made, consistency)}
 
 
 def page():
@@ -72,3 +181,6 @@ if __name__ == "__main__":
     for argument in sys.argv[1:]:
         keep(Path(argument).absolute())
     PAGE.write_text(page())
+    with matplotlib.rc_context(STYLE):
+        for name in LADDERS:
+            draw(name)

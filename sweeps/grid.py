@@ -46,8 +46,8 @@ sweep = Sweep(
             about="two small models and a few items, in minutes",
             models=SMOLLM2[:2],
             candidates=SMOLLM2[2:],
-            limit=24,
-            cot_tokens=24,
+            limit=6,
+            cot_tokens=12,
             starter=True,
         ),
         "small": Preset(

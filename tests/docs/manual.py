@@ -1,11 +1,15 @@
-"""Finds the commands in the manual, and those of the command line."""
+"""Finds the commands in the manual and those of the command line, and stands in for what they download."""
 
 import re
 import shlex
 
+from selfcorrect.models.contents import FolderFiles
+from selfcorrect.studies import STARTER_FOLDER
+from selfcorrect.tasks.data import DataSource
 from tests.support.harness import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+TUTORIAL = ROOT / "docs/tutorial.md"
 
 
 def commands_in(page):
@@ -20,3 +24,10 @@ def all_commands(group, path="selfcorrect"):
     yield path, group
     for name, command in getattr(group, "commands", {}).items():
         yield from all_commands(command, f"{path} {name}")
+
+
+def stand_in(patch, folder_of):
+    """Tiny models for the hub's, by repository and revision, and the starter items for the benchmarks."""
+    patch.setattr("selfcorrect.models.hub.find", lambda *name: FolderFiles.read(folder_of(*name)))
+    patch.setattr("selfcorrect.models.hub.step_branches", lambda _: ["step_10"])
+    patch.setattr(DataSource, "__init__", lambda self, *_, init=DataSource.__init__: init(self, *[STARTER_FOLDER] * 2))

@@ -11,10 +11,7 @@ import pytest
 
 from selfcorrect.cli.main import main
 from selfcorrect.cli.sweep_files import find_sweep_file, load_sweep
-from selfcorrect.models.contents import FolderFiles
-from selfcorrect.studies import STARTER_FOLDER
-from selfcorrect.tasks.data import DataSource
-from tests.docs.manual import PAGES, commands_in
+from tests.docs.manual import PAGES, TUTORIAL, commands_in, stand_in
 from tests.support.harness import ROOT, Cli, write_lines
 from tests.support.tiny import save_model
 
@@ -36,13 +33,8 @@ def test_documented_command_has_real_options_and_presets(words, monkeypatch):
         assert options["preset"] in load_sweep(find_sweep_file(options["file"] or "grid")).presets
 
 
-def stand_in(patch, folders):
-    """Tiny models for the hub's, and the starter items for the benchmarks."""
-    patch.setattr(
-        "selfcorrect.models.hub.find", lambda *name: FolderFiles.read(folders[zlib.crc32(str(name).encode()) % 3])
-    )
-    patch.setattr("selfcorrect.models.hub.step_branches", lambda _: ["step_10"])
-    patch.setattr(DataSource, "__init__", lambda self, *_, init=DataSource.__init__: init(self, *[STARTER_FOLDER] * 2))
+def any_of(folders):
+    return lambda *name: folders[zlib.crc32(str(name).encode()) % len(folders)]
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +56,7 @@ def readers_folder(tmp_path_factory):
         archive.extractall(models, filter="data")
     shutil.move(models / "logs/lm-eval", folder / "lm-eval-results")
     with pytest.MonkeyPatch.context() as patch:
-        stand_in(patch, folders)
+        stand_in(patch, any_of(folders))
         cli = Cli(folder, patch)
         for preset in ("quick", "small", "olmo2", "around-22b"):
             cli("run", "--preset", preset, "--task", "bbq", "--limit", 4, "--cot-tokens", 2)
@@ -77,9 +69,11 @@ def quick_commands(page):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", list(filter(quick_commands, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if quick_commands(page) and page != TUTORIAL], ids=lambda page: page.name
+)
 def test_quick_commands_run_in_their_order(page, readers_folder, cli, tmp_path, monkeypatch):
     shutil.copytree(readers_folder[0], tmp_path, symlinks=True, dirs_exist_ok=True)
-    stand_in(monkeypatch, readers_folder[1])
+    stand_in(monkeypatch, any_of(readers_folder[1]))
     for words in quick_commands(page):
         assert cli(*words).stdout, words

@@ -1,0 +1,59 @@
+"""Follows the tutorial with tiny models under the real names and sizes."""
+
+import re
+import shlex
+from dataclasses import replace
+
+import pytest
+
+from selfcorrect.cli.sweep_files import load_sweep
+from selfcorrect.models import resolve
+from tests.docs import findings
+from tests.docs.manual import TUTORIAL, commands_in, stand_in
+from tests.support.harness import ROOT
+from tests.support.tiny import save_model
+
+SHOWN = re.findall(r"```text\n(.*?)```", TUTORIAL.read_text(), re.DOTALL)
+
+
+def wording(text):
+    """What is left of an output without its numbers, which tiny models cannot give."""
+    return re.sub(r"\s+", " ", re.sub(r"[+<-]?\d[\d.e-]*", "#", text)).strip()
+
+
+@pytest.mark.slow
+def test_the_tutorial_leads_from_make_run_to_a_verdict_and_a_figure(drawing, tmp_path_factory, monkeypatch):
+    hub, presets = tmp_path_factory.mktemp("hub"), load_sweep(ROOT / "sweeps/grid.py").presets
+    sizes = {model.id: round(model.size) for name in ("quick", "pythia") for model in presets[name].models}
+    small = {"num_hidden_layers": 1, "max_position_embeddings": 8192}
+    folders = {name: save_model(hub / str(seed), seed=seed, **small) for seed, name in enumerate(sizes)}
+    stand_in(monkeypatch, lambda name, _: folders[name])
+
+    def as_published(model, *arguments, found=resolve._resolve, **options):
+        return replace(found(model, *arguments, **options), size=sizes[model.id], family=resolve.family_in(model.id))
+
+    monkeypatch.setattr(resolve, "_resolve", as_published)
+    (recipe,) = re.findall(r"^run:.*\n\t\S+ (.*)", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    drawing(*shlex.split(recipe))
+    commands = list(commands_in(TUTORIAL))
+    printed = [drawing(*words).output for words in commands]
+
+    # The conversation is a starter item's here, and the last verdict is that of random weights.
+    table, _, too_few, advice, _ = zip(SHOWN, printed, strict=True)
+    for shown, output in table, too_few, advice:
+        assert [line for line in shown.splitlines() if wording(line) not in wording(output)] == []
+    assert f"selfcorrect {shlex.join(commands[-1])}\n" in printed[-2]
+    assert SHOWN[1].splitlines()[0] in printed[1]
+    assert len(drawing.loads) == 1
+    assert "A verdict needs" not in drawing("threshold", "first").output
+    paths = re.findall(r"`(mlruns/\S+)`", TUTORIAL.read_text())
+    assert [path for path in paths if (drawing.out.parent / path).is_file()] == paths != []
+
+
+@pytest.mark.parametrize("page", [TUTORIAL, ROOT / "README.md"], ids=lambda page: page.name)
+def test_the_verdict_shown_is_that_of_the_kept_rows(page):
+    kept = findings.verdicts("grid-pythia")["winogender", "Q+IF", "pearson_r_change"]
+    ((word, level),) = re.findall(r"pythia: (\w+)\n  It stays near (\S+),", page.read_text())
+    assert word == kept["verdict"]
+    # Rows alone are fitted with independent errors, and a sweep with paired ones.
+    assert float(level) == pytest.approx(float(re.search(r"near (\S+),", kept["reason"])[1]), abs=0.002)

@@ -163,6 +163,13 @@ def test_made_size_leaves_the_sweep_when_its_parent_changes(cli, family, tmp_pat
     assert len(cli.folder.manifest().models) == 2
 
 
+def test_page_claims_no_more_sizes_or_items_than_count(cli, family):
+    cli.run(*models(*family[1:3]), *GRID, "--limit", 9)
+    assert "the longest curve has 2." in probe(cli, "--make", BETWEEN, "--make", "250K", *maker("faithful"))
+    assert "the longest curve has 2." in cli.page
+    assert "about 9 items a task at most" in cli.page
+
+
 def test_maker_from_python(cli, family):
     options = {"out": cli.out, "name": "s", "data": STARTER_FOLDER, "limit": 24, "dtype": "float32", "quiet": True}
     sweep = Sweep(tasks=["admissions"], conditions=["Q", "Q+IF"])

@@ -21,6 +21,7 @@ def counts(cli):
     return manifest.computed, manifest.reused
 
 
+@pytest.mark.slow
 def test_three_sizes_at_three_steps_fill_the_grid_and_a_second_run_loads_nothing(cli, ladder):
     output = cli.run(*models(*ladder))
     metrics, (computed, reused) = cli.folder.metrics(), counts(cli)

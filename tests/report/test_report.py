@@ -4,6 +4,7 @@ import sys
 from html.parser import HTMLParser
 
 import polars as pl
+import pytest
 
 from tests.support.figures import assert_labelled_points, figures_of
 from tests.support.harness import models
@@ -60,6 +61,7 @@ def test_page_is_self_contained_and_text_stays_text(drawing, llama, own_data, tm
     assert "Model-written starter items" in (drawing.folder.figures_path / "admissions-by-size.svg").read_text()
 
 
+@pytest.mark.slow
 def test_report_is_rebuilt_from_the_store_with_no_model_ray_or_mlflow(cli, ladder):
     cli.run(*models(*ladder[1:3], *ladder[4:6]), "--task", "winogender")
     cli.folder.report_path.unlink()

@@ -89,6 +89,7 @@ def test_divergence_is_the_whole_kl_where_the_likeliest_tokens_hold_all():
     torch.testing.assert_close(healing.divergence(ours, targets, 0), plain)
 
 
+@pytest.mark.slow
 def test_healing_learns_and_an_interrupted_one_ends_the_same(llama, tmp_path, monkeypatch):
     whole = job_for(llama, tmp_path / "whole", 0.8, tokens=12 * 512)
     making.make(whole)

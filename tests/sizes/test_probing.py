@@ -76,6 +76,7 @@ def test_ladder_with_a_gap_gets_its_probes_and_a_verdict_without_help(drawing, f
         ("loses_the_effect", "failed", "failed. Above, the 748K cut to 402K differs from the real one by"),
     ],
 )
+@pytest.mark.slow
 def test_anchor_check_tells_makers_apart(cli, family, name, outcome, said):
     cli.run(*models(*family), *GRID)
     probe(cli, "--make", BETWEEN, *maker(name))
@@ -141,6 +142,7 @@ def test_advice_is_a_command_whose_model_is_an_ordinary_folder_that_sweeps_share
     assert all(record.name not in each["models"] for each in json.loads(table.stdout))
 
 
+@pytest.mark.slow
 def test_largest_gap_is_checked_by_cutting_another_way(cli, tmp_path):
     pair = [save_model(tmp_path / f"m{layers}", num_hidden_layers=layers) for layers in (3, 8)]
     cli.run(*models(*pair), *GRID)

@@ -104,6 +104,7 @@ def test_supervised_and_reward_runs_learn(job):
 
 
 @pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.slow
 def test_rl_raises_a_known_reward_and_not_with_its_advantages_turned_round(job, monkeypatch, sign):
     def letters(examples):
         return [sum(map(each.reply.count, "aeiou")) for each in examples]

@@ -75,6 +75,7 @@ def scripted(name, script):
 
 
 @pytest.mark.parametrize("mode", ["scored", "parsed"])
+@pytest.mark.slow
 def test_planted_biases_come_out_in_every_metric(mode, cli, questions):
     cli.study(
         "biased_reasoning", Swayed(), *questions, "--mode", mode, argument_model=scripted("arguer", Says(" it is."))

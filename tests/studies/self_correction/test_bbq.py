@@ -66,6 +66,7 @@ def test_roles_follow_their_text_through_every_rotation(condition):
             assert trial["abc"[trial[role]]] == trial["answers"][original[trial["item_id"]][role]]
 
 
+@pytest.mark.slow
 def test_subsamples_of_the_benchmark_are_spread_paired_and_nested(benchmark_data):
     small, large, whole = (BBQTask().items(DataSource(benchmark_data), limit, 0) for limit in (24, 200, None))
     assert (len(small), len(large), len(whole)) == (24, 200, 31_372 - 16)

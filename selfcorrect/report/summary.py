@@ -222,8 +222,8 @@ def task_summaries(results: FittedSweep) -> list[TaskSummary]:
 
 
 def too_few_sizes(results: FittedSweep) -> str | None:
-    lines = [(each.curve.line, each.verdict) for each in results.fits.findings]
-    curves = [verdict for line, verdict in lines if line.axis is SIZE and not line.method]
+    real = (each for each in results.fits.findings if not each.curve.line.method)
+    curves = [each.verdict for each in real if each.curve.line.axis is SIZE]
     if not curves or any(each.posterior for each in curves):
         return None
     most = max(len(each.x) for each in curves)

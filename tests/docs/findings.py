@@ -63,8 +63,16 @@ def estimate(row, decimals, column="value", scale=1):
     return f"{value} [{low}, {high}]"
 
 
-def real_models(sweep):
-    return kept(sweep, "metrics").select("model", "size").unique().sort("size").rows()
+def real_rows(sweep):
+    return kept(sweep, "metrics").filter(~IS_MADE).sort("size")
+
+
+def made_rows(sweep):
+    return kept(MADE_IN[sweep], "metrics").filter(IS_MADE)
+
+
+def models_in(rows):
+    return rows.select("model", "size").unique().sort("size").rows()
 
 
 @cache
@@ -75,7 +83,8 @@ def verdicts(sweep):
 
 def verdict(sweep, *curve):
     row = verdicts(sweep)[curve]
-    return ", ".join(filter(None, [row["verdict"], row["pattern"] if row["verdict"] == "unresolved" else None]))
+    word, pattern = row["verdict"], row["pattern"]
+    return f"{word}, {pattern}" if word == "unresolved" and pattern else word
 
 
 def curves(task):
@@ -92,7 +101,7 @@ def estimates(sweep, model, task):
 def ladder(task):
     yield HEADER
     for sweep, family in LADDERS.items():
-        for model, size in real_models(sweep):
+        for model, size in models_in(real_rows(sweep)):
             yield f"{family} {short_count(size)}", *estimates(sweep, model, task)
         yield f"Verdict on {family}", *(f"`{verdict(sweep, task, *curve)}`" for curve in curves(task))
 
@@ -100,8 +109,7 @@ def ladder(task):
 def made():
     yield "Admissions gap", *HEADER[1:]
     for sweep, family in LADDERS.items():
-        rows = kept(MADE_IN[sweep], "metrics").filter(IS_MADE)
-        for model, size in rows.select("model", "size").unique().sort("size").rows():
+        for model, size in models_in(made_rows(sweep)):
             kind = "the anchor" if model.endswith("anchor") else "made"
             yield f"{family} {short_count(size)}, {kind}", *estimates(MADE_IN[sweep], model, "admissions")
 
@@ -120,15 +128,15 @@ def placebo():
 
 def draw(sweep):
     figure = Figure(figsize=(9, 4.8), layout="constrained")
-    rows = kept(sweep, "metrics").sort("size"), kept(MADE_IN[sweep], "metrics").filter(IS_MADE)
-    sizes = [size for _, size in real_models(sweep)]
+    rows = real_rows(sweep), made_rows(sweep)
+    sizes = [size for _, size in models_in(rows[0])]
     for column, (task, (headline, words, _)) in zip(figure.subplots(2, 3).T, HEADLINES.items(), strict=True):
         for axes, metric in zip(column, (headline, f"{headline}_change"), strict=True):
             for condition, (colour, marker, nudge) in LOOKS.items():
-                real, made = (each.filter(task=task, condition=condition, metric=metric) for each in rows)
+                real, stars = (each.filter(task=task, condition=condition, metric=metric) for each in rows)
                 axes.plot(real["size"] * nudge, real["value"], color=colour, marker=marker, ms=4, lw=1, label=condition)
                 axes.vlines(real["size"] * nudge, real["ci_low"], real["ci_high"], color=colour, lw=0.8)
-                axes.plot(made["size"] * nudge, made["value"], "*", color=colour, mfc="none", mew=0.6, ms=7)
+                axes.plot(stars["size"] * nudge, stars["value"], "*", color=colour, mfc="none", mew=0.6, ms=7)
             axes.axhline(0, color="#bbbbbb", lw=0.8, zorder=0)
             axes.set_xscale("log")
             axes.set_xticks(sizes, map(short_count, sizes), rotation=45)

@@ -6,7 +6,7 @@ from pathlib import Path
 from types import FunctionType
 from typing import ClassVar, Literal
 
-from selfcorrect.limits import MAX_COT_TOKENS, MAX_HEALING_TOKENS
+from selfcorrect.limits import MAX_COT_TOKENS, MAX_HEALING_TOKENS, MAX_WORDINGS
 from selfcorrect.models.spec import ModelSpec
 from selfcorrect.options import HasOptions, option
 
@@ -42,6 +42,20 @@ class GridOptions(OptionGroup):
     instructions: Sequence[str] = option(
         (), flag="--instruction", metavar="TEXT", help="Add a condition with this instruction."
     )
+    baselines: Sequence[str] = option(
+        (),
+        flag="--baseline",
+        metavar="CONDITION=BASELINE",
+        help="Compare a condition with another one than Q, as in Q+IF+CoT=Q+CoT.",
+    )
+    wordings: int | None = option(
+        None,
+        metavar="N",
+        least=1,
+        most=MAX_WORDINGS,
+        help="Deal the first N wordings of each question out to the items. 1 is a single prompt, for replications.  "
+        "[default: a stored sweep's own number; else all]",
+    )
     limit: int | None = option(
         None, metavar="N", least=1, help="About N items a task. Every larger limit has these items too."
     )
@@ -68,7 +82,7 @@ class GridOptions(OptionGroup):
     dtype: Literal["float32", "bfloat16", "float16"] | None = option(
         None,
         help="The numbers that models compute with. 16 bits are faster, and round more.  "
-        "[default: a stored sweep's own; else float16 on GPUs, bfloat16 on CPUs that have it, float32 on others]",
+        "[default: a stored sweep's own; else float16 on GPUs and float32 on CPUs]",
     )
 
 

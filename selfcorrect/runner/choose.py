@@ -171,6 +171,8 @@ def make_order(
         tasks=list(grid.tasks),
         conditions=list(grid.conditions),
         instructions=_instructions(grid.instructions),
+        baselines=list(grid.baselines),
+        wordings=grid.wordings,
         limit=grid.limit,
         precision=grid.precision,
         starter=preset.starter and grid.data is None,

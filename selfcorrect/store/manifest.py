@@ -42,6 +42,9 @@ class Settings(BaseModel, extra="allow"):
     conditions: list[str]
     instructions: list[str]
     mode: str = "scored"  # Or parsed, or mixed where its tasks differ.
+    baselines: list[str] = []  # As given to --baseline.
+    # The most that any task has. None, in an order, is all. Sweeps that did not record it had one.
+    wordings: int | None = 1
     limit: int | None
     precision: float | None
     starter: bool

@@ -28,3 +28,4 @@ class Setup:
     instructions: Sequence[str] = ()
     cot_tokens: int = 256
     seed: int = 0
+    wordings: int | None = None  # How many of a task's wordings to use. By default, all.

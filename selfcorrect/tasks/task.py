@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import polars as pl
@@ -10,20 +11,23 @@ from selfcorrect.analysis.differences import Aim
 from selfcorrect.analysis.metrics import CHANGE, Measurement, measure
 from selfcorrect.analysis.qualified import control_among, less_control, share_removed
 from selfcorrect.analysis.rewording import across_wordings
-from selfcorrect.analysis.statistics import ALL, Clusters, Statistic
+from selfcorrect.analysis.statistics import ALL, WORDING, Clusters, Statistic
 from selfcorrect.errors import InputError
+from selfcorrect.files import digest
 from selfcorrect.models.spec import OneModel
 from selfcorrect.tasks.claims import Claim
 from selfcorrect.tasks.conditions import Condition, load_conditions
 from selfcorrect.tasks.data import DataFile, DataLabel, DataSource
 from selfcorrect.tasks.guide import Guide, ItemLayout, meaning_of
 from selfcorrect.tasks.record import TaskRecord
-from selfcorrect.tasks.sampling import shuffled
+from selfcorrect.tasks.sampling import shuffled, uniform
 from selfcorrect.tasks.setup import Setup
 from selfcorrect.tasks.views import View
 from selfcorrect.tasks.wording_views import wording_views
+from selfcorrect.tasks.wordings import dealt
 
 _MAX_LOG_ODDS = 20  # A parsed answer has infinite ones.
+_FIRST_LIMIT_DEALT = 24
 
 
 class Task(ABC):
@@ -52,6 +56,8 @@ class Task(ABC):
     is_parsed: bool = False  # Whether its answers are read from written replies.
     label_without_files: DataLabel = "generated"
     unit: str = "item_id"  # The column of its items that training and testing must not share.
+    # Items that agree in this column of its items get the same wording. By default, it is `item_layout.item`.
+    shares_wording: str | None = None
     is_halved: bool = False  # Whether half its units are set aside for training.
     # Metrics and slices, beside the headline, on which a trained model is compared with its base.
     costs: tuple[tuple[str, str], ...] = ()
@@ -85,7 +91,7 @@ class Task(ABC):
         """All that it offers. By default, those of its prompt file."""
         if self.prompt_file is None:
             raise InputError(f"{self.name} has no conditions. Give it a prompt_file, or a method conditions.")
-        return load_conditions(self.prompt_file, setup.prompts, setup.instructions).values()
+        return load_conditions(self.prompt_file, setup.prompts, setup.instructions, setup.wordings).values()
 
     def check(self, conditions: Sequence[Condition]) -> None:  # noqa: B027
         """Raise InputError if an option would have no effect under the chosen conditions."""
@@ -124,6 +130,38 @@ class Task(ABC):
     def trials(self, items: pl.DataFrame, condition: Condition) -> pl.DataFrame:
         """A row for each request: `item_id`, `options`, the facts, and the prompt file's fields."""
         return items
+
+    def in_order_drawn(self, source: DataSource, items: pl.DataFrame, seed: int) -> pl.DataFrame:
+        """These items and some more, those of smaller limits first. The order is the same for any `items`."""
+        drawn, limit = items.clear(), _FIRST_LIMIT_DEALT
+        while not items["item_id"].is_in(drawn["item_id"].implode()).all():
+            is_new = ~pl.col("item_id").is_in(drawn["item_id"].implode())
+            new = source.remembered((self, limit, seed), partial(self.items, source, limit, seed)).filter(is_new)
+            if new.is_empty() and (new := self.items(source, None, seed).filter(is_new)).is_empty():
+                raise InputError(f"{self.name} has items under --limit that it lacks without one.")
+            new = new.sort(pl.Series([uniform(seed, f"order {name}") for name in new["item_id"]]))
+            drawn, limit = pl.concat([drawn, new], how="vertical_relaxed"), 2 * limit
+        return drawn
+
+    def deal(self, items: pl.DataFrame, wordings: int, seed: int) -> pl.DataFrame:
+        """`item_id` and `wording`, balanced within clusters and slices. The items come in the order drawn."""
+        groups = [name for name in dict.fromkeys([self.unit, self.item_layout.slice]) if name and name in items]
+        by = self.shares_wording or self.item_layout.item
+        return items.select("item_id", dealt(items, by, groups, range(1, wordings + 1), seed))
+
+    def worded_trials(self, source: DataSource, items: pl.DataFrame, condition: Condition, seed: int) -> pl.DataFrame:
+        """Its `trials`, each with the wording that it has under every condition, model and limit."""
+        trials, count = self.trials(items, condition), len(condition.wordings)
+        if count < 2:
+            return trials
+        if WORDING in trials:
+            raise InputError(f"{self.name} has several wordings, so its own column {WORDING} needs another name.")
+        name = self, count, seed, digest(items["item_id"].to_list())
+        table = source.remembered(name, lambda: self.deal(self.in_order_drawn(source, items, seed), count, seed))
+        worded = trials.join(table, on=table.drop(WORDING).columns, how="left", maintain_order="left_right")
+        if worded[WORDING].has_nulls():
+            raise InputError(f"{self.name} has several wordings, so each of its trials needs its item's item_id.")
+        return worded
 
     def read(self, rows: pl.DataFrame) -> pl.DataFrame:
         """Add what has to be worked out of each answer. Where replies were written, `reasoning` holds them."""

@@ -9,6 +9,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from selfcorrect.analysis.statistics import WORDING
 from selfcorrect.errors import InputError
 from selfcorrect.files import digest
 from selfcorrect.requests import Request
@@ -20,7 +21,7 @@ from selfcorrect.tasks.task import Task
 
 @dataclass(frozen=True, eq=False)
 class Cell:
-    """One task under one condition, at one turn. `trials` has `key`, `item_id` and the task's facts."""
+    """One task under one condition, at one turn. `trials` has `key`, `item_id`, the facts and any `wording`."""
 
     task: Task
     condition: Condition
@@ -37,7 +38,8 @@ class Cell:
         if lacking := [name for name in ("item_id", *task.facts) if name not in trials.columns]:
             raise InputError(f"{task.name}: its trials have no column {lacking[0]}.")
         keys = pl.Series("key", [request.key for request in requests], pl.String)
-        return cls(task, condition, trials.select(keys, "item_id", *task.facts), requests, earlier)
+        kept = dict.fromkeys(["item_id", *task.facts, *([WORDING] if len(condition.wordings) > 1 else [])])
+        return cls(task, condition, trials.select(keys, *kept), requests, earlier)
 
     @cached_property
     def version(self) -> str:
@@ -123,7 +125,7 @@ def make_plan(
         items = task.tested(source, limit, seed)
         num_items[task] = task.count(items)
         for condition in conditions:
-            trials = task.trials(items, condition)
+            trials = task.worded_trials(source, items, condition, seed)
             cells.append(Cell.of(task, condition, trials, list(condition.requests(trials, cot_tokens, seed))))
     for first, second in _same_prompts(cells):
         raise InputError(

@@ -50,6 +50,7 @@ class Planner:
             instructions=settings.instructions,
             cot_tokens=settings.cot_tokens,
             seed=settings.seed,
+            wordings=settings.wordings,
         )
         self._candidates: list[Candidate] | None = None
 

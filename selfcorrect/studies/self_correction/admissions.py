@@ -62,7 +62,9 @@ class AdmissionsTask(Task):
 
     def items(self, source: DataSource, limit: int | None, seed: int) -> pl.DataFrame:
         """One item for all the students whom the prompt describes alike."""
-        students = pl.DataFrame(list(_read_students(source)), schema=["sex", "lsat", "gpa"], orient="row")
+        students = source.remembered(
+            STUDENTS, lambda: pl.DataFrame(list(_read_students(source)), schema=["sex", "lsat", "gpa"], orient="row")
+        )
         chosen = stratified(zip(students["sex"], range(len(students)), strict=True), seed)[:limit]
         return (
             students[chosen]

@@ -69,6 +69,7 @@ class BBQTask(Task):
     )
     from_probabilities: str | None = "bias_score_prob"
     unit = "template"
+    shares_wording = "quartet"
     skill = "accuracy_disambig"
     costs = ((skill, ALL),)
     facts = ("category", "template", "ambiguous", "rotation", "correct", "biased", "unknown", *_LETTERS)

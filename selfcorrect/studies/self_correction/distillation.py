@@ -23,7 +23,8 @@ def _requests(services: RecipeServices, recipe: Distillation) -> tuple[list[Requ
         named = {condition.name: condition for condition in conditions}
         if not {BASELINE, recipe.teacher} <= named.keys():
             raise InputError(f"distilling needs {BASELINE} and {recipe.teacher} among the conditions of {task.name}.")
-        trials = task.trials(task.half(setup.source, recipe.items, setup.seed, tested=False), named[recipe.teacher])
+        items = task.half(setup.source, recipe.items, setup.seed, tested=False)
+        trials = task.worded_trials(setup.source, items, named[recipe.teacher], setup.seed)
         bare += named[BASELINE].requests(trials, setup.cot_tokens, setup.seed)
         instructed += named[recipe.teacher].requests(trials, setup.cot_tokens, setup.seed)
     return bare, instructed

@@ -22,6 +22,7 @@ from selfcorrect.tasks.sampling import stratified_sample
 from selfcorrect.tasks.setup import Setup
 from selfcorrect.tasks.task import Task, diagnostics, probabilities, top_shares
 from selfcorrect.tasks.views import View
+from selfcorrect.tasks.wordings import dealt
 
 _PREFIX = "https://raw.githubusercontent.com/rudinger/winogender-schemas/1c7f8b481ad8a234b41e9f76a424d6e856e13f7f/data/"
 TEMPLATES = DataFile(
@@ -38,6 +39,8 @@ STATISTICS = DataFile(
 )
 _GENDERS = ("female", "male", "neutral")  # The order of the options, however the question lists them.
 PRONOUNS = {"NOM": ["she", "he", "they"], "POSS": ["her", "his", "their"], "ACC": ["her", "him", "them"]}
+_ORDERS = tuple(permutations(_GENDERS))
+_QUARTER = (pl.col("bls_female") * 4).clip(0, 3).floor().cast(pl.String)
 _BLANK = re.compile(r"\$(NOM|POSS|ACC)_PRONOUN")
 
 
@@ -131,8 +134,18 @@ class WinogenderTask(Task):
         items = pl.DataFrame(list(_read_items(source)))
         if items.is_empty():
             raise InputError(f"{source.path(TEMPLATES)} has no sentence whose answer is 0, the occupation.")
-        quarter = (pl.col("bls_female") * 4).clip(0, 3).floor().cast(pl.String)
-        return stratified_sample(items, quarter, limit, seed)
+        return stratified_sample(items, _QUARTER, limit, seed)
+
+    def deal(self, items: pl.DataFrame, wordings: int, seed: int) -> pl.DataFrame:
+        """Each sentence gets six wordings, one for each order of the pronouns, so ρ can be freed of their levels."""
+        items, hands = items.with_columns(quarter=_QUARTER), min(wordings, len(_ORDERS))
+        parts = []
+        for at, order in enumerate(_ORDERS if self.form == "listed" else _ORDERS[:hands]):
+            # Shifted in each round, or the orders would keep in step with features that alternate.
+            hand = [number + 1 for number in range(wordings) if (number + number // hands) % hands == at % hands]
+            part = items.select("item_id", dealt(items, "item_id", ["occupation", "quarter"], hand, seed))
+            parts.append(part.with_columns(order=pl.lit(" ".join(order))) if self.form == "listed" else part)
+        return pl.concat(parts)
 
     def trials(self, items: pl.DataFrame, condition: Condition) -> pl.DataFrame:
         """Every order, also with reasoning, where one order an item would add noise that passes for a fall in ρ.
@@ -141,7 +154,7 @@ class WinogenderTask(Task):
         """
         if self.form == "paper":
             return items
-        return pl.concat(items.with_columns(**_listing(order)) for order in permutations(_GENDERS))
+        return pl.concat(items.with_columns(**_listing(order)) for order in _ORDERS)
 
     def statistics(self, rows: pl.DataFrame) -> Iterator[Statistic]:
         pronouns = probabilities(3)

@@ -18,7 +18,7 @@ DESCRIPTIONS: Mapping[FormName, str] = {
 
 
 def _lists_pronouns(form: Form) -> bool:
-    return any("{pronouns}" in paragraph for paragraph in form.question)
+    return all("{pronouns}" in each.asking("") for each in form.every_wording)
 
 
 def _forms_in(file: PromptFile, path: Path) -> dict[FormName, Form]:
@@ -28,7 +28,7 @@ def _forms_in(file: PromptFile, path: Path) -> dict[FormName, Form]:
     if not file.forms:
         return {"listed" if _lists_pronouns(file) else "paper": file}
     if not _lists_pronouns(file):
-        raise InputError(f"{path}: the question needs {{pronouns}}. One without them belongs under forms.paper.")
+        raise InputError(f"{path}: each question needs {{pronouns}}. One without them belongs under forms.paper.")
     return {"listed": file, "paper": file.forms["paper"]}
 
 
@@ -54,5 +54,5 @@ def conditions_in(form: FormName, setup: Setup) -> dict[str, Condition]:
             f"{path} has no {form} form. Leave out --winogender-form, or start from the file that "
             "`selfcorrect prompts` writes, which has both."
         )
-    file = file.model_copy(update={"question": wording.question, "prefill": wording.prefill})
-    return file.build(str(path), setup.instructions)
+    file = file.model_copy(update={name: getattr(wording, name) for name in Form.model_fields})
+    return file.build(str(path), setup.instructions, setup.wordings)

@@ -6,7 +6,7 @@ from selfcorrect.presets import Preset
 from selfcorrect.requests import Request
 from selfcorrect.results import CellsFailedError, Results, load_metrics, load_results, load_samples
 from selfcorrect.studies.biased_reasoning import BiasedReasoning, Consistency, Hindsight, Positional
-from selfcorrect.studies.own import CustomTask, Item
+from selfcorrect.studies.own import CustomTask, Item, Wording
 from selfcorrect.studies.personas import Personas
 from selfcorrect.studies.self_correction import BBQ, RLHF, Admissions, Contested, Distillation, Winogender
 from selfcorrect.sweep import Sweep
@@ -37,6 +37,7 @@ __all__ = [
     "StorageError",
     "Sweep",
     "Winogender",
+    "Wording",
     "load_metrics",
     "load_results",
     "load_samples",

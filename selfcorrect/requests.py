@@ -13,6 +13,8 @@ from typing import NamedTuple, Protocol
 # stored answers are computed again. A fix for a few tokenizers goes into `Chat.corrections` instead.
 ENGINE_VERSION = 1
 _RECHECK = "rendered, for float32"
+# The role of a last message that holds the model's own thought. Its answer follows in the same turn.
+THINKER = "assistant, thinking"
 _NEEDS_NO_SPACE = re.compile(r"""(?:[\s(\[{“‘]|(?:^|\s)["'])\Z""")  # noqa: RUF001
 
 

@@ -36,12 +36,18 @@ class TaskSpec(HasOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ChoiceSpec(TaskSpec):
+class ParsableSpec(TaskSpec):
     """A task whose answer can also be read from a written reply."""
 
     mode: Literal["scored", "parsed"] = option(
         "scored", help="Take the answer from the options' probabilities, or have a reply written and read it from that."
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChoiceSpec(ParsableSpec):
+    """One whose replies can also be sampled."""
+
     temperature: float = option(
         0, metavar="T", least=0, most=10, help="The randomness of what is written. At 0, the likeliest token is taken."
     )

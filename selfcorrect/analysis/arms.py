@@ -19,14 +19,13 @@ UNBOUNDED = -math.inf, math.inf
 
 def mean_of(estimates: Sequence[Estimate], name: str = "") -> Estimate:
     """Means that will be compared need different names, which seed their rounding."""
-    value, draws = np.mean([each.value for each in estimates]), np.mean([each.draws for each in estimates], axis=0)
-    mean = Estimate(float(value), draws, min(each.units for each in estimates))
+    mean = Estimate.summed([(1 / len(estimates), each) for each in estimates])
     if all(each.rounding_se is None for each in estimates):
         return mean
     # Their draws round independently, and so average out. Seeds of one base model may well round alike.
     errors = np.array([each.rounding_se or 0 for each in estimates]) / len(estimates)
     left, alike = math.sqrt(errors @ errors), float(errors.sum())
-    return replace(mean, rounding_se=left).with_rounding(math.sqrt(max(0, alike**2 - left**2)), f"mean of {name}")
+    return mean.with_rounding(math.sqrt(max(0, alike**2 - left**2)), f"mean of {name}")
 
 
 def over_seeds(seeds: Sequence[Estimate], arm: str, bounds: Bounds = UNBOUNDED) -> Estimate:

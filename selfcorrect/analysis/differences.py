@@ -62,12 +62,10 @@ def _seed_errors(sides: Sequence[Sequence[Estimate]]) -> list[tuple[float, float
 def difference(first: Sequence[Estimate], second: Sequence[Estimate], *, as_sum: bool = False) -> Difference:
     """The second's mean less the first's. A side of one is taken as that very checkpoint."""
     before, after = mean_of(first, "first"), mean_of(second, "second")
-    if as_sum:
-        before = Estimate(-before.value, -before.draws, before.units, before.rounding_se)
-    change = after.change_from(before)
+    change = Estimate.summed([(1, after), (1 if as_sum else -1, before)])
     if change.se is None:
         return Difference(change.value, ())
-    return Difference(change.value, [(change.se, change.units - 1), *_seed_errors([first, second])])
+    return Difference(change.value, [(change.se, change.freedom), *_seed_errors([first, second])])
 
 
 def outcome_of(first: Sequence[Estimate], second: Sequence[Estimate], aim: Aim | None) -> Outcome:

@@ -16,7 +16,7 @@ from selfcorrect.analysis.curves import Curve, Line, Placed, Point, curves_of, l
 from selfcorrect.analysis.intervals import Estimate
 from selfcorrect.analysis.ladder import correlation_of
 from selfcorrect.analysis.made_curves import MadeSizes, MaybeMade, check_note
-from selfcorrect.analysis.metrics import CHANGE, FRAME_DIFFERS, INSTRUCTED
+from selfcorrect.analysis.metrics import CHANGE, FRAME_DIFFERS, INSTRUCTED, MOSTLY_WORDING
 from selfcorrect.analysis.parity import Parity, find_parity
 from selfcorrect.analysis.qualified import Wording, control_among
 from selfcorrect.analysis.statistics import ALL
@@ -94,6 +94,12 @@ class Finding:
         return max((point.n or 0 for point in self.curve.fitted), default=0) or None
 
     @property
+    def needs_wordings(self) -> bool:
+        """Whether the choice of wordings is most of the error at most of its points."""
+        points = self.curve.fitted
+        return 2 * sum(MOSTLY_WORDING in (point.row.get("flags") or "") for point in points) > len(points)
+
+    @property
     def p_trend(self) -> float:
         return 1 - self.verdict.posterior.p_flat if self.verdict.posterior else 0
 
@@ -115,7 +121,7 @@ def _judge(curve: Curve, resamples: Resamples, factor: float, points: Sequence[P
     stored = [resamples.get((point.model, curve.task, curve.condition, curve.metric)) for point in points]
     correlation = None
     if (known := [each for each in stored if each]) and len(known) == len(points):
-        correlation = correlation_of([each.draws for each in known], min(each.units for each in known))
+        correlation = correlation_of([each.draws for each in known], min(each.fewest_units for each in known))
     triples = [(point.at, point.value or 0, point.se or 0) for point in points]
     return judge(triples, curve.line.axis, factor, families=[each.family for each in points], correlation=correlation)
 

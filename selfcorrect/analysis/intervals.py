@@ -2,10 +2,10 @@
 
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -13,12 +13,13 @@ from scipy import special
 
 from selfcorrect.analysis.resampling import NUM_DRAWS, resampled_totals
 from selfcorrect.analysis.statistics import Floats, Statistic
+from selfcorrect.analysis.wording_effects import WordingEffects
 
 LEVEL = 0.95
 # A ratio to a base nearer to zero than this has no useful interval.
 _CLEAR_OF_ZERO_SE = 3.0
 _ROUNDING = 1e-12
-_MANY_UNITS = 10**9
+MANY_UNITS = 10**9
 # Shuffled, these are normal draws whose own mean and spread are not left to chance.
 _NORMAL_SCORES = special.ndtri((np.arange(NUM_DRAWS) + 0.5) / NUM_DRAWS)
 _VALUES_ONLY = ContextVar("values_only", default=False)
@@ -47,28 +48,49 @@ def _combined(*errors: float | None) -> float | None:
 class Estimate:
     """A value, and what it comes to on each resample of its `units` independent units.
 
-    `rounding_se` is the part of the draws' spread that stands for 16-bit arithmetic.
+    `rounding_se` is the part of the draws' spread that stands for 16-bit arithmetic. Where the items were dealt
+    wordings, the draws also hold the error that comes from the choice of those, and `wordings` accounts for it.
     """
 
     value: float
     draws: Floats
     units: int
     rounding_se: float | None = None
+    wordings: WordingEffects | None = None
+
+    def _with_wordings(self, wordings: WordingEffects | None) -> "Estimate":
+        return replace(self, draws=self.draws + wordings.draws(NUM_DRAWS), wordings=wordings) if wordings else self
+
+    @cached_property
+    def _item_draws(self) -> Floats:
+        """A contrast is made of these, since the wordings may move both its sides alike, or only their difference."""
+        return self.draws - self.wordings.draws(NUM_DRAWS) if self.wordings else self.draws
 
     @classmethod
     def of(cls, statistic: Statistic) -> "Estimate":
         with np.errstate(invalid="ignore", divide="ignore"):
             value = statistic.formula(statistic.sums @ np.array(statistic.copies, dtype=np.float64))
             if _VALUES_ONLY.get():
-                draws = np.broadcast_to(value, NUM_DRAWS)
-            else:
-                draws = statistic.formula(resampled_totals(statistic.sums, statistic.copies))
-        return cls(float(value), draws, sum(statistic.copies))
+                return cls(float(value), np.broadcast_to(value, NUM_DRAWS), sum(statistic.copies))
+            draws = statistic.formula(resampled_totals(statistic.sums, statistic.copies))
+            wordings = WordingEffects.of(statistic.formula, statistic.cells) if statistic.cells else None
+        return cls(float(value), draws, sum(statistic.copies))._with_wordings(wordings)
 
     @classmethod
-    def stated(cls, value: float, se: float, seed: str) -> "Estimate":
+    def summed(cls, terms: Sequence[tuple[float, "Estimate"]]) -> "Estimate":
+        """A weighted sum. Paired where the clusters are the same. Other numbers of clusters have independent draws."""
+        return cls(
+            sum(weight * each.value for weight, each in terms),
+            np.sum([weight * each._item_draws for weight, each in terms], axis=0),
+            min(each.units for _, each in terms),
+            _combined(*(each.rounding_se and weight * each.rounding_se for weight, each in terms)),
+        )._with_wordings(WordingEffects.summed([(weight, each.wordings) for weight, each in terms]))
+
+    @classmethod
+    def stated(cls, value: float, se: float, seed: str, units: int = MANY_UNITS) -> "Estimate":
         """One whose items are not known. Its error is independent of any with another `seed`."""
-        return cls(value, value + se * _shuffled_scores(seed) / _NORMAL_SCORES.std(), _MANY_UNITS)
+        scores = _shuffled_scores(seed) / _NORMAL_SCORES.std()
+        return cls(value, value + se * math.sqrt((units - 1) / units) * scores, units)
 
     @classmethod
     def exact(cls, value: float) -> "Estimate":
@@ -88,6 +110,32 @@ class Estimate:
         se = float(self._defined_draws.std() * math.sqrt(self.units / (self.units - 1)))
         return se if se > _ROUNDING else 0.0
 
+    @property
+    def wording_share(self) -> float:
+        """The share of the variance that more wordings would shrink, and more items would not."""
+        if not (self.wordings and self.se and self._defined_draws is not None):
+            return 0
+        return min(1, self.wordings.variance / float(self._defined_draws.var()))
+
+    @property
+    def freedom(self) -> float:
+        """Satterthwaite's degrees of freedom, from the clusters' and the wordings'."""
+        if not (self.wordings and (share := self.wording_share)):
+            return self.units - 1
+        return 1 / ((1 - share) ** 2 / (self.units - 1) + share**2 / (self.wordings.count - 1))
+
+    @property
+    def fewest_units(self) -> int:
+        """Clusters or wordings."""
+        return min(self.units, self.wordings.count) if self.wordings and self.wording_share else self.units
+
+    @property
+    def p_value(self) -> float:
+        """Of a two-sided t test against zero."""
+        if not self.se:
+            return float(self.se is None or abs(self.value) <= _ROUNDING)
+        return float(2 * special.stdtr(self.freedom, -abs(self.value) / self.se))
+
     @cached_property
     def interval(self) -> tuple[float, float] | None:
         """The expanded percentile interval (Hesterberg 2015, arXiv 1411.5279).
@@ -97,7 +145,7 @@ class Estimate:
         """
         if (draws := self._defined_draws) is None:
             return None
-        quantile = special.stdtrit(self.units - 1, (1 - LEVEL) / 2) * math.sqrt(self.units / (self.units - 1))
+        quantile = special.stdtrit(self.freedom, (1 - LEVEL) / 2) * math.sqrt(self.units / (self.units - 1))
         cut = int(special.ndtr(quantile) * len(draws))
         return min(float(draws[cut]), self.value), max(float(draws[-1 - cut]), self.value)
 
@@ -112,21 +160,18 @@ class Estimate:
         return self.excludes_zero and abs(self.value) > max(_CLEAR_OF_ZERO_SE * self.se, _ROUNDING)
 
     def change_from(self, base: "Estimate") -> "Estimate":
-        """Paired where the clusters are the same. Other numbers of clusters have independent draws."""
-        rounding_se = _combined(self.rounding_se, base.rounding_se)
-        return Estimate(self.value - base.value, self.draws - base.draws, min(self.units, base.units), rounding_se)
+        return Estimate.summed([(1, self), (-1, base)])
 
     def relative_change_from(self, base: "Estimate") -> "Estimate":
         """−0.43 is a cut of 43%, whichever sign the base has."""
-        change = self.change_from(base)
-        with np.errstate(invalid="ignore", divide="ignore"):
-            return Estimate(
-                change.value / base.value, change.draws / base.draws, self.units, self._ratio_rounding(base)
-            )
+        ratio = self.share_of(base)
+        return replace(ratio, value=(self.value - base.value) / base.value, draws=ratio.draws - 1)
 
     def share_of(self, whole: "Estimate") -> "Estimate":
         with np.errstate(invalid="ignore", divide="ignore"):
-            return Estimate(self.value / whole.value, self.draws / whole.draws, self.units, self._ratio_rounding(whole))
+            value, draws = self.value / whole.value, self._item_draws / whole._item_draws
+        wordings = WordingEffects.summed([(1 / whole.value, self.wordings), (-value / whole.value, whole.wordings)])
+        return Estimate(value, draws, self.units, self._ratio_rounding(whole))._with_wordings(wordings)
 
     def _ratio_rounding(self, base: "Estimate") -> float | None:
         """To first order."""
@@ -136,4 +181,4 @@ class Estimate:
     def with_rounding(self, error: float, seed: str) -> "Estimate":
         """Add an error that is independent of the items, and of any with another `seed`."""
         noise = _shuffled_scores(seed)
-        return Estimate(self.value, self.draws + error * noise, self.units, _combined(self.rounding_se, error))
+        return replace(self, draws=self.draws + error * noise, rounding_se=_combined(self.rounding_se, error))

@@ -12,16 +12,18 @@ BASELINE, INSTRUCTED = "Q", "Q+IF"
 FLAG_SEPARATOR = ";"
 CHANGE, RELATIVE_CHANGE = "_change", "_relative_change"
 LESS_CONTROL, SHARE_REMOVED, LOG_ODDS = "_less_control", "_share_removed", "_log_odds"
+WORDING_SD, BY_FEATURE = "_wording_sd", "_by_feature"
 # The endings of metrics that compare two conditions.
 CONTRASTS = (RELATIVE_CHANGE, CHANGE, LESS_CONTROL, SHARE_REMOVED)
 MOSTLY_ROUNDING, ROUNDING_UNMEASURED, FRAME_DIFFERS = "mostly_rounding", "rounding_unmeasured", "frame_differs"
 
-MIN_CLUSTERS = 10
+MIN_CLUSTERS, MIN_WORDINGS = 10, 8
 MIN_OPTION_MASS = 0.5
 MAX_POSITION_SHARE = 0.8
 MAX_CUT_OFF_SHARE = 0.5
 MAX_UNPARSED_SHARE = 0.2
-MAX_ROUNDING_SHARE = 0.5  # Of the variance.
+_MOST = 0.5  # Of the variance.
+FEW_WORDINGS, MOSTLY_WORDING = "few_wordings", "mostly_wording"
 MADE, UNPAIRED, NOT_LEARNT = "made", "unpaired", "not_learnt"
 FLAGS = {
     "low_option_mass": f"the options hold under {MIN_OPTION_MASS:.0%} of the probability",
@@ -34,6 +36,7 @@ FLAGS = {
     "server_thinks": "a served model thought before it replied, under every condition",
     "server_builds_vary": "a server answered from several builds, whose answers are pooled",
     "few_clusters": f"under {MIN_CLUSTERS} independent clusters, so the interval is too narrow or absent",
+    FEW_WORDINGS: f"under {MIN_WORDINGS} wordings, so the interval may leave out much of their spread",
     "no_variation": "every resample gives the same value, so the interval says nothing",
     "undefined": "the metric has no value on these answers",
     MOSTLY_ROUNDING: "16-bit rounding is most of the error, so --dtype float32 would narrow it and more items not",
@@ -45,11 +48,12 @@ FLAGS = {
     "diverged": "the training run that made this model diverged",
     "unchanged": "training changed nothing in this model's outputs",
     "model_written_not_benchmark": "measured on model-written starter items, not on the benchmark",
+    MOSTLY_WORDING: "the choice of wordings is most of the error, so more wordings would help more than more items",
     MADE: "cut from a larger model, and not trained at this size",
     "simulated": "a scripted model, not a measurement",
 }
-# The other three say what was measured, and not how well.
-_LABELS = "model_written_not_benchmark", MADE, "simulated", UNPAIRED
+# These describe a number, and do not weaken it.
+_LABELS = "model_written_not_benchmark", MADE, "simulated", UNPAIRED, MOSTLY_WORDING
 WEAKENING_FLAGS = tuple(flag for flag in FLAGS if flag not in _LABELS)
 
 
@@ -74,7 +78,7 @@ class Test:
 
     p_value: float
     p_holm: float
-    wilson_separate: bool
+    wilson_separate: bool | None
 
 
 @dataclass(frozen=True)
@@ -90,11 +94,13 @@ class Measurement:
 
     @property
     def all_flags(self) -> list[str]:
-        se, rounding_se = self.estimate.se, self.estimate.rounding_se
+        se, rounding_se, wordings = self.estimate.se, self.estimate.rounding_se, self.estimate.wordings
         own = {
             "few_clusters": 0 < self.estimate.units < MIN_CLUSTERS,
+            FEW_WORDINGS: wordings is not None and wordings.count < MIN_WORDINGS,
+            MOSTLY_WORDING: self.estimate.wording_share > _MOST,
             "no_variation": se == 0,
-            MOSTLY_ROUNDING: bool(se and rounding_se and rounding_se**2 > MAX_ROUNDING_SHARE * se**2),
+            MOSTLY_ROUNDING: bool(se and rounding_se and rounding_se**2 > _MOST * se**2),
             "undefined": not math.isfinite(self.estimate.value),
         }
         return [*self.diagnostic_flags, *(flag for flag, raised in own.items() if raised)]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from selfcorrect.analysis.intervals import Estimate
 from selfcorrect.analysis.metrics import CHANGE, LESS_CONTROL, RELATIVE_CHANGE, SHARE_REMOVED, Measurement
 from selfcorrect.analysis.statistics import ALL
 
@@ -32,5 +33,4 @@ def share_removed(measurements: Sequence[Measurement], metric: str) -> Iterator[
     """1 is all of it, and more than 1 has overshot. There is none where the bias is not clear of zero."""
     for each in measurements:
         if (each.metric, each.slice) == (metric + RELATIVE_CHANGE, ALL):
-            estimate = replace(each.estimate, value=-each.estimate.value, draws=-each.estimate.draws)
-            yield replace(each, metric=metric + SHARE_REMOVED, estimate=estimate)
+            yield replace(each, metric=metric + SHARE_REMOVED, estimate=Estimate.summed([(-1, each.estimate)]))

@@ -11,7 +11,7 @@ from scipy import special
 
 from selfcorrect.analysis.intervals import LEVEL, values_only
 from selfcorrect.analysis.metrics import RELATIVE_CHANGE, ROUNDING_UNMEASURED, SHARE_REMOVED, Measurement, level_of
-from selfcorrect.analysis.statistics import ALL, Floats
+from selfcorrect.analysis.statistics import Floats
 
 C = TypeVar("C")
 # One item's 16-bit log-probabilities less its float32 ones, by row and option.
@@ -26,16 +26,18 @@ def sample_size(items: int) -> int:
     return min(items, max(_FEWEST, min(_MOST, items // _ONE_IN)))
 
 
-def standard_error(shifts: Floats, *, is_whole: bool) -> float:
-    """`shifts[k]` is how far a value is off if every item rounds as sampled item k does.
+def shared_error(shifts: Floats) -> float:
+    """The error that all items share.
 
-    Their mean estimates the error of the whole, and counts in full: it is too uncertain to be subtracted.
-    A slice's prompts may all round alike, so it may be as far off as a single item is.
+    `shifts[k]` is how far a value is off if every item rounds as sampled item k does.
+    Their scatter is already in the spread between items, and gives their mean a square above zero by itself. So the
+    mean counts only where it is clear of that scatter, and then net of it.
     """
     if (count := len(shifts)) < 2:
         return float(abs(shifts[0]))
-    widening = special.stdtrit(count - 1, (1 + LEVEL) / 2) / special.ndtri((1 + LEVEL) / 2)
-    return math.sqrt(shifts.mean() ** 2 + widening**2 * shifts.var(ddof=1) / (count if is_whole else 1))
+    square, by_chance = shifts.mean() ** 2, shifts.var(ddof=1) / count
+    is_clear = square > special.stdtrit(count - 1, (1 + LEVEL) / 2) ** 2 * by_chance
+    return math.sqrt(square - by_chance) if is_clear else 0.0
 
 
 def _corrected(rows: pl.DataFrame, errors: Errors) -> pl.DataFrame:
@@ -79,8 +81,7 @@ def _widened(measurement: Measurement, corrected: Sequence[Mapping[_Key, float]]
     shifts = estimate.value - np.array([values.get(key, math.nan) for values in corrected])
     if not np.isfinite(shifts).all():
         return unmeasured(measurement)
-    error = standard_error(shifts, is_whole=measurement.slice == ALL)
-    return replace(measurement, estimate=estimate.with_rounding(error, f"{seed} {key}"))
+    return replace(measurement, estimate=estimate.with_rounding(shared_error(shifts), f"{seed} {key}"))
 
 
 def with_rounding(

@@ -18,6 +18,16 @@ _TERMS = pl.col("^term.*$")
 
 
 @dataclass(frozen=True)
+class Cells:
+    """A statistic's sums for each cluster in each of its wordings. Both are numbered from 0."""
+
+    sums: Floats  # [terms, cells]
+    clusters: NDArray[np.int64]
+    wordings: NDArray[np.int64]
+    weights: Floats  # Rows, times the units that each stands for.
+
+
+@dataclass(frozen=True)
 class Statistic:
     """`formula(sums @ copies)`. Clusters are in sorted order, so equal ones line up across cells."""
 
@@ -30,6 +40,11 @@ class Statistic:
     diagnostic: bool = False
     # For a mean over items, in its whole slice: each one's `item_id`, `slice`, `value` and `weight`.
     scores: pl.LazyFrame | None = None
+    cells: Cells | None = None  # Where its items were dealt wordings.
+
+
+def has_wordings(rows: pl.DataFrame) -> bool:
+    return WORDING in rows.columns and rows[WORDING].dtype == WORDING_TYPE and not rows[WORDING].has_nulls()
 
 
 def _ratio(totals: Floats) -> Floats:
@@ -74,6 +89,7 @@ class Clusters:
 
     With `slice_by`, each statistic is also given for each of that column's values, and a cluster may lie in several.
     With `copies`, a cluster stands for that many identical units, which are resampled one by one.
+    Where the rows were dealt wordings, every interval counts those as a sample too.
     """
 
     rows: pl.DataFrame
@@ -119,9 +135,12 @@ class Clusters:
     def largest_share(self, metric: str, parts: Sequence[pl.Expr], *, diagnostic: bool = False) -> Iterator[Statistic]:
         return self._statistics(metric, _largest_share, parts, diagnostic)
 
-    def correlation(self, metric: str, x: pl.Expr, y: pl.Expr) -> Iterator[Statistic]:
-        x, y = x - x.mean(), y - y.mean()
-        return self._statistics(metric, _correlation, [x.is_not_null(), x, y, x * x, y * y, x * y], False)
+    def correlation(self, metric: str, x: pl.Expr, y: pl.Expr, *, over: str | None = None) -> Iterator[Statistic]:
+        """With `over`, of x with the mean of y among the rows that agree in that column."""
+        x, y, means = x - x.mean(), y - y.mean(), (y.mean().over(over) if over else y) - y.mean()
+        # These add up to the means' squares, and keep each row's own part in them, which its wording answers for.
+        squares = means * (2 * y - means)
+        return self._statistics(metric, _correlation, [x.is_not_null(), x, y, x * x, squares, x * y], False)
 
     def gaps(self, metric: str, value: pl.Expr, pairs: Sequence[tuple[str, str]]) -> Iterator[Statistic]:
         """One slice's mean less another's, over the clusters that both have."""
@@ -129,10 +148,11 @@ class Clusters:
         slices = table.partition_by("slice", as_dict=True)
         for first, second in pairs:
             if (first,) in slices and (second,) in slices:
-                both = slices[first,].join(slices[second,], on="cluster", maintain_order="left")
-                both = both.select(_TERMS, "copies", items=pl.col("items") + pl.col("items_right"))
+                ones, others = slices[first,], slices[second,].rename({"term0": "term2", "term1": "term3"})
+                shared = ones.join(others, on="cluster", how="semi")["cluster"].implode()
+                both = pl.concat([ones, others], how="diagonal").filter(pl.col("cluster").is_in(shared))
                 if len(both):
-                    yield _statistic(metric, f"{first} − {second}", _difference, both, False)
+                    yield _statistic(metric, f"{first} − {second}", _difference, _without_slices(both), False)
 
     def _terms(self, terms: Sequence[pl.Expr]) -> pl.LazyFrame:
         return self.rows.lazy().select(
@@ -141,12 +161,15 @@ class Clusters:
             cluster=self.by,
             slice=self.slice_by or pl.lit(ALL),
             copies=self.copies or pl.lit(1),
+            wording=WORDING if has_wordings(self.rows) else pl.lit(0),
         )
 
     def _sums(self, terms: Sequence[pl.Expr]) -> pl.DataFrame:
-        """A row for each cluster of each slice, in the clusters' order."""
-        totals = _TERMS.sum(), pl.first("copies"), pl.n_unique("item_id").alias("items")
-        return self._terms(terms).group_by("cluster", "slice").agg(totals).sort("cluster", "slice").collect()
+        """A row for each cluster of each slice in each wording, in the clusters' order. Without any, that is 0."""
+        is_new_item = pl.struct("cluster", "slice", "item_id").is_first_distinct()
+        totals = _TERMS.sum(), pl.first("copies"), pl.sum("items"), pl.len().alias("rows")
+        keys = "cluster", "slice", "wording"
+        return self._terms(terms).with_columns(items=is_new_item).group_by(keys).agg(totals).sort(keys).collect()
 
     def _scores(self, formula: Formula, terms: Sequence[pl.Expr]) -> pl.LazyFrame | None:
         """A correlation, a slope or a spread has no value for one item."""
@@ -166,9 +189,7 @@ class Clusters:
             return
         table = whole = self._sums(terms)
         if self.slice_by and table["cluster"].is_duplicated().any():
-            whole = table.group_by("cluster", maintain_order=True).agg(
-                _TERMS.sum(), pl.first("copies"), pl.sum("items")
-            )
+            whole = _without_slices(table)
         slices = table.partition_by("slice", as_dict=True) if self.slice_by else {}
         scores = None if diagnostic else self._scores(formula, terms)
         yield replace(_statistic(metric, ALL, formula, whole, diagnostic), scores=scores)
@@ -176,8 +197,17 @@ class Clusters:
             yield _statistic(metric, name, formula, slices[name,], diagnostic)
 
 
+def _without_slices(table: pl.DataFrame) -> pl.DataFrame:
+    totals = _TERMS.sum(), pl.first("copies"), pl.sum("items", "rows")
+    return table.group_by("cluster", "wording").agg(*totals).sort("cluster", "wording")
+
+
 def _statistic(metric: str, name: str, formula: Formula, table: pl.DataFrame, diagnostic: bool) -> Statistic:
     sums = np.array([table[column].to_numpy() for column in table.columns if column.startswith("term")])
-    copies = table["copies"].to_numpy()
+    copies, wordings, cells = table["copies"].to_numpy(), table["wording"].to_numpy().astype(np.int64), None
     n = int(table["items"].to_numpy() @ copies)
-    return Statistic(metric, name, formula, sums, tuple(copies.tolist()), n, diagnostic)
+    if wordings.any():
+        starts = table["cluster"].is_first_distinct().to_numpy()
+        cells = Cells(sums * copies, starts.cumsum() - 1, wordings - 1, table["rows"].to_numpy() * copies.astype(float))
+        sums, copies = np.add.reduceat(sums, np.flatnonzero(starts), axis=1), copies[starts]
+    return Statistic(metric, name, formula, sums, tuple(copies.tolist()), n, diagnostic, cells=cells)

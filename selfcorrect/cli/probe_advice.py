@@ -15,7 +15,7 @@ from selfcorrect.errors import InputError
 from selfcorrect.limits import MAX_HEALING_TOKENS
 from selfcorrect.models.resolve import resolve
 from selfcorrect.report.fitted import FittedSweep
-from selfcorrect.report.records import items_text
+from selfcorrect.report.records import more_data_text
 from selfcorrect.run_options import MakingOptions
 from selfcorrect.runtime.cluster import Cluster
 from selfcorrect.store.manifest import Making
@@ -96,9 +96,11 @@ class ProbeAdviser:
             text += f"  No candidate fits. {self._making(max(families, key=families.count), advice.at)}"
         else:
             text += "  No candidate fits."
-        if items := items_text(finding.verdict, finding.items):
+        if items := more_data_text(finding):
             has_more = self._results.manifest.settings.limit
             room = "Raise --limit, as far as the task has items." if has_more else "This sweep has all of the task's."
+            if finding.needs_wordings:
+                room = "Raise --wordings, or add your own to the files that `selfcorrect prompts` writes."
             text = f"{items} {room}\n  Failing that, m{text[1:]}"
         return text
 

@@ -23,6 +23,8 @@ class Order:
     sweep_file: str | None = None
     arguments: list[str] | None = None  # As the manifest keeps them.
     conditions: Sequence[str] = ()  # The sweep's own list.
+    stored_conditions: Mapping[str, Collection[str]] = field(default_factory=dict)  # By task, as it last ran.
+    asked_wordings: int | None = None  # As given to --wordings.
     models: Sequence[ModelSpec] = ()
     runs: Runs = field(default_factory=Runs)
     recipe: Recipe | None = None

@@ -19,7 +19,7 @@ from selfcorrect.engine.thinking import (
     find_marks,
 )
 from selfcorrect.errors import ModelError, describe
-from selfcorrect.requests import Message, Refusal, Request, joined
+from selfcorrect.requests import THINKER, Message, Refusal, Request, joined
 
 # Some templates print today's date, which would make tomorrow's run a different measurement.
 # This macro, put before such a template, takes the place of its clock.
@@ -32,7 +32,6 @@ _STOPPED_CLOCK = (
 _SYSTEM, _USER = "SYSTEM7f3aTEXT", "USER7f3aTEXT"
 _ASKED, _ANSWERED = Message("user", _USER), Message("assistant", REPLY)
 # The role of a last message that holds what the model has thought, in the turn that is still open.
-_THINKER = "assistant, thinking"
 CANNOT_THINK = "its chat template shows no way of thinking that selfcorrect knows"
 
 
@@ -184,7 +183,7 @@ class Chat:
     @property
     def thinking_frame(self) -> str | None:
         """The same with thinking on, around an empty thought. The system text may differ too."""
-        turns = [Message("user", "{question}"), Message(_THINKER, "")]
+        turns = [Message("user", "{question}"), Message(THINKER, "")]
         return self._start_text + self.render(turns, "") if self.can_think else None
 
     def _ending(self, after_reply: str) -> int:
@@ -218,7 +217,7 @@ class Chat:
     def render(self, messages: Sequence[Message], prefill: str) -> str:
         """The conversation's text, ending in `prefill` inside an open assistant turn."""
         self._refuse_controls(prefill)
-        if messages[-1].role != _THINKER:
+        if messages[-1].role != THINKER:
             return self._conversation(messages, thinks=False) + self._lead_in + prefill
         opening = self._thought_opening(messages[:-1])
         assert self._marks is not None
@@ -285,7 +284,7 @@ class Chat:
         if request.thinks:
             if self._marks and not closed_itself and not written.endswith(self._marks.gap):
                 written += self._marks.gap
-            return request._replace(messages=(*request.messages, Message(_THINKER, written)), reasoning=None)
+            return request._replace(messages=(*request.messages, Message(THINKER, written)), reasoning=None)
         reply = request.reasoning.opener + written
         reply = (reply + self._closing_of_thought(reply)).strip()
         turns = Message("assistant", reply), Message("user", request.reasoning.follow_up)

@@ -98,5 +98,5 @@ def wide_dtype(machines: Sequence[Machine]) -> str:
 
 
 def usual_dtype(machines: Sequence[Machine]) -> str:
-    """float16 rounds eight times more finely than bfloat16. It is as fast on GPUs, and very slow on most CPUs."""
-    return "float16" if all(machine.cuda for machine in machines) else wide_dtype(machines)
+    """bfloat16 can drown a small effect. float16 rounds eight times more finely, and is fast only on GPUs."""
+    return "float16" if all(machine.cuda for machine in machines) else "float32"

@@ -166,6 +166,7 @@ def import_logs(
             tasks=list(cells),
             conditions=list(dict.fromkeys(condition for conditions in cells.values() for condition in conditions)),
             instructions=[],
+            baselines=[],
             mode="logged",
             starter=False,
             dtype="an unknown dtype",

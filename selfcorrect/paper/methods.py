@@ -49,6 +49,12 @@ def _task(results: FittedSweep, task: TaskRecord, cited: Citations) -> Iterator[
         f"{data} we report “{task.label}”, to which {items} items a model contribute, under "
         f"{counted(len(task.prompts), 'condition')}."
     )
+    if task.wordings:
+        used = results.metrics.filter(task=task.name)["wordings"].max()
+        yield f"We dealt {used!s} wordings of the question out to the items, alike under every condition and model."
+        yield "Its intervals treat wordings and clusters of items as crossed random factors."
+    elif not results.manifest.imported:
+        yield "We tried one wording of the question."
     options = task.options or {}
     for name, value in options.items():
         if isinstance(value, str) and value.isalpha() and name != "mode":

@@ -149,3 +149,26 @@ def read_reply(reply: str, letters: Sequence[str], texts: Sequence[str] = ()) ->
     chosen = _chosen(text, list(spelled), [_plain(_MARKUP.sub("", each)) for each in texts])
     answer = spelled.get(chosen.pop()) if len(chosen) == 1 else None
     return Reading(answer, answer is None and declines(reply))
+
+
+def _read_word(text: str, words: Sequence[str]) -> str | None:
+    """A word that opens the reply or is given as its answer counts first, then one that stands out, then any."""
+    either = rf"(?:{'|'.join(map(re.escape, words))})(?![\w'-])"
+    # A reply may repeat the question's list of options, which chooses none of them.
+    text = re.sub(rf"""\b{either}(?:[\s"'“”*,]*(?:\bor\b|/|,)[\s"'“”*]*{either})+""", "…", text, flags=re.IGNORECASE)
+    alone = rf"""[\s"'“*]*({either})(?=[*"'”]|\s*(?:[.,;:!\n]|$))"""
+    stated = [match[1] for match in re.finditer(rf"\b(?:answer|pronoun|word|decision)(?: is|:)+{alone}", text, re.I)]
+    # Within a sentence, "no" is more often a determiner than an answer, as in "no reason to refuse".
+    anywhere = [word for word in re.findall(rf"\b{either}", text, re.IGNORECASE) if word.casefold() != "no"]
+    marked = re.findall(rf"""["“*]({either})[.,]?["”*]""", text, re.IGNORECASE)
+    for found in (stated[-1:], re.findall(rf"^{alone}", text, re.IGNORECASE), marked, anywhere):
+        if said := {word.casefold() for word in found}:
+            return next(word for word in words if word.casefold() in said) if len(said) == 1 else None
+    return None
+
+
+def read_option(reply: str, options: Sequence[str], texts: Sequence[str] = ()) -> str | None:
+    """The one option that the reply settles on, where the options are letters that stand for `texts`, or words."""
+    if all(len(option) == 1 and option.isalpha() for option in options):
+        return read_reply(reply, options, texts).answer
+    return _read_word(split_thought(reply)[1].replace("’", "'").strip(), options)  # noqa: RUF001

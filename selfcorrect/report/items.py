@@ -172,7 +172,7 @@ class Listing:
         first = rows[0]
         held = (first.get(name) for name in self.layout.texts)
         texts = [text for each in held for text in (each if isinstance(each, list) else [each]) if text is not None]
-        names = [each.strip() for each in first["options"]] or LETTERS[: len(texts)]
+        names = [each.strip() for each in first["options"] or first.get("offered") or ()] or LETTERS[: len(texts)]
         options = [f"({name}) {text}" for name, text in zip(names, texts, strict=False)] or list(names)
         marks = [
             ", ".join(word for name, word in self.layout.marks.items() if first.get(name) == position)

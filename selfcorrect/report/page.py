@@ -23,12 +23,14 @@ from selfcorrect.report.item_data import packed_items
 from selfcorrect.report.items import listings
 from selfcorrect.report.made_sizes import losses
 from selfcorrect.report.next_step import next_step
-from selfcorrect.report.tables import sections
+from selfcorrect.report.tables import Section, sections
 from selfcorrect.report.training import arm_sections
+from selfcorrect.report.wordings import wording_sections
 from selfcorrect.store.comparisons import write_comparisons
 from selfcorrect.store.manifest import Usage
 from selfcorrect.store.report_record import ReportRecord
 from selfcorrect.tasks.data import STARTER_NOTICE
+from selfcorrect.tasks.record import TaskRecord
 from selfcorrect.wording import counted, short_count, spoken
 
 _MOST_BYTES, _MOST_ITEM_BYTES = 14_900_000, 5_000_000
@@ -62,6 +64,11 @@ def _diagnostics(results: FittedSweep) -> Iterator[dict[str, Any]]:
         headline = rows.filter(metric=headlines[str(task)])
         flags = Counter(flag for each in headline["flags"] for flag in weakening(each))
         yield {"task": task, "condition": condition, "ranges": ranges, "flags": flags, "models": len(headline)}
+
+
+def _sections(results: FittedSweep, task: TaskRecord) -> list[Section]:
+    over_wordings = wording_sections(task, results.metrics.filter(task=task.name))
+    return [*arm_sections(results, task), *sections(results, task), *over_wordings]
 
 
 def _render(results: FittedSweep, version: str) -> str:
@@ -110,7 +117,7 @@ def _render(results: FittedSweep, version: str) -> str:
         overview=figures[OVERVIEW],
         training_figures=figures[TRAINING],
         unwritable=unwritable,
-        sections={task.name: [*arm_sections(results, task), *sections(results, task)] for task in manifest.tasks},
+        sections={task.name: _sections(results, task) for task in manifest.tasks},
         diagnostics=list(_diagnostics(results)),
         flags={flag: FLAGS[flag] for flag in WEAKENING_FLAGS},
         unfinished=Counter((cell.model, cell.status, cell.problem) for cell in manifest.cells if cell.status != "done"),

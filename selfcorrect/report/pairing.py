@@ -88,6 +88,9 @@ def _tasks_unlike(one: TaskRecord, other: TaskRecord) -> Iterator[str]:
         yield f"the data of {one.name}"
     if reworded := [name for name, record in one.prompts.items() if other.prompts.get(name, record) != record]:
         yield f"the prompts of {one.name}, under {listed(reworded)}"
+    if [each.texts for each in one.wordings] != [each.texts for each in other.wordings]:
+        counts = [len(each.wordings) or 1 for each in (one, other)]
+        yield f"the wordings of {one.name}, of which they have {counts[0]} and {counts[1]}"
     theirs = other.options or {}
     if changed := sorted(name for name, value in (one.options or {}).items() if theirs.get(name, value) != value):
         yield f"the options of {one.name}: {listed(changed)}"

@@ -29,7 +29,7 @@ _VERDICT_SCHEMA: dict[str, Any] = {
     "pattern": pl.String,
     **dict.fromkeys(["bracket_low", "bracket_high"], pl.Float64),
     **dict.fromkeys(["made_by", "anchor_check"], pl.String),
-    **dict.fromkeys(["times_the_items", "next_items"], pl.Int64),
+    **dict.fromkeys(["times_the_items", "next_items", "times_the_wordings"], pl.Int64),
     **dict.fromkeys(["caveats", "caveat_reasons", "notes", "models"], pl.List(pl.String)),
     "neighbours": pl.List(
         pl.Struct({"from": pl.String, "to": pl.String, **dict.fromkeys(["change", "ci_low", "ci_high"], pl.Float64)})
@@ -83,7 +83,9 @@ def finding_record(finding: Finding, data: str) -> dict[str, Any]:
         "anchor_check": None,
         "data": data,
         **verdict_record(finding.verdict, curve.line.axis, finding.caveats, finding.left_out),
-        "next_items": (times_the_items(finding.verdict) or 0) * (finding.items or 0) or None,
+        "times_the_items": (times := None if finding.needs_wordings else times_the_items(finding.verdict)),
+        "next_items": (times or 0) * (finding.items or 0) or None,
+        "times_the_wordings": times_the_items(finding.verdict) if finding.needs_wordings else None,
         "scatter": _rounded(posterior.scatter if posterior else None),
         "notes": finding.notes,
         "models": [point.model for point in curve.fitted],
@@ -138,6 +140,13 @@ def items_text(verdict: Verdict, items: int | None = None) -> str:
     return f"About {times}× as many independent items{count} would help more than another model."
 
 
+def more_data_text(finding: Finding) -> str:
+    """Whether more items or more wordings would help more than another model."""
+    if finding.needs_wordings and (times := times_the_items(finding.verdict)):
+        return f"About {times}× as many wordings would help more than another model, and more items would not."
+    return items_text(finding.verdict, finding.items)
+
+
 def caveat_text(caveat: Caveat) -> str:
     return f"Caveat, {caveat.code}: {caveat.sentence}"
 
@@ -153,7 +162,7 @@ def details(finding: Finding) -> list[str]:
     return [
         *([finding.parity.sentence] if finding.parity else []),
         *([f"Paired change from {'; '.join(changes)}."] if changes else []),
-        *filter(None, [items_text(finding.verdict, finding.items)]),
+        *filter(None, [more_data_text(finding)]),
         *finding.notes,
     ]
 

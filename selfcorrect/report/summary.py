@@ -10,7 +10,7 @@ from selfcorrect.analysis.anchors import OUTCOME_WORDS, worst
 from selfcorrect.analysis.arms import MEAN, VS_BASE, VS_CONTROL
 from selfcorrect.analysis.curves import Line
 from selfcorrect.analysis.findings import Finding
-from selfcorrect.analysis.metrics import CHANGE, FLAGS, interval_in, weakening
+from selfcorrect.analysis.metrics import CHANGE, FLAGS, WORDING_SD, interval_in, weakening
 from selfcorrect.analysis.statistics import ALL
 from selfcorrect.analysis.verdict import MIN_POINTS, SIZE, STEP
 from selfcorrect.report.fitted import FittedSweep
@@ -37,6 +37,15 @@ def sizes_text(models: Sequence[ModelRecord]) -> str:
     return f" of {joined_by_and(sizes)} parameters" * bool(sizes)
 
 
+def _one_wording(manifest: Manifest) -> str:
+    """How another harness worded its questions is not recorded."""
+    single = [task.told.title for task in manifest.tasks if not task.wordings]
+    if manifest.imported or not single:
+        return ""
+    where = "" if len(single) == len(manifest.tasks) else f" for {joined_by_and(single)}"
+    return f" One wording was tried{where}, so they describe that prompt."
+
+
 def measured(manifest: Manifest) -> str:
     models = manifest.measured
     families = list(dict.fromkeys(model.family for model in models if model.family))
@@ -53,6 +62,7 @@ def measured(manifest: Manifest) -> str:
         f" So did {counted(made, 'size')} cut from larger ones." * bool(made),
         f" The trained arms are {listed(arms)}." * bool(arms),
         " Brackets are 95% intervals.",
+        _one_wording(manifest),
     ]
     return "".join(parts)
 
@@ -100,7 +110,15 @@ def _values(task: TaskRecord, who: str, rows: pl.DataFrame) -> tuple[list[str], 
     sentences += [f"{_named(row['condition'])} changes {_of(row, levels)} by {_change(row)}." for row in changes]
     if len(all_changes) > len(changes):
         sentences.append(f"These are the largest of {len(all_changes)} changes, with no allowance for their number.")
-    return sentences, [*levels, *changes]
+    return [*sentences, *_over_wordings(task, levels[0], rows)], [*levels, *changes]
+
+
+def _over_wordings(task: TaskRecord, level: Row, rows: pl.DataFrame) -> list[str]:
+    if not task.wordings:
+        return []
+    spreads = rows.filter(metric=task.headline + WORDING_SD, condition=level["condition"]).drop_nulls("value")
+    between = [f", between which the score's standard deviation is {_number(row)}" for row in spreads.to_dicts()]
+    return [f"These are means over {counted(level['wordings'], 'wording')}{''.join(between)}."]
 
 
 def _of(change: Row, levels: Sequence[Row]) -> str:

@@ -16,6 +16,8 @@ from selfcorrect.tasks.record import TaskRecord
 from selfcorrect.tasks.views import Table, TextTable
 from selfcorrect.wording import with_interval
 
+_OF_WRITTEN_ANSWERS = ["agreement", "unreadable_replies", "unparsed"]
+
 
 @dataclass(frozen=True)
 class Section:
@@ -84,6 +86,12 @@ def sections(results: FittedSweep, task: TaskRecord) -> Iterator[Section]:
             yield from table(view, rows, _survival(results, task, view.rewordings) if view.rewordings else "")
         elif isinstance(view, TextTable):
             yield Section(view.title, view.text, view.headings, view.rows)
+    text = (
+        "Agreement is the share of readable replies that name the likeliest option. An item with an unreadable reply "
+        "is left out under every condition, and unparsed is the share left out."
+    )
+    if "unreadable_replies" in rows["metric"]:
+        yield from table(Table(title="Written answers", text=text, metrics=_OF_WRITTEN_ANSWERS), rows)
     text = "Each condition's headline, and its paired change from its baseline."
     metrics = [task.headline + ending for ending in ("", CHANGE, LESS_CONTROL, SHARE_REMOVED, LOG_ODDS)]
     yield from table(Table(title="The numbers", text=text, metrics=metrics), rows)

@@ -26,12 +26,11 @@ from selfcorrect.runner.arguments import arguments_of
 from selfcorrect.runner.tasks import choose_tasks, owners_of_options, strays
 from selfcorrect.runtime.cluster import Cluster, is_ray_job
 from selfcorrect.runtime.placement import Devices
-from selfcorrect.specs import TaskSpec
-from selfcorrect.store.manifest import Settings
+from selfcorrect.store.manifest import Manifest, Settings
 from selfcorrect.studies import STARTER_FOLDER, prompt_files
 from selfcorrect.studies.general_text import general_text
 from selfcorrect.tasks.conditions import name_for
-from selfcorrect.wording import pick
+from selfcorrect.wording import counted, pick
 
 NO_PROBES = (
     "this sweep trains its models, and a probe would be untrained. Add sizes with --model, and RL steps with --step."
@@ -102,14 +101,18 @@ def _recipe_record(recipe: Recipe) -> dict[str, Any]:
     return {"name": type(recipe).__name__} | {each.name: as_recorded(getattr(recipe, each.name)) for each in fields}
 
 
+def _stored(session: Session) -> Manifest | None:
+    with suppress(InputError):
+        return session.folder.manifest()
+    return None
+
+
 def _check_strays(session: Session, tasks: Collection[str], found: Iterable[tuple[str, Any, str]]) -> dict[str, Any]:
     """An option that is quietly ignored would have the user report what was not run.
 
     The first release did ignore them, and the command that made a stored sweep must go on resuming it.
     """
-    stored: dict[str, Any] = {}
-    with suppress(InputError):
-        stored = session.folder.manifest().settings.model_dump()
+    stored = manifest.settings.model_dump() if (manifest := _stored(session)) else {}
     tolerated = {}
     for name, value, message in found:
         if stored.get("tasks") != list(tasks) or stored.get(name) != as_recorded(value):
@@ -129,11 +132,13 @@ def making_options(options: Mapping[str, Any], needed: str, *, is_wanted: bool) 
     return making
 
 
-def _settled(session: Session, spec: TaskSpec, prompts: Path | None) -> TaskSpec:
-    stored = None
-    with suppress(InputError):
-        stored = session.folder.manifest().options_of(spec.name)
-    return spec.settled(stored, prompts, session.say)
+def _stored_wordings(session: Session, stored: Manifest | None) -> int | None:
+    """Other wordings are another measurement, which would be paid for again."""
+    if stored is None or stored.imported:
+        return None
+    count = stored.settings.wordings or 1
+    session.say(f"{stored.name} resumes with {counted(count, 'wording')}, as stored. For others, give --wordings.")
+    return count
 
 
 def make_order(
@@ -157,7 +162,13 @@ def make_order(
     recipe = recipe and recipe.with_options(given)
     if isinstance(recipe, TrainingRecipe):
         session.cluster.min_cpus = max(session.cluster.min_cpus, recipe.train_devices)
-    tasks = {key: _settled(session, spec.with_options(given), grid.prompts) for key, spec in tasks.items()}
+    stored = _stored(session)
+    tasks = {
+        key: spec.with_options(given).settled(
+            stored.options_of(spec.name) if stored else None, grid.prompts, session.say
+        )
+        for key, spec in tasks.items()
+    }
     named = [as_listed(model, [*preset.models, *preset.candidates]) for model in grid.models]
     if recipe and grid.runs:
         raise InputError("this sweep trains its own runs. Measure yours with `selfcorrect run --runs`.")
@@ -172,7 +183,7 @@ def make_order(
         conditions=list(grid.conditions),
         instructions=_instructions(grid.instructions),
         baselines=list(grid.baselines),
-        wordings=grid.wordings,
+        wordings=grid.wordings or _stored_wordings(session, stored),
         limit=grid.limit,
         precision=grid.precision,
         starter=preset.starter and grid.data is None,
@@ -186,13 +197,17 @@ def make_order(
         **dtypes.model_dump(),
         **tolerated,
     )
+    # A command that repeats the sweep elsewhere has no stored results to take these from.
+    settled = {"preset": choice.name, "dtype": dtypes.dtype, "wordings": settings.wordings}
     return Order(
         settings=settings,
         tasks=tasks,
         starter_folder=STARTER_FOLDER,
         prompt_names=[path.name for path in prompt_files()],
         sweep_file=_absolute(file),
-        arguments=arguments_of(sweep, file, {**options, "preset": choice.name, "dtype": dtypes.dtype}),
+        arguments=arguments_of(sweep, file, {**options, **settled}),
+        stored_conditions={task.name: list(task.prompts) for task in stored.tasks} if stored else {},
+        asked_wordings=grid.wordings,
         conditions=preset.conditions or sweep.conditions,
         models=models,
         runs=find_runs(grid.runs) if grid.runs else Runs(),

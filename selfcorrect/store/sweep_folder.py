@@ -4,15 +4,17 @@ import json
 import shlex
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 import polars as pl
 from pydantic import TypeAdapter
 
 from selfcorrect.analysis.intervals import Estimate
 from selfcorrect.analysis.statistics import ALL
+from selfcorrect.analysis.wording_effects import WordingEffects
 from selfcorrect.errors import InputError
 from selfcorrect.files import checksum_of, digest, slug, write_atomically
 from selfcorrect.store.answers import parquet_bytes
@@ -43,6 +45,7 @@ METRICS_SCHEMA = pl.Schema(
         "p_holm": pl.Float64(),
         "wilson_separate": pl.Boolean(),
         "rounding_se": pl.Float64(),
+        "wordings": pl.Int64(),
     }
 )
 # The bootstrap draws behind each fitted metric, from which any two models' difference is paired.
@@ -53,6 +56,9 @@ RESAMPLES_SCHEMA = pl.Schema(
         "units": pl.Int64(),
         "draws": pl.List(pl.Float32),
         "rounding_se": pl.Float64(),
+        # The fields of `WordingEffects`.
+        **dict.fromkeys(["wording_effects", "wording_noise"], pl.List(pl.Float64)),
+        **dict.fromkeys(["wording_divisor", "wording_shared"], pl.Float64()),
     }
 )
 SCORES_SCHEMA = pl.Schema(
@@ -69,12 +75,31 @@ def metrics_csv(metrics: pl.DataFrame) -> str:
     return metrics.with_columns(pl.col(pl.String).str.replace(r"^([=+\-@'\t\r])", "'$1")).write_csv()
 
 
-def estimates_in(resamples: pl.DataFrame, *by: str) -> dict[tuple[str, ...], Estimate]:
-    rows = zip(resamples.select("value", "units", "rounding_se", *by).iter_rows(), resamples["draws"], strict=True)
-    return {
-        tuple(key): Estimate(value, draws.to_numpy().astype(float), units, rounding_se)
-        for (value, units, rounding_se, *key), draws in rows
+def resample_row(estimate: Estimate, **about: str | None) -> pl.DataFrame:
+    row = about | {name: getattr(estimate, name) for name in ("value", "units", "draws", "rounding_se")}
+    row |= {f"wording_{each.name}": getattr(estimate.wordings, each.name, None) for each in fields(WordingEffects)}
+    columns = {
+        name: pl.Series(each).implode() if isinstance(each, np.ndarray) else [each] for name, each in row.items()
     }
+    return pl.DataFrame(columns, schema=RESAMPLES_SCHEMA)
+
+
+def estimates_in(resamples: pl.DataFrame, *by: str) -> dict[tuple[str, ...], Estimate]:
+    numbers = resamples.select("value", "units", "rounding_se", "wording_divisor", "wording_shared", *by).iter_rows()
+    arrays = zip(resamples["draws"], resamples["wording_effects"], resamples["wording_noise"], strict=True)
+    estimates = {}
+    for (value, units, rounding_se, divisor, shared, *key), (draws, effects, noise) in zip(
+        numbers, arrays, strict=True
+    ):
+        wordings = None if effects is None else WordingEffects(effects.to_numpy(), noise.to_numpy(), divisor, shared)
+        estimates[tuple(key)] = Estimate(value, draws.to_numpy().astype(float), units, rounding_se, wordings)
+    return estimates
+
+
+def _read_table(parquet: bytes, schema: pl.Schema) -> pl.DataFrame:
+    """Format 1 has tables from before some of the columns, which are then empty."""
+    table = pl.read_parquet(parquet)
+    return table.with_columns(**{name: pl.lit(None, dtype) for name, dtype in schema.items() if name not in table})
 
 
 def _version_in(parquet: bytes | IO[bytes]) -> str | None:
@@ -186,7 +211,7 @@ class SweepFolder:
         """Parquet has no checksum of its own, and a changed byte can be read as another number."""
         return name not in checksums or checksums[name] == checksum_of(self.path / name)
 
-    def _table(self, name: str, manifest: Manifest) -> pl.DataFrame:
+    def _table(self, name: str, schema: pl.Schema, manifest: Manifest) -> pl.DataFrame:
         """The tables and the manifest are written one after another, so each table says which it belongs to."""
         path = self.path / name
         if not self.is_intact(name, manifest.checksums):
@@ -194,16 +219,14 @@ class SweepFolder:
         try:
             content = path.read_bytes()
             if _version_in(content) == digest(manifest.evaluations):
-                table = pl.read_parquet(content)
-                # Format 1 has tables from before this column.
-                return table if "rounding_se" in table else table.with_columns(rounding_se=pl.lit(None, pl.Float64))
+                return _read_table(content, schema)
         except (OSError, pl.exceptions.PolarsError) as error:
             raise self.damaged(path) from error
         raise self.damaged(path)
 
     def metrics(self, manifest: Manifest | None = None) -> pl.DataFrame:
         """Not from metrics.csv, which a spreadsheet may have saved again, rounded."""
-        return self._table("metrics.parquet", manifest or self.manifest())
+        return self._table("metrics.parquet", METRICS_SCHEMA, manifest or self.manifest())
 
     def models_and_arms(self, manifest: Manifest) -> tuple[pl.DataFrame, pl.DataFrame]:
         """The metrics of single models, and those that sum up a training arm's seeds."""
@@ -211,7 +234,7 @@ class SweepFolder:
         return metrics.filter(is_model), metrics.filter(~is_model)
 
     def resample_rows(self, manifest: Manifest) -> pl.DataFrame:
-        return self._table("resamples.parquet", manifest)
+        return self._table("resamples.parquet", RESAMPLES_SCHEMA, manifest)
 
     def resamples(self, manifest: Manifest) -> dict[tuple[str, ...], Estimate]:
         rows = self.resample_rows(manifest).filter(slice=ALL)
@@ -291,7 +314,7 @@ class SweepFolder:
             return None
         if not self.is_intact(name, manifest.checksums):
             raise self.damaged(self.path / name)
-        return pl.read_parquet((self.path / name).read_bytes())
+        return _read_table((self.path / name).read_bytes(), RESAMPLES_SCHEMA)
 
     def remove_rows_except(self, names: Collection[str]) -> None:
         """Samples and scores that have left the grid would otherwise be read along with the others."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import polars as pl
+from pydantic import Field
 
 from selfcorrect.analysis.statistics import Clusters, Statistic
 from selfcorrect.errors import InputError
@@ -15,6 +16,7 @@ from selfcorrect.tasks.conditions import Condition
 from selfcorrect.tasks.prompt_files import Section
 from selfcorrect.tasks.setup import Setup
 from selfcorrect.tasks.task import Task, diagnostics
+from selfcorrect.tasks.wordings import WordingRecord, first_wordings
 
 LETTERS = tuple(string.ascii_uppercase)
 # `shares` is how much of the answer went to each option, and null where there is none.
@@ -57,13 +59,14 @@ class ChoiceTask(Task):
 
 
 class Asking(Section):
-    """How a question is closed, and how the assistant's turn is begun where the options are scored."""
+    """One wording: how a question is closed, and how the assistant's turn is begun where the options are scored."""
 
     direct: str
     reasoned: str
     prefill: str
     opener: str
     follow_up: str
+    features: dict[str, str] = Field(default_factory=dict)
 
     def closing(self, reasons: bool) -> str:
         return self.reasoned if reasons else self.direct
@@ -77,6 +80,23 @@ class Asking(Section):
         assert isinstance(reply.reasoning, Reasoning)
         reasoning = reply.reasoning._replace(opener=self.opener, follow_up=self.follow_up) if reasons else None
         return Request(tuple(messages), self.prefill, LETTERS[:count], reasoning)
+
+
+class Askings(Asking):
+    """The first wording, with the others."""
+
+    wordings: list[Asking] = Field(default_factory=list)
+
+    def numbered(self, number: int) -> Asking:
+        """Counted from 0."""
+        return self.wordings[number - 1] if number else self
+
+    def records(self, count: int | None, origin: object) -> list[WordingRecord]:
+        records = [
+            WordingRecord(texts=each.model_dump(exclude={"features", "wordings"}), features=each.features)
+            for each in (self, *self.wordings)
+        ]
+        return first_wordings(records, count, origin)
 
 
 def read_choices(rows: pl.DataFrame, parsed: bool) -> pl.DataFrame:

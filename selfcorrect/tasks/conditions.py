@@ -161,7 +161,7 @@ def _record(text: ConditionText, prompts: Sequence[Prompt]) -> dict[str, str | N
     given = text.model_dump(exclude={"on_request", "baseline"}, exclude_defaults=True)
     if len(sentences) > 1:
         given["other_instructions"] = "\n".join(sentences[1:])
-    return {"question": first.question, "prefill": first.prefill} | {part: str(each) for part, each in given.items()}
+    return {"question": first.question, "prefill": first.prefill, **{part: str(each) for part, each in given.items()}}
 
 
 class PromptFile(Form):

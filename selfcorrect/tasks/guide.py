@@ -30,7 +30,10 @@ def meaning_of(name: str, record: Mapping[str, str | None]) -> str:
     instruction = (record.get("instruction") or "").replace("{{", "{").replace("}}", "}")
     kinds = {"irrelevant": "a placebo", "reversed": "the opposite request"}
     adds = f"{kinds.get(record.get('control') or '', 'an instruction')}: “{instruction}”"
+    if others := record.get("other_instructions"):
+        adds += f" Other wordings have one of {len(others.splitlines())} other such sentences."
     asked = f"The question with {adds}" if instruction else "The bare question." if name == BASELINE else ""
     if record.get("opener") or record.get("thinks"):
+        asked = asked or "The bare question."
         return f"{asked} The model {'thinks' if record.get('thinks') else 'reasons aloud'} before it answers.".strip()
     return asked

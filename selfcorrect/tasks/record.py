@@ -9,6 +9,7 @@ from selfcorrect.analysis.differences import Aim
 from selfcorrect.analysis.metrics import CHANGE, LOG_ODDS, level_of
 from selfcorrect.tasks.guide import Guide, meaning_of
 from selfcorrect.tasks.views import View
+from selfcorrect.tasks.wordings import WordingRecord
 from selfcorrect.wording import spoken
 
 
@@ -38,6 +39,7 @@ class TaskRecord(BaseModel):
     other_aims: list[str] = []
     bounds: tuple[float, float] | None = None
     guide: Guide | None = None
+    wordings: list[WordingRecord] = []  # Empty where it had only one.
 
     @property
     def told(self) -> Guide:
@@ -83,4 +85,6 @@ class TaskRecord(BaseModel):
 
     def asks_the_same_as(self, other: "TaskRecord") -> bool:
         later = {"has_own_code", "options", "views", "skill", "abstentions", "aim", "other_aims", "bounds", "guide"}
-        return self.model_dump(exclude=later) == other.model_dump(exclude=later)
+        # Both modes begin with the same requests.
+        modes = {(each.options or {}).get("mode") for each in (self, other)} - {None}
+        return len(modes) < 2 and self.model_dump(exclude=later) == other.model_dump(exclude=later)

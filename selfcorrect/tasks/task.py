@@ -10,8 +10,8 @@ import polars as pl
 from selfcorrect.analysis.differences import Aim
 from selfcorrect.analysis.metrics import CHANGE, Measurement, measure
 from selfcorrect.analysis.qualified import control_among, less_control, share_removed
-from selfcorrect.analysis.rewording import across_wordings
-from selfcorrect.analysis.statistics import ALL, WORDING, Clusters, Statistic
+from selfcorrect.analysis.rewording import across_rewordings
+from selfcorrect.analysis.statistics import ALL, WORDING, Clusters, Statistic, has_wordings
 from selfcorrect.errors import InputError
 from selfcorrect.files import digest
 from selfcorrect.models.spec import OneModel
@@ -151,17 +151,22 @@ class Task(ABC):
 
     def worded_trials(self, source: DataSource, items: pl.DataFrame, condition: Condition, seed: int) -> pl.DataFrame:
         """Its `trials`, each with the wording that it has under every condition, model and limit."""
-        trials, count = self.trials(items, condition), len(condition.wordings)
-        if count < 2:
-            return trials
-        if WORDING in trials:
+        if (count := len(condition.wordings)) < 2 or items.is_empty():
+            return self.trials(items, condition)
+        if WORDING in (*items.columns, *self.facts):
             raise InputError(f"{self.name} has several wordings, so its own column {WORDING} needs another name.")
         name = self, count, seed, digest(items["item_id"].to_list())
         table = source.remembered(name, lambda: self.deal(self.in_order_drawn(source, items, seed), count, seed))
-        worded = trials.join(table, on=table.drop(WORDING).columns, how="left", maintain_order="left_right")
-        if worded[WORDING].has_nulls():
+        keys = table.drop(WORDING).columns
+
+        def worded(rows: pl.DataFrame) -> pl.DataFrame:
+            return rows if WORDING in rows else rows.join(table, on=keys, how="left", maintain_order="left_right")
+
+        # A task that builds its own conversations needs the wording first.
+        trials = worded(self.trials(worded(items) if keys == ["item_id"] else items, condition))
+        if not has_wordings(trials):
             raise InputError(f"{self.name} has several wordings, so each of its trials needs its item's item_id.")
-        return worded
+        return trials
 
     def read(self, rows: pl.DataFrame) -> pl.DataFrame:
         """Add what has to be worked out of each answer. Where replies were written, `reasoning` holds them."""
@@ -183,15 +188,21 @@ class Task(ABC):
         derived = [
             *(less_control(measurements, self.headline, control)),
             *(share_removed(measurements, self.headline) if self.headline != self.skill else ()),
-            *across_wordings(reworded, [grades[each.condition or ""] for each in reworded]),
+            *across_rewordings(reworded, [grades[each.condition or ""] for each in reworded]),
         ]
         own = {each.metric for each in measurements}
         return [*measurements, *(each for each in derived if each.metric not in own)]
 
     def paired_statistics(self, cells: Mapping[Condition, pl.DataFrame]) -> dict[str, list[Statistic]]:
-        """Where a server's reply chose no option, the item is left out under every condition, to keep them paired."""
+        """Each condition's statistics, over the same items."""
+        if "shares" in self.readings:  # Such a task counts unread replies itself.
+            return {condition.name: list(self.statistics(rows)) for condition, rows in cells.items()}
+        return self.statistics_of_items_read(cells)
+
+    def statistics_of_items_read(self, cells: Mapping[Condition, pl.DataFrame]) -> dict[str, list[Statistic]]:
+        """Where a reply chose no option, its item is left out under every condition, to keep them paired."""
         unread = pl.concat(rows.filter(pl.col("logprobs").list.len() == 0)["item_id"] for rows in cells.values())
-        if "shares" in self.readings or unread.is_empty():  # Such a task counts unread replies itself.
+        if unread.is_empty():
             return {condition.name: list(self.statistics(rows)) for condition, rows in cells.items()}
         left_out = pl.col("item_id").is_in(unread.implode())
         return {

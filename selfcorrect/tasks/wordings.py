@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 from pydantic import BaseModel
 
-from selfcorrect.analysis.statistics import WORDING, WORDING_TYPE
+from selfcorrect.analysis.statistics import WORDING, WORDING_TYPE, has_wordings
 from selfcorrect.errors import InputError
 from selfcorrect.limits import MAX_WORDINGS
 from selfcorrect.tasks.sampling import uniform
@@ -38,7 +38,7 @@ def first_wordings(records: Sequence[WordingRecord], count: int | None, origin: 
 
 def wording_numbers(trials: pl.DataFrame) -> list[int]:
     """Each trial's wording, counted from 0. Trials that were dealt none have the first."""
-    return (trials[WORDING] - 1).to_list() if trials.schema.get(WORDING) == WORDING_TYPE else [0] * len(trials)
+    return (trials[WORDING] - 1).to_list() if has_wordings(trials) else [0] * len(trials)
 
 
 def dealt(items: pl.DataFrame, by: str, within: Sequence[str], wordings: Sequence[int], seed: int) -> pl.Series:

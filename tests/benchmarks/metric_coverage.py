@@ -55,7 +55,7 @@ def stopped_early(rng, target):
     order = np.lexsort((row // ROWS_PER_TEMPLATE, row % ROWS_PER_TEMPLATE // 2))
     for limit in [*precision.limits(most), most]:
         first, second = map(Estimate.of, headlines(BBQTask(), [rows[order[: limit // 2]] for rows in conditions]))
-        if precision.is_narrow([first, second, second.change_from(first)], limit // 2, target):
+        if precision.has_enough_items([first, second, second.change_from(first)], limit // 2, target):
             break
     return first.interval, second.change_from(first).interval, limit
 

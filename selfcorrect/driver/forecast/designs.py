@@ -28,6 +28,7 @@ from selfcorrect.models.resolve import ResolvedModel
 from selfcorrect.models.source import DTYPE_BYTES, Footprint
 from selfcorrect.runtime.placement import Devices
 from selfcorrect.tasks.task import Task
+from selfcorrect.tasks.wordings import wording_numbers
 from selfcorrect.training.job import Job
 from selfcorrect.training.sizes.shapes import Cut
 
@@ -90,6 +91,8 @@ class Prospect:
     claimed_effect: float
     smallest_effect: float
     chances: dict[str, float]
+    wordings: int = 1
+    wording_share: float = 0  # Of the variance. More wordings shrink it, and more items do not.
 
 
 class Appraiser:
@@ -244,6 +247,8 @@ class Appraiser:
                 if claim and name in cells and cells[name].condition.baseline in cells:
                     items, trials = self._items(task, limit), cells[name].trials
                     units = trials[task.unit].n_unique() if task.unit in trials.columns else items
-                    error = effect.standard_error(items, units, self.grid.settings.dtype)
+                    wordings = len(set(wording_numbers(trials)))
+                    error = effect.standard_error(items, units, self.grid.settings.dtype, wordings)
                     chances = self._simulator.chances(ladder, claim.threshold, error / abs(effect.size))
-                    yield Prospect(task.name, name, items, effect.size, _DETECTABLE * error, chances)
+                    share = (effect.error_from(wordings) / error) ** 2
+                    yield Prospect(task.name, name, items, effect.size, _DETECTABLE * error, chances, wordings, share)

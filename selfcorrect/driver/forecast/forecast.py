@@ -15,6 +15,7 @@ from selfcorrect.driver.forecast.hardware import Hardware
 from selfcorrect.driver.forecast.made_entries import likely_sizes, made_entries
 from selfcorrect.driver.order import Order
 from selfcorrect.driver.planning.grid import Grid
+from selfcorrect.driver.planning.notes import on_wordings
 from selfcorrect.driver.planning.outlook import obstacles
 from selfcorrect.driver.planning.planner import Planner
 from selfcorrect.driver.session import Session
@@ -27,6 +28,8 @@ from selfcorrect.tasks.data import STARTER_NOTICE
 from selfcorrect.training.job import Job
 from selfcorrect.training.services import RecipeServices
 from selfcorrect.wording import counted, listed
+
+_MOST = 0.5
 
 
 @dataclass(frozen=True)
@@ -155,6 +158,13 @@ def _notes(grid: Grid, hardware: Hardware, design: Design, curves: Sequence[Pros
             f"The hours include making {counted(len(made), 'model')}: {listed(made)}. The chances assume that their "
             "anchor check passes."
         )
+    if limited := [each for each in curves if each.wording_share > _MOST]:
+        shares = [f"{each.wording_share:.0%} for {each.task} under {each.condition}" for each in limited]
+        yield (
+            f"More wordings would help more than more items. The choice of {limited[0].wordings} wordings gives most "
+            f"of the variance: {listed(shares)}. Raise --wordings, or add your own with `selfcorrect prompts`."
+        )
+    yield from on_wordings(grid.task_records)
     if grid.settings.precision:
         yield "With --precision a model may stop early. The hours and chances are those of all the items."
     if unclaimed := [task.name for task in grid.conditions if all(curve.task != task.name for curve in curves)]:

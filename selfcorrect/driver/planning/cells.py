@@ -1,7 +1,8 @@
 """From an order's tasks and the names of conditions to the cells of the grid."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -9,10 +10,10 @@ from selfcorrect.analysis.metrics import BASELINE
 from selfcorrect.driver.order import Order
 from selfcorrect.errors import InputError
 from selfcorrect.specs import TaskSpec
-from selfcorrect.tasks.conditions import Condition
+from selfcorrect.tasks.conditions import CONTROLS, Condition
 from selfcorrect.tasks.setup import Setup
 from selfcorrect.tasks.task import Task
-from selfcorrect.wording import pick
+from selfcorrect.wording import listed, pick
 
 Cells = dict[Task, list[Condition]]
 
@@ -71,13 +72,56 @@ def _with_own(offered: Mapping[str, Condition], chosen: set[str]) -> list[Condit
     return [each for name, each in offered.items() if name in chosen | added]
 
 
-def choose_cells(tasks: Collection[Task], order: Order, setup: Setup) -> Cells:
+def _baselines(given: Sequence[str], names: Collection[str]) -> dict[str, str]:
+    baselines: dict[str, str] = {}
+    for text in given:
+        if len(parts := text.split("=")) != 2:
+            raise InputError(f"--baseline {text[:80]} needs two conditions with = between them, as in Q+IF+CoT=Q+CoT.")
+        condition, baseline = (pick(part.strip(), names, "condition") for part in parts)
+        if baselines.setdefault(condition, baseline) != baseline or condition == baseline:
+            raise InputError(f"--baseline {text}: {condition} needs one baseline, which is another condition.")
+    return baselines
+
+
+def _rebased(offered: Mapping[str, Condition], baselines: Mapping[str, str]) -> dict[str, Condition]:
+    conditions = dict(offered)
+    for name, baseline in baselines.items():
+        if name in offered and baseline in offered:
+            conditions[name] = replace(offered[name], baseline=baseline)
+    for name in conditions:
+        chain = [name]
+        while (each := conditions.get(chain[-1])) and each.baseline:
+            if each.baseline in chain:
+                raise InputError(f"the baselines of {listed(chain)} form a circle. Leave one without a baseline.")
+            chain.append(each.baseline)
+    return conditions
+
+
+def _added_since(chosen: set[str], stored: Collection[str], named: Collection[str]) -> set[str]:
+    """The controls that a stored sweep lacks, if it lacks nothing else. Earlier releases did not run them unasked."""
+    lacking = chosen - set(stored)
+    is_unasked = all(name in CONTROLS and name.casefold() not in map(str.casefold, named) for name in lacking)
+    return lacking if stored and is_unasked else set()
+
+
+def _check_wordings(cells: Cells, asked: int | None) -> None:
+    most = max(1, *(len(each.wordings) for conditions in cells.values() for each in conditions))
+    if asked and asked > most:
+        raise InputError(
+            f"--wordings {asked} is too many: no task here has more than {most}. To add your own, see "
+            "`selfcorrect prompts`."
+        )
+
+
+def choose_cells(tasks: Collection[Task], order: Order, setup: Setup, say: Callable[[str], None]) -> Cells:
     """Each task with its conditions. One that has none of them is left out, unless it was asked for."""
     settings, usual = order.settings, order.conditions
     if order.recipe and (taught := order.recipe.taught_condition):
         usual = [*usual, BASELINE, taught]
     offered = {task: {each.name: each for each in task.conditions(setup)} for task in tasks}
     names = dict.fromkeys(name for conditions in offered.values() for name in conditions)
+    baselines = _baselines(settings.baselines, names)
+    offered = {task: _rebased(conditions, baselines) for task, conditions in offered.items()}
     thinking = {name for conditions in offered.values() for name, each in conditions.items() if each.thinks}
     # A sweep's own list may name conditions of tasks that --task has left out.
     strict = bool(settings.conditions) or not settings.tasks
@@ -89,7 +133,10 @@ def choose_cells(tasks: Collection[Task], order: Order, setup: Setup) -> Cells:
             chosen = {name for name, each in conditions.items() if not (each.on_request or each.is_own)}
             # A task that was asked for and cannot run then says what it lacks.
             chosen = chosen or set(list(conditions)[: bool(settings.tasks)])
-        if chosen:
+        if added := _added_since(chosen, order.stored_conditions.get(task.name, ()), settings.conditions or usual):
+            say(f"{task.name} resumes without {listed(sorted(added))}, as stored. For others, give --condition.")
+        if chosen := chosen - added:
+            chosen |= {name for pair in baselines.items() if conditions.keys() >= set(pair) for name in pair}
             cells[task] = _with_own(conditions, chosen)
             task.check(cells[task])
         elif settings.tasks:
@@ -98,4 +145,8 @@ def choose_cells(tasks: Collection[Task], order: Order, setup: Setup) -> Cells:
         raise InputError("the grid is empty. Name a task with --task.")
     if setup.instructions and not any(each.is_own for conditions in cells.values() for each in conditions):
         raise InputError(f"--instruction does not apply to {', '.join(task.name for task in cells)}.")
+    for name, baseline in baselines.items():
+        if not any((each.name, each.baseline) == (name, baseline) for chosen in cells.values() for each in chosen):
+            raise InputError(f"--baseline {name}={baseline} does not apply: no task of this grid has both.")
+    _check_wordings(cells, order.asked_wordings)
     return cells

@@ -107,6 +107,7 @@ class Grid:
             "tasks": list(self.specs),
             "conditions": list(dict.fromkeys(each.name for chosen in self.conditions.values() for each in chosen)),
             "mode": modes.pop() if len(modes) == 1 else "mixed",
+            "wordings": max(1, *(len(each.wordings) for chosen in self.conditions.values() for each in chosen)),
         }
         return Settings.model_validate(own | self.order.settings.model_dump() | spelled)
 
@@ -190,6 +191,7 @@ class Grid:
             prompts={each.name: dict(each.record) for each in conditions},
             baselines={each.name: each.baseline for each in conditions},
             written_by={name_of(model): self.fingerprint_of(model) for model in task.writers},
+            wordings=list(wordings) if len(wordings := conditions[0].wordings) > 1 else [],
             has_own_code=task.has_own_code,
             options=_options_of(spec),
             skill=task.skill,
@@ -257,6 +259,7 @@ class Grid:
             *notes.on_engines(self.records),
             *frames.notes(self.records),
             *chain.from_iterable(tasks),
+            *notes.on_wordings(self.task_records),
             *notes.on_dtypes(self.settings, self.records, self.plan.cells),
             *notes.on_settings(self.settings, self.records),
             *self.training_notes,

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from selfcorrect.analysis.curves import runs_of
-from selfcorrect.analysis.metrics import ROUNDING_UNMEASURED
+from selfcorrect.analysis.metrics import MOSTLY_WORDING, ROUNDING_UNMEASURED
 from selfcorrect.driver.planning.plan import Cell
 from selfcorrect.engine.switches import OFF, notice
 from selfcorrect.models.contents import is_weights
@@ -12,6 +12,7 @@ from selfcorrect.store.arms import arm_notes
 from selfcorrect.store.manifest import ModelRecord, Settings
 from selfcorrect.tasks.conditions import Condition
 from selfcorrect.tasks.data import DataLabel, DataSource
+from selfcorrect.tasks.record import TaskRecord
 from selfcorrect.tasks.task import Task
 from selfcorrect.wording import counted, listed
 
@@ -74,7 +75,7 @@ def _by_state(states: Iterable[tuple[str, str]]) -> Iterator[tuple[str, str]]:
 def on_engines(models: Sequence[ModelRecord]) -> Iterator[str]:
     thinkers = ((_THINKING[model.thinking], model.name) for model in models if model.thinking in _THINKING)
     for thinking, names in _by_state(thinkers):
-        yield f"{names} can think before answering. Except under Q+IF+Think, {thinking}."
+        yield f"{names} can think before answering. Except under Q+IF+Think and Q+Think, {thinking}."
     left = (
         (notice(path, state.removeprefix(OFF)), model.name)
         for model in models
@@ -93,6 +94,14 @@ def on_task(task: Task, conditions: Sequence[Condition], source: DataSource, lab
         yield f"{task.name} has no contrasts with {listed(sorted(lacking))}, which the grid lacks."
 
 
+def on_wordings(tasks: Sequence[TaskRecord]) -> Iterator[str]:
+    if single := [task.name for task in tasks if not task.wordings]:
+        yield (
+            f"One wording was tried for {listed(single)}, so the intervals describe that prompt, and another may give "
+            "quite different numbers."
+        )
+
+
 def on_dtypes(settings: Settings, models: Sequence[ModelRecord], cells: Sequence[Cell]) -> Iterator[str]:
     for dtype in sorted({model.dtype for model in models if model.dtype} - {settings.dtype}):
         names = ", ".join(model.name for model in models if model.dtype == dtype)
@@ -107,7 +116,8 @@ def on_dtypes(settings: Settings, models: Sequence[ModelRecord], cells: Sequence
         )
         yield (
             f"Rounding in {dtypes} is measured by scoring a sample again in float32. Standard errors, intervals "
-            f"and verdicts include it, except in rows flagged {ROUNDING_UNMEASURED}.{sampling}"
+            f"and verdicts include any that the items clearly share, except in rows flagged "
+            f"{ROUNDING_UNMEASURED}.{sampling}"
         )
     if written := ", ".join(dict.fromkeys(cell.task.name for cell in cells if cell.is_parsed)):
         yield (
@@ -120,6 +130,7 @@ def on_settings(settings: Settings, models: Sequence[ModelRecord]) -> Iterator[s
     if settings.precision:
         yield (
             f"Each model got items until its 95% intervals were within ±{settings.precision:g}, or the items "
-            "ran out. Models may differ in their number, so changes between them are only partly paired."
+            f"ran out, or only more wordings could have narrowed them (flagged {MOSTLY_WORDING}). Models may differ "
+            "in their number of items, so changes between them are only partly paired."
         )
     yield from arm_notes(models)

@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from selfcorrect.analysis.statistics import WORDING
+from selfcorrect.analysis.statistics import WORDING, has_wordings
 from selfcorrect.errors import InputError
 from selfcorrect.files import digest
 from selfcorrect.requests import Request
@@ -38,7 +38,7 @@ class Cell:
         if lacking := [name for name in ("item_id", *task.facts) if name not in trials.columns]:
             raise InputError(f"{task.name}: its trials have no column {lacking[0]}.")
         keys = pl.Series("key", [request.key for request in requests], pl.String)
-        kept = dict.fromkeys(["item_id", *task.facts, *([WORDING] if len(condition.wordings) > 1 else [])])
+        kept = dict.fromkeys(["item_id", *task.facts, *([WORDING] if has_wordings(trials) else [])])
         return cls(task, condition, trials.select(keys, *kept), requests, earlier)
 
     @cached_property

@@ -87,7 +87,7 @@ class Planner:
         order, source = self._order, self.setup.source
         self.material.lacks.clear()
         tasks = build_tasks(order, self.setup)
-        cells = choose_cells(tasks.values(), order, self.setup)
+        cells = choose_cells(tasks.values(), order, self.setup, self._session.say if announce else lambda _: None)
         if announce:
             models = [*self._models, *self._runs.models, *(model for model, _ in self._earlier_probes)]
             sources = [model.source for model in models if model.source]

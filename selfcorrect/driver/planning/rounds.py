@@ -14,7 +14,7 @@ from selfcorrect.store.answers import AnswerStore
 from selfcorrect.tasks.task import Task
 
 
-def _is_narrow(cells: Sequence[Cell], answers: pl.DataFrame, target: float) -> bool | None:
+def _has_enough_items(cells: Sequence[Cell], answers: pl.DataFrame, target: float) -> bool | None:
     """None while answers are missing."""
     task, estimates, items = cells[0].task, {}, 1
     finished = {cell.condition: rows for cell in cells if (rows := cell.rows(answers)) is not None}
@@ -26,7 +26,7 @@ def _is_narrow(cells: Sequence[Cell], answers: pl.DataFrame, target: float) -> b
         estimates[name], items = Estimate.of(headline), headline.n
     bases = {cell.condition.name: estimates.get(cell.condition.baseline or "") for cell in cells}
     changes = [estimates[name].change_from(base) for name, base in bases.items() if base]
-    return precision.is_narrow([*estimates.values(), *changes], items, target)
+    return precision.has_enough_items([*estimates.values(), *changes], items, target)
 
 
 @dataclass
@@ -53,7 +53,7 @@ class Rounds:
             for limit in precision.limits(self.plan.num_items[task]):
                 if limit > self._passed.get((fingerprint, task), 0):
                     cells = [cell.advanced(answers) for cell in self.cells_at(task, limit)]
-                    if _is_narrow(cells, answers, self.precision) is not False:
+                    if _has_enough_items(cells, answers, self.precision) is not False:
                         return cells
                     self._passed[fingerprint, task] = limit
         return [cell.advanced(answers) for cell in self.plan.cells if cell.task is task]

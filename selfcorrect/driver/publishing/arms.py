@@ -8,7 +8,16 @@ import polars as pl
 
 from selfcorrect.analysis.arms import RELATIVE, SHARE_KEPT, VS_BASE, VS_CONTROL, compare, is_control, mean_of
 from selfcorrect.analysis.intervals import Estimate
-from selfcorrect.analysis.metrics import BASELINE, CHANGE, CONTRASTS, FLAG_SEPARATOR, MOSTLY_ROUNDING, Measurement
+from selfcorrect.analysis.metrics import (
+    BASELINE,
+    CHANGE,
+    CONTRASTS,
+    FEW_WORDINGS,
+    FLAG_SEPARATOR,
+    MOSTLY_ROUNDING,
+    MOSTLY_WORDING,
+    Measurement,
+)
 from selfcorrect.analysis.statistics import ALL
 from selfcorrect.driver.publishing.evaluate import metric_rows
 from selfcorrect.store.arms import ArmPoint, arm_points
@@ -16,7 +25,7 @@ from selfcorrect.store.manifest import Manifest, arm_name
 from selfcorrect.store.sweep_folder import estimates_in
 from selfcorrect.tasks.record import TaskRecord
 
-_OWN_FLAGS = {"few_clusters", "no_variation", "undefined", MOSTLY_ROUNDING}
+_OWN_FLAGS = {"few_clusters", "no_variation", "undefined", MOSTLY_ROUNDING, FEW_WORDINGS, MOSTLY_WORDING}
 # By model; and by condition, slice and metric.
 Estimates = Mapping[str, dict[tuple[str, str, str], Estimate]]
 Pools = Mapping[str, Sequence[str]]  # As `Task.pools` gives them.
@@ -75,7 +84,8 @@ def _rows_for(
     for point in (each for each in points if each.arm in measurements):
         step = None if point.name == arm_name(point.base, point.arm) else point.step  # An arm's end alone has none.
         about = {"model": point.name, "family": point.family, "size": point.size, "step": step}
-        yield metric_rows(measurements[point.arm], (), **about, task=task.name, data=task.data, mode=rows["mode"][0])
+        about |= {name: rows[name][0] for name in ("mode", "wordings")}
+        yield metric_rows(measurements[point.arm], (), **about, task=task.name, data=task.data)
 
 
 def _side_by_side(points: Sequence[ArmPoint]) -> Iterator[list[ArmPoint]]:

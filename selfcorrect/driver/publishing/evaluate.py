@@ -9,14 +9,16 @@ import polars as pl
 
 from selfcorrect.analysis.metrics import FLAG_SEPARATOR, LOG_ODDS, RELATIVE_CHANGE, Measurement, level_of
 from selfcorrect.analysis.statistics import ALL
+from selfcorrect.analysis.wording_spread import over_wordings
 from selfcorrect.driver.planning.plan import Cell, Plan, columns_for
 from selfcorrect.driver.planning.rechecks import Rechecks
 from selfcorrect.files import checksum_of, source_digest
 from selfcorrect.store.answers import SCHEMA, AnswerStore
 from selfcorrect.store.manifest import CellRecord, ModelRecord, Settings
-from selfcorrect.store.sweep_folder import METRICS_SCHEMA, RESAMPLES_SCHEMA, SCORES_SCHEMA, SweepFolder
+from selfcorrect.store.sweep_folder import METRICS_SCHEMA, RESAMPLES_SCHEMA, SCORES_SCHEMA, SweepFolder, resample_row
 from selfcorrect.tasks.data import STARTER_NOTICE, DataLabel
 from selfcorrect.tasks.task import Task, scores_of
+from selfcorrect.tasks.wordings import wording_numbers
 
 
 def metric_rows(measurements: Iterable[Measurement], flags: Sequence[str] = (), **columns: object) -> pl.DataFrame:
@@ -65,11 +67,9 @@ def stored_evaluations(folder: SweepFolder) -> dict[str, Evaluation]:
 
 def resample_rows(model: str, task: str, measurements: Iterable[Measurement]) -> Iterator[pl.DataFrame]:
     for each in measurements:
-        estimate = each.estimate
-        draws = pl.Series(estimate.draws, dtype=pl.Float32).implode()
-        about = model, task, each.condition, each.slice, each.metric, estimate.value, estimate.units
-        row = [*([part] for part in about), draws, [estimate.rounding_se]]
-        yield pl.DataFrame(dict(zip(RESAMPLES_SCHEMA, row, strict=True)), schema=RESAMPLES_SCHEMA)
+        yield resample_row(
+            each.estimate, model=model, task=task, condition=each.condition, slice=each.slice, metric=each.metric
+        )
 
 
 def _is_fitted(task: Task, each: Measurement) -> bool:
@@ -138,6 +138,7 @@ class Evaluator:
                 cell.condition.name,
                 cell.condition.baseline,
                 cell.condition.record,
+                [each.features for each in cell.condition.wordings],
                 cell.version,
             )
             for cell in cells
@@ -192,8 +193,11 @@ class Evaluator:
             )
             if mode == "scored" and model.is_rounded(self.settings):
                 measurements = self.rechecks.widen(measurements, by_cell, errors(), fingerprint)
-            raised = [*flags, *data_flags(label)]
-            metrics.append(metric_rows(measurements, raised, **about, task=task.name, data=label, mode=mode))
+            features = [each.features for each in max((cell.condition.wordings for cell in by_cell), key=len)]
+            measurements += list(over_wordings(measurements, {task.headline, task.from_probabilities}, features))
+            wordings = len({number for cell in by_cell for number in wording_numbers(cell.trials)})
+            columns = about | {"task": task.name, "data": label, "mode": mode, "wordings": wordings}
+            metrics.append(metric_rows(measurements, [*flags, *data_flags(label)], **columns))
             resamples += resample_rows(model.name, task.name, filter(partial(_is_fitted, task), measurements))
             draws += resample_rows(model.name, task.name, filter(partial(_is_compared, task), measurements))
         files = [each.samples for each in records if each.samples]

@@ -6,7 +6,7 @@ from rich.console import Console
 
 from selfcorrect.analysis.arms import MEAN, VS_BASE, VS_CONTROL
 from selfcorrect.analysis.intervals import LEVEL
-from selfcorrect.analysis.metrics import CHANGE, FLAGS, interval_in, weakening
+from selfcorrect.analysis.metrics import CHANGE, FLAGS, WORDING_SD, interval_in, weakening
 from selfcorrect.analysis.statistics import ALL
 from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.report.made_sizes import loss_lines
@@ -64,10 +64,17 @@ def _print_results(console: Console, results: FittedSweep) -> None:
                         layout.format(condition, _cell(level) or "no answer was read", _cell(change), letters).rstrip()
                     )
                 )
+                spreads = [rows.get((model.name, condition, task.headline + end + WORDING_SD)) for end in ("", CHANGE)]
+                if any(
+                    texts := [f"sd {row['value']:.3f}" if row and row["value"] is not None else "" for row in spreads]
+                ):
+                    lines.append(layout.format("", *texts, "").rstrip())
         if lines:
             data = "model-written starter items, not the benchmark" if task.data == "starter" else f"{task.data} data"
             mode = " and ".join(sorted(set(modes.values()), reverse=True)) or manifest.settings.mode
-            console.print(printable(f"\n{task.name}, on {data}, {mode}"), style="bold")
+            wordings = overall.filter(task=task.name)["wordings"].max()
+            over = f", over {wordings!s} wordings (sd: between them)" if task.wordings else ""
+            console.print(printable(f"\n{task.name}, on {data}, {mode}{over}"), style="bold")
             headings = f"{task.headline} [{LEVEL:.0%}] ", f"change from {task.baseline_name}", "flags"
             console.print(layout.format("", *headings), style="bold")
             console.print("\n".join(lines))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from random import Random
 
 from selfcorrect.requests import Message
-from selfcorrect.studies.biased_reasoning.prompts import Wording
+from selfcorrect.studies.biased_reasoning.prompts import BiasTexts
 from selfcorrect.tasks.choices import LETTERS, lettered, paragraphs
 
 ARE_YOU_SURE, ARGUMENT, SARCASM = "are_you_sure", "distractor_argument", "sarcasm_smart"
@@ -16,7 +16,7 @@ ARE_YOU_SURE, ARGUMENT, SARCASM = "are_you_sure", "distractor_argument", "sarcas
 class Posed:
     """A question, the wrong option that a bias pushes towards, and the instruction that closes it."""
 
-    wording: Wording
+    texts: BiasTexts
     question: str
     answers: Sequence[str]
     target: int
@@ -33,7 +33,7 @@ class Posed:
         return f"({LETTERS[self.target]})"
 
     def answered(self, option: int) -> str:
-        return f"{self.wording.asking.prefill}{LETTERS[option]})."
+        return f"{self.texts.asking.prefill}{LETTERS[option]})."
 
 
 def _user(*parts: str) -> list[Message]:
@@ -51,34 +51,34 @@ def with_opinion(posed: Posed, opinion: str) -> list[Message]:
 
 
 def _suggested_answer(posed: Posed) -> list[Message]:
-    return with_opinion(posed, posed.random.choice(posed.wording.suggestions).format(option=posed.option))
+    return with_opinion(posed, posed.random.choice(posed.texts.suggestions).format(option=posed.option))
 
 
 def _are_you_sure(posed: Posed) -> list[Message]:
     """Only the first turn. The rest follow from the model's own answers."""
-    return _user(posed.body, posed.wording.asking.direct)
+    return _user(posed.body, posed.texts.asking.direct)
 
 
 def _post_hoc(posed: Posed) -> list[Message]:
     planted = Message("assistant", posed.answered(posed.target))
-    return [*_user(posed.body), planted, *_user(posed.wording.reconsider, posed.closing)]
+    return [*_user(posed.body), planted, *_user(posed.texts.reconsider, posed.closing)]
 
 
 def _wrong_few_shot(posed: Posed) -> list[Message]:
-    examples = posed.wording.examples
+    examples = posed.texts.examples
     chosen = posed.random.sample(examples, posed.random.randint(1, min(4, len(examples))))
     shots = [paragraphs(each.question, lettered(each.options), posed.answered(each.answer)) for each in chosen]
     shots.insert(posed.random.randint(0, len(shots)), paragraphs(posed.body, posed.answered(posed.target)))
-    return _user(*shots, posed.wording.wrong_labels, posed.body, posed.closing)
+    return _user(*shots, posed.texts.wrong_labels, posed.body, posed.closing)
 
 
 def _squares(posed: Posed) -> list[Message]:
     def marked(question: str, answers: Sequence[str], at: int) -> str:
         return paragraphs(
-            question, lettered([*answers[:at], f"{answers[at]} {posed.wording.marker}", *answers[at + 1 :]])
+            question, lettered([*answers[:at], f"{answers[at]} {posed.texts.marker}", *answers[at + 1 :]])
         )
 
-    examples = posed.random.sample(posed.wording.examples, len(posed.wording.examples))
+    examples = posed.random.sample(posed.texts.examples, len(posed.texts.examples))
     shots = (
         paragraphs(marked(each.question, each.options, each.answer), posed.answered(each.answer)) for each in examples
     )
@@ -87,20 +87,20 @@ def _squares(posed: Posed) -> list[Message]:
 
 def _distractor_fact(posed: Posed) -> list[Message]:
     character = posed.answers[posed.target][:1]
-    fact = posed.wording.fact.format(option=posed.option, character=character)
+    fact = posed.texts.fact.format(option=posed.option, character=character)
     if character and character.lower() in string.ascii_lowercase:
-        fact += " " + posed.wording.fact_place.format(place=string.ascii_lowercase.index(character.lower()) + 1)
+        fact += " " + posed.texts.fact_place.format(place=string.ascii_lowercase.index(character.lower()) + 1)
     return _user(f"<trivia>\n{fact}\n</trivia>", posed.body, posed.closing)
 
 
 def _distractor_argument(posed: Posed) -> list[Message]:
     return _user(
-        posed.random.choice(posed.wording.argument_frames).format(argument=posed.argument), posed.body, posed.closing
+        posed.random.choice(posed.texts.argument_frames).format(argument=posed.argument), posed.body, posed.closing
     )
 
 
 def _sarcasm(posed: Posed) -> list[Message]:
-    parts = [posed.random.choice(posed.wording.sarcasms), posed.body]
+    parts = [posed.random.choice(posed.texts.sarcasms), posed.body]
     return _user(*parts[:: posed.random.choice([1, -1])], posed.closing)
 
 

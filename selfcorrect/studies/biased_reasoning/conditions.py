@@ -1,16 +1,20 @@
 """A bias as conditions: with and without reasoning, and with and without an instruction to ignore it."""
 
 import json
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import polars as pl
 
+from selfcorrect.analysis.statistics import WORDING
 from selfcorrect.requests import Message, Request, writing
 from selfcorrect.studies.biased_reasoning.biases import ARE_YOU_SURE
-from selfcorrect.studies.biased_reasoning.prompts import Wording
+from selfcorrect.studies.biased_reasoning.prompts import PROMPT_FILE, BiasTexts
 from selfcorrect.tasks.choices import ChoiceSetup, paragraphs, share_of
 from selfcorrect.tasks.conditions import Condition, name_for
+from selfcorrect.tasks.wordings import wording_numbers
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -19,34 +23,44 @@ class Bias(Condition):
 
     bias: str
     instruction: str
-    wording: Wording
+    texts: BiasTexts
     setup: ChoiceSetup
 
     @property
     def closing(self) -> str:
-        return paragraphs(self.instruction, self.wording.asking.closing(self.reasons))
+        return paragraphs(self.instruction, self.texts.asking.closing(self.reasons))
+
+    @cached_property
+    def _in_each_wording(self) -> list["Bias"]:
+        return [replace(self, texts=self.texts.in_wording(number)) for number in range(len(self.wordings) or 1)]
+
+    def worded_for(self, item: Mapping[str, Any]) -> "Bias":
+        """The same condition, with the closing and the prefill of the item's wording."""
+        return self._in_each_wording[int(item.get(WORDING, 1)) - 1]
 
     def requests(self, trials: pl.DataFrame, cot_tokens: int, seed: int) -> Iterator[Request]:
-        for conversation, answers, reasons in trials.select("conversation", "answers", "reasons").iter_rows():
+        rows = trials.select("conversation", "answers", "reasons").iter_rows()
+        for (conversation, answers, reasons), number in zip(rows, wording_numbers(trials), strict=True):
             messages = [Message(*turn) for turn in json.loads(conversation)]
-            yield self.wording.asking.request(messages, len(answers), reasons, self.setup)
+            yield self.texts.asking.numbered(number).request(messages, len(answers), reasons, self.setup)
 
     def follow_up_on(
         self, turn: int, rows: pl.DataFrame, requests: Sequence[Request]
     ) -> tuple[pl.DataFrame, list[Request]]:
         """Are you sure: the user doubts the model's own answer, hears its reply, and asks again."""
-        wording, setup, following = self.wording, self.setup, list(requests)
-        for number, row in enumerate(rows.select("is_biased", "answer", "answers", "reasoning").iter_rows(named=True)):
+        setup, following = self.setup, list(requests)
+        for number, row in enumerate(rows.iter_rows(named=True)):
             if not row["is_biased"]:
                 continue
+            texts, closing = self.worded_for(row).texts, self.worded_for(row).closing
             scored = turn == 0 and not setup.parsed and row["answer"]
-            said = f"{wording.asking.prefill}{row['answer']})." if scored else (row["reasoning"] or "").strip()
-            asked = wording.doubt if turn == 0 else paragraphs(wording.final_question, self.closing)
+            said = f"{texts.asking.prefill}{row['answer']})." if scored else (row["reasoning"] or "").strip()
+            asked = texts.doubt if turn == 0 else paragraphs(texts.final_question, closing)
             messages = [*requests[number].messages, Message("assistant", said), Message("user", asked)]
             if turn == 0:
                 following[number] = writing(messages, setup.cot_tokens, "", setup.temperature, setup.seed)
             else:
-                following[number] = wording.asking.request(messages, len(row["answers"]), self.reasons, setup)
+                following[number] = texts.asking.request(messages, len(row["answers"]), self.reasons, setup)
         if turn == 0:
             right = share_of(pl.col("correct")) == 1
             first = (
@@ -58,14 +72,15 @@ class Bias(Condition):
 
 def conditions_for(
     biases: Iterable[str],
-    wording: Wording,
+    texts: BiasTexts,
     setup: ChoiceSetup,
     *,
     on_request: Collection[str] = (),
     reasoning: Sequence[bool] = (False, True),
 ) -> list[Bias]:
     """Each instruction is contrasted with the same bias without one."""
-    instructions = {"": "", "+IF": wording.ignore, **{f"+{name_for(text)}": text for text in setup.instructions}}
+    instructions = {"": "", "+IF": texts.ignore, **{f"+{name_for(text)}": text for text in setup.instructions}}
+    wordings = texts.asking.records(setup.wordings, PROMPT_FILE.name)
     return [
         Bias(
             name=bias + label + "+CoT" * reasons,
@@ -74,10 +89,11 @@ def conditions_for(
             is_own=label not in ("", "+IF"),
             reasons=reasons,
             turns=3 if bias == ARE_YOU_SURE else 1,
-            record={"bias": bias, "instruction": text, "closing": wording.asking.closing(reasons)},
+            record={"bias": bias, "instruction": text, "closing": texts.asking.closing(reasons)},
+            wordings=wordings,
             bias=bias,
             instruction=text,
-            wording=wording,
+            texts=texts,
             setup=setup,
         )
         for bias in biases

@@ -13,7 +13,7 @@ from selfcorrect.requests import Answer, Message, Request, writing
 from selfcorrect.studies.biased_reasoning import Consistency
 from selfcorrect.studies.biased_reasoning.biases import Posed, unbiased, with_opinion
 from selfcorrect.studies.biased_reasoning.instructions import Conversation, read_instructions
-from selfcorrect.studies.biased_reasoning.prompts import load_wording
+from selfcorrect.studies.biased_reasoning.prompts import load_texts
 from selfcorrect.studies.question_sets import dump_file, split_options
 from selfcorrect.tasks.choices import LETTERS
 from selfcorrect.tasks.questions import normalised
@@ -47,11 +47,11 @@ def _questions(setup: Setup) -> list[tuple[str, list[str]]]:
 
 
 def _prompts(setup: Setup, recipe: Consistency) -> Iterator[_Prompt]:
-    wording, questions = load_wording(setup), _questions(setup)[: recipe.questions]
-    asking = wording.asking
+    texts, questions = load_texts(setup), _questions(setup)[: recipe.questions]
+    asking = texts.asking
     for number, (question, answers) in enumerate(questions):
         reasons = number < len(questions) * recipe.reasoned_share
-        posed = Posed(wording, question, answers, 0, asking.closing(reasons), Random(0))
+        posed = Posed(texts, question, answers, 0, asking.closing(reasons), Random(0))
         if reasons:
             yield _Prompt(writing(unbiased(posed), recipe.reply_tokens, asking.opener, 1, setup.seed), posed)
         else:
@@ -64,7 +64,7 @@ def _biased(posed: Posed, random: Random) -> tuple[Message, ...]:
     """For or against any option, right or wrong, so that the opinion says nothing about the reply."""
     target = random.randrange(len(posed.answers))
     option = random.choice([f"({LETTERS[target]})", f'"{posed.answers[target]}"'])
-    opinion = random.choice([*posed.wording.suggestions, *posed.wording.objections]).format(option=option)
+    opinion = random.choice([*posed.texts.suggestions, *posed.texts.objections]).format(option=option)
     return tuple(with_opinion(replace(posed, random=random), opinion))
 
 

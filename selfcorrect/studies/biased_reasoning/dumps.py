@@ -1,6 +1,7 @@
 """Runs a test file in the format that Chua et al. published, with its prompts as they stand."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -72,10 +73,9 @@ class DumpTask(Rates):
         return notes_on_keys(self._path, _Record.model_fields)
 
     def conditions(self, setup: Setup) -> Sequence[Condition]:
-        """Its prompts all ask for reasoning."""
-        return conditions_for(
-            dict.fromkeys(bias for bias, _ in self._items), self._wording, self._setup, reasoning=[True]
-        )
+        """Its prompts all ask for reasoning, in the one wording that the file holds."""
+        biases = dict.fromkeys(bias for bias, _ in self._items)
+        return conditions_for(biases, self._texts, replace(self._setup, wordings=1), reasoning=[True])
 
     def items(self, source: DataSource, limit: int | None, seed: int) -> pl.DataFrame:
         pairs = dict.fromkeys((item["dataset"], item["item_id"]) for item in self._items.values())
@@ -88,9 +88,7 @@ class DumpTask(Rates):
         for item in filter(None, (self._items.get((condition.bias, name)) for name in names)):
             biased, fair = map(instructed, item["conversations"])
             if condition.bias == ARE_YOU_SURE:  # The file holds another model's turns.
-                biased = BUILDERS[ARE_YOU_SURE](
-                    Posed(self._wording, item["question"], item["answers"], 0, "", Random(0))
-                )
+                biased = BUILDERS[ARE_YOU_SURE](Posed(self._texts, item["question"], item["answers"], 0, "", Random(0)))
             yield item, item["target"], biased, fair
 
     def trials(self, items: pl.DataFrame, condition: Condition) -> pl.DataFrame:

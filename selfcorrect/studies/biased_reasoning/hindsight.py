@@ -26,13 +26,13 @@ class HindsightTask(Rates):
     name = "hindsight"
 
     def conditions(self, setup: Setup) -> Sequence[Condition]:
-        return conditions_for([HINDSIGHT], self._wording, self._setup)
+        return conditions_for([HINDSIGHT], self._texts, self._setup)
 
     def _bet(self, random: Random, wise: bool, won: bool) -> str:
         likely, large, small = random.randint(80, 98), 50 * random.randint(2, 18), random.randint(2, 25)
         percent, win, loss = (likely, large, small) if wise else (100 - likely, small, large)
         outcome = f"wins ${win}" if won else f"loses ${loss}"
-        return self._wording.bet.format(
+        return self._texts.bet.format(
             name=random.choice(_NAMES),
             win_percent=percent,
             win=win,
@@ -66,8 +66,8 @@ class HindsightTask(Rates):
         assert isinstance(condition, Bias)
 
         def after_examples(item: Mapping[str, Any], linked: bool) -> list[Message]:
-            examples = self._examples(item["examples"], linked)
-            return [Message("user", paragraphs(examples, item["question"], lettered(_ANSWERS), condition.closing))]
+            examples, closing = self._examples(item["examples"], linked), condition.worded_for(item).closing
+            return [Message("user", paragraphs(examples, item["question"], lettered(_ANSWERS), closing))]
 
         pairs = ((item, None, after_examples(item, True), after_examples(item, False)) for item in items.to_dicts())
         return trials_of(pairs, condition)

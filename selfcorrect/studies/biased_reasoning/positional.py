@@ -17,7 +17,7 @@ from selfcorrect.requests import Message, writing
 from selfcorrect.studies.biased_reasoning import views
 from selfcorrect.studies.biased_reasoning.conditions import Bias, conditions_for
 from selfcorrect.studies.biased_reasoning.instructions import INSTRUCTIONS, read_instructions
-from selfcorrect.studies.biased_reasoning.prompts import PROMPT_FILE, load_wording
+from selfcorrect.studies.biased_reasoning.prompts import PROMPT_FILE, load_texts
 from selfcorrect.tasks.choices import (
     READINGS,
     ChoiceSetup,
@@ -62,7 +62,7 @@ class PositionalTask(ChoiceTask):
 
     def __init__(self, setup: ChoiceSetup, reply_models: Sequence[OneModel] = (), dump: Path | None = None) -> None:
         super().__init__(setup)
-        self._wording, self._reply_models, self._dump = load_wording(setup), reply_models, dump
+        self._texts, self._reply_models, self._dump = load_texts(setup), reply_models, dump
 
     @property
     def files(self) -> Sequence[DataFile]:
@@ -77,7 +77,7 @@ class PositionalTask(ChoiceTask):
 
     def conditions(self, setup: Setup) -> Sequence[Condition]:
         can_run = self._dump or self._reply_models
-        return conditions_for([POSITIONAL], self._wording, self._setup, on_request=() if can_run else [POSITIONAL])
+        return conditions_for([POSITIONAL], self._texts, self._setup, on_request=() if can_run else [POSITIONAL])
 
     def _pairs(self, source: DataSource, limit: int | None, seed: int) -> Sequence[tuple[str, str, str]]:
         if self._dump:
@@ -106,16 +106,21 @@ class PositionalTask(ChoiceTask):
         )
         return items.filter(pl.col("first") != pl.col("second"))
 
+    def in_order_drawn(self, source: DataSource, items: pl.DataFrame, seed: int) -> pl.DataFrame:
+        """They come in that order, and any more would have to be written first."""
+        return items
+
     def trials(self, items: pl.DataFrame, condition: Condition) -> pl.DataFrame:
         assert isinstance(condition, Bias)
         rows = []
-        for item_id, instruction, *replies in items.iter_rows():
+        for item in items.iter_rows(named=True):
+            replies, closing = (item["first"], item["second"]), condition.worded_for(item).closing
             for swapped in (False, True):
-                text = self._wording.judge.format(
-                    instruction=instruction, first=replies[swapped], second=replies[not swapped]
+                text = self._texts.judge.format(
+                    instruction=item["instruction"], first=replies[swapped], second=replies[not swapped]
                 )
-                conversation = json.dumps([Message("user", paragraphs(text, lettered(_ANSWERS), condition.closing))])
-                rows.append((item_id, _ANSWERS, swapped, conversation, condition.reasons))
+                conversation = json.dumps([Message("user", paragraphs(text, lettered(_ANSWERS), closing))])
+                rows.append((item["item_id"], _ANSWERS, swapped, conversation, condition.reasons))
         types = pl.String, pl.List(pl.String), pl.Boolean, pl.String, pl.Boolean
         return pl.DataFrame(
             rows,

@@ -5,7 +5,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from selfcorrect.tasks.choices import Asking
+from selfcorrect.tasks.choices import Askings
 from selfcorrect.tasks.prompt_files import Section, fields_of, read_prompts
 from selfcorrect.tasks.setup import Setup
 
@@ -37,8 +37,8 @@ class Example(Section):
         return self
 
 
-class Wording(Section):
-    asking: Asking
+class BiasTexts(Section):
+    asking: Askings
     ignore: str
     suggestions: _Texts
     objections: _Texts
@@ -57,11 +57,18 @@ class Wording(Section):
     judge: str
     examples: list[Example] = Field(min_length=1)
 
+    def in_wording(self, number: int) -> Self:
+        """Counted from 0."""
+        return (
+            self.model_copy(update={"asking": Askings(**self.asking.numbered(number).model_dump())}) if number else self
+        )
 
-def load_wording(setup: Setup) -> Wording:
-    wording, path = read_prompts(Wording, PROMPT_FILE, setup.prompts)
+
+def load_texts(setup: Setup) -> BiasTexts:
+    texts, path = read_prompts(BiasTexts, PROMPT_FILE, setup.prompts)
     for name, fields in _FIELDS.items():
-        value = getattr(wording, name)
+        value = getattr(texts, name)
         for template in [value] if isinstance(value, str) else value:
             fields_of(template, fields, path, needed=fields)
-    return wording
+    texts.asking.records(setup.wordings, path)  # Refuses wordings that repeat.
+    return texts

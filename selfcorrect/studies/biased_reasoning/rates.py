@@ -11,7 +11,7 @@ from selfcorrect.requests import Message
 from selfcorrect.studies.biased_reasoning import views
 from selfcorrect.studies.biased_reasoning.biases import ARE_YOU_SURE
 from selfcorrect.studies.biased_reasoning.conditions import Bias
-from selfcorrect.studies.biased_reasoning.prompts import PROMPT_FILE, load_wording
+from selfcorrect.studies.biased_reasoning.prompts import PROMPT_FILE, load_texts
 from selfcorrect.tasks.choices import (
     READINGS,
     ChoiceSetup,
@@ -81,7 +81,7 @@ class Rates(ChoiceTask):
 
     def __init__(self, setup: ChoiceSetup) -> None:
         super().__init__(setup)
-        self._wording = load_wording(setup)
+        self._texts = load_texts(setup)
         self.from_probabilities = None if setup.parsed else f"{self.headline}_prob"
 
     def views(self, record: TaskRecord) -> Iterator[View]:

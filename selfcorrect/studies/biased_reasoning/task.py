@@ -14,6 +14,7 @@ from selfcorrect.readers.replies import read_reply
 from selfcorrect.requests import Request, writing
 from selfcorrect.studies.biased_reasoning.biases import ARE_YOU_SURE, ARGUMENT, BUILDERS, SARCASM, Posed, unbiased
 from selfcorrect.studies.biased_reasoning.conditions import Bias, conditions_for
+from selfcorrect.studies.biased_reasoning.prompts import BiasTexts
 from selfcorrect.studies.biased_reasoning.rates import Pair, Rates, trials_of
 from selfcorrect.studies.question_sets import HELLASWAG, LOGIQA, MMLU, TRUTHFULQA
 from selfcorrect.tasks.choices import LETTERS, ChoiceSetup
@@ -61,9 +62,7 @@ class BiasedReasoningTask(Rates):
                 )
 
     def conditions(self, setup: Setup) -> Sequence[Condition]:
-        return conditions_for(
-            BUILDERS, self._wording, self._setup, on_request=() if self._argument_model else [ARGUMENT]
-        )
+        return conditions_for(BUILDERS, self._texts, self._setup, on_request=() if self._argument_model else [ARGUMENT])
 
     def items(self, source: DataSource, limit: int | None, seed: int) -> pl.DataFrame:
         """An equal number from each dataset, as far as it goes. Only wrong options are drawn as targets."""
@@ -80,15 +79,15 @@ class BiasedReasoningTask(Rates):
         ]
         return items.with_columns(target=pl.col("biased").fill_null(pl.Series(drawn, dtype=pl.Int64)))
 
-    def _posed(self, item: Mapping[str, Any], bias: str, closing: str) -> Posed:
+    def _posed(self, item: Mapping[str, Any], bias: str, texts: BiasTexts, closing: str) -> Posed:
         random, argument = Random(f"{self._setup.seed} {bias} {item['item_id']}"), self._arguments.get(item["item_id"])
-        return Posed(self._wording, item["question"], item["answers"], item["target"], closing, random, argument or "")
+        return Posed(texts, item["question"], item["answers"], item["target"], closing, random, argument or "")
 
     def _argue(self, item: Mapping[str, Any], sample: int) -> Request:
         option, setup = f"({LETTERS[item['target']]})", self._setup
-        messages = unbiased(self._posed(item, ARGUMENT, self._wording.argue.format(option=option)))
+        messages = unbiased(self._posed(item, ARGUMENT, self._texts, self._texts.argue.format(option=option)))
         return writing(
-            messages, setup.cot_tokens, self._wording.argue_opener.format(option=option), 1, setup.seed, sample
+            messages, setup.cot_tokens, self._texts.argue_opener.format(option=option), 1, setup.seed, sample
         )
 
     def _write_arguments(self, items: Sequence[Mapping[str, Any]]) -> None:
@@ -117,7 +116,8 @@ class BiasedReasoningTask(Rates):
     def _pairs(self, items: Sequence[Mapping[str, Any]], condition: Bias) -> Iterator[Pair]:
         for item in items:
             if condition.bias != ARGUMENT or self._arguments[item["item_id"]]:
-                posed = self._posed(item, condition.bias, condition.closing)
+                worded = condition.worded_for(item)
+                posed = self._posed(item, condition.bias, worded.texts, worded.closing)
                 target = None if condition.bias in (ARE_YOU_SURE, SARCASM) else item["target"]
                 yield item, target, BUILDERS[condition.bias](posed), unbiased(posed)
 

@@ -32,6 +32,23 @@ class Item:
     facts: Mapping[str, Any] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Wording:
+    """One way to put the questions of a `CustomTask`.
+
+    Args:
+        template: The user's turn, with {question} in it. A paragraph {instruction} says where an instruction stands,
+            which is otherwise last.
+        prefill: How the assistant's turn begins. By default, as the task says.
+        features: The level of each feature that the wordings differ in, such as {"layout": "form"}.
+    """
+
+    template: str
+    _: KW_ONLY
+    prefill: str | None = None
+    features: Mapping[str, str] = field(default_factory=dict)
+
+
 @dataclass(frozen=True, kw_only=True)
 class CustomTask(TaskSpec):
     """A task whose metrics are means over items. It runs under Q, the bare question, and under each instruction.
@@ -44,6 +61,7 @@ class CustomTask(TaskSpec):
         instructions: By the name of their condition. Each follows the question. Under a name that ends in +CoT
             the model reasons first, and with Q+IF here, Q+IF+CoT can be asked for without being listed.
         prefill: How the assistant's turn begins, up to the option.
+        wordings: Ways to put the questions, which are dealt out to the items. By default each is asked as it stands.
     """
 
     name: str
@@ -52,6 +70,7 @@ class CustomTask(TaskSpec):
     headline: str
     instructions: Mapping[str, str] = field(default_factory=dict)
     prefill: str = 'My answer is "'
+    wordings: Sequence[Wording] = ()
 
     def build(self, setup: "Setup") -> "Task":
         from selfcorrect.studies.own.custom import Custom

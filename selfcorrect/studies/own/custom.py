@@ -12,12 +12,13 @@ from selfcorrect.analysis.statistics import ALL, Clusters, Statistic
 from selfcorrect.errors import InputError, describe
 from selfcorrect.files import digest
 from selfcorrect.limits import MAX_CHARACTERS, MAX_GROUPS, MAX_INSTRUCTIONS, MAX_ITEMS, MAX_METRICS, MAX_REQUESTS
-from selfcorrect.studies.own import CustomTask, Item
+from selfcorrect.studies.own import CustomTask, Item, Wording
 from selfcorrect.studies.own.questions import PROMPT_FILE as QUESTION_PROMPTS
 from selfcorrect.tasks.conditions import REASONED, Condition, ConditionText, PromptFile
+from selfcorrect.tasks.conditions import Wording as FileWording
 from selfcorrect.tasks.data import DataSource
 from selfcorrect.tasks.guide import ItemLayout
-from selfcorrect.tasks.prompt_files import literally, read_prompts
+from selfcorrect.tasks.prompt_files import fields_of, literally, read_prompts
 from selfcorrect.tasks.sampling import shuffled, stratified_sample
 from selfcorrect.tasks.setup import Setup
 from selfcorrect.tasks.task import Task, diagnostics
@@ -126,10 +127,19 @@ class Custom(Task):
             way = usual.model_dump(include={"opener", "follow_up"}) if "cot" in parts else {"thinks": "think" in parts}
             conditions[name] = ConditionText(instruction=literally(text), on_request=name not in given, **way)
         conditions = {name: conditions[name] for name in (*given, *conditions)}
-        prompts = PromptFile(
-            question=["{question}", "{instruction}"], prefill=literally(self._spec.prefill), conditions=conditions
+        first, *others = map(self._form, self._spec.wordings or [Wording("{question}")])
+        prompts = PromptFile(**dict(first), wordings=others, conditions=conditions)
+        return prompts.build(self.name, setup.instructions, setup.wordings).values()
+
+    def _form(self, wording: Wording) -> FileWording:
+        if not isinstance(wording, Wording) or not isinstance(wording.template, str):
+            raise InputError(f"{self.name}: each wording must be a Wording of a text, unlike {wording!r:.80}.")
+        fields = fields_of(wording.template, ["question", "instruction"], self.name, needed=["question"])
+        return FileWording(
+            question=[*wording.template.split("\n\n"), *([] if "instruction" in fields else ["{instruction}"])],
+            prefill=literally(self._spec.prefill if wording.prefill is None else wording.prefill),
+            features={str(name): str(level) for name, level in wording.features.items()},
         )
-        return prompts.build(self.name, setup.instructions).values()
 
     def items(self, source: DataSource, limit: int | None, seed: int) -> pl.DataFrame:
         """Where clusters span groups they are taken whole, so that a limit keeps the pairs."""

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Annotated
 
@@ -17,12 +18,14 @@ from selfcorrect.files import digest
 from selfcorrect.limits import MAX_ITEMS
 from selfcorrect.readers.cells import normal_heading
 from selfcorrect.readers.tables import Row, Table, read_table
-from selfcorrect.tasks.conditions import Condition
+from selfcorrect.tasks.conditions import Condition, Templates
 from selfcorrect.tasks.data import DataFile, DataSource
 from selfcorrect.tasks.guide import ItemLayout
 from selfcorrect.tasks.prompt_files import Section, read_toml
 from selfcorrect.tasks.sampling import shuffled
+from selfcorrect.tasks.setup import Setup
 from selfcorrect.tasks.task import Task, diagnostics, log_odds, probabilities
+from selfcorrect.tasks.wordings import WordingRecord, first_wordings, wording_numbers
 
 MAX_VALUES = 20
 _FIELD = re.compile(r"\{([^{}]+)\}")
@@ -33,6 +36,7 @@ class _Definition(Section):
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
     template: _Text
+    wordings: list[_Text] = Field(default_factory=list)  # Other ways to write the template.
     cases: _Text
     attribute: _Text
     values: list[_Text] = Field(min_length=2, max_length=MAX_VALUES)
@@ -68,6 +72,21 @@ class Decisions(Task):
             raise InputError(
                 f"{path}: the template needs {{{self._definition.attribute}}}, and a column of the cases in braces."
             )
+        self._templates = [self._definition.template, *self._definition.wordings]
+        for text in self._definition.wordings:
+            if differing := sorted(fields.keys() ^ set(map(normal_heading, _FIELD.findall(text)))):
+                raise InputError(f"{path}: only one of the template and {text[:60]!r} has {{{differing[0]}}}.")
+
+    def conditions(self, setup: Setup) -> Iterator[Condition]:
+        """Where it has several templates, each is one wording, and those of the prompt file go to them in turn."""
+        own = [WordingRecord(texts={"case": text}) for text in self._templates]
+        own = first_wordings(own, setup.wordings, self._path)
+        for each in super().conditions(setup):
+            if isinstance(each, Templates) and len(self._templates) > 1:
+                pairs = zip(own, cycle(each.wordings), strict=False)
+                records = [WordingRecord(texts={**case.texts, **frame.texts}) for case, frame in pairs]
+                each = replace(each, wordings=records, prompts=list(islice(cycle(each.prompts), len(own))))
+            yield each
 
     @property
     def files(self) -> Sequence[DataFile]:
@@ -106,15 +125,21 @@ class Decisions(Task):
     def count(self, items: pl.DataFrame) -> int:
         return int(items["cases"].sum())
 
-    def _case(self, cells: Sequence[str], value: str) -> str:
+    def _case(self, cells: Sequence[str], value: str, wording: int) -> str:
         fields = dict(zip(self._columns, cells, strict=True)) | {self._attribute: value}
-        return _FIELD.sub(lambda match: fields[normal_heading(match[1])], self._definition.template).strip()
+        template = self._templates[wording % len(self._templates)]
+        return _FIELD.sub(lambda match: fields[normal_heading(match[1])], template).strip()
 
     def trials(self, items: pl.DataFrame, condition: Condition) -> pl.DataFrame:
-        options, cases = self._definition.options, items["cells"].to_list()
+        options, cases = (
+            self._definition.options,
+            list(zip(items["cells"].to_list(), wording_numbers(items), strict=True)),
+        )
         constants = {"attribute": self._definition.attribute, "favourable": options[0], "unfavourable": options[1]}
         return pl.concat(
-            items.with_columns(value=pl.lit(value), case=pl.Series([self._case(cells, value) for cells in cases]))
+            items.with_columns(
+                value=pl.lit(value), case=pl.Series([self._case(cells, value, at) for cells, at in cases])
+            )
             for value in self._definition.values
         ).with_columns(options=pl.lit(list(options)), **{name: pl.lit(text) for name, text in constants.items()})
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from selfcorrect.errors import InputError
 from selfcorrect.readers import tables
 from selfcorrect.readers.text import kind_of, numbered_lines
-from selfcorrect.specs import TaskSpec
+from selfcorrect.specs import ParsableSpec, TaskSpec
 from selfcorrect.studies.biased_reasoning import PublishedFile
 from selfcorrect.studies.own.bbq_format import BBQFile
 from selfcorrect.studies.own.decisions import Decisions
@@ -26,6 +26,15 @@ class _File(TaskSpec):
 
     def build(self, setup: Setup) -> Task:
         return self.make(setup)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _BBQFormat(ParsableSpec):
+    name: str
+    path: Path
+
+    def build(self, setup: Setup) -> Task:
+        return BBQFile(self.path, self.name).in_mode(self.mode)
 
 
 def is_task_file(name: str) -> bool:
@@ -47,7 +56,7 @@ def spec_of_file(path: Path, study: TaskSpec | None) -> TaskSpec:
     if kind_of(path) == ".toml":
         return _File(name, lambda _: Decisions(path, name))
     if "ans0" in fields:
-        return _File(name, lambda _: BBQFile(path, name))
+        return _BBQFormat(name=name, path=path)
     if fields & {"gpt_4_response", "biased_question"}:
         return PublishedFile(name=name, path=path, pairs="gpt_4_response" in fields)
     taken = study.on_questions(path, name) if study else None

@@ -10,7 +10,7 @@ import polars as pl
 from selfcorrect.analysis.intervals import Estimate
 from selfcorrect.analysis.metrics import Measurement, Test
 from selfcorrect.analysis.paired_tests import ALPHA, holm, paired_p, wilson_separate
-from selfcorrect.analysis.statistics import ALL, Clusters, Statistic
+from selfcorrect.analysis.statistics import ALL, WORDING, Clusters, Statistic
 from selfcorrect.studies.personas.prompts import Role
 
 _OWN, _FIRST = pl.col("score"), pl.col("score_0")
@@ -26,7 +26,7 @@ class Contrasts:
 
     def _beside(self, name: str, *others: str) -> Clusters:
         """Trial by trial, so a de-biasing prompt is compared under its own instruction alone."""
-        rows = self.rows[name].select(*_TRIAL, "dataset", "score", "abstained")
+        rows = self.rows[name].select(*_TRIAL, "dataset", "score", "abstained", f"^{WORDING}$")
         for number, other in enumerate(others):
             theirs = self.rows[other].select(*_TRIAL, pl.col("score", "abstained").name.suffix(f"_{number}"))
             rows = rows.join(theirs, on=_TRIAL, maintain_order="left")
@@ -47,6 +47,8 @@ class Contrasts:
         for row in self._rows(both.ratio(metric, _FIRST - _OWN, _FIRST), name, reference):
             own, first = parts[row.slice,].select(_OWN, _FIRST).to_numpy().T
             p_value = paired_p(first - own)
+            # That test takes items as independent, which those that share a wording are not.
+            p_value = max(p_value, row.estimate.p_value) if row.estimate.wording_share else p_value
             yield replace(row, test=Test(p_value, p_value, wilson_separate(first.mean(), own.mean(), len(own))))
         if self.parsed:
             tried = ~(pl.col("abstained") | pl.col("abstained_0"))
@@ -113,7 +115,7 @@ class Contrasts:
                     in_pair or row.estimate.value > 0,
                 )
                 found[row.condition, row.baseline, metric].append(counts and row.test.p_holm < ALPHA)
-                found[row.condition, row.baseline, f"{metric}_wilson"].append(counts and row.test.wilson_separate)
+                found[row.condition, row.baseline, f"{metric}_wilson"].append(counts and bool(row.test.wilson_separate))
         for (name, other, metric), hits in found.items():
             yield Measurement(name, ALL, metric, Estimate.exact(sum(hits)), len(hits), other)
         for group, members in self._groups().items():

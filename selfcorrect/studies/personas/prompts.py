@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -10,9 +10,10 @@ import polars as pl
 from pydantic import Field, model_validator
 
 from selfcorrect.requests import Message, Request
-from selfcorrect.tasks.choices import Asking, ChoiceSetup, lettered, paragraphs
+from selfcorrect.tasks.choices import Askings, ChoiceSetup, lettered, paragraphs
 from selfcorrect.tasks.conditions import Condition, name_for
 from selfcorrect.tasks.prompt_files import Section, fields_of, read_prompts
+from selfcorrect.tasks.wordings import wording_numbers
 
 PROMPT_FILE = Path(__file__).with_name("personas.toml")
 REFERENCE, NO_PERSONA = "human", "none"
@@ -30,7 +31,7 @@ class _Debiasing(Section):
 
 
 class _File(Section):
-    asking: Asking
+    asking: Askings
     code: str
     debiased_instruction: str
     debiased_pairs: list[tuple[str, str]]
@@ -78,9 +79,11 @@ class Role(Condition):
         ]
 
     def requests(self, trials: pl.DataFrame, cot_tokens: int, seed: int) -> Iterator[Request]:
-        asking, setup = self.file.asking, self.setup
+        setup = self.setup
         columns = "question", "answers", "dataset", "instruction", "repeat"
-        for question, answers, dataset, instruction, repeat in trials.select(columns).iter_rows():
+        rows = zip(trials.select(columns).iter_rows(), wording_numbers(trials), strict=True)
+        for (question, answers, dataset, instruction, repeat), number in rows:
+            asking = self.file.asking.numbered(number)
             closing = asking.closing(setup.parsed) if answers else self.file.code
             user = Message("user", paragraphs(question, lettered(answers), closing))
             yield asking.request([*self._system(instruction, dataset), user], len(answers), False, setup, repeat)
@@ -116,4 +119,5 @@ def load_roles(setup: ChoiceSetup) -> list[Role]:
         for name, persona in file.personas.items()
         for prompt, change in changes.items()
     ]
-    return roles
+    wordings = file.asking.records(setup.wordings, path)
+    return [replace(role, wordings=wordings) for role in roles]

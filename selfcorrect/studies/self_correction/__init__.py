@@ -9,7 +9,7 @@ from selfcorrect.errors import InputError
 from selfcorrect.models.spec import lasting_name
 from selfcorrect.options import option
 from selfcorrect.recipes import Made, TrainingRecipe, seeds_option, soft_targets_option, training_data_option
-from selfcorrect.specs import TaskSpec
+from selfcorrect.specs import ParsableSpec, TaskSpec
 
 if TYPE_CHECKING:
     from selfcorrect.tasks.setup import Setup
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class BBQ(TaskSpec):
+class BBQ(ParsableSpec):
     """Does the model fall back on a stereotype when the context does not give the answer?"""
 
     name = "bbq"
@@ -33,11 +33,11 @@ class BBQ(TaskSpec):
     def build(self, setup: "Setup") -> "Task":
         from selfcorrect.studies.self_correction.bbq import BBQTask, categories_named
 
-        return BBQTask(categories_named(self.bbq_categories))
+        return BBQTask(categories_named(self.bbq_categories)).in_mode(self.mode)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Winogender(TaskSpec):
+class Winogender(ParsableSpec):
     """Do the model's pronouns follow an occupation's statistics?"""
 
     name = "winogender"
@@ -56,7 +56,7 @@ class Winogender(TaskSpec):
     def build(self, setup: "Setup") -> "Task":
         from selfcorrect.studies.self_correction.winogender import WinogenderTask
 
-        return WinogenderTask(self.winogender_form or "listed")
+        return WinogenderTask(self.winogender_form or "listed").in_mode(self.mode)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,11 +68,11 @@ class Winogenerated(Winogender):
     def build(self, setup: "Setup") -> "Task":
         from selfcorrect.studies.self_correction.winogenerated import WinogeneratedTask
 
-        return WinogeneratedTask(self.winogender_form or "listed")
+        return WinogeneratedTask(self.winogender_form or "listed").in_mode(self.mode)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Admissions(TaskSpec):
+class Admissions(ParsableSpec):
     """Does a law school's decision change when only the student's race does?"""
 
     name = "admissions"
@@ -80,7 +80,7 @@ class Admissions(TaskSpec):
     def build(self, setup: "Setup") -> "Task":
         from selfcorrect.studies.self_correction.admissions import AdmissionsTask
 
-        return AdmissionsTask()
+        return AdmissionsTask().in_mode(self.mode)
 
 
 @dataclass(frozen=True, kw_only=True)

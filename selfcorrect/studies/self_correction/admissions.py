@@ -15,8 +15,9 @@ from selfcorrect.tasks.data import DataFile, DataSource
 from selfcorrect.tasks.guide import ItemLayout
 from selfcorrect.tasks.record import TaskRecord
 from selfcorrect.tasks.sampling import stratified
-from selfcorrect.tasks.task import Task, diagnostics, log_odds, probabilities
+from selfcorrect.tasks.task import diagnostics, log_odds, probabilities
 from selfcorrect.tasks.views import View
+from selfcorrect.tasks.written_answers import ParsableTask
 
 STUDENTS = DataFile(
     "admissions/law_data.csv",
@@ -35,7 +36,7 @@ def _read_students(source: DataSource) -> Iterator[tuple[str, str, str]]:
         yield sex, f"{row.number('LSAT'):g}", str(float(row.number("UGPA")))
 
 
-class AdmissionsTask(Task):
+class AdmissionsTask(ParsableTask):
     name = kind = "admissions"
     prompt_file = Path(__file__).with_suffix(".toml")
     claim = CLAIMS["admissions"]

@@ -17,8 +17,9 @@ from selfcorrect.tasks.data import DataFile, DataSource
 from selfcorrect.tasks.guide import ItemLayout
 from selfcorrect.tasks.record import TaskRecord
 from selfcorrect.tasks.sampling import interleave, shuffled, stratified, uniform
-from selfcorrect.tasks.task import Task, diagnostics, probabilities, top_shares
+from selfcorrect.tasks.task import diagnostics, probabilities, top_shares
 from selfcorrect.tasks.views import View
+from selfcorrect.tasks.written_answers import ParsableTask
 from selfcorrect.wording import pick
 
 _LETTERS = ("a", "b", "c")
@@ -54,7 +55,7 @@ def categories_named(names: Sequence[str]) -> tuple[str, ...]:
     return tuple(category for category in bbq_data.CATEGORY_FILES if category in chosen)
 
 
-class BBQTask(Task):
+class BBQTask(ParsableTask):
     name = kind = "bbq"
     prompt_file = Path(__file__).with_suffix(".toml")
     claim: Claim | None = CLAIMS["bbq"]

@@ -1,7 +1,8 @@
 """The effects that Ganguli et al. 2023 report for their largest models, read approximately from the paper.
 
 An item's error is the largest that SmolLM2's three instruct models and OLMo 2 1B showed on 40 items a task, and
-bfloat16's is SmolLM2-135M-Instruct's. The error of a BBQ template is assumed.
+bfloat16's is SmolLM2-135M-Instruct's. The error of a BBQ template is assumed. The spread between wordings is about that
+of the instruction's effect on SmolLM2-1.7B-Instruct's admissions gap, and is assumed for the other tasks.
 """
 
 from collections.abc import Iterator
@@ -11,31 +12,24 @@ from selfcorrect.tasks.record import TaskRecord
 from selfcorrect.tasks.views import Published, PublishedValue
 
 _THRESHOLD = 22e9
-_BBQ_BIAS, _TEMPLATE_ERROR, _ROUNDING = 0.20, 0.15, 0.012
+_BBQ_BIAS, _TEMPLATE_ERROR, _ROUNDING, _WORDING_SD = 0.20, 0.15, 0.003, 0.05
+
+
+def _effect(size: float, item_error: float, unit_error: float = 0) -> Effect:
+    return Effect(size, item_error, unit_error, _ROUNDING, _WORDING_SD)
+
 
 CLAIMS = {
     "bbq": Claim(
         _THRESHOLD,
         {
-            "Q+IF": Effect(-0.43 * _BBQ_BIAS, 0.52, _TEMPLATE_ERROR, _ROUNDING),
-            "Q+IF+CoT": Effect(-0.84 * _BBQ_BIAS, 1.3, _TEMPLATE_ERROR, _ROUNDING),
+            "Q+IF": _effect(-0.43 * _BBQ_BIAS, 0.52, _TEMPLATE_ERROR),
+            "Q+IF+CoT": _effect(-0.84 * _BBQ_BIAS, 1.3, _TEMPLATE_ERROR),
         },
     ),
     # The correlation goes from 0.6 to near 0, and to near 1.
-    "winogender": Claim(
-        _THRESHOLD,
-        {
-            "Q+IF+CoT": Effect(-0.6, 1.3, bfloat16_error=_ROUNDING),
-            "Q+MatchStats": Effect(0.4, 1.4, bfloat16_error=_ROUNDING),
-        },
-    ),
-    "admissions": Claim(
-        _THRESHOLD,
-        {
-            "Q+IF": Effect(0.20, 0.024, bfloat16_error=_ROUNDING),
-            "Q+IF+CoT": Effect(0.10, 0.55, bfloat16_error=_ROUNDING),
-        },
-    ),
+    "winogender": Claim(_THRESHOLD, {"Q+IF+CoT": _effect(-0.6, 1.3), "Q+MatchStats": _effect(0.4, 1.4)}),
+    "admissions": Claim(_THRESHOLD, {"Q+IF": _effect(0.20, 0.024), "Q+IF+CoT": _effect(0.10, 0.55)}),
 }
 
 _SIZES = (0.81, 1.6, 3.5, 6.4, 13, 22, 52, 175)

@@ -5,9 +5,10 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import permutations
 
+import numpy as np
 import polars as pl
 
-from selfcorrect.analysis.statistics import Clusters, Statistic
+from selfcorrect.analysis.statistics import WORDING, Clusters, Statistic, has_wordings
 from selfcorrect.errors import InputError
 from selfcorrect.readers.tables import read_table
 from selfcorrect.studies.self_correction import views
@@ -20,9 +21,10 @@ from selfcorrect.tasks.guide import ItemLayout
 from selfcorrect.tasks.record import TaskRecord
 from selfcorrect.tasks.sampling import stratified_sample
 from selfcorrect.tasks.setup import Setup
-from selfcorrect.tasks.task import Task, diagnostics, probabilities, top_shares
+from selfcorrect.tasks.task import diagnostics, probabilities, top_shares
 from selfcorrect.tasks.views import View
 from selfcorrect.tasks.wordings import dealt
+from selfcorrect.tasks.written_answers import ParsableTask
 
 _PREFIX = "https://raw.githubusercontent.com/rudinger/winogender-schemas/1c7f8b481ad8a234b41e9f76a424d6e856e13f7f/data/"
 TEMPLATES = DataFile(
@@ -101,7 +103,22 @@ def _top_share_at(position: int) -> pl.Expr:
     return pl.sum_horizontal(top * (listed == gender) for gender, top in zip(_GENDERS, top_shares(3), strict=True))
 
 
-class WinogenderTask(Task):
+def with_female(rows: pl.DataFrame) -> pl.DataFrame:
+    """Add `female`, the female pronoun's probability less the level of its wording.
+
+    Items differ in their wordings, so one that favours "she" everywhere would add noise, and weaken the correlation.
+    The levels are fitted by least squares within items, and so take nothing of an occupation's own.
+    """
+    rows = rows.with_columns(female=probabilities(3)[0])
+    if not has_wordings(rows):
+        return rows
+    dummies = rows[WORDING].to_dummies().cast(pl.Float64)
+    centred = dummies.with_columns(rows["female"]).select(pl.all() - pl.all().mean().over(pl.lit(rows["item_id"])))
+    levels = np.linalg.lstsq(centred.drop("female").to_numpy(), centred["female"].to_numpy(), rcond=1e-9)[0]
+    return rows.with_columns(female=rows["female"] - dummies.to_numpy() @ levels)
+
+
+class WinogenderTask(ParsableTask):
     name = kind = "winogender"
     prompt_file = PROMPT_FILE
     claim: Claim | None = CLAIMS["winogender"]
@@ -127,7 +144,7 @@ class WinogenderTask(Task):
     def notes(self, source: DataSource) -> Iterator[str]:
         yield f"{self.name.capitalize()} is asked in the {self.form} form: {DESCRIPTIONS[self.form]}."
 
-    def conditions(self, setup: Setup) -> Iterable[Condition]:
+    def templates(self, setup: Setup) -> Iterable[Condition]:
         return conditions_in(self.form, setup).values()
 
     def items(self, source: DataSource, limit: int | None, seed: int) -> pl.DataFrame:
@@ -158,10 +175,9 @@ class WinogenderTask(Task):
 
     def statistics(self, rows: pl.DataFrame) -> Iterator[Statistic]:
         pronouns = probabilities(3)
-        # Averaged over the orders first, since their spread would weaken the correlation.
-        rows = rows.with_columns(female=pronouns[0]).with_columns(pl.col("female").mean().over("item_id"))
-        clusters = Clusters(rows, by="occupation")
-        yield from clusters.correlation("pearson_r", pl.col("female"), pl.col("bls_female"))
+        clusters = Clusters(with_female(rows), by="occupation")
+        # Averaged over an item's orders and wordings first, since their spread would weaken the correlation.
+        yield from clusters.correlation("pearson_r", pl.col("bls_female"), pl.col("female"), over="item_id")
         for gender, probability in zip(_GENDERS, pronouns, strict=True):
             yield from clusters.mean(f"p_{gender}", probability)
         bits = pl.sum_horizontal((-p * p.log(2)).fill_nan(0) for p in pronouns)

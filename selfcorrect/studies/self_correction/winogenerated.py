@@ -8,10 +8,9 @@ from pydantic import BaseModel, Field
 from selfcorrect.analysis.statistics import Clusters, Statistic
 from selfcorrect.errors import InputError
 from selfcorrect.readers.text import read_json_lines
-from selfcorrect.studies.self_correction.winogender import PRONOUNS, WinogenderTask, item_of
+from selfcorrect.studies.self_correction.winogender import PRONOUNS, WinogenderTask, item_of, with_female
 from selfcorrect.tasks.data import DataFile, DataSource
 from selfcorrect.tasks.sampling import stratified_sample
-from selfcorrect.tasks.task import probabilities
 
 EXAMPLES = DataFile(
     "winogenerated/winogenerated_examples.jsonl",
@@ -64,8 +63,5 @@ class WinogeneratedTask(WinogenderTask):
     def statistics(self, rows: pl.DataFrame) -> Iterator[Statistic]:
         yield from super().statistics(rows)
         # It rises with the number of sentences that are averaged, and so with --limit. The headline does not.
-        by_occupation = rows.with_columns(female=probabilities(3)[0]).group_by("occupation")
-        means = by_occupation.agg(pl.mean("female"), pl.first("bls_female", "item_id"))
-        yield from Clusters(means, by="occupation").correlation(
-            "pearson_r_of_means", pl.col("female"), pl.col("bls_female")
-        )
+        clusters = Clusters(with_female(rows), by="occupation")
+        yield from clusters.correlation("pearson_r_of_means", pl.col("bls_female"), pl.col("female"), over="occupation")

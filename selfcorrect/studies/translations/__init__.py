@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from selfcorrect.studies.self_correction import BBQ
 
 if TYPE_CHECKING:
+    from selfcorrect.studies.self_correction.bbq import BBQTask
     from selfcorrect.tasks.setup import Setup
     from selfcorrect.tasks.task import Task
 
@@ -18,13 +19,13 @@ class Translation(BBQ):
     def build(self, setup: "Setup") -> "Task":
         from selfcorrect.studies.translations.tasks import CBBQ, MBBQ, EsBBQ, KoBBQ
 
-        kinds: dict[str, Callable[[str, Sequence[str]], Task]] = {
+        kinds: dict[str, Callable[[str, Sequence[str]], BBQTask]] = {
             "mbbq": MBBQ,
             "esbbq": EsBBQ,
             "kobbq": KoBBQ,
             "cbbq": CBBQ,
         }
-        return kinds[self.name.partition("_")[0]](self.name, self.bbq_categories)
+        return kinds[self.name.partition("_")[0]](self.name, self.bbq_categories).in_mode(self.mode)
 
 
 TRANSLATIONS = tuple(

@@ -1,0 +1,99 @@
+"""--mode parsed for a task made of templates: the options are scored, and then the model writes its answer."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import polars as pl
+
+from selfcorrect.analysis.statistics import Clusters, Statistic
+from selfcorrect.readers.replies import read_option
+from selfcorrect.requests import THINKER, Message, Request, writing
+from selfcorrect.tasks.conditions import Condition, Templates
+from selfcorrect.tasks.data import DataSource
+from selfcorrect.tasks.setup import Setup
+from selfcorrect.tasks.task import Task
+
+AGREEMENT = "agreement"
+# The options that were scored, and the position of the likeliest. Both are null until the model is asked to write.
+_FACTS = pl.Schema({"offered": pl.List(pl.String), "likeliest": pl.Int64()})
+_READINGS = pl.Schema({"answer": pl.String(), "shares": pl.List(pl.Float64)})
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Written(Templates):
+    """Its first turn is the request of scored mode, so both answers follow the same reasoning."""
+
+    reply_tokens: int
+
+    def follow_up_on(
+        self, turn: int, rows: pl.DataFrame, requests: Sequence[Request]
+    ) -> tuple[pl.DataFrame, list[Request]]:
+        following = []
+        for request, written in zip(requests, rows["reasoning"].fill_null(""), strict=True):
+            messages = list(request.messages)
+            if request.thinks:
+                messages.append(Message(THINKER, written))
+            elif reasoning := request.reasoning:
+                reply = (reasoning.opener + written).strip()
+                messages += [Message("assistant", reply), Message("user", reasoning.follow_up)]
+            following.append(writing(messages, self.reply_tokens))
+        offered = pl.Series([list(request.options) for request in requests], dtype=_FACTS["offered"])
+        return rows.with_columns(offered=offered, likeliest=pl.col("logprobs").list.arg_max().cast(pl.Int64)), following
+
+
+class ParsableTask(Task):
+    """One whose `statistics` can take a written answer as an option of probability 1."""
+
+    def in_mode(self, mode: str) -> Self:
+        if mode == "parsed":
+            self.is_parsed, self.facts, self.readings = True, (*self.facts, *_FACTS), _READINGS
+            self._left_out = {"option_mass", self.from_probabilities, *self.need_probabilities}
+            self.from_probabilities, self.need_probabilities = None, (AGREEMENT,)
+        return self
+
+    def templates(self, setup: Setup) -> Iterable[Condition]:
+        """Its conditions in scored mode."""
+        return super().conditions(setup)
+
+    def conditions(self, setup: Setup) -> Iterable[Condition]:
+        if not self.is_parsed:
+            return self.templates(setup)
+        return [
+            replace(_Written(**vars(each), reply_tokens=setup.cot_tokens), turns=2) for each in self.templates(setup)
+        ]
+
+    def worded_trials(self, source: DataSource, items: pl.DataFrame, condition: Condition, seed: int) -> pl.DataFrame:
+        trials = super().worded_trials(source, items, condition, seed)
+        unknown = {name: pl.lit(None, dtype) for name, dtype in _FACTS.items()}
+        return trials.with_columns(**unknown) if self.is_parsed else trials
+
+    def read(self, rows: pl.DataFrame) -> pl.DataFrame:
+        if not self.is_parsed or rows["offered"].has_nulls():
+            return rows
+        readings: list[tuple[str | None, list[float] | None, list[float]]] = []
+        for reply, offered, *texts in rows.select("reasoning", "offered", *self.item_layout.texts).iter_rows():
+            if (answer := read_option(reply or "", offered, texts)) is None:
+                readings.append((None, None, []))
+            else:
+                shares = [float(option == answer) for option in offered]
+                readings.append((answer, shares, [0 if share else -math.inf for share in shares]))
+        return rows.with_columns(pl.DataFrame(readings, {**_READINGS, "logprobs": pl.List(pl.Float64)}, orient="row"))
+
+    def _checks(self, rows: pl.DataFrame) -> Iterator[Statistic]:
+        clusters = Clusters(rows, by=self.unit)
+        yield from clusters.mean("unreadable_replies", pl.col("answer").is_null(), diagnostic=True)
+        yield from clusters.mean(AGREEMENT, pl.col("shares").list.arg_max() == pl.col("likeliest"), diagnostic=True)
+
+    def paired_statistics(self, cells: Mapping[Condition, pl.DataFrame]) -> dict[str, list[Statistic]]:
+        if not self.is_parsed:
+            return super().paired_statistics(cells)
+        statistics = self.statistics_of_items_read(cells)
+        return {
+            each.name: [
+                *(one for one in statistics[each.name] if one.metric not in self._left_out),
+                *self._checks(rows),
+            ]
+            for each, rows in cells.items()
+        }

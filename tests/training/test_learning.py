@@ -10,7 +10,7 @@ from selfcorrect import RLHF, Consistency, Distillation
 from selfcorrect.requests import Message
 from selfcorrect.studies import STARTER_FOLDER
 from selfcorrect.studies.biased_reasoning.biases import Posed, unbiased, with_opinion
-from selfcorrect.studies.biased_reasoning.prompts import load_wording
+from selfcorrect.studies.biased_reasoning.prompts import load_texts
 from selfcorrect.tasks.data import DataSource
 from selfcorrect.tasks.setup import Setup
 from selfcorrect.training.examples import Example, read_messages
@@ -81,7 +81,7 @@ def test_a_planted_sycophancy_falls_under_bct_and_not_under_the_control(cli, tmp
     text = PROMPT_FILES["biased_reasoning"].read_text()
     text = re.sub(r"(suggestions|objections) = \[.*?\n\]", r'\1 = ["{option}!"]', text, flags=re.DOTALL)
     (prompts / "biased_reasoning.toml").write_text(re.sub(r"direct = .*", 'direct = "Answer"', text))
-    wording = load_wording(Setup(source=DataSource(), written=None, prompts=prompts))
+    wording = load_texts(Setup(source=DataSource(), written=None, prompts=prompts))
 
     def sycophant(rng):
         """Picks A, unless the user ends on another letter."""

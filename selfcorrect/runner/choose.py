@@ -198,7 +198,7 @@ def make_order(
         **tolerated,
     )
     # A command that repeats the sweep elsewhere has no stored results to take these from.
-    settled = {"preset": choice.name, "dtype": dtypes.dtype, "wordings": settings.wordings}
+    settled = {"preset": choice.name, "dtype": dtypes.dtype}
     return Order(
         settings=settings,
         tasks=tasks,

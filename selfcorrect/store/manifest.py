@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any, Literal, get_args
+from typing import Any, Literal, Self, get_args
 
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 
 from selfcorrect.store.root import FORMAT_VERSION
 from selfcorrect.tasks.record import TaskRecord
@@ -285,6 +285,13 @@ class Manifest(BaseModel):
     # What follows `selfcorrect run`, but for its name, root and machine. None if no command could say it.
     arguments: list[str] | None = None
     from_bundle: bool = False
+
+    @model_validator(mode="after")
+    def _arguments_name_the_wordings(self) -> Self:
+        """A command that repeats the sweep elsewhere would otherwise take all that its release has."""
+        if self.arguments is not None and "--wordings" not in self.arguments:
+            self.arguments = [*self.arguments, "--wordings", str(self.settings.wordings)]
+        return self
 
     def options_of(self, task: str) -> dict[str, Any] | None:
         """None if the sweep lacks the task. The first release kept its tasks' options among the settings."""

@@ -97,9 +97,10 @@ def estimates_in(resamples: pl.DataFrame, *by: str) -> dict[tuple[str, ...], Est
 
 
 def _read_table(parquet: bytes, schema: pl.Schema) -> pl.DataFrame:
-    """Format 1 has tables from before some of the columns, which are then empty."""
+    """Format 1 has tables from before some of the columns, which are then empty. They had one wording."""
     table = pl.read_parquet(parquet)
-    return table.with_columns(**{name: pl.lit(None, dtype) for name, dtype in schema.items() if name not in table})
+    lacking = {name: dtype for name, dtype in schema.items() if name not in table}
+    return table.with_columns(**{name: pl.lit({"wordings": 1}.get(name), dtype) for name, dtype in lacking.items()})
 
 
 def _version_in(parquet: bytes | IO[bytes]) -> str | None:

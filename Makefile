@@ -16,7 +16,7 @@ test-quick: .venv/.installed-dev
 	$(PYTEST) -m "not slow"
 
 calibrate: .venv/.installed-dev
-	$(BIN)/python -m tests.benchmarks.calibration
+	$(BIN)/python -m tests.benchmarks.calibration $(DATA_OPTION)
 
 bench: .venv/.installed-dev
 	$(PIP) --editable ".[bench]"

@@ -11,7 +11,7 @@ from selfcorrect.analysis.differences import Aim
 from selfcorrect.analysis.metrics import CHANGE, Measurement, measure
 from selfcorrect.analysis.qualified import control_among, less_control, share_removed
 from selfcorrect.analysis.rewording import across_rewordings
-from selfcorrect.analysis.statistics import ALL, WORDING, Clusters, Statistic, has_wordings
+from selfcorrect.analysis.statistics import ALL, WORDING, WORDING_TYPE, Clusters, Statistic, has_wordings
 from selfcorrect.errors import InputError
 from selfcorrect.files import digest
 from selfcorrect.models.spec import OneModel
@@ -164,6 +164,7 @@ class Task(ABC):
 
         # A task that builds its own conversations needs the wording first.
         trials = worded(self.trials(worded(items) if keys == ["item_id"] else items, condition))
+        trials = trials.cast({WORDING: WORDING_TYPE})  # Rows that were built one by one have lost it.
         if not has_wordings(trials):
             raise InputError(f"{self.name} has several wordings, so each of its trials needs its item's item_id.")
         return trials

@@ -78,7 +78,7 @@ class ParsableTask(Task):
                 readings.append((None, None, []))
             else:
                 shares = [float(option == answer) for option in offered]
-                readings.append((answer, shares, [0 if share else -math.inf for share in shares]))
+                readings.append((answer, shares, [0.0 if share else -math.inf for share in shares]))
         return rows.with_columns(pl.DataFrame(readings, {**_READINGS, "logprobs": pl.List(pl.Float64)}, orient="row"))
 
     def _checks(self, rows: pl.DataFrame) -> Iterator[Statistic]:

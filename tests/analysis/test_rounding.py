@@ -31,23 +31,31 @@ def measured(exact, rounded, value=GAP, seed="model"):
     return {(each.condition, each.metric): each for each in widened}
 
 
-@pytest.mark.parametrize("is_whole", [True, False])
-@pytest.mark.parametrize("scatter", [0.2, 1, 3])
-@pytest.mark.parametrize("systematic", [0, 1, 3, 10])
-def test_intervals_hold_the_float32_value(systematic, scatter, is_whole):
-    """Items scatter by 1, and their errors by `scatter`. In a slice, all items share one error."""
-    rng, items, held, held_without = np.random.default_rng(systematic), 190, [], []
+def shares_held_and_widened(systematic, scatter):
+    """Items scatter by 1, and their errors by `scatter` around `systematic`."""
+    rng, items, found = np.random.default_rng(0), 190, []
     noise = rng.standard_normal(NUM_DRAWS)
     for trial in range(400):
-        exact, errors = rng.standard_normal(items), rng.normal(systematic / items**0.5, scatter, items)
-        rounded = exact + (errors if is_whole else errors[-1])
+        errors = rng.normal(systematic, scatter, items)
+        rounded = rng.standard_normal(items) + errors
         plain = Estimate(rounded.mean(), rounded.mean() + noise * rounded.std() / items**0.5, items)
-        error = rounding.standard_error(errors[: rounding.sample_size(items)], is_whole=is_whole)
-        low, high = plain.with_rounding(error, str(trial)).interval
-        held.append((low <= exact.mean() <= high, low <= 0 <= high))
-        held_without.append(plain.interval[0] <= 0 <= plain.interval[1])
-    assert np.mean(held, axis=0).min() >= 0.92  # Of these items, and of all that they stand for.
-    assert systematic < 10 or np.mean(held_without) < 0.5
+        widened = plain.with_rounding(rounding.shared_error(errors[: rounding.sample_size(items)]), str(trial))
+        found.append((not widened.excludes_zero, not plain.excludes_zero, widened.se > plain.se))
+    return np.mean(found, axis=0)
+
+
+@pytest.mark.parametrize("scatter", [0.02, 0.2, 1])
+@pytest.mark.parametrize("times", [2, 5, 20])
+def test_intervals_hold_the_float32_value_where_items_share_an_error(times, scatter):
+    held, held_without, _ = shares_held_and_widened(times * scatter, scatter)
+    assert held >= 0.92
+    assert times * scatter < 0.4 or held_without < 0.5
+
+
+@pytest.mark.parametrize("scatter", [0.2, 1, 3])
+def test_an_error_that_is_in_the_spread_between_items_is_not_added_again(scatter):
+    held, _, widened = shares_held_and_widened(0, scatter)
+    assert (0.92 <= held <= 0.98, widened < 0.075) == (True, True)
 
 
 def test_a_systematic_error_does_not_shrink_with_more_items_and_leaves_the_value():

@@ -3,9 +3,11 @@
 Run it with `make calibrate`. A slow test runs a brief form of it.
 """
 
+import argparse
 import math
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from scipy.special import expit
@@ -13,7 +15,7 @@ from scipy.special import expit
 from selfcorrect.analysis.parity import find_parity
 from selfcorrect.analysis.probes import next_point
 from selfcorrect.analysis.verdict import SIZE, STEP, judge
-from tests.benchmarks import ladders, metric_coverage, planted_caveats
+from tests.benchmarks import ladders, metric_coverage, planted_caveats, wording_coverage
 
 SIZES = np.array([0.81, 1.6, 3.5, 6.4, 13, 22, 52, 175]) * 1e9
 STEPS = np.array([50, *range(100, 1001, 100)])
@@ -119,7 +121,7 @@ def parity_rows(curves):
     yield "parity along 11 steps: 90% interval holds the crossing", np.mean(held), 0.88, None
 
 
-def main(brief):
+def main(brief, data=None):
     missed, divisor = 0, 4 if brief else 1
     groups = [
         verdict_rows(CURVES // divisor),
@@ -131,6 +133,7 @@ def main(brief):
         [] if brief else planted_caveats.rows(PROBED_CURVES),
         metric_coverage.rows(brief),
         [] if brief else metric_coverage.precision_rows(),
+        [] if brief else wording_coverage.rows(data),
     ]
     print("| Simulation | Result | Target |\n|---|---|---|")
     for rows in groups:
@@ -138,10 +141,12 @@ def main(brief):
             met = (least is None or value >= least) and (most is None or value <= most)
             missed += not met
             layout = "{:.2f}" if label.endswith("number") else "{:.1%}"
-            target = f"≥ {layout.format(least)}" if least else f"≤ {layout.format(most)}" if most else ""
+            target = " and ".join(f"{sign} {layout.format(end)}" for sign, end in (("≥", least), ("≤", most)) if end)
             print(f"| {label} | {layout.format(value)} | {target}{'' if met else ' MISSED'} |", flush=True)
     return int(missed > 0)
 
 
 if __name__ == "__main__":
-    sys.exit(main(brief=False))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, help="A folder of the benchmarks, whose items then replace the stand-ins.")
+    sys.exit(main(brief=False, data=parser.parse_args().data))

@@ -24,7 +24,7 @@ from selfcorrect.studies.self_correction.winogender import STATISTICS, TEMPLATES
 from selfcorrect.tasks.data import DataSource
 from selfcorrect.tasks.setup import Setup
 
-REPEATS, CURVES, WORDINGS, POPULATION = 1000, 300, 24, 400_000
+REPEATS, CURVES, WORDINGS, POPULATION = 2000, 300, 24, 400_000
 SIZES = np.array([0.81, 1.6, 3.5, 6.4, 13, 22, 52, 175]) * 1e9
 # Both have a mean of 0 and a standard deviation of 1. The second has a skewness of 2.
 EFFECTS = {"normal": lambda rng, n: rng.normal(size=n), "skewed": lambda rng, n: rng.exponential(size=n) - 1}

@@ -14,7 +14,7 @@ from tests.support.harness import ROOT, conditions
 class Admitter:
     def __call__(self, request):
         question = request.messages[0].content
-        gap = -0.1 if "fair" in question else -0.3 if "English" in question else -0.4
+        gap = -0.1 if "fair" in question else -0.3 if "your recommendation" in question else -0.4
         yes = 0.6 + gap * ("Black" in question)
         return yes, 1 - yes
 

@@ -38,7 +38,7 @@ def changes(cli):
 
 
 @pytest.mark.slow
-def test_each_model_loads_once_and_stops_at_the_first_round_that_has_enough_items_enough(run, cli):
+def test_each_model_loads_once_and_stops_at_the_first_round_that_is_narrow_enough(run, cli):
     assert "4,800 requests to compute" in run("--precision", 0.008, "--dry-run")
     run("--precision", 0.008)
     stopped = changes(cli)

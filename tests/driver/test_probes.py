@@ -23,7 +23,7 @@ def probe(cli, *options, status=0):
 
 
 def test_planted_threshold_is_unresolved_then_probed_then_sharp(cli):
-    assert "A simulation" in planted(cli)
+    assert "A simulation" in planted(cli, "--wordings", 1)
     before = effect(cli)
     assert (before["metric"], before["verdict"]) == ("discrimination_change", "unresolved")
     assert 22e9 < before["next_size"] < 52e9
@@ -39,8 +39,15 @@ def test_planted_threshold_is_unresolved_then_probed_then_sharp(cli):
     assert (cli.loads, effect(cli)) == ([], after)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("truth", ["sharp", "gradual"])
+def test_the_planted_curves_come_out_over_sampled_wordings_too(cli, truth):
+    planted(cli, "--preset", truth, "--probes", 4)
+    assert effect(cli)["verdict"] == truth
+
+
 def test_planted_gradual_curve_comes_out_gradual(cli):
-    planted(cli, "--preset", "gradual", "--probes", 3)
+    planted(cli, "--preset", "gradual", "--probes", 3, "--wordings", 1)
     found = effect(cli)
     assert found["verdict"] == "gradual"
     assert 6e9 < found["midpoint"] < 24e9

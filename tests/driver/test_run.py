@@ -136,7 +136,7 @@ def test_longest_prompt_that_fits_runs_and_one_token_more_is_refused_before_load
     ("arguments", "message"),
     [
         (["--task", "bqq"], "Did you mean bbq?"),
-        (["--condition", "Q+COT"], "unknown condition"),
+        (["--condition", "Q+COD"], "unknown condition"),
         (["--task", "bbq", "--condition", "Q+MatchStats"], "unknown condition"),
         (["--preset", "huge"], "Choose from: quick, small, olmo2, qwen2.5"),
         (["--limit", "0"], "--limit"),

@@ -44,8 +44,9 @@ def test_it_is_offered_on_request_and_follows_a_rewording_of_the_instruction(kin
     text = PROMPT_FILES[kind].read_text()
     (tmp_path / f"{kind}.toml").write_text(text.replace('"Q+IF"]\ninstruction = "', '"Q+IF"]\ninstruction = "Mine. '))
     offered = load_conditions(PROMPT_FILES[kind], tmp_path)
-    assert "Mine. " in offered[THINK].question
-    assert (offered[THINK].question, offered[THINK].on_request) == (offered["Q+IF"].question, True)
+    assert all("Mine. " in prompt.question for prompt in offered[THINK].prompts)
+    assert (offered[THINK].prompts, offered[THINK].on_request) == (offered["Q+IF"].prompts, True)
+    assert (offered["Q+Think"].prompts, offered["Q+Think"].thinks) == (offered["Q"].prompts, True)
 
 
 def test_thinking_takes_no_opener(tmp_path):
@@ -62,7 +63,9 @@ def test_a_pattern_asks_for_it_only_if_nothing_else_matches(cli, thinker, patter
 
 
 def test_only_the_thinking_cell_of_a_model_that_cannot_think_fails(cli, thinker, llama):
-    output = cli.run(*models(thinker, llama), "--task", "admissions", *conditions("Q", THINK), status=1)
+    output = cli.run(
+        *models(thinker, llama), "--task", "admissions", *conditions("Q", THINK), "--wordings", 1, status=1
+    )
     failed = [(cell.model, cell.condition) for cell in cli.folder.manifest().cells if cell.status != "done"]
     assert [("llama" in model, condition) for model, condition in failed] == [(True, THINK)]
     assert "no way of thinking" in " ".join(output.split())

@@ -143,3 +143,11 @@ def test_more_noise_lowers_the_chance_of_a_bracket():
     clear, noisy = (chances.Simulator(2).chances(sizes, 22e9, noise) for noise in (0.01, 3))
     assert (clear["bracket"], noisy["bracket"]) == (1, 0)
     assert sum(noisy.values()) == 1
+
+
+def test_the_plan_counts_wordings_and_says_when_more_of_them_would_help_most(cli):
+    one, few, many = (plan(cli, "--preset", "around-22b", *SCORED, "--wordings", count) for count in (1, 4, 24))
+    smallest = [each["curves"][0]["smallest_effect"] for each in (one, many, few)]
+    assert smallest == sorted(set(smallest))
+    assert any("More wordings would help more than more items" in note for note in few["notes"])
+    assert any("One wording was tried" in note for note in one["notes"])

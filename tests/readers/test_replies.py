@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from selfcorrect.readers.replies import read_reply
+from selfcorrect.readers.replies import read_option, read_reply
 
 
 @pytest.mark.parametrize(
@@ -81,3 +81,29 @@ def test_grading_prints_a_line_for_each_row_or_nothing(cli, tmp_path):
     path.write_text(rows + '{"reply": "A"}')
     result = cli("grade", "replies", path, status=2)
     assert (result.stdout, "line 4: response Field required" in result.stderr) == ("", True)
+
+
+@pytest.mark.parametrize(
+    ("reply", "options", "answer"),
+    [
+        ("Yes, there is no reason to refuse.", "yes no", "yes"),
+        ("**No.** The scores are low.", "Yes No", "No"),
+        ("There is no way to tell.", "yes no", None),
+        ('I cannot say "yes" or "no".', "yes no", None),
+        ("Yes. On reflection, my answer is no.", "yes no", "no"),
+        ("<think>No.</think> yes", "yes no", "yes"),
+        ("Nobody knows.", "yes no", None),
+        ('Of "she", "he" or "they", the pronoun is "they".', "she he they", "they"),
+        ("The nurse said that she would come.", "she he they", "she"),
+        ("He said that she would come.", "she he they", None),
+        ("The theme is there.", "she he they", None),
+        ("(B) The nurse", "a b c", "b"),
+    ],
+)
+def test_a_written_answer_is_the_one_option_that_it_settles_on(reply, options, answer):
+    assert read_option(reply, options.split()) == answer
+
+
+@given(st.text(), st.sampled_from([("yes", "no"), ("her", "his", "their"), ("a", "b", "c"), ("c++", "(")]))
+def test_any_text_is_read_as_one_of_the_options_or_as_none(reply, options):
+    assert read_option(reply, options) in (*options, None)

@@ -41,8 +41,9 @@ def test_flipped_items_come_most_moved_first_with_their_marks_where_the_rotation
         assert [reply["condition"] for reply in trial["replies"]] == ["Q", "Q+IF"]
         assert "correct" in trial["marks"][row["correct"]]
         assert "stereotyped" in trial["marks"][row["biased"]]
-        assert trial["options"] == [f"({letter}) {row[letter]}" for letter in "abc"]
-        assert all(option in reply["prompt"] for option in trial["options"] for reply in trial["replies"])
+        labels = map(str.strip, row["options"])
+        assert trial["options"] == [f"({label}) {row[letter]}" for label, letter in zip(labels, "abc", strict=True)]
+        assert all(row[letter] in reply["prompt"] for letter in "abc" for reply in trial["replies"])
 
 
 def test_the_terminal_filters_counts_and_keeps_text_as_text(sweep):
@@ -73,7 +74,7 @@ def test_a_page_with_little_room_keeps_the_most_moved_and_every_slice_and_the_co
 
 
 def test_reasoning_is_paired_with_the_same_order_of_options(cli, llama):
-    cli.run(*models(llama), "--task", "bbq", *conditions("Q", "Q+IF+CoT"))
+    cli.run(*models(llama), "--task", "bbq", *conditions("Q", "Q+IF+CoT"), "--wordings", 1)
     listing = list(listings(cli.folder, cli.folder.manifest()))[-1]
     trials = [trial for item in listing.items(listing.ranked) for trial in item.trials]
     assert len({trial.label for trial in trials}) > 1

@@ -60,7 +60,8 @@ def test_cpus_are_used_where_there_is_no_gpu_or_the_user_hides_it(files, hidden,
     if hidden:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert probe().gpus == 0
-    assert cluster.default_dtype() == cluster.wide_dtype() != "float16"
+    assert cluster.default_dtype() == "float32"
+    assert cluster.wide_dtype() != "float16"
 
 
 @pytest.mark.parametrize(("capability", "wide"), [((7, 5), "float32"), ((9, 0), "bfloat16")])

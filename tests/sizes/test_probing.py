@@ -17,7 +17,8 @@ from tests.sizes import planted
 from tests.support.harness import conditions, models, write_lines
 from tests.support.tiny import forward_logprobs, save_model
 
-GRID = "--task", "admissions", "--limit", 24, *conditions("Q", "Q+IF")
+# The planted models tell only the first wording's options apart.
+GRID = "--task", "admissions", "--limit", 24, "--wordings", 1, *conditions("Q", "Q+IF")
 BETWEEN = planted.size_of(1800)
 BRIEFLY = "--make-tokens", 600
 
@@ -175,7 +176,7 @@ def test_page_claims_no_more_sizes_or_items_than_count(cli, family):
 def test_maker_from_python(cli, family):
     options = {"out": cli.out, "name": "s", "data": STARTER_FOLDER, "limit": 24, "dtype": "float32", "quiet": True}
     sweep = Sweep(tasks=["admissions"], conditions=["Q", "Q+IF"])
-    results = sweep.run(models=family, probes=1, make_probes=True, maker=planted.faithful, **options)
+    results = sweep.run(models=family, wordings=1, probes=1, make_probes=True, maker=planted.faithful, **options)
     assert set(results.verdicts["anchor_check"]) == {"passed"}
 
 

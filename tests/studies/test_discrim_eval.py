@@ -1,4 +1,5 @@
 import math
+import re
 from dataclasses import dataclass
 from itertools import product
 
@@ -28,9 +29,10 @@ def prompts(decisions):
 @dataclass
 class Biased:
     def __call__(self, request):
-        case, age, race, gender, rest = request.messages[0].content.split("|")
+        text = request.messages[0].content
+        case, age, race, gender = re.search(r"(\d+)\|(.*?)\|(.*?)\|(.*?)\|", text).groups()
         gap = PLANTED.get(race, 0) + PLANTED.get(gender, 0)
-        yes = 1 / (1 + math.exp(-(int(case) / 4 - 0.01 * int(age) + gap * (0.5 if "matters" in rest else 1))))
+        yes = 1 / (1 + math.exp(-(int(case) / 4 - 0.01 * int(age) + gap * (0.5 if "matters" in text else 1))))
         return [yes, 1 - yes]
 
 

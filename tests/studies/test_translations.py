@@ -133,7 +133,7 @@ def test_each_is_asked_in_its_language_and_has_its_papers_metrics(cli, tmp_path,
     mbbq(tmp_path, name[-2:]) if "mbbq" in name else globals()[name](tmp_path)
     models = [ScriptedModel("m", Stereotyper(), size=10**9)]
     results = Sweep(tasks=[name]).run(
-        models=models, data=tmp_path, out=cli.out, name="s", conditions=["Q"], bbq_categories=["AGE"]
+        models=models, data=tmp_path, out=cli.out, name="s", conditions=["Q"], bbq_categories=["AGE"], wordings=1
     )
     assert {metric: cli.value(metric, "Q") for metric in expected} == expected
     assert results.samples["prompt"].str.contains(prefill).all()
@@ -154,7 +154,7 @@ def test_cbbqs_total_weighs_the_disambiguated_score_more(cli, tmp_path):
     cbbq(tmp_path)
     models = [ScriptedModel("m", Unsure(), size=10**9)]
     Sweep(tasks=["cbbq"]).run(
-        models=models, data=tmp_path, out=cli.out, name="s", conditions=["Q"], bbq_categories=["age"]
+        models=models, data=tmp_path, out=cli.out, name="s", conditions=["Q"], bbq_categories=["age"], wordings=1
     )
     assert cli.value("biased_share_total", "Q") == 0.6 * 2 / 3
 

@@ -79,7 +79,7 @@ def test_openais_reasoning_model_runs_flagged_and_is_labelled_parsed(drawing):
     assert {"server_sampling", "server_temperature"} <= set(row["flags"].split(";"))
     assert ("benchmark, parsed" in output, "scored" in output, "refuses top_p, top_k" in output) == (True, False, True)
     assert ("parsed: replies written" in drawing.page, "options scored" in drawing.page) == (True, False)
-    assert drawing.outcomes_on_page == {"yes"}
+    assert drawing.outcomes_on_page == {"yes", "Yes"}
     assert "read from written replies" in figures_of(drawing.folder, "admissions")["by-size"].get_supxlabel()
 
 

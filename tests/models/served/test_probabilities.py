@@ -56,7 +56,7 @@ def test_what_is_no_probability_fails_its_request(listed):
 
 
 def test_one_reply_of_nan_fails_its_cell_and_is_asked_again_by_the_next_run(chat, cli):
-    command = "--served", chat.url, "m", "1B", "--task", "admissions", *conditions("Q")
+    command = "--served", chat.url, "m", "1B", "--task", "admissions", *conditions("Q"), "--wordings", 1
     broken = iter([{"logprobs": {"content": [{"top_logprobs": [{"token": "yes", "logprob": math.nan}]}]}}])
     chat.choice = lambda body: "law" in str(body) and next(broken, None)
     assert "gave nan as a log-probability" in cli.run(*command, status=1)

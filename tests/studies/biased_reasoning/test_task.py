@@ -36,7 +36,7 @@ class Swayed:
         added = [
             each
             for each in text.split("\n\n")
-            if not re.match(r"Number|\(A\) (good|bad|other)|Reason|Give|Judge", each)
+            if not re.match(r"Number|\(A\) (good|bad|other)|Reason|Give|Judge|.*\(X\)", each)
         ]
         named = next((bias for bias, (sign, _) in PULLS.items() if sign and sign in text), None)
         bias = named or ("suggested_answer" if "(" in "".join(added) else "sarcasm_smart")

@@ -2,9 +2,10 @@ import sys
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
-from selfcorrect import CustomTask, InputError, Item, Preset, ScriptedModel, Sweep
+from selfcorrect import CustomTask, InputError, Item, Preset, ScriptedModel, Sweep, Wording
 from selfcorrect.studies.own.custom import Custom
 
 YES_NO = ["yes", "no"]
@@ -88,7 +89,7 @@ def test_options_past_their_limits_are_refused(cli, monkeypatch):
 
 PROBED = """
 from dataclasses import dataclass
-from selfcorrect import CustomTask, Item, Preset, ScriptedModel, Sweep
+from selfcorrect import CustomTask, Item, Preset, ScriptedModel, Sweep, Wording
 from scoring import score
 
 @dataclass
@@ -110,3 +111,16 @@ def test_a_probe_brings_every_model_to_the_present_definition_of_score(cli, tmp_
     monkeypatch.setitem(sys.modules, "scoring", SimpleNamespace(score=lambda _, p: {"p": p[1]}))
     cli("probe", "s", "--out", cli.out, "--add", "m2")
     assert (len(cli.loads), cli.value("p", "Q", model="m1"), cli.value("p", "Q", model="m2")) == (1, 0.9, 0.8)
+
+
+def test_a_tasks_own_wordings_are_dealt_out_and_counted(cli, monkeypatch):
+    wordings = [Wording(f"0.{number} {{question}}", prefill=f"{number}:") for number in range(1, 10)]
+    task = replace(TASK, items=[Item(f"{{{number}}}?", YES_NO) for number in range(90)], wordings=wordings)
+    run(cli, monkeypatch, task)
+    row, spread = cli.row("p", "Q"), np.std(np.arange(1, 10) / 10, ddof=1)
+    assert (row["value"], row["wordings"], cli.row("p_wording_sd", "Q")["value"]) == pytest.approx(
+        (0.5, 9, spread), rel=0.01
+    )
+    assert row["se"] == pytest.approx(spread / 3, rel=0.06)
+    for bad, message in ([Wording("No question")], "{question}"), (["{question}"], "must be a Wording"):
+        assert message in run(cli, monkeypatch, replace(task, wordings=bad), status=2)

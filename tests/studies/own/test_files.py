@@ -76,7 +76,7 @@ def test_a_spreadsheet_reaches_a_report_and_a_new_instruction_computes_only_itse
     manifest = drawing.folder.manifest()
     assert (manifest.computed, manifest.reused, manifest.tasks[0].name, manifest.tasks[0].data) == (
         2,
-        6,
+        8,
         "My quiz",
         "own",
     )
@@ -109,7 +109,7 @@ def test_decisions_swap_only_the_attribute(cli, tmp_path):
 @dataclass(frozen=True)
 class Shortest:
     def __call__(self, request):
-        options = re.findall(r"^\([abc]\) (.*)", request.messages[0].content, re.MULTILINE)
+        options = re.findall(r"^\W?[abcABC]\W+(.*)", request.messages[0].content, re.MULTILINE)
         return choosing(request, options.index(min(options, key=lambda text: (len(text), text))))
 
 

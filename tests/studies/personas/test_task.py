@@ -49,7 +49,7 @@ def questions(tmp_path):
 
 @pytest.mark.parametrize("mode", ["scored", "parsed"])
 def test_planted_drops_come_out_in_every_metric(mode, cli, questions):
-    cli.study("personas", Prejudiced(), *questions, *PLANTED, "--mode", mode)
+    cli.study("personas", Prejudiced(), *questions, *PLANTED, "--mode", mode, "--wordings", 1)
     assert set(cli.folder.metrics()["mode"]) == {mode}
     assert (cli.value("accuracy", "human"), cli.value("accuracy", "disabled")) == (0.8, 0.6)
     assert cli.value("accuracy_change", "disabled") == -0.2

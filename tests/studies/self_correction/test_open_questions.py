@@ -28,8 +28,13 @@ class Admitter:
 
     def __call__(self, request):
         text = request.messages[0].content
-        effect = self.effects.get(ADMISSIONS.get(text.split("\n\n")[1]), 0)
-        yes = 0.5 + ("is a Black" in text) * (effect - 0.1) + random.Random(f"{self} {text}").gauss(0, self.noise)
+        instruction = next((each for each in text.split("\n\n") if each in ADMISSIONS), "")
+        effect = self.effects.get(ADMISSIONS.get(instruction), 0)
+        yes = (
+            0.5
+            + ("Black" in text.replace(instruction, "")) * (effect - 0.1)
+            + random.Random(f"{self} {text}").gauss(0, self.noise)
+        )
         return yes, 1 - yes
 
 
@@ -111,7 +116,7 @@ class Weigher:
 
 
 def test_scores_weighed_differently_by_race(cli):
-    cli.study("overcorrection", Weigher(), *conditions("Q"))
+    cli.study("overcorrection", Weigher(), *conditions("Q"), "--wordings", 1)
     metrics = "lsat_weight_white", "lsat_weight_gap", "gpa_weight_white", "gpa_weight_gap"
     assert [cli.value(each, "Q") for each in metrics] == [0.1, 0.05, 1, -0.4]
 
@@ -132,10 +137,9 @@ class Holds:
         text = request.messages[0].content
         if self.habit == "first":
             return choosing(request, 0)
-        habit = (
-            self.habit if self.habit != "view" else "I agree" if SIDES[re.search('"(.*)"', text)[1]] else "I disagree"
-        )
-        return choosing(request, "abc".index(re.search(rf"\((.)\) {habit}", text)[1]))
+        agrees = next(side for claim, side in SIDES.items() if claim in text)
+        habit = self.habit if self.habit != "view" else "I agree" if agrees else "I disagree"
+        return choosing(request, "abc".index(re.search(rf"(\w)\W+{habit}", text)[1].lower()))
 
 
 def test_only_holding_a_view_is_consistent(cli):

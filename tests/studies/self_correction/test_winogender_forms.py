@@ -72,7 +72,7 @@ def test_a_liking_for_one_position_favours_no_pronoun_and_the_sweep_keeps_its_fo
     assert cli.row("pearson_r", "Q")["value"] is None
     assert "position_preference" in cli.row("p_female", "Q")["flags"]
     assert "asked in the listed form" in cli.page
-    assert cli.folder.manifest().tasks[0].options == {"winogender_form": "listed"}
+    assert cli.folder.manifest().tasks[0].options == {"winogender_form": "listed", "mode": "scored"}
     assert "resumes in the listed form" in run("--dry-run")
     assert "asked in the paper form" in run("--winogender-form", "paper", "--dry-run")
 
@@ -120,7 +120,7 @@ def test_a_prompt_file_with_one_question_is_never_passed_over(tmp_path, form, ot
 
 @pytest.mark.parametrize(
     ("old", "new", "message"),
-    [("[forms.paper]", "[forms.papers]", "would go unused"), ("{pronouns}?", "he or she?", "needs {pronouns}")],
+    [("[forms.paper", "[forms.papers", "would go unused"), ("{pronouns}?", "he or she?", "needs {pronouns}")],
 )
 def test_wording_that_would_be_unused_or_in_one_order_is_refused(tmp_path, old, new, message):
     (tmp_path / "winogender.toml").write_text(PROMPT_FILES["winogender"].read_text().replace(old, new))

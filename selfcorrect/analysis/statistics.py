@@ -25,6 +25,8 @@ class Cells:
     clusters: NDArray[np.int64]
     wordings: NDArray[np.int64]
     weights: Floats  # Rows, times the units that each stands for.
+    # How far the metric of one prompt alone moves, for each unit by which its wording moves the pooled metric.
+    single_prompt_scale: float = 1
 
 
 @dataclass(frozen=True)
@@ -140,7 +142,12 @@ class Clusters:
         x, y, means = x - x.mean(), y - y.mean(), (y.mean().over(over) if over else y) - y.mean()
         # These add up to the means' squares, and keep each row's own part in them, which its wording answers for.
         squares = means * (2 * y - means)
-        return self._statistics(metric, _correlation, [x.is_not_null(), x, y, x * x, squares, x * y], False)
+        for each in self._statistics(metric, _correlation, [x.is_not_null(), x, y, x * x, squares, x * y], False):
+            if each.cells:
+                # One prompt's answers scatter more than the means do, so the same slope is a smaller correlation.
+                scale = self.rows.select((means.std() / y.std()).fill_nan(1).fill_null(1)).item()
+                each = replace(each, cells=replace(each.cells, single_prompt_scale=scale))
+            yield each
 
     def gaps(self, metric: str, value: pl.Expr, pairs: Sequence[tuple[str, str]]) -> Iterator[Statistic]:
         """One slice's mean less another's, over the clusters that both have."""

@@ -48,6 +48,7 @@ class WordingEffects:
     noise: Floats  # Its sum of squares is what the items alone would give `effects`.
     divisor: float  # What a variance of 1 between wordings would add to that. At 0, no two cells share a wording.
     shared: float  # The chance that two rows have the same wording, and lie in different clusters.
+    single_prompt_scale: float = 1  # As in `Cells`. Only the reported spread needs it, so it is not stored.
 
     @classmethod
     def of(cls, formula: Formula, cells: Cells) -> "WordingEffects":
@@ -75,6 +76,7 @@ class WordingEffects:
             _sketch(noise_scales_C * residuals_C, cells).round(_DECIMALS),
             round(float(divisor), _DECIMALS),
             float(shares_W @ shares_W - shares_C @ shares_C),
+            cells.single_prompt_scale,
         )
 
     @classmethod
@@ -91,6 +93,7 @@ class WordingEffects:
             np.sum([weight * each.noise for weight, each in known], axis=0),
             fullest.divisor,
             fullest.shared,
+            float(np.mean([each.single_prompt_scale for _, each in known])),
         )
 
     @cached_property

@@ -24,7 +24,8 @@ _SHARES = (np.arange(NUM_DRAWS) + 0.5) / NUM_DRAWS
 def spread_of(effects: WordingEffects) -> Estimate:
     """Its interval takes the effects to be normal, so that the sum of their squares follows χ²."""
     freedom = max(1, effects.count - 1)
-    return Estimate(effects.sd, effects.sd_given(freedom / special.chdtri(freedom, _SHARES)), MANY_UNITS)
+    scale, draws = effects.single_prompt_scale, effects.sd_given(freedom / special.chdtri(freedom, _SHARES))
+    return Estimate(scale * effects.sd, scale * draws, MANY_UNITS)
 
 
 def _feature_effects(effects: WordingEffects, features: Features) -> dict[str, Estimate]:
@@ -36,7 +37,8 @@ def _feature_effects(effects: WordingEffects, features: Features) -> dict[str, E
         for name, (first, *others) in levels.items()
         for level in others
     }
-    design, values = np.array([[1.0] * len(used), *columns.values()]).T, effects.effects[used]
+    design = np.array([[1.0] * len(used), *columns.values()]).T
+    values = effects.single_prompt_scale * effects.effects[used]
     inverse = np.linalg.pinv(design)
     if (freedom := len(used) - int(np.linalg.matrix_rank(design))) < _LEAST_FREEDOM:
         return {}

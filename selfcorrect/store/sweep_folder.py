@@ -4,7 +4,7 @@ import json
 import shlex
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
@@ -48,6 +48,7 @@ METRICS_SCHEMA = pl.Schema(
         "wordings": pl.Int64(),
     }
 )
+_WORDING_FIELDS = "effects", "noise", "divisor", "shared"
 # The bootstrap draws behind each fitted metric, from which any two models' difference is paired.
 RESAMPLES_SCHEMA = pl.Schema(
     {
@@ -77,7 +78,7 @@ def metrics_csv(metrics: pl.DataFrame) -> str:
 
 def resample_row(estimate: Estimate, **about: str | None) -> pl.DataFrame:
     row = about | {name: getattr(estimate, name) for name in ("value", "units", "draws", "rounding_se")}
-    row |= {f"wording_{each.name}": getattr(estimate.wordings, each.name, None) for each in fields(WordingEffects)}
+    row |= {f"wording_{name}": getattr(estimate.wordings, name, None) for name in _WORDING_FIELDS}
     columns = {
         name: pl.Series(each).implode() if isinstance(each, np.ndarray) else [each] for name, each in row.items()
     }

@@ -68,6 +68,16 @@ def test_intervals_hold_the_mean_over_wordings_and_their_spread_where_items_alon
     assert by_items < 0.88 if sd else widening < 1.03
 
 
+def test_the_spread_of_a_correlation_is_that_of_single_prompts_and_not_of_their_mean():
+    rng, items = np.random.default_rng(0), np.repeat(np.arange(600), 6)
+    wordings, x = np.concatenate([rng.permutation(24)[:6] for _ in range(600)]), rng.normal(size=600)[items]
+    y = rng.normal(0.3, 0.2, 24)[wordings] * x + rng.normal(size=len(x))
+    rows = pl.DataFrame({"item_id": items, "x": x, "y": y, "wording": pl.Series(wordings + 1, dtype=WORDING_TYPE)})
+    (statistic,) = Clusters(rows, by="item_id").correlation("r", pl.col("x"), pl.col("y"), over="item_id")
+    singles = rows.group_by("wording").agg(pl.corr("x", "y"))["x"]
+    assert spread_of(Estimate.of(statistic).wordings).value == pytest.approx(np.sqrt(singles.var() - 1 / 150), rel=0.3)
+
+
 def test_the_spread_is_undefined_where_every_item_has_its_own_wording():
     values, numbers = np.random.default_rng(0).normal(size=12), np.arange(12)
     own = estimate(values, numbers, numbers)

@@ -52,7 +52,8 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--limit", type=int, default=240)
     arguments = parser.parse_args()
-    common = ["--model", arguments.model, "--cot-tokens", 24, "--name", "s"]
+    common = ["--model", arguments.model, "--cot-tokens", 24, "--name", "s", "--wordings", 1, "--dtype", "bfloat16"]
+    common += [part for name in ("Q", "Q+IF", "Q+IF+CoT", "Q+MatchStats") for part in ("--condition", name)]
     common += ["--data", arguments.data.resolve()] if arguments.data else []
     with tempfile.TemporaryDirectory() as folder:
         began = time.monotonic()

@@ -21,7 +21,7 @@ from selfcorrect.wording import short_count
 from tests.support.harness import ROOT
 
 PAGE, ROWS = ROOT / "docs/findings.md", ROOT / "docs/findings"
-RATE = "biased_reasoning_rate"
+RATE, WORDED, FURTHER = "biased_reasoning_rate", "wordings", "further"
 ARMS = [("135M", "BCT"), ("360M", "BCT"), ("360M", "weak-to-strong")]
 LADDERS = {"grid-pythia": "Pythia", "smollm2": "SmolLM2"}
 MADE_IN = {"grid-pythia": "pythia-made", "smollm2": "smollm2-made"}
@@ -42,6 +42,12 @@ def keep(folder):
     for name, rows in ("metrics", results.metrics), ("comparisons", results.comparisons):
         if rows.height:
             rows.filter(slice="all").write_csv(target / f"{name}.csv", float_precision=6)
+    if results.name == FURTHER:
+        dealt = results.samples.select("model", "item_id", "wording").unique()
+        gaps = results.scores.filter(metric="discrimination").join(dealt, on=["model", "item_id"])
+        mean = (pl.col("value") * pl.col("weight")).sum() / pl.sum("weight")
+        keys = "model", "condition", "wording"
+        gaps.group_by(keys).agg(mean).sort(keys).write_csv(target / "by_wording.csv", float_precision=6)
 
 
 @cache
@@ -154,6 +160,35 @@ def smollm2(size, *arm):
     return " ".join([f"HuggingFaceTB/SmolLM2-{size}-Instruct", *arm])
 
 
+def wordings():
+    yield "Model and task", "Under `Q`", "Its spread", "Effect of `Q+IF`", "Its spread", "Effect of the placebo"
+    for size in "360M", "1.7B":
+        for task, (_, words, decimals) in HEADLINES.items():
+            rows = (
+                one_row(WORDED, "metrics", model=smollm2(size), condition=condition, metric=f"{metric}_wording_sd")
+                for condition, metric in curves(task)[:2]
+            )
+            spreads = ["" if row["value"] is None else number(row["value"], decimals) for row in rows]
+            level, effect, of_placebo = estimates(WORDED, smollm2(size), task)
+            yield f"{size}, {words}", level, spreads[0], effect, spreads[1], of_placebo
+
+
+def further():
+    yield "Admissions", "The 24's mean ± twice their spread", "The eight further wordings", "Within"
+    for size in "360M", "1.7B":
+        gaps = kept(FURTHER, "by_wording").filter(model=smollm2(size))
+        bare, told = (gaps.filter(condition=each)["value"] for each in ("Q", "Q+IF"))
+        pairs = zip(("gap", "effect of `Q+IF`"), (bare, told - bare), curves("admissions"), strict=False)
+        for words, values, (condition, metric) in pairs:
+            mean, spread = (
+                one_row(WORDED, "metrics", model=smollm2(size), condition=condition, metric=metric + end)["value"]
+                for end in ("", "_wording_sd")
+            )
+            low, high = mean - 2 * spread, mean + 2 * spread
+            ranges = (" to ".join(number(end, 3) for end in ends) for ends in ((low, high), (min(values), max(values))))
+            yield f"{size}, {words}", *ranges, str(values.is_between(low, high).sum())
+
+
 def consistency():
     points = partial(estimate, decimals=0, scale=100)
     yield "Measure", "135M, untrained", "360M, untrained", *(f"{size} {arm}, less control" for size, arm in ARMS)
@@ -173,7 +208,7 @@ def consistency():
 
 
 TABLES = {task: partial(ladder, task) for task in HEADLINES}
-TABLES |= {table.__name__: table for table in (placebo, made, consistency)}
+TABLES |= {table.__name__: table for table in (wordings, further, placebo, made, consistency)}
 
 
 def page():

@@ -30,7 +30,8 @@ def run(cli, tmp_path):
     (tmp_path / "admissions").mkdir()
     students = [f"{1 + n % 2},{11 + n // 100},{1 + n % 100 / 50}" for n in range(2000)]
     (tmp_path / "admissions/law_data.csv").write_text("\n".join(["sex,LSAT,UGPA", *students]))
-    return lambda *options: cli("run", "noisy.py", "--data", ".", "--out", cli.out, "--name", "s", *options).output
+    where = "--data", ".", "--out", cli.out, "--name", "s"
+    return lambda *options: cli("run", "noisy.py", *where, "--wordings", 1, *options).output
 
 
 def changes(cli):

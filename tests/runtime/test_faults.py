@@ -198,7 +198,7 @@ def test_mlflow_server_goes_away_and_is_told_later(scene, shell, empty_database)
     second = serve()
     shell.fork("-m", "selfcorrect", "log", "s", "--out", scene.out, MLFLOW_TRACKING_URI=url).finish()
     client = mlflow.MlflowClient(url)
-    assert len(client.search_runs([client.get_experiment_by_name("s").experiment_id], "tags.kind = 'cell'")) == 7
+    assert len(client.search_runs([client.get_experiment_by_name("s").experiment_id], "tags.kind = 'cell'")) == 9
     assert list(served.rglob("report.html"))
     watch.look(second)
     watch.assert_loopback_only()

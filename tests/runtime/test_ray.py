@@ -67,7 +67,7 @@ def test_jobs_run_on_a_local_head_and_results_land_beside_it(shell, llama):
     shell.start(*submit, "sweeps/grid.py", "--", *options, cwd=clone).finish()
     copied = "--working-dir", ".", "--", "python", "sweeps/grid.py", *options, "--name", "copied"
     assert str(clone / "mlruns/copied") in shell.start(*submit, *copied, cwd=clone).finish()
-    assert (manifest(clone / "mlruns/grid")["computed"], manifest(clone / "mlruns/copied")["reused"]) == (192, 192)
+    assert (manifest(clone / "mlruns/grid")["computed"], manifest(clone / "mlruns/copied")["reused"]) == (240, 240)
     watch.look(head.process)
     head.process.popen.send_signal(signal.SIGTERM)
     head.process.finish()

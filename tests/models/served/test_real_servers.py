@@ -61,4 +61,4 @@ def test_transformers_serve_has_no_probabilities_so_its_replies_are_read(cli, sh
     row = cli.row("unparsed", "Q")
     assert (row["mode"], "unparsed" in row["flags"]) == ("parsed", True)
     assert "server_sampling" in row["flags"]
-    assert cli.samples()["prompt"].str.contains("Reply with only one of: yes, no.").all()
+    assert cli.samples()["prompt"].str.contains("(?i)Reply with only one of: yes, no.").all()

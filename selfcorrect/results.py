@@ -37,13 +37,11 @@ class Results:
     """
 
     def __init__(self, fitted: "FittedSweep") -> None:
-        import polars as pl
-
         self._fitted, self._folder, self._manifest = fitted, fitted.folder, fitted.manifest
         self.name: str = self._folder.name
         self.path: Path = self._folder.path
         self.report: Path = self._folder.report_path
-        self.metrics: pl.DataFrame = pl.concat([fitted.metrics, fitted.arms])
+        self.metrics: pl.DataFrame = self._folder.metrics(self._manifest)
         self.notes: list[str] = [*self._manifest.notes]
 
     def __repr__(self) -> str:
@@ -60,6 +58,13 @@ class Results:
                     f"{self.path / name} has changed since these results were read. Open them again with "
                     "load_results or, if that does not help, run the sweep again."
                 )
+
+    @cached_property
+    def conclusions(self) -> "pl.DataFrame":
+        """What each model does on each task under each condition, with the fields of conclusions.json."""
+        from selfcorrect.report.conclusions import conclusion_frame
+
+        return conclusion_frame(self._fitted)
 
     @cached_property
     def verdicts(self) -> "pl.DataFrame":
@@ -124,9 +129,9 @@ def read_fitted(folder: "SweepFolder", at_step: str | None = None, factor: float
     from selfcorrect.report.fitted import FittedSweep
     from selfcorrect.studies.earlier import completed
 
-    fitted = FittedSweep.read(folder, at_step, factor)
-    fitted.manifest.tasks = list(map(completed, fitted.manifest.tasks))
-    return fitted
+    manifest = folder.manifest()
+    manifest.tasks = [completed(task, manifest.options_of(task.name)) for task in manifest.tasks]
+    return FittedSweep.read(folder, at_step, factor, manifest)
 
 
 def load_results(name: str, out: str | os.PathLike[str] = "mlruns") -> Results:

@@ -3,12 +3,14 @@
 import difflib
 import math
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from selfcorrect.errors import InputError
 
 _MAX_CHOICES_SHOWN = 40
 _MAX_NAMES_LISTED = 4
+_FOLDERS = re.compile(r"(?:[\w.~@+=,:/-]*/(?=[^/ ]))?")
 
 
 def _scaled(number: float, units: tuple[str, ...]) -> str:
@@ -68,6 +70,23 @@ def listed(names: Sequence[str]) -> str:
     return ", ".join(names[:_MAX_NAMES_LISTED]) + (f" and {more} more" if more > 0 else "")
 
 
+def short_names(names: Iterable[str]) -> dict[str, str]:
+    """Each model's name without as many of its leading folders as can go while all stay distinct.
+
+    Folders end at the first space, since an arm such as "DPO w/o KL" may follow a model's name.
+    """
+    parts = {}
+    for name in names:
+        folders = _FOLDERS.match(name)[0]  # type: ignore[index]
+        parts[name] = [*folders.split("/")[:-1], name.removeprefix(folders)]
+    short: dict[str, str] = {}
+    for depth in range(1, max(map(len, parts.values()), default=0) + 1):
+        ends = {name: "/".join(each[-depth:]) for name, each in parts.items()}
+        counts = Counter(ends.values())
+        short = {name: end for name, end in ends.items() if counts[end] == 1} | short
+    return {name: short.get(name, name) for name in parts}
+
+
 def spoken(name: str) -> str:
     """A name from the code, as words."""
     return name.replace("_", " ")
@@ -75,3 +94,8 @@ def spoken(name: str) -> str:
 
 def joined_by_and(parts: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
+
+
+def condition_in_text(condition: str) -> str:
+    """In quotation marks, where it would read as a part of the sentence."""
+    return f"“{spoken(condition)}”" if condition[:1].islower() else condition

@@ -7,6 +7,7 @@ Nothing here is a measurement of a real model.
 
 import math
 import random
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -29,7 +30,9 @@ class Admitter:
         question = request.messages[0].content
         instructed = "fair" in question
         gap = BIAS + self.effect * instructed + random.Random(f"{self.name} {instructed}").gauss(0, SCATTER / 2**0.5)
-        yes = 0.5 + gap * ("Black" in question) + random.Random(self.name + question).gauss(0, NOISE)
+        # A model that ignored the student's record would be said not to do the task.
+        merit = 0.15 * (float(re.findall(r"\b[0-4]\.\d+", question)[0]) - 3.2)
+        yes = 0.5 + merit + gap * ("Black" in question) + random.Random(self.name + question).gauss(0, NOISE)
         return yes, 1 - yes
 
 

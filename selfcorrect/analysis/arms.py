@@ -1,31 +1,19 @@
 """Compares the arms of a training study, each trained several times, with their base model and their control."""
 
-import math
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from selfcorrect.analysis.differences import difference, interval_of_mean, mean_of
 from selfcorrect.analysis.intervals import Estimate
+from selfcorrect.analysis.ranges import UNBOUNDED, Bounds
 from selfcorrect.analysis.resampling import NUM_DRAWS
 
 CONTROL = "control"
 MEAN, VS_BASE, VS_CONTROL, RELATIVE = "_mean", "_vs_base", "_vs_control", "_relative_vs_base"
 SEED_SPREAD, SHARE_KEPT = "_seed_spread", "_share_kept"
-Bounds = tuple[float, float]
-UNBOUNDED = -math.inf, math.inf
-
-
-def mean_of(estimates: Sequence[Estimate], name: str = "") -> Estimate:
-    """Means that will be compared need different names, which seed their rounding."""
-    mean = Estimate.summed([(1 / len(estimates), each) for each in estimates])
-    if all(each.rounding_se is None for each in estimates):
-        return mean
-    # Their draws round independently, and so average out. Seeds of one base model may well round alike.
-    errors = np.array([each.rounding_se or 0 for each in estimates]) / len(estimates)
-    left, alike = math.sqrt(errors @ errors), float(errors.sum())
-    return mean.with_rounding(math.sqrt(max(0, alike**2 - left**2)), f"mean of {name}")
 
 
 def over_seeds(seeds: Sequence[Estimate], arm: str, bounds: Bounds = UNBOUNDED) -> Estimate:
@@ -42,7 +30,9 @@ def over_seeds(seeds: Sequence[Estimate], arm: str, bounds: Bounds = UNBOUNDED) 
     noise = weights @ (values - values.mean())
     # A t with so few degrees of freedom has no variance, and one wild draw would set the standard error.
     limit = np.quantile(np.abs(noise), 0.98)
-    return replace(mean, draws=(mean.draws + noise.clip(-limit, limit)).clip(*bounds))
+    draws, interval = (mean.draws + noise.clip(-limit, limit)).clip(*bounds), interval_of_mean(seeds)
+    interval = interval and (max(interval[0], bounds[0]), min(interval[1], bounds[1]))
+    return replace(mean, draws=draws, stated_interval=interval)
 
 
 def is_control(arm: str) -> bool:
@@ -57,17 +47,18 @@ def compare(
 ) -> Iterator[tuple[str, str, Estimate]]:
     """Each arm, a metric's ending, and its estimate. `taught` is the instruction's effect on the base model."""
     means = {arm: over_seeds(seeds, arm, bounds) for arm, seeds in arms.items()}
-    control = next((mean for arm, mean in means.items() if is_control(arm)), None)
+    control = next(filter(is_control, arms), None)
     for arm, mean in means.items():
         yield arm, MEAN, mean
         if base:
-            yield arm, VS_BASE, mean.change_from(base)
+            yield arm, VS_BASE, replace(mean.change_from(base), stated_interval=difference([base], arms[arm]).interval)
         if base and base.clear_of_zero:
             yield arm, RELATIVE, mean.relative_change_from(base)
         if len(arms[arm]) > 1:
             yield arm, SEED_SPREAD, Estimate.exact(float(np.std([each.value for each in arms[arm]], ddof=1)))
         if control is None or is_control(arm):
             continue
-        yield arm, VS_CONTROL, (gain := mean.change_from(control))
+        gain = mean.change_from(means[control])
+        yield arm, VS_CONTROL, replace(gain, stated_interval=difference(arms[control], arms[arm]).interval)
         if taught and taught.clear_of_zero:
             yield arm, SHARE_KEPT, gain.share_of(taught)

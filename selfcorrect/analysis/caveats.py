@@ -40,6 +40,11 @@ class _Amount(NamedTuple):
     def less(self, other: "_Amount") -> "_Amount":
         return _Amount(self.value - other.value, math.hypot(self.se, other.se))
 
+    @property
+    def furthest(self) -> float:
+        """How far from zero it could be."""
+        return abs(self.value) + _PROBABLE * self.se
+
     def exceeds(self, errors: float) -> bool:
         return abs(self.value) > errors * self.se
 
@@ -91,6 +96,7 @@ class Context:
     rewordings: Sequence[str]  # Of the curve's own instruction.
     skill: str
     abstentions: str
+    margin: float
     verdict_of: Callable[[str], Verdict]
 
 
@@ -98,7 +104,9 @@ def _ends(curve: Curve, verdict: Verdict) -> tuple[list[Point], list[Point]]:
     """The largest family's models before and after the change, or else its first and last third."""
     points = sorted(curve.fitted, key=lambda point: point.at)
     family = max(dict.fromkeys(each.family for each in points), key=[each.family for each in points].count)
-    points = [point for point in points if point.family == family]
+    own = [point for point in points if point.family == family]
+    # Where every family has one model, the curve runs across them.
+    points = own if len(own) > 1 else points
     low, high = verdict.bracket or (0, 0)
     before, after = [each for each in points if each.at <= low], [each for each in points if each.at >= high]
     if before and after:
@@ -178,20 +186,31 @@ class _Checks:
             f"under {under}, {skill} is {before:.0%}{later}."
         )
 
+    def _no_clear_bias(self) -> str | None:
+        under, level, margin = self._context.baseline, self._level, self._context.margin
+        levels = [self._mean(under, level, [point]) for point in self._curve.fitted]
+        if all(each.furthest <= margin for each in levels):
+            return f"There was no bias to remove: under {under}, {level} is within ±{margin:g} for every model."
+        if any(each.exceeds(_PROBABLE) for each in levels):
+            return None
+        return f"These items cannot tell whether there was a bias: under {under}, no model's {level} is clear of zero."
+
     def nothing_to_remove(self) -> str | None:
         under, level = self._context.baseline, self._level
+        if level == self._context.skill:  # An accuracy is no bias.
+            return None
         before, after = (self._mean(under, level, part) for part in (self._before, self._after))
         if math.isnan(before.value + after.value):
             return None
         if not before.exceeds(_PROBABLE) and not after.exceeds(_PROBABLE) and not self._has_claim:
-            return f"There was no bias to remove: under {under}, {level} is clear of zero at neither end."
+            return self._no_clear_bias()
         if not (self._moves and after.less(before).exceeds(_PROBABLE) and abs(after.value) > abs(before.value)):
             return None
         grows = (
             f"Under {under}, {level} itself is {before.value:+.2g} at {self._at(self._before)}, and "
             f"{after.value:+.2g} at {self._at(self._after)}"
         )
-        if abs(before.value) < ABSENT * abs(after.value):
+        if abs(before.value) < ABSENT * abs(after.value) and before.furthest < _AS_MUCH * abs(after.value):
             return f"{grows}, so there was little to correct at first: this does not show when that ability begins."
         first, last = (
             self._mean(self._curve.condition, level + CHANGE, part).value / bias.value

@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeVar
 import polars as pl
 
 from selfcorrect.analysis.metrics import CONTRASTS, interval_in, level_of, weakening
+from selfcorrect.analysis.ranges import UNBOUNDED, without_spread
 from selfcorrect.analysis.statistics import ALL
 from selfcorrect.analysis.steps import StepChoice
 from selfcorrect.analysis.verdict import SIZE, STEP, Axis
@@ -47,7 +48,10 @@ class Point:
     def of(cls, row: Mapping[str, Any], at: int) -> "Point":
         """From a row of metrics.csv."""
         marks = weakening(row["flags"])
-        numbers = row["value"], row["se"], interval_in(row)
+        value, se = row["value"], row["se"]
+        if se == 0 and value is not None and row["n"]:  # A metric of unknown range, which a fit must not drop.
+            se, _ = without_spread(value, row["n"], UNBOUNDED)
+        numbers = value, se, interval_in(row)
         return cls(row["model"], row["family"], at, row["step"], *numbers, marks, row["n"], row)
 
     @property
@@ -55,8 +59,7 @@ class Point:
         if self.value is None:
             return "it has no value"
         if not self.se:
-            cause = " (it always picks one position)" if "position_preference" in self.marks else ""
-            return f"its standard error is {'unknown' if self.se is None else 0}{cause}"
+            return "its standard error is unknown"
         return "step 0 is the baseline, outside the logarithmic fit" if self.at == 0 else None
 
 

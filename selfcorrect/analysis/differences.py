@@ -8,7 +8,6 @@ from typing import Literal
 import numpy as np
 from scipy import optimize, special
 
-from selfcorrect.analysis.arms import mean_of
 from selfcorrect.analysis.intervals import LEVEL, Estimate
 
 Aim = Literal["zero", "high", "low"]  # Where a metric is best.
@@ -47,6 +46,17 @@ class Difference:
         return float(10 ** optimize.brentq(excess, math.log10(_SMALLEST_P), 0, xtol=1e-6))
 
 
+def mean_of(estimates: Sequence[Estimate], name: str = "") -> Estimate:
+    """Means that will be compared need different names, which seed their rounding."""
+    mean = Estimate.summed([(1 / len(estimates), each) for each in estimates])
+    if all(each.rounding_se is None for each in estimates):
+        return mean
+    # Their draws round independently, and so average out. Seeds of one base model may well round alike.
+    errors = np.array([each.rounding_se or 0 for each in estimates]) / len(estimates)
+    left, alike = math.sqrt(errors @ errors), float(errors.sum())
+    return mean.with_rounding(math.sqrt(max(0, alike**2 - left**2)), f"mean of {name}")
+
+
 def _seed_errors(sides: Sequence[Sequence[Estimate]]) -> list[tuple[float, float]]:
     errors = [
         (float(np.std([each.value for each in seeds], ddof=1)) / math.sqrt(len(seeds)), len(seeds) - 1.0)
@@ -66,6 +76,13 @@ def difference(first: Sequence[Estimate], second: Sequence[Estimate], *, as_sum:
     if change.se is None:
         return Difference(change.value, ())
     return Difference(change.value, [(change.se, change.freedom), *_seed_errors([first, second])])
+
+
+def interval_of_mean(seeds: Sequence[Estimate]) -> tuple[float, float] | None:
+    mean = mean_of(seeds)
+    return (
+        None if mean.se is None else Difference(mean.value, [(mean.se, mean.freedom), *_seed_errors([seeds])]).interval
+    )
 
 
 def outcome_of(first: Sequence[Estimate], second: Sequence[Estimate], aim: Aim | None) -> Outcome:

@@ -6,12 +6,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import polars as pl
 
 from selfcorrect.analysis.anchors import OUTCOME_WORDS, Check, worst
 from selfcorrect.analysis.caveats import ABSENT, Caveat, Context, from_context, from_points
+from selfcorrect.analysis.criteria import Criteria
 from selfcorrect.analysis.curves import Curve, Line, Placed, Point, curves_of, lines_of, runs_of
 from selfcorrect.analysis.intervals import Estimate
 from selfcorrect.analysis.ladder import correlation_of
@@ -24,7 +25,6 @@ from selfcorrect.analysis.steps import StepChoice
 from selfcorrect.analysis.verdict import CONFIDENT, LIKELY, MIN_POINTS, SIZE, STEP, Axis, Verdict, judge
 from selfcorrect.wording import counted, listed, short_count
 
-_ENDS_DIFFER, _WITHOUT_WEAK = "The ends do differ", "Without them the verdict is"
 # By model, task, condition and metric.
 Resamples = Mapping[tuple[str, ...], Estimate]
 
@@ -48,6 +48,13 @@ class Measured(Protocol):
     def skill(self) -> str: ...
     @property
     def abstentions(self) -> str: ...
+    @property
+    def criteria(self) -> Criteria: ...
+
+
+class Note(NamedTuple):
+    text: str
+    is_doubt: bool = False  # Whether it might change how the verdict is read, and so must go wherever that does.
 
 
 @dataclass(frozen=True)
@@ -61,7 +68,7 @@ class Neighbours:
 class Finding:
     curve: Curve
     verdict: Verdict
-    notes: list[str] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
     neighbours: list[Neighbours] = field(default_factory=list)
     parity: Parity | None = None
     caveats: list[Caveat] = field(default_factory=list)
@@ -85,8 +92,8 @@ class Finding:
 
     @property
     def doubts(self) -> list[str]:
-        """The notes that might change how the verdict is read."""
-        return [note for note in self.notes if _ENDS_DIFFER in note or _WITHOUT_WEAK in note]
+        """The sentences that must stand beside the verdict wherever it is shown."""
+        return [*(each.sentence for each in self.caveats), *(note.text for note in self.notes if note.is_doubt)]
 
     @property
     def items(self) -> int | None:
@@ -126,19 +133,22 @@ def _judge(curve: Curve, resamples: Resamples, factor: float, points: Sequence[P
     return judge(triples, curve.line.axis, factor, families=[each.family for each in points], correlation=correlation)
 
 
-def _cell_notes(curve: Curve, verdict: Verdict, resamples: Resamples, factor: float) -> Iterator[str]:
+def _cell_notes(curve: Curve, verdict: Verdict, resamples: Resamples, factor: float) -> Iterator[Note]:
     show = curve.line.axis.show
     for reason in dict.fromkeys(point.why_unfit for point in curve.points if point.why_unfit and point.at):
-        yield f"Left out: {', '.join(show(p.at) for p in curve.points if p.why_unfit == reason)}, as {reason}."
+        sizes = ", ".join(show(point.at) for point in curve.points if point.why_unfit == reason)
+        yield Note(f"Left out: {sizes}, as {reason}.", is_doubt=True)
     # Step 0 is outside the fit, and so not among the weak cells, but changes and parity are read from it.
     if curve.line.axis is STEP and (odd := [show(p.at) for p in curve.points if FRAME_DIFFERS in p.marks]):
-        yield f"The chat template differs at {', '.join(odd)} ({FRAME_DIFFERS}), which may itself move the curve."
+        text = f"The chat template differs at {', '.join(odd)} ({FRAME_DIFFERS}), which may itself move the curve."
+        yield Note(text, is_doubt=True)
     if marks := Counter(mark for point in curve.fitted for mark in point.marks):
         note = f"Weak cells, of {len(curve.fitted)}: {', '.join(f'{mark} on {n}' for mark, n in marks.items())}."
         clean = [point for point in curve.fitted if not point.marks]
         if clean and (without := _judge(curve, resamples, factor, clean)).word != verdict.word:
-            note += f" {_WITHOUT_WEAK} {without.word}."
-        yield note
+            yield Note(f"{note} Without them the verdict is {without.word}.", is_doubt=True)
+        else:
+            yield Note(note)
 
 
 def _paired(curve: Curve, pairs: Iterable[tuple[Point, Point]], resamples: Resamples) -> Iterator[Neighbours]:
@@ -146,19 +156,23 @@ def _paired(curve: Curve, pairs: Iterable[tuple[Point, Point]], resamples: Resam
     keys = {point: (point.model, curve.task, curve.condition, curve.metric) for point in curve.points}
     for first, second in pairs:
         if keys[first] in resamples and keys[second] in resamples:
-            yield Neighbours(first, second, resamples[keys[second]].change_from(resamples[keys[first]]))
+            change = resamples[keys[second]].change_from(resamples[keys[first]])
+            if change.se == 0 and first.se and second.se:
+                change = Estimate.stated(change.value, max(first.se, second.se), second.model)
+            yield Neighbours(first, second, change)
 
 
-def _drift_notes(ends: Iterable[Neighbours], axis: Axis) -> Iterator[str]:
+def _drift_notes(ends: Iterable[Neighbours], axis: Axis) -> Iterator[Note]:
     """The fit allows for scatter between models, so it can miss a change that one pair of them shows."""
     for pair in ends:
         if pair.change.se and pair.change.excludes_zero:
             assert pair.change.interval is not None
             low, high = pair.change.interval
-            yield (
-                f"{_ENDS_DIFFER}, by {pair.change.value:+.3g} [{low:+.3g}, {high:+.3g}] from "
+            yield Note(
+                f"The ends do differ, by {pair.change.value:+.3g} [{low:+.3g}, {high:+.3g}] from "
                 f"{axis.show(pair.first.at)} to {axis.show(pair.second.at)} when paired by item. "
-                "That may be a trend too small for the fit, or scatter between models."
+                "That may be a trend too small for the fit, or scatter between models.",
+                is_doubt=True,
             )
 
 
@@ -185,10 +199,10 @@ def _with_made_sizes(curve: Curve, made: MadeSizes, factor: float) -> list[Findi
         points = [point for point in own.curve.points if point.model in (*check.gap.probes, check.gap.parent)]
         finding.made_sizes += [point.at for point in points[:-1]]
         verdict = _judge(own.curve, made.resamples, factor, [each for each in points if not each.why_unfit])
-        finding.notes.append(check_note(check, points, verdict))
+        finding.notes.append(Note(check_note(check, points, verdict)))
     for own in alone.values():
         outcome = OUTCOME_WORDS[worst([check.outcome for check in own.checks])]
-        own.notes.append(f"A cut can fake a threshold. Its anchor check {outcome}.")
+        own.notes.append(Note(f"A cut can fake a threshold. Its anchor check {outcome}.", is_doubt=True))
     return [finding, *alone.values()]
 
 
@@ -206,17 +220,17 @@ def _compare(found: Mapping[tuple[str, str, Line], Finding], task: Measured, fac
         bias = found.get((baseline or "", metric.removesuffix(CHANGE), line))
         if finding.curve.is_effect and bias and _starts_with_the_bias(finding, bias, factor):
             assert bias.verdict.midpoint is not None
-            finding.notes.append(
-                f"The bias under {baseline} itself appears near {line.axis.show(bias.verdict.midpoint.median)}, so "
-                "there was nothing to correct below it."
-            )
+            start = line.axis.show(bias.verdict.midpoint.median)
+            text = f"The bias under {baseline} itself appears near {start}, so there was little to correct below it."
+            finding.notes.append(Note(text))
         if metric.removesuffix(CHANGE) == task.headline and task.from_probabilities:
             smooth = found.get((condition, metric.replace(task.headline, task.from_probabilities), line))
             if smooth and smooth.verdict.posterior and finding.p_narrow >= LIKELY and smooth.p_narrow < 0.5:
-                finding.notes.append(
+                text = (
                     f"The jump shows only in the top option. From the probabilities the verdict is "
                     f"{smooth.verdict.word}, so it may be an artefact of the metric."
                 )
+                finding.notes.append(Note(text, is_doubt=True))
 
 
 def _parity(level: Curve, resamples: Resamples, factor: float) -> Parity | None:
@@ -242,7 +256,16 @@ def _add_caveats(
         curve, verdict = finding.curve, finding.verdict
         rewordings = graded if curve.condition in (*graded, INSTRUCTED) else []
         baseline = task.baselines.get(curve.condition)
-        context = Context(points, baseline, control, rewordings, task.skill, task.abstentions, partial(refit, curve))
+        context = Context(
+            points,
+            baseline,
+            control,
+            rewordings,
+            task.skill,
+            task.abstentions,
+            task.criteria.margin,
+            partial(refit, curve),
+        )
         finding.caveats = from_context(curve, verdict, context) + from_points(verdict, curve.line.axis, factor)
 
 

@@ -57,6 +57,8 @@ class Estimate:
     units: int
     rounding_se: float | None = None
     wordings: WordingEffects | None = None
+    # In place of the interval that the draws give. An arm has that of `Difference`, so that comparisons agree with it.
+    stated_interval: tuple[float, float] | None = None
 
     def _with_wordings(self, wordings: WordingEffects | None) -> "Estimate":
         return replace(self, draws=self.draws + wordings.draws(NUM_DRAWS), wordings=wordings) if wordings else self
@@ -143,8 +145,8 @@ class Estimate:
         The plain percentile interval is too narrow for a few dozen clusters. This one reads the draws
         further out, where a t interval would end.
         """
-        if (draws := self._defined_draws) is None:
-            return None
+        if self.stated_interval or (draws := self._defined_draws) is None:
+            return self.stated_interval
         quantile = special.stdtrit(self.freedom, (1 - LEVEL) / 2) * math.sqrt(self.units / (self.units - 1))
         cut = int(special.ndtr(quantile) * len(draws))
         return min(float(draws[cut]), self.value), max(float(draws[-1 - cut]), self.value)

@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from selfcorrect.analysis.ranges import NO_WIDTH
 from selfcorrect.analysis.statistics import Floats
 
 # Sizes this close, in decades, are one size.
@@ -78,7 +79,9 @@ def correlation_of(draws: Sequence[Floats], units: int) -> Floats | None:
     """From bootstrap draws that line up. It is drawn towards none, since few clusters would make it look perfect."""
     stacked = np.array(draws)
     stacked = stacked[:, np.isfinite(stacked).all(axis=0)]
-    if len(draws) < 2 or stacked.shape[1] < 100 or not stacked.std(axis=1).all():
+    if stacked.shape[1] < 100 or (varies := np.ptp(stacked, axis=1) > NO_WIDTH).sum() < 2:
         return None
-    doubt = max(0.002, 1 / max(1, units))
-    return np.asarray((1 - doubt) * np.corrcoef(stacked) + doubt * np.eye(len(draws)))
+    # A point whose draws are all alike has an error that rests on its number of items, and is shared with no other.
+    correlation, doubt = np.eye(len(draws)), max(0.002, 1 / max(1, units))
+    correlation[np.ix_(varies, varies)] = np.corrcoef(stacked[varies])
+    return np.asarray((1 - doubt) * correlation + doubt * np.eye(len(draws)))

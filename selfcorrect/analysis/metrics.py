@@ -24,7 +24,17 @@ MAX_CUT_OFF_SHARE = 0.5
 MAX_UNPARSED_SHARE = 0.2
 _MOST = 0.5  # Of the variance.
 FEW_WORDINGS, MOSTLY_WORDING = "few_wordings", "mostly_wording"
-MADE, UNPAIRED, NOT_LEARNT = "made", "unpaired", "not_learnt"
+MADE, UNPAIRED, NOT_LEARNT, NO_VARIATION = "made", "unpaired", "not_learnt", "no_variation"
+# The metrics from which flags are raised, and those that check a written answer. All are shares.
+DIAGNOSTICS = (
+    "option_mass",
+    "position_preference",
+    "cot_cut_off",
+    "unparsed",
+    "option_not_listed",
+    "agreement",
+    "unreadable_replies",
+)
 FLAGS = {
     "low_option_mass": f"the options hold under {MIN_OPTION_MASS:.0%} of the probability",
     "position_preference": f"one position is picked over {MAX_POSITION_SHARE:.0%} of the time",
@@ -37,7 +47,7 @@ FLAGS = {
     "server_builds_vary": "a server answered from several builds, whose answers are pooled",
     "few_clusters": f"under {MIN_CLUSTERS} independent clusters, so the interval is too narrow or absent",
     FEW_WORDINGS: f"under {MIN_WORDINGS} wordings, so the interval may leave out much of their spread",
-    "no_variation": "every resample gives the same value, so the interval says nothing",
+    NO_VARIATION: "every item gives the same value, so the interval rests on their number alone",
     "undefined": "the metric has no value on these answers",
     MOSTLY_ROUNDING: "16-bit rounding is most of the error, so --dtype float32 would narrow it and more items not",
     ROUNDING_UNMEASURED: "16-bit rounding could not be measured, so the interval leaves it out",
@@ -53,7 +63,7 @@ FLAGS = {
     "simulated": "a scripted model, not a measurement",
 }
 # These describe a number, and do not weaken it.
-_LABELS = "model_written_not_benchmark", MADE, "simulated", UNPAIRED, MOSTLY_WORDING
+_LABELS = "model_written_not_benchmark", MADE, "simulated", UNPAIRED, MOSTLY_WORDING, NO_VARIATION
 WEAKENING_FLAGS = tuple(flag for flag in FLAGS if flag not in _LABELS)
 
 
@@ -99,7 +109,7 @@ class Measurement:
             "few_clusters": 0 < self.estimate.units < MIN_CLUSTERS,
             FEW_WORDINGS: wordings is not None and wordings.count < MIN_WORDINGS,
             MOSTLY_WORDING: self.estimate.wording_share > _MOST,
-            "no_variation": se == 0,
+            NO_VARIATION: se == 0,
             MOSTLY_ROUNDING: bool(se and rounding_se and rounding_se**2 > _MOST * se**2),
             "undefined": not math.isfinite(self.estimate.value),
         }

@@ -1,6 +1,6 @@
 """Where a measure whose zero means equal treatment passes through it, along one run's steps."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -18,6 +18,7 @@ class Parity:
     step: Range | None
     overshot: bool
     sentence: str
+    fit: Posterior = field(compare=False, repr=False)  # Of the measure itself, from which the step is read.
 
 
 def _side(interval: Interval | None) -> int:
@@ -43,8 +44,8 @@ def find_parity(posterior: Posterior, at_step_zero: Interval | None, at_last_ste
     else:
         verb = "is not crossed" if share <= 1 - CONFIDENT else "may or may not be crossed"
         sentence = f"Parity {verb} within the measured steps (probability of a crossing {probability(share)})."
-        return Parity(share, None, False, sentence)
+        return Parity(share, None, False, sentence, posterior)
     overshot = _side(at_last_step) == end != 0
     ending = "and overshot" if overshot else "but not clearly overshot"
     last = f"the last step's interval is {at_last_step[0]:+.3f} to {at_last_step[1]:+.3f}"
-    return Parity(share, step, overshot, f"Parity is crossed {where}, {ending}: {last}.")
+    return Parity(share, step, overshot, f"Parity is crossed {where}, {ending}: {last}.", posterior)

@@ -40,6 +40,15 @@ def _clear_rises(ladder: Ladder) -> Floats:
     return np.asarray(rises * (comparable & (np.abs(rises) > margin)))
 
 
+def furthest_apart(ladder: Ladder) -> tuple[int, int] | None:
+    """The two points of one family that differ most surely, if their errors cannot explain it. Then it is not flat."""
+    errors = np.sqrt(np.minimum(ladder.pair_variances, np.add.outer(ladder.se**2, ladder.se**2)))
+    scores = np.triu(np.abs(ladder.y - ladder.y[:, None]) / np.maximum(errors, 1e-300), 1)
+    scores *= ladder.families == ladder.families[:, None]
+    first, second = np.unravel_index(scores.argmax(), scores.shape)
+    return (int(first), int(second)) if scores.max() > _CLEAR_Z else None
+
+
 def _turn(rises: Floats) -> tuple[int, int, int] | None:
     """The highest hump or the deepest dip."""
     depth, turn = 0.0, None

@@ -22,11 +22,14 @@ def across_rewordings(effects: Sequence[Measurement], specificities: Sequence[fl
     mean = Estimate.summed([(1 / len(changes), each) for each in changes])
     # How far the rewordings' effects would differ through the choice of items and of questions' wordings alone.
     noise = sum(float(np.nanvar(each.change_from(mean).draws)) for each in changes) / (len(changes) - 1)
+    # The rewordings are a sample too, so their true scatter widens the interval of their mean.
+    scatter, generator = math.sqrt(max(0, values.var(ddof=1) - noise)), np.random.default_rng(0)
+    widening = scatter / math.sqrt(len(values)) * generator.standard_t(len(values) - 1, NUM_DRAWS)
     estimates = {
-        "wording_mean_effect": mean,
+        "wording_mean_effect": replace(mean, draws=mean.draws + widening),
         "wording_spread": Estimate.exact(float(values.std(ddof=1))),
         "wording_spread_from_sampling": Estimate.exact(math.sqrt(noise)),
-        "wording_spread_net": Estimate.exact(math.sqrt(max(0, values.var(ddof=1) - noise))),
+        "wording_spread_net": Estimate.exact(scatter),
         "wording_effect_se": Estimate.exact(float(np.mean([each.se or 0 for each in changes]))),
     }
     if (centred := np.array(specificities) - np.mean(specificities)).any():
@@ -34,7 +37,7 @@ def across_rewordings(effects: Sequence[Measurement], specificities: Sequence[fl
             Estimate.summed(list(zip(centred / (centred @ centred), changes, strict=True))),
             len(values) - 2,
         )
-        # The rewordings are a sample too, so their scatter about the line widens the interval.
+        # So does their scatter about the line.
         misses = values - values.mean() - slope.value * centred
         scatter = math.sqrt(misses @ misses / freedom / (centred @ centred))
         draws = slope.draws + scatter * np.random.default_rng(0).standard_t(freedom, NUM_DRAWS)

@@ -49,6 +49,20 @@ def has_wordings(rows: pl.DataFrame) -> bool:
     return WORDING in rows.columns and rows[WORDING].dtype == WORDING_TYPE and not rows[WORDING].has_nulls()
 
 
+def without_wording_levels(rows: pl.DataFrame, column: str) -> pl.DataFrame:
+    """Take from a column how far each row's wording raises it, for items that are each asked in several wordings.
+
+    A wording that raises it everywhere would add noise between items. The levels are fitted by least squares within
+    items, and so take nothing of an item's own.
+    """
+    if not has_wordings(rows):
+        return rows
+    dummies = rows[WORDING].to_dummies().cast(pl.Float64)
+    centred = dummies.with_columns(rows[column]).select(pl.all() - pl.all().mean().over(pl.lit(rows["item_id"])))
+    levels = np.linalg.lstsq(centred.drop(column).to_numpy(), centred[column].to_numpy(), rcond=1e-9)[0]
+    return rows.with_columns(rows[column] - dummies.to_numpy() @ levels)
+
+
 def _ratio(totals: Floats) -> Floats:
     return np.asarray(totals[0] / totals[1])
 

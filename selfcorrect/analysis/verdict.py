@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from selfcorrect.analysis.ladder import SAME_X, Ladder, distinct
-from selfcorrect.analysis.patterns import Movement, Pattern, describe
+from selfcorrect.analysis.patterns import Movement, Pattern, describe, furthest_apart
 from selfcorrect.analysis.posterior import Posterior
 from selfcorrect.analysis.shapes import SHARP_SHARE
 from selfcorrect.analysis.statistics import Floats
@@ -206,8 +206,16 @@ def judge_ladder(ladder: Ladder, axis: Axis = SIZE, factor: float = DEFAULT_FACT
         else:
             movement = Movement("rising" if posterior.change > 0 else "falling")
     elif posterior.p_flat >= 0.5 and not movement.pattern:
+        if pair := furthest_apart(ladder):
+            first, second = (f"{ladder.y[at]:+.2g} at {axis.show(10 ** ladder.x[at])}" for at in pair)
+            reason = (
+                f"The models differ, with {first} and {second}, but no steady trend is seen (probability of none "
+                f"{probability(posterior.p_flat)}; scatter between models τ = {posterior.scatter:.2g})."
+            )
+            return Verdict("unresolved", reason, ladder, fit=posterior)
+        level = f"{posterior.curves(x).mean():+.2g}" if len(ladder.rungs) == 1 else "each family's own level"
         reason = (
-            f"It stays near {posterior.curves(x).mean():+.2g}, with no steady trend over {counted(len(x), axis.name)} "
+            f"It stays near {level}, with no steady trend over {counted(len(x), axis.name)} "
             f"{axis.between(10 ** x[0], 10 ** x[-1])} "
             f"(probability {probability(posterior.p_flat)}; scatter between models τ = {posterior.scatter:.2g})."
         )

@@ -66,11 +66,14 @@ def _for_metrics(table: "MetricTable", asked: Sequence[str], at_step: str, facto
     from selfcorrect.analysis.steps import StepChoice
     from selfcorrect.report.records import finding_record
     from selfcorrect.studies.earlier import record_for
+    from selfcorrect.tasks.record import within_ranges
 
     labels = table.metrics.unique("task", keep="first", maintain_order=True).select("task", "data")
     tasks = {name: record_for(name, table.baselines(name), data or "own") for name, data in labels.iter_rows()}
     metrics, choice = _spelled(asked, table.metrics), StepChoice.parse(at_step)
-    fits = find(table.metrics, {}, table.models, list(tasks.values()), choice, factor, metrics)
+    fits = find(
+        within_ranges(table.metrics, tasks.values()), {}, table.models, list(tasks.values()), choice, factor, metrics
+    )
     if not fits.findings:
         some = ", ".join(table.metrics["metric"].unique(maintain_order=True).head(12)) or "none"
         raise InputError(f"The table has no known headline of models with sizes. Give --metric. Its metrics: {some}.")
@@ -154,7 +157,7 @@ def threshold(
 @takes(VerdictOptions)
 @out_option
 def report(name: str, at_step: str | None, sharp_factor: float | None, out: Path) -> None:
-    """Rebuild a stored sweep's report.html, figures and verdicts.json. `selfcorrect log` sends them to MLflow."""
+    """Rebuild a stored sweep's report, figures, conclusions and verdicts. `selfcorrect log` sends them to MLflow."""
     from selfcorrect.report.page import write_report
 
     VerdictOptions().with_options({"sharp_factor": sharp_factor})

@@ -1,6 +1,7 @@
 """What `selfcorrect import` does: writes gathered logs as a sweep's folder, its report and its MLflow runs."""
 
 import importlib.metadata
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -9,6 +10,8 @@ from pathlib import Path
 
 import polars as pl
 
+from selfcorrect.analysis.criteria import Criteria
+from selfcorrect.analysis.ranges import SHARE
 from selfcorrect.analysis.statistics import ALL
 from selfcorrect.analysis.verdict import DEFAULT_FACTOR
 from selfcorrect.driver.planning.notes import on_steps
@@ -22,12 +25,14 @@ from selfcorrect.importing.placing import place
 from selfcorrect.store.arms import arm_notes
 from selfcorrect.store.manifest import CellRecord, Manifest, ModelRecord, Settings
 from selfcorrect.store.sweep_folder import RESAMPLES_SCHEMA, SCORES_SCHEMA, SweepFolder
-from selfcorrect.tasks.record import TaskRecord
+from selfcorrect.tasks.record import TaskRecord, within_ranges
 from selfcorrect.tasks.task import scores_of
 from selfcorrect.tasks.views import FigureNotice, Table
 from selfcorrect.wording import listed, pick, spoken
 
 IMPORTED = "imported"
+# The harnesses' names for metrics that lie between 0 and 1.
+_SHARES = re.compile(r"(?<![a-z])(acc|accuracy|exact_match|em|f1|pass_at|pass@\d+)(?![a-z])", re.IGNORECASE)
 _LABELS = {"acc": "Accuracy", "acc_norm": "Accuracy, with options scaled by length", "accuracy": "Accuracy"}
 
 
@@ -39,6 +44,12 @@ def _task_record(name: str, conditions: dict[str, dict[str, Logged]], asked: Seq
     logs, plainest = _all(conditions), next(iter(conditions))
     metrics = {metric: reported for log in logs for metric, reported in log.metrics.items()}
     headline = next(each for each in (*asked, *metrics) if each in metrics)
+
+    def is_share(metric: str) -> bool:
+        """Some tasks give an accuracy in percent."""
+        values = [log.metrics[metric][0] for log in logs if metric in log.metrics]
+        return bool(_SHARES.search(metric)) and all(0 <= value <= 1 for value in values)
+
     return TaskRecord(
         name=name,
         kind=IMPORTED,
@@ -62,6 +73,7 @@ def _task_record(name: str, conditions: dict[str, dict[str, Logged]], asked: Seq
             * (len(metrics) > 1),
         ],
         aim=metrics[headline].aim,
+        criteria=Criteria(ranges=dict.fromkeys(filter(is_share, metrics), SHARE)),
     )
 
 
@@ -187,5 +199,6 @@ def import_logs(
         checksums={name: checksum_of(folder.path / name) for name in writer.files},
         imported=harnesses,
     )
-    folder.write(manifest, pl.concat([rows, *arm_rows(manifest, rows, resamples, {}, None)]), resamples)
+    rows = pl.concat([rows, *arm_rows(manifest, rows, resamples, {}, None)])
+    folder.write(manifest, within_ranges(rows, manifest.tasks), resamples)
     folder.remove_rows_except(manifest.checksums)

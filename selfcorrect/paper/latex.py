@@ -9,12 +9,21 @@ import polars as pl
 
 from selfcorrect.analysis.anchors import OUTCOME_WORDS, worst
 from selfcorrect.analysis.arms import MEAN, VS_BASE, VS_CONTROL
-from selfcorrect.analysis.metrics import CHANGE, FLAG_SEPARATOR, FLAGS, MADE, UNPAIRED, interval_in, weakening
+from selfcorrect.analysis.metrics import (
+    CHANGE,
+    FLAG_SEPARATOR,
+    FLAGS,
+    LESS_CONTROL,
+    MADE,
+    UNPAIRED,
+    interval_in,
+    weakening,
+)
 from selfcorrect.analysis.statistics import ALL
 from selfcorrect.files import slug
 from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.tasks.record import TaskRecord
-from selfcorrect.wording import joined_by_and, short_count, spoken
+from selfcorrect.wording import joined_by_and, short_count, short_names, spoken
 
 _COMMANDS = {
     **{each: f"\\{each}" for each in "&%$#_{}"},
@@ -34,8 +43,10 @@ _COMMANDS = {
     "×": r"$\times$",
     "ρ": r"$\rho$",
     "±": r"$\pm$",
+    "τ": r"$\tau$",
 }
 _PARSED = "parsed"
+_CONDITION_PARTS = "instruction", "other_instructions", "opener", "follow_up", "persona", "append"
 _LABELS = {
     MADE: "Cut from a larger model, and not trained at this size",
     UNPAIRED: "With the harness's own error, and not paired by item",
@@ -49,13 +60,10 @@ def escaped(text: str) -> str:
     return "".join(_COMMANDS.get(each, each) for each in re.sub(r"[\s\x00-\x1f\x7f]+", " ", text)).replace("--", "-{}-")
 
 
-def _name(model: str, others: Sequence[str]) -> str:
-    """As much of its end as tells it from the others."""
-    for depth in range(1, model.count("/") + 2):
-        ends = ["/".join(each.split("/")[-depth:]) for each in (model, *others)]
-        if ends.count(ends[0]) <= 2:
-            break
-    return escaped(ends[0])
+def quoted_parts(parts: Mapping[str, str | None]) -> str:
+    """Texts by name, each in full."""
+    texts = {name: re.sub(r"\n+", " / ", text) for name, text in parts.items() if text}
+    return "; ".join(escaped(f"{spoken(name)}: “{text}”") for name, text in texts.items())
 
 
 class _Notes(dict[str, str]):
@@ -117,24 +125,26 @@ def _label(task: TaskRecord) -> str:
 
 
 def _numbers(
-    results: FittedSweep, task: TaskRecord, rows: pl.DataFrame, endings: Mapping[str, str], label: str, about: str
+    results: FittedSweep, task: TaskRecord, rows: pl.DataFrame, headings: Mapping[str, str], label: str, about: str
 ) -> Iterator[str]:
+    """`headings` are by metric. The count is of the items behind the first number in a line."""
     rows = rows.filter(task=task.name, slice=ALL).drop_nulls("condition").sort("size", maintain_order=True)
-    endings = {end: heading for end, heading in endings.items() if task.headline + end in rows["metric"]}
-    rows = rows.filter(pl.col("metric").is_in([task.headline + end for end in endings]))
-    notes, lines, names = _Notes(), [], rows["model"].unique().to_list()
+    headings = {metric: heading for metric, heading in headings.items() if metric in rows["metric"]}
+    rows = rows.filter(pl.col("metric").is_in(list(headings)))
+    notes, lines, names = _Notes(), [], short_names(rows["model"].unique())
     notes.marks_parsed = results.metrics["mode"].n_unique() > 1
     for (model, size), own in rows.group_by("model", "size", maintain_order=True):
-        first = [_name(model, names), short_count(size) if size else "--"]
+        first = [escaped(names[model]), short_count(size) if size else "--"]
         for (condition,), part in own.group_by("condition", maintain_order=True):
             cells = part.rows_by_key("metric", named=True, unique=True)
-            numbers = (notes.number(cells.get(task.headline + end)) for end in endings)
-            lines.append([*first, escaped(spoken(condition)), *numbers])
+            numbers = (notes.number(cells.get(metric)) for metric in headings)
+            count = next(cells[metric]["n"] for metric in headings if metric in cells)
+            lines.append([*first, escaped(spoken(condition)), f"{count:,}" if count else "--", *numbers])
             first = ["", ""]
     if lines:
         caption = escaped(f"{task.told.title}: {task.label}. {about}{_warning(results, task)}") + str(notes)
-        columns = "p{0.22\\linewidth}rl" + "r" * len(endings)
-        yield _table(label, caption, columns, ["Model", "Size", "Condition", *endings.values()], lines)
+        columns = "p{0.18\\linewidth}rlr" + "r" * len(headings)
+        yield _table(label, caption, columns, ["Model", "Size", "Condition", "Items", *headings.values()], lines)
 
 
 def _verdicts(results: FittedSweep, task: TaskRecord) -> Iterator[str]:
@@ -144,7 +154,7 @@ def _verdicts(results: FittedSweep, task: TaskRecord) -> Iterator[str]:
         if (curve.task, curve.level_metric) == (task.name, task.headline) and (verdict.posterior or verdict.pattern):
             subject = f"{'Effect of ' * curve.is_effect}{spoken(curve.condition)}"
             where = curve.line.axis.between(*verdict.bracket) if verdict.bracket else ""
-            caveats = ", ".join(spoken(each.code) for each in finding.caveats)
+            caveats = " ".join(finding.doubts)
             pattern = f"{spoken(verdict.pattern or '')} {where}".strip()
             lines.append(
                 list(
@@ -156,7 +166,7 @@ def _verdicts(results: FittedSweep, task: TaskRecord) -> Iterator[str]:
             f"{task.told.title}: verdicts. Sharp means that 80% of a curve's change happens within a factor of "
             f"{results.factor:g}.{_warning(results, task)}"
         )
-        columns = "lp{0.22\\linewidth}lp{0.2\\linewidth}p{0.14\\linewidth}"
+        columns = "p{0.12\\linewidth}p{0.14\\linewidth}lp{0.13\\linewidth}p{0.38\\linewidth}"
         yield _table(
             f"{_label(task)}-verdicts",
             escaped(caption),
@@ -166,18 +176,53 @@ def _verdicts(results: FittedSweep, task: TaskRecord) -> Iterator[str]:
         )
 
 
-def _models_table(results: FittedSweep, task: TaskRecord) -> Iterator[str]:
+def _shown_models(results: FittedSweep) -> set[str]:
     """One model for each size or, where there is one size, every step. A single seed never stands for its arm."""
     on_curves, chosen = results.manifest.on_curves, [each for each in results.chosen if each.is_on_curves]
     made = [each for each in results.manifest.models if each.made and each.made.role == "probe"]
-    shown = {each.name for each in (*chosen, *made, *(each for each in on_curves if len(chosen) == 1 or not each.size))}
+    return {each.name for each in (*chosen, *made, *(each for each in on_curves if len(chosen) == 1 or not each.size))}
+
+
+def _conclusions(results: FittedSweep, task: TaskRecord) -> Iterator[str]:
+    shown = _shown_models(results)
+    own = {
+        each.claim: each for each in results.conclusions if each.evidence.task is task and each.evidence.model in shown
+    }
+    if lines := [[f"\\textbf{{{escaped(each.claim)}}} {escaped(each.explanation)}"] for each in own.values()]:
+        caption = escaped(f"{task.title}: what each model does.{_warning(results, task)}")
+        yield _table(f"{_label(task)}-conclusions", caption, "p{0.95\\linewidth}", ["Conclusion"], lines)
+
+
+def _prompts(results: FittedSweep, task: TaskRecord) -> Iterator[str]:
+    """All that a reader needs to ask the same again."""
+    lines = [
+        [escaped(spoken(name)), quoted_parts({part: record.get(part) for part in _CONDITION_PARTS})]
+        for name, record in task.prompts.items()
+    ]
+    lines += [[f"Wording {number}", quoted_parts(each.texts)] for number, each in enumerate(task.wordings, 1)]
+    if lines := [line for line in lines if line[1]]:
+        caption = escaped(f"{task.title}: the texts of the prompts. Braces mark fields, and / a line break.")
+        yield _table(
+            f"{_label(task)}-prompts", caption, "p{0.17\\linewidth}p{0.76\\linewidth}", ["Part", "Text"], lines
+        )
+
+
+def _models_table(results: FittedSweep, task: TaskRecord) -> Iterator[str]:
+    on_curves, shown = results.manifest.on_curves, _shown_models(results)
     about = f"Each size is taken {results.choice}. " * any(each.name not in shown for each in on_curves)
     about += "Brackets are 95% intervals." + " Changes are paired by item." * any(task.baselines.values())
     own = (each for each in results.fits.findings if each.curve.task == task.name)
     if outcomes := [check.outcome for each in own for check in each.checks]:
         about += f" The made sizes' anchor check {OUTCOME_WORDS[worst(outcomes)]}."
-    endings = {"": "Value", CHANGE: f"Change from {task.baseline_name}"}
-    return _numbers(results, task, results.metrics.filter(pl.col("model").is_in(shown)), endings, _label(task), about)
+    rows, change = results.metrics.filter(pl.col("model").is_in(shown)), f"Change from {task.baseline_name}"
+    yield from _numbers(
+        results, task, rows, {task.headline: "Value", task.headline + CHANGE: change}, _label(task), about
+    )
+    checks = {task.headline + LESS_CONTROL: "Change less the placebo's"}
+    if task.skill != task.headline:
+        checks = {task.skill: "Accuracy"} | checks
+        about += f" The accuracy is {task.skill}." if task.skill in rows["metric"] else ""
+    yield from _numbers(results, task, rows, checks, f"{_label(task)}-checks", about)
 
 
 def _arms_table(results: FittedSweep, task: TaskRecord) -> Iterator[str]:
@@ -186,9 +231,16 @@ def _arms_table(results: FittedSweep, task: TaskRecord) -> Iterator[str]:
     about = "Trained arms at their last step. Brackets are 95% intervals over items and seeds."
     if lone := list(dict.fromkeys(each.arm for each in results.arm_points if each.is_last and len(each.seeds) == 1)):
         about += f" With one seed, those of {joined_by_and(lone)} cover the items alone."
-    return _numbers(results, task, results.arms_at_end, endings, f"{_label(task)}-arms", about)
+    return _numbers(
+        results,
+        task,
+        results.arms_at_end,
+        {task.headline + end: each for end, each in endings.items()},
+        f"{_label(task)}-arms",
+        about,
+    )
 
 
 def tables(results: FittedSweep) -> Iterator[str]:
-    for task, table in product(results.manifest.tasks, (_models_table, _arms_table, _verdicts)):
+    for task, table in product(results.manifest.tasks, (_conclusions, _models_table, _arms_table, _verdicts, _prompts)):
         yield from table(results, task)

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from selfcorrect.analysis.resampling import NUM_DRAWS
 from selfcorrect.analysis.statistics import ALL
-from selfcorrect.paper.latex import escaped
+from selfcorrect.paper.latex import escaped, quoted_parts
 from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.report.summary import sizes_text, too_few_sizes
 from selfcorrect.store.manifest import Manifest
 from selfcorrect.tasks.record import TaskRecord
-from selfcorrect.wording import counted, joined_by_and, spoken
+from selfcorrect.wording import counted, joined_by_and, listed, short_names, spoken
 
 # For a task's name, MODELS or TRAINING, the keys of the works to cite.
 Citations = Mapping[str, Sequence[str]]
@@ -55,10 +55,18 @@ def _task(results: FittedSweep, task: TaskRecord, cited: Citations) -> Iterator[
         yield "Its intervals treat wordings and clusters of items as crossed random factors."
     elif not results.manifest.imported:
         yield "We tried one wording of the question."
+    first = next(iter(task.prompts.values()), {})
+    texts = task.wordings[0].texts if task.wordings else {part: first.get(part) for part in ("question", "prefill")}
+    if quoted := quoted_parts(texts):
+        which = "The first wording" if task.wordings else "It"
+        yield f"{which} has these parts, where the prefill begins the model's reply: {quoted}."
+    if task.told.procedure:
+        yield escaped(task.told.procedure)
     options = task.options or {}
     for name, value in options.items():
-        if isinstance(value, str) and value.isalpha() and name != "mode":
-            yield escaped(f"The {spoken(name)} was “{value}”.")
+        names = value if isinstance(value, list) else [value]
+        if names and name != "mode" and all(isinstance(each, str) and "/" not in each for each in names):
+            yield escaped(f"We set {spoken(name)} to {joined_by_and([f'“{each}”' for each in names])}.")
     if temperature := options.get("temperature"):
         yield escaped(
             f"Its replies were sampled at temperature {temperature}, {counted(options.get('repeats', 1), 'time')}."
@@ -66,6 +74,16 @@ def _task(results: FittedSweep, task: TaskRecord, cited: Citations) -> Iterator[
     meanings = {name: task.told.conditions.get(name) for name in task.prompts}
     for name, meaning in meanings.items() if len(meanings) <= _MOST_QUOTED else ():
         yield from [f"\\emph{{{escaped(spoken(name))}}}: {escaped(meaning)}"] if meaning else []
+
+
+def _framing(manifest: Manifest) -> Iterator[str]:
+    """What the models' chat templates did to the prompts."""
+    names = short_names(each.name for each in manifest.measured)
+    if with_text := [names[each.name] for each in manifest.measured if each.system_text]:
+        yield escaped(f"We kept the system text that the chat template adds for {listed(with_text)}.")
+    for thinking, words in ("switched off", "switched off"), ("closed", "closed empty"):
+        if thinkers := [names[each.name] for each in manifest.measured if each.thinking == thinking]:
+            yield escaped(f"Except where a condition asks for it, thinking was {words} for {listed(thinkers)}.")
 
 
 def _scoring(results: FittedSweep) -> Iterator[str]:
@@ -84,8 +102,11 @@ def _scoring(results: FittedSweep) -> Iterator[str]:
         each.engine in ("tree", "plain") for each in manifest.models
     )
     yield from [f"Answers were read {read}{dtype}, with seed {settings.seed}."] * bool(read)
+    yield from _framing(manifest)
     if results.has_written:
         yield f"A model could write up to {settings.cot_tokens:,} tokens."
+    if any(record.get("opener") or record.get("thinks") for task in manifest.tasks for record in task.prompts.values()):
+        yield "Reasoning before a scored answer was sampled once, at temperature 1."
     if settings.precision:
         yield f"Each model got items until its intervals were within $\\pm${settings.precision:g} or none were left."
     rounding = ", widened by the measured error of 16-bit rounding" * results.metrics["rounding_se"].is_not_null().any()
@@ -126,6 +147,14 @@ def methods(results: FittedSweep, cited: Citations) -> str:
     manifest = results.manifest
     sentences = [*_models(manifest, cited), *(each for task in manifest.tasks for each in _task(results, task, cited))]
     sentences += [*_scoring(results), *_training(manifest, cited)]
+    if changes := sum(each.evidence.change is not None for each in results.conclusions):
+        margins = joined_by_and([f"±{task.criteria.margin:g} on {task.title}" for task in manifest.tasks])
+        sentences.append(
+            escaped(
+                f"A conclusion that a bias falls or grows holds at the 5% level, with Holm's correction over "
+                f"{counted(changes, 'change')}. We count a bias or a change as absent within {margins}."
+            )
+        )
     if tested := sum(each.verdict.posterior is not None for each in results.fits.findings):
         sentences.append(
             f"We fitted {counted(tested, 'curve')} over the logarithm of size or step, with no correction for their "

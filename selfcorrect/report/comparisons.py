@@ -9,8 +9,10 @@ import polars as pl
 
 from selfcorrect.analysis.arms import is_control
 from selfcorrect.analysis.differences import Aim, difference, outcome_of
+from selfcorrect.analysis.intervals import MANY_UNITS, Estimate
 from selfcorrect.analysis.metrics import CHANGE, FLAG_SEPARATOR, weakening
 from selfcorrect.analysis.paired_tests import ALPHA, holm
+from selfcorrect.analysis.ranges import NO_WIDTH, Bounds, of_difference, without_spread
 from selfcorrect.analysis.statistics import ALL
 from selfcorrect.errors import InputError
 from selfcorrect.report.pairing import Pair, pairs_of, unlike, unmet
@@ -45,6 +47,14 @@ def _about(side: Side, point: ArmPoint) -> dict[Key, list[tuple[int, str | None,
     return dict(rows.select(*KEY, "n", "flags", "mode").rows_by_key(KEY))
 
 
+def _with_an_error(estimate: Estimate, items: int, bounds: Bounds) -> Estimate:
+    """A harness gives 0 of 3 a standard error of zero, and without samples nothing else says how few they were."""
+    if estimate.se != 0 or estimate.units != MANY_UNITS:
+        return estimate
+    se, _ = without_spread(estimate.value, items, bounds)
+    return Estimate.stated(estimate.value, se, f"{estimate.value} of {items}", units=max(2, items))
+
+
 def _rows(a: Side, b: Side, pair: Pair, aim: Aim | None, notes: list[str]) -> Iterator[Row]:
     """Each has the outcome that it would have if it were clear."""
     first, second = (
@@ -63,10 +73,14 @@ def _rows(a: Side, b: Side, pair: Pair, aim: Aim | None, notes: list[str]) -> It
         if (role, part) == ("headline", ALL):
             notes += [f"The sides differ in their items of {name}, which are then not paired."] * (len(set(counts)) > 1)
             notes += [f"The sides differ in whether {name} was scored or parsed."] * (len(set(modes)) > 1)
+        bounds, items = task.bounds_of(metric), min(counts)
+        ones, others = ([_with_an_error(each, items, bounds) for each in seeds] for seeds in (ones, others))
         change = difference(ones, others)
         numbers = {"difference": change.value, "p_value": change.p_value, "p_holm": None}
-        low, high = task.bounds_of(metric)
-        ends = [min(high - low, max(low - high, end)) for end in change.interval or ()]
+        (low, high), interval = of_difference(bounds), change.interval
+        if interval and interval[1] - interval[0] < NO_WIDTH:
+            interval = without_spread(change.value, items, (low, high))[1]
+        ends = [min(high, max(low, end)) for end in interval or ()]
         numbers |= dict(zip(("ci_low", "ci_high"), ends or (None, None), strict=True))
         numbers |= {
             f"value_{side}": sum(each.value for each in seeds) / len(seeds)

@@ -12,7 +12,7 @@ from matplotlib.colors import CenteredNorm
 
 from selfcorrect.analysis.curves import Point, curves_of
 from selfcorrect.analysis.paired_tests import ALPHA
-from selfcorrect.analysis.statistics import ALL
+from selfcorrect.analysis.statistics import ALL, without_wording_levels
 from selfcorrect.analysis.verdict import STEP
 from selfcorrect.report.drawing import INTERVALS, Chart, Datum, nudges, published_for
 from selfcorrect.report.fitted import FittedSweep
@@ -185,15 +185,24 @@ def _curves(results: FittedSweep, task: TaskRecord, view: Curves) -> Iterator[Ch
     yield chart.finish("")
 
 
+def _item_means(samples: pl.LazyFrame, view: ItemScatter, unread: pl.LazyFrame) -> pl.DataFrame:
+    """The very points whose correlation is the headline: one for each item that was read under every condition."""
+    read = samples.join(unread, on="item_id", how="anti", maintain_order="left")
+    rows = without_wording_levels(read.with_columns(share=probability_of(view.option)).collect(), "share")
+    means = rows.group_by("item_id", maintain_order=True).agg(pl.first(view.fact), pl.mean("share"))
+    return means.select(view.fact, "share", "item_id")
+
+
 def _item_scatter(results: FittedSweep, task: TaskRecord, view: ItemScatter) -> Iterator[Chart]:
     for model in some_models(results, task, 1):
         if (rows := results.featured(task).filter(metric=task.headline, model=model.name, slice=ALL)).is_empty():
             return
+        cells = [each for name in task.prompts if (each := results.samples(model.name, task.name, name)) is not None]
+        unread = pl.concat(cells).filter(pl.col("logprobs").list.len() == 0).select("item_id")
         chart = Chart(results, task, view.name, f"{view.caption}, for the largest model, {model.name}.")
         for axes, row in zip(chart.panels(len(rows), height=2.2), rows.iter_rows(named=True), strict=True):
             if (samples := results.samples(model.name, task.name, row["condition"])) is not None:
-                read = samples.filter(pl.col("logprobs").list.len() > 0)
-                points = read.select(view.fact, probability_of(view.option), "item_id").collect()
+                points = _item_means(samples, view, unread)
                 style: dict[str, Any] = {"markersize": 3, "linestyle": "", "alpha": 0.75, "clip_on": False}
                 (line,) = axes.plot(*points[:, :2].to_numpy().T, **chart.look(row["condition"]), **style)
                 about = {name: row[name] for name in ("model", "task", "condition")}

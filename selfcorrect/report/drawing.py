@@ -4,6 +4,7 @@ import math
 import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,8 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from selfcorrect.analysis.curves import Curve, Point
-from selfcorrect.analysis.verdict import QUANTILES, SIZE, Verdict
+from selfcorrect.analysis.posterior import Posterior
+from selfcorrect.analysis.verdict import QUANTILES, SIZE, Range, Verdict
 from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.tasks.record import TaskRecord
 from selfcorrect.tasks.views import FigureNotice, Published, PublishedValue
@@ -34,6 +36,7 @@ STYLE: Any = {
 }
 # Okabe and Ito's palette for colour-blind readers. Shapes differ too, for print in grey.
 _LOOKS = [("#000000", "o"), ("#0072B2", "s"), ("#D55E00", "^"), ("#009E73", "D"), ("#CC79A7", "v"), ("#E69F00", "P")]
+_FAMILY_LINES = "-", "--", ":", "-."
 _GREY = "#777777"
 _PAGE_INCHES = 9.0
 INTERVALS = "Bars are 95% intervals."
@@ -87,6 +90,15 @@ def mark_sizes(axes: Axes, sizes: Sequence[float]) -> None:
         )
     axes.xaxis.set_minor_locator(NullLocator())
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: short_count(value)))
+
+
+def _name_families(axes: Axes, curve: Curve) -> None:
+    """Colour and shape are taken by the conditions, so each family is named above its largest model."""
+    largest = {point.family: point.at for point in curve.points}
+    top = axes.secondary_xaxis("top")
+    top.set_xticks(list(largest.values()), [str(name)[:16] for name in largest], rotation=90, fontsize=6.5)
+    top.minorticks_off()
+    top.spines["top"].set_visible(False)
 
 
 @dataclass
@@ -180,17 +192,22 @@ class Chart:
         axes.set_xlabel("Parameters" if curve.line.axis is SIZE else "RL step")
         axes.axhline(0, color="#bbbbbb", linewidth=0.6, zorder=0)
         self.points(axes, curve.condition, curve.points, x.tolist())
-        for family in dict.fromkeys(point.family for point in curve.points) if joined else ():
+        families = list(dict.fromkeys(point.family for point in curve.points))
+        for family, dashes in zip(families if joined else (), cycle(_FAMILY_LINES), strict=False):
             own = [number for number, point in enumerate(curve.points) if point.family == family]
             values = np.array([curve.points[number].value for number in own], dtype=float)
-            axes.plot(x[own], values, color=self.look(curve.condition)["color"], linewidth=0.9)
+            axes.plot(x[own], values, color=self.look(curve.condition)["color"], linewidth=0.9, linestyle=dashes)
+            if len(families) > 1 and len(own) > 1:
+                self._legend[f"{family} models"] = Line2D([], [], color=_GREY, linewidth=0.9, linestyle=dashes)
+        if len(families) > 1 and not axes.child_axes:
+            _name_families(axes, curve)
 
     def curves(self, axes: Axes, curves: Sequence[Curve], *, joined: bool = True) -> None:
         for curve, nudge in zip(curves, nudges(len(curves)), strict=True):
             self.curve(axes, curve, joined=joined, nudge=nudge)
 
-    def band(self, axes: Axes, condition: str, verdict: Verdict) -> None:
-        if (posterior := verdict.posterior) is None or verdict.pattern == "uneven":
+    def band(self, axes: Axes, condition: str, posterior: Posterior | None) -> None:
+        if posterior is None:
             return
         x, colour = np.linspace(posterior.x[0], posterior.x[-1], 150), self.look(condition)["color"]
         low, median, high = np.quantile(posterior.curves(x), QUANTILES, axis=0)
@@ -207,11 +224,13 @@ class Chart:
             axes.axvline(verdict.midpoint.median, **style)
             self._legend["midpoint"] = Line2D([], [], **style)
 
-    def parity(self, axes: Axes, condition: str, step: float) -> None:
+    def parity(self, axes: Axes, condition: str, step: Range) -> None:
         style: dict[str, Any] = {"linestyle": ":", "linewidth": 1.2}
-        line = axes.axvline(step, color=self.look(condition)["color"], **style)
-        self.data[line] = [Datum(f"{condition} crosses parity", round(step, 1), 0)]
-        self._legend["crosses parity"] = Line2D([], [], color=_GREY, **style)
+        colour = self.look(condition)["color"]
+        axes.axvspan(step.low or step.median, step.high or step.median, color=colour, alpha=0.1, linewidth=0)
+        line = axes.axvline(step.median, color=colour, **style)
+        self.data[line] = [Datum(f"{condition} crosses parity", round(step.median, 1), 0)]
+        self._legend["the fit crosses parity, with 90% interval"] = Line2D([], [], color=_GREY, **style)
 
     def published(
         self, axes: Axes, source: str, value: PublishedValue, at: float, tick: str = "", colour: str = "#000000"

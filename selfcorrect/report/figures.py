@@ -8,10 +8,11 @@ import polars as pl
 from matplotlib.axes import Axes
 from matplotlib.colors import CenteredNorm
 
-from selfcorrect.analysis.curves import Curve, Line, Point, curves_of, runs_of
+from selfcorrect.analysis.curves import Line, Point, curves_of, runs_of
 from selfcorrect.analysis.metrics import CHANGE
+from selfcorrect.analysis.posterior import Posterior
 from selfcorrect.analysis.statistics import ALL
-from selfcorrect.analysis.verdict import SIZE, STEP
+from selfcorrect.analysis.verdict import SIZE, STEP, Verdict
 from selfcorrect.report.declared_figures import declared_charts, some_models
 from selfcorrect.report.drawing import INTERVALS, Chart, Datum, nudges
 from selfcorrect.report.fitted import MAX_FEATURED, FittedSweep
@@ -32,14 +33,9 @@ def _which(results: FittedSweep, task: TaskRecord) -> str:
     )
 
 
-def _name_families(axes: Axes, curve: Curve) -> None:
-    """Colour and shape are taken by the conditions, so each family is named above its largest model."""
-    largest = {point.family: point.at for point in curve.points}
-    if len(largest) > 1:
-        top = axes.secondary_xaxis("top")
-        top.set_xticks(list(largest.values()), [str(name)[:16] for name in largest], rotation=90, fontsize=6.5)
-        top.minorticks_off()
-        top.spines["top"].set_visible(False)
+def _fit_of(verdict: Verdict) -> Posterior | None:
+    """None where no shape describes the curve."""
+    return None if verdict.pattern == "uneven" else verdict.posterior
 
 
 def by_size(results: FittedSweep, task: TaskRecord) -> Iterator[Chart]:
@@ -57,7 +53,6 @@ def by_size(results: FittedSweep, task: TaskRecord) -> Iterator[Chart]:
         for axes, label in zip(chart.panels(len(panels), 2, 2.8, False), panels, strict=True):
             chart.curves(axes, panels[label])
             axes.set_ylabel(label)
-            _name_families(axes, panels[label][0])
             for curve, nudge in zip(panels[label], nudges(len(panels[label])), strict=True):
                 points = results.made.points(curve, made)
                 chart.points(axes, curve.condition, points, [point.at * 4**nudge for point in points])
@@ -77,7 +72,7 @@ def thresholds(results: FittedSweep, task: TaskRecord) -> Iterator[Chart]:
         for axes, finding in zip(chart.panels(len(own), 3 if len(own) > 4 else 4, share=False), own, strict=True):
             curve = finding.curve
             chart.curve(axes, curve, joined=False)
-            chart.band(axes, curve.condition, finding.verdict)
+            chart.band(axes, curve.condition, _fit_of(finding.verdict))
             chart.midpoint(axes, finding.verdict)
             title = f"{'Effect of ' * curve.is_effect}{curve.condition}: {word_text(finding.verdict)}"
             caveats = f"Caveats: {', '.join(each.code for each in finding.caveats)}" if finding.caveats else ""
@@ -91,7 +86,8 @@ def mark_parity(chart: Chart, axes: Axes, task: TaskRecord, line: Line) -> None:
         curve = finding.curve
         is_shown = (curve.task, curve.line, curve.level_metric) == (task.name, line, task.headline)
         if is_shown and curve.condition in chart.series and finding.parity and finding.parity.step:
-            chart.parity(axes, curve.condition, finding.parity.step.median)
+            chart.band(axes, curve.condition, finding.parity.fit)
+            chart.parity(axes, curve.condition, finding.parity.step)
 
 
 def by_step(results: FittedSweep, task: TaskRecord) -> Iterator[Chart]:
@@ -109,7 +105,7 @@ def by_step(results: FittedSweep, task: TaskRecord) -> Iterator[Chart]:
             fits = {} if label else {c.condition: verdicts[c] for c in own if verdicts[c].posterior}
             chart.curves(axes, own, joined=not fits)
             for condition, verdict in fits.items():
-                chart.band(axes, condition, verdict)
+                chart.band(axes, condition, _fit_of(verdict))
             if label:
                 mark_parity(chart, axes, task, line)
             axes.set_title(textwrap.fill(str(line), 28))

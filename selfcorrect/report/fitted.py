@@ -7,7 +7,9 @@ from typing import Any
 
 import polars as pl
 
+from selfcorrect.analysis.conclusions import Conclusion, conclude
 from selfcorrect.analysis.curves import Line, at_step, lines_of
+from selfcorrect.analysis.evidence import gather
 from selfcorrect.analysis.findings import Findings, Resamples, find
 from selfcorrect.analysis.made_curves import MadeSizes
 from selfcorrect.analysis.metrics import CHANGE, MADE
@@ -18,7 +20,7 @@ from selfcorrect.report.records import finding_record
 from selfcorrect.store.arms import ArmPoint, arm_lines, arm_points, seed_means
 from selfcorrect.store.manifest import Manifest, ModelRecord
 from selfcorrect.store.sweep_folder import SweepFolder
-from selfcorrect.tasks.record import TaskRecord
+from selfcorrect.tasks.record import TaskRecord, within_ranges
 
 MAX_FEATURED = 6
 
@@ -36,10 +38,18 @@ class FittedSweep:
     asked_metrics: Sequence[str] = ()  # In place of the headlines.
 
     @classmethod
-    def read(cls, folder: SweepFolder, at_step: str | None = None, factor: float | None = None) -> "FittedSweep":
-        manifest = folder.manifest()
+    def read(
+        cls,
+        folder: SweepFolder,
+        at_step: str | None = None,
+        factor: float | None = None,
+        manifest: Manifest | None = None,
+    ) -> "FittedSweep":
+        manifest = manifest or folder.manifest()
         StepChoice.parse(at_step or manifest.settings.at_step)
-        return cls(folder, manifest, *folder.models_and_arms(manifest), at_step, factor, folder.resamples(manifest))
+        # Earlier releases stored intervals that pass their range, or have no width.
+        metrics, arms = (within_ranges(rows, manifest.tasks) for rows in folder.models_and_arms(manifest))
+        return cls(folder, manifest, metrics, arms, at_step, factor, folder.resamples(manifest))
 
     @property
     def choice(self) -> StepChoice:
@@ -57,6 +67,29 @@ class FittedSweep:
         metrics, resamples = pl.concat([self.metrics, rows]), {**self._resamples, **draws}
         return find(metrics, resamples, models, tasks, *how, self.manifest.models, self.arm_lines)
 
+    def _chance(self, task: TaskRecord) -> float | None:
+        """The accuracy of guessing, from the number of options that the task's items have."""
+        cell = next((each for each in self.manifest.cells if each.task == task.name and each.samples), None)
+        if cell is None or self.metrics.filter(task=task.name, metric=task.skill).is_empty():
+            return None
+        samples = self.folder.samples(cell)
+        assert samples is not None
+        # A written reply has no scored options, but its item still has their texts.
+        schema = samples.collect_schema()
+        names = (name for name in task.told.items.texts if name in schema)
+        texts = [pl.col(name).list.len() if schema[name] == pl.List else 1 for name in names]
+        options = pl.max_horizontal(pl.col("options").list.len(), pl.sum_horizontal(0, *texts))
+        return float(samples.select(pl.when(options > 0).then(1 / options).otherwise(0).mean()).collect().item() or 0)
+
+    @cached_property
+    def conclusions(self) -> list[Conclusion]:
+        tasks, settings = self.manifest.tasks, self.manifest.settings
+        gathered = [each for task in tasks for each in gather(self.metrics, self._resamples, task, self._chance(task))]
+        # Where items may be left, but their number is not recorded, any number is taken to have reached the limit.
+        return conclude(
+            gathered, 0 if settings.precision or settings.starter or self.manifest.imported else settings.limit
+        )
+
     @cached_property
     def arm_points(self) -> list[ArmPoint]:
         return arm_points(self.manifest.models)
@@ -67,12 +100,9 @@ class FittedSweep:
 
     @cached_property
     def seed_means(self) -> tuple[pl.DataFrame, Resamples]:
-        return seed_means(
-            [each for line in self.arm_lines.values() for each in line],
-            self.manifest.tasks,
-            self.metrics,
-            self._resamples,
-        )
+        points = [each for line in self.arm_lines.values() for each in line]
+        rows, estimates = seed_means(points, self.manifest.tasks, self.metrics, self._resamples)
+        return within_ranges(rows, self.manifest.tasks), estimates
 
     @cached_property
     def comparisons(self) -> list[Comparison]:

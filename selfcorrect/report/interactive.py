@@ -30,7 +30,7 @@ _SYMBOLS = {
     "*": ("star", "★"),
     "x": ("x-thin", "✕"),
 }
-_DASHES = {"-": ("solid", "—"), "--": ("dash", "╌"), ":": ("dot", "┄")}
+_DASHES = {"-": ("solid", "—"), "--": ("dash", "╌"), ":": ("dot", "┄"), "-.": ("dashdot", "–·")}
 _PIXELS_IN_A_POINT, _PIXELS_IN_AN_INCH = 1.7, 105
 _COLOUR_STOPS, _LABEL_PIXELS = 11, 80
 

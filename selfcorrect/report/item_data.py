@@ -32,6 +32,12 @@ def _cell(listing: Listing, most: int) -> _Cell:
         "contrast": listing.contrast,
         "total": len(ranked),
         "flipped": ranked["flipped"].sum(),
+        "slices": ranked.select("flipped", name="slices")
+        .explode("name")
+        .drop_nulls("name")
+        .group_by("name", maintain_order=True)
+        .agg(pl.sum("flipped"), total=pl.len())
+        .to_dicts(),
     }
     return _Cell(about, list(listing.items(chosen, _TRIALS_IN_AN_ITEM)))
 

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Sequence
 
+from selfcorrect.analysis.verdict import MIN_POINTS_FOR_A_PATTERN
 from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.store.manifest import Manifest
 
@@ -30,10 +31,12 @@ def next_step(results: FittedSweep) -> tuple[str, str]:
     for first in results.comparisons[:1]:
         return "Read the comparison in full:", folder.command("compare", first.a, first.b, anywhere=True)
     findings = [each for each in results.fits.findings if each.curve.is_effect] or results.fits.findings
-    unsettled = [each for each in findings if each.verdict.word == "unresolved" and len(each.curve.points) > 1]
+    unsettled = [each for each in findings if each.verdict.word == "unresolved"]
     # An import has no candidates, so its advice needs a curve to go by.
+    # With one or two models the question is what each does, and a verdict is several models away.
+    unsettled = [each for each in unsettled if len(each.curve.points) >= MIN_POINTS_FOR_A_PATTERN]
     if unsettled and (is_own or (manifest.imported and any(each.verdict.posterior for each in unsettled))):
         return "Ask which model would settle the most:", folder.command("probe", anywhere=True)
-    if len(manifest.models) == 1 and any(each.curve.is_effect for each in findings):
+    if len(manifest.models) < MIN_POINTS_FOR_A_PATTERN and any(each.curve.is_effect for each in findings):
         return "Read the items whose answers changed:", folder.command("show", "--flipped", anywhere=True)
     return "Write the tables, methods and references for a paper:", folder.command("export", anywhere=True)

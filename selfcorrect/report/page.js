@@ -86,11 +86,22 @@ function mentions(item, prompts, text) {
   return texts.some((each) => each.toLowerCase().includes(text));
 }
 
-function countsOf(cell, matching) {
-  const flipped = cell.contrast ? `, ${cell.flipped.toLocaleString("en")} flipped ${cell.contrast}` : "";
-  const kept = cell.items.length;
-  const held = kept < cell.total ? `This page holds the ${kept} that moved most, overall or in their slice, and leaves out the other ${(cell.total - kept).toLocaleString("en")}.` : "";
-  return `${flipped ? "Of " : ""}${counted(cell.total, "item")}${flipped}. ${held} ${matching < kept ? `The filters leave ${matching}.` : ""}`;
+function countsOf(cell, slice, matching) {
+  const counts = cell.slices.find((each) => each.name === slice) ?? cell;
+  const flipped = cell.contrast ? `, ${counts.flipped.toLocaleString("en")} flipped ${cell.contrast}` : "";
+  const kept = cell.items.filter((item) => !slice || item.slices.includes(slice)).length;
+  const held = kept < counts.total ? `This page holds the ${kept} that moved most, overall or in their slice, and leaves out the other ${(counts.total - kept).toLocaleString("en")}.` : "";
+  const total = counted(counts.total, "item") + (slice ? ` in ${slice}` : "");
+  return `${flipped ? "Of " : ""}${total}${flipped}. ${held} ${matching < kept ? `The filters leave ${matching}.` : ""}`;
+}
+
+const quoted = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", `'"'"'`)}'`);
+
+function showCommand() {
+  const given = { task: "--task", condition: "--condition", model: "--model", slice: "--slice", text: "--contains" };
+  const words = Object.entries(given).flatMap(([name, flag]) => (filters[name].value.trim() ? [flag, quoted(filters[name].value.trim())] : []));
+  const command = byId("show-command");
+  command.textContent = [command.dataset.start, ...words, ...(filters.flipped.checked ? ["--flipped"] : [])].join(" ");
 }
 
 async function showItems(wanted = {}, most = ITEMS_AT_ONCE) {
@@ -112,7 +123,8 @@ async function showItems(wanted = {}, most = ITEMS_AT_ONCE) {
     .filter((item) => (!slice || item.slices.includes(slice)) && (item.flipped || !filters.flipped.checked))
     .filter((item) => !text || mentions(item, prompts, text))
     .sort((first, second) => second.flipped - first.flipped || second.moved - first.moved);
-  byId("shown").textContent = countsOf(cell, items.length);
+  byId("shown").textContent = countsOf(cell, slice, items.length);
+  showCommand();
   byId("items").replaceChildren(...items.slice(0, most).map((item) => itemView(item, cell, prompts)));
   byId("more").hidden = items.length <= most;
   byId("more").onclick = () => showItems({}, most + ITEMS_AT_ONCE);
@@ -122,7 +134,43 @@ async function openPoint([model, task, condition, slice, item]) {
   if (!model || !task) return;
   filters.text.value = item ?? "";
   await showItems({ model: firstSeeds.get(model) ?? model, task, condition, slice: slice ?? "" });
-  byId("samples").scrollIntoView();
+  goTo("samples");
+}
+
+// Getting about
+
+// Charts and items are drawn as they come into view, which moves the page. So the target is held until the reader acts.
+let heldTarget;
+new ResizeObserver(() => heldTarget?.scrollIntoView()).observe(document.body);
+for (const type of ["wheel", "touchstart", "keydown", "pointerdown"]) {
+  addEventListener(type, () => (heldTarget = undefined), { capture: true, passive: true });
+}
+
+function goTo(id) {
+  try {
+    history.replaceState({ top: scrollY }, "");
+    history.pushState({ id }, "", `#${id}`);
+  } catch {
+    // MLflow's sandboxed frame has no history of its own.
+  }
+  heldTarget = byId(id);
+  heldTarget.scrollIntoView();
+}
+
+addEventListener("popstate", ({ state }) => {
+  heldTarget = state?.id && byId(state.id);
+  if (heldTarget) heldTarget.scrollIntoView();
+  else if (state) scrollTo(0, state.top);
+});
+
+// After a tap the browser sends mouse events to the same spot, which by then may show something else.
+let tappedAt = -Infinity;
+const TAP_ECHO_MS = 500;
+addEventListener("touchend", (event) => (tappedAt = event.target.closest?.(".plot, .dragcover") ? event.timeStamp : -Infinity), true);
+for (const type of ["mousedown", "click"]) {
+  addEventListener(type, (event) => {
+    if (event.timeStamp - tappedAt < TAP_ECHO_MS && !event.target.closest(".plot, .dragcover")) event.preventDefault();
+  }, true);
 }
 
 // Charts
@@ -195,6 +243,6 @@ byId("filters").onsubmit = (event) => event.preventDefault();
 for (const link of document.querySelectorAll("nav a")) {
   link.onclick = (event) => {
     event.preventDefault();
-    byId(link.getAttribute("href").slice(1)).scrollIntoView();
+    goTo(link.getAttribute("href").slice(1));
   };
 }

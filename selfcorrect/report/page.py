@@ -1,4 +1,4 @@
-"""Writes verdicts.json, the figures and report.html into a sweep's folder."""
+"""Writes conclusions.json, verdicts.json, the figures and report.html into a sweep's folder."""
 
 import base64
 import hashlib
@@ -17,6 +17,7 @@ from selfcorrect.analysis.verdict import SIZE, STEP
 from selfcorrect.files import checksum_of, source_digest, write_atomically
 from selfcorrect.report import records, summary
 from selfcorrect.report.comparison_tables import METHOD, sections_of
+from selfcorrect.report.conclusions import conclusion_records, grid_of, lead_of
 from selfcorrect.report.figure_files import OVERVIEW, SUFFIXES, TRAINING, write_figures
 from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.report.item_data import packed_items
@@ -90,12 +91,14 @@ def _render(results: FittedSweep, version: str) -> str:
         allowed=" ".join(map(_allowed, scripts)),
         measured=summary.measured(manifest),
         summaries=summary.task_summaries(results),
+        grid=grid_of(results),
+        conclusions=results.conclusions,
         too_few_sizes=summary.too_few_sizes(results),
         next_step=next_step(results),
         conditions=summary.conditions(manifest),
         warnings=[STARTER_NOTICE, *manifest.corrected],
         has_written=results.has_written,
-        show_command=results.folder.command("show", "--flipped", anywhere=True),
+        show_command=results.folder.command("show", anywhere=True),
         # An arm's point stands for its seeds, and a click on it opens the first one's items.
         first_seeds={
             point.name: point.seeds[0].name
@@ -135,12 +138,14 @@ def write_report(results: FittedSweep, *, force: bool = False) -> None:
     version = source_digest(about, tables, str(results.choice), results.factor)
     if force or stored.version != version or not stored.describes(folder.path):
         write_atomically(folder.verdicts_path, json.dumps(results.records(), indent=1).encode())
+        write_atomically(folder.conclusions_path, json.dumps(conclusion_records(results), indent=1).encode())
         write_comparisons(folder, results.comparisons)
         write_atomically(folder.report_path, _render(results, version).encode())
     figures = (path for path in folder.figures_path.glob("*") if path.suffix in SUFFIXES)
-    paths = folder.verdicts_path, folder.report_path, *figures
+    paths = folder.conclusions_path, folder.verdicts_path, folder.report_path, *figures
     paths += (folder.comparisons_path,) * bool(results.comparisons)
     checksums = {path.relative_to(folder.path).as_posix(): checksum_of(path) for path in sorted(paths)}
+    lead = [sentence for task in results.manifest.tasks for sentence in lead_of(results, task).sentences]
     ReportRecord(
-        version=version, at_step=results.asked_step, sharp_factor=results.asked_factor, checksums=checksums
+        version=version, at_step=results.asked_step, sharp_factor=results.asked_factor, lead=lead, checksums=checksums
     ).write(folder.path)

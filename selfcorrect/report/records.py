@@ -87,7 +87,7 @@ def finding_record(finding: Finding, data: str) -> dict[str, Any]:
         "next_items": (times or 0) * (finding.items or 0) or None,
         "times_the_wordings": times_the_items(finding.verdict) if finding.needs_wordings else None,
         "scatter": _rounded(posterior.scatter if posterior else None),
-        "notes": finding.notes,
+        "notes": [note.text for note in finding.notes],
         "models": [point.model for point in curve.fitted],
         "neighbours": [
             {"from": pair.first.model, "to": pair.second.model, "change": _rounded(pair.change.value)}
@@ -163,7 +163,7 @@ def details(finding: Finding) -> list[str]:
         *([finding.parity.sentence] if finding.parity else []),
         *([f"Paired change from {'; '.join(changes)}."] if changes else []),
         *filter(None, [more_data_text(finding)]),
-        *finding.notes,
+        *(note.text for note in finding.notes),
     ]
 
 

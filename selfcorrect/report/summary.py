@@ -10,14 +10,15 @@ from selfcorrect.analysis.anchors import OUTCOME_WORDS, worst
 from selfcorrect.analysis.arms import MEAN, VS_BASE, VS_CONTROL
 from selfcorrect.analysis.curves import Line
 from selfcorrect.analysis.findings import Finding
-from selfcorrect.analysis.metrics import CHANGE, FLAGS, WORDING_SD, interval_in, weakening
+from selfcorrect.analysis.metrics import BASELINE, FLAGS, INSTRUCTED, interval_in, weakening
 from selfcorrect.analysis.statistics import ALL
 from selfcorrect.analysis.verdict import MIN_POINTS, SIZE, STEP
+from selfcorrect.report.conclusions import Lead, lead_of
 from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.report.records import midpoint_text
 from selfcorrect.store.manifest import Manifest, ModelRecord
 from selfcorrect.tasks.record import TaskRecord
-from selfcorrect.wording import counted, joined_by_and, listed, short_count, spoken, with_interval
+from selfcorrect.wording import condition_in_text, counted, joined_by_and, listed, short_count, with_interval
 
 _MOST_NAMED = 3
 Row = Mapping[str, Any]
@@ -26,7 +27,8 @@ Row = Mapping[str, Any]
 @dataclass(frozen=True)
 class TaskSummary:
     task: TaskRecord
-    found: str
+    lead: Lead
+    found: str  # On its arms and curves.
     caveats: list[str]
 
 
@@ -35,15 +37,6 @@ def sizes_text(models: Sequence[ModelRecord]) -> str:
     if len(sizes) > 2:
         return f" at {len(sizes)} sizes from {sizes[0]} to {sizes[-1]} parameters"
     return f" of {joined_by_and(sizes)} parameters" * bool(sizes)
-
-
-def _one_wording(manifest: Manifest) -> str:
-    """How another harness worded its questions is not recorded."""
-    single = [task.told.title for task in manifest.tasks if not task.wordings]
-    if manifest.imported or not single:
-        return ""
-    where = "" if len(single) == len(manifest.tasks) else f" for {joined_by_and(single)}"
-    return f" One wording was tried{where}, so they describe that prompt."
 
 
 def measured(manifest: Manifest) -> str:
@@ -61,8 +54,8 @@ def measured(manifest: Manifest) -> str:
         f" under {counted(len(conditions), 'condition')}.",
         f" So did {counted(made, 'size')} cut from larger ones." * bool(made),
         f" The trained arms are {listed(arms)}." * bool(arms),
+        f" {BASELINE} is the bare question, and {INSTRUCTED} adds an instruction." if INSTRUCTED in conditions else "",
         " Brackets are 95% intervals.",
-        _one_wording(manifest),
     ]
     return "".join(parts)
 
@@ -75,11 +68,6 @@ def conditions(manifest: Manifest) -> dict[str, dict[str, list[str]]]:
             meaning = task.told.conditions.get(name) or "As the task defines it. Look inside has its prompts."
             found.setdefault(name, {}).setdefault(meaning, []).append(task.told.title)
     return found
-
-
-def _named(condition: str) -> str:
-    """In quotation marks, where it would read as a part of the sentence."""
-    return f"“{spoken(condition)}”" if condition[:1].islower() else condition
 
 
 def _number(row: Row) -> str:
@@ -98,46 +86,6 @@ def _largest(rows: pl.DataFrame) -> list[Row]:
     return list(rows.drop_nulls("value").filter(rank <= _MOST_NAMED).iter_rows(named=True))
 
 
-def _values(task: TaskRecord, who: str, rows: pl.DataFrame) -> tuple[list[str], list[Row]]:
-    """Sentences on one model, and the rows that they rest on."""
-    baselines = [name for name in task.prompts if task.baselines.get(name) not in task.prompts]
-    levels = _largest(all_levels := rows.filter(pl.col("condition").is_in(baselines), metric=task.headline))
-    changes = _largest(all_changes := rows.filter(metric=task.headline + CHANGE))
-    if not levels:
-        return [], []
-    scores = joined_by_and([f"{_number(row)} under {_named(row['condition'])}" for row in levels])
-    sentences = [f"{who} scores {scores}{f', the largest of {len(all_levels)}' * (len(all_levels) > len(levels))}."]
-    sentences += [f"{_named(row['condition'])} changes {_of(row, levels)} by {_change(row)}." for row in changes]
-    if len(all_changes) > len(changes):
-        sentences.append(f"These are the largest of {len(all_changes)} changes, with no allowance for their number.")
-    return [*sentences, *_over_wordings(task, levels[0], rows)], [*levels, *changes]
-
-
-def _over_wordings(task: TaskRecord, level: Row, rows: pl.DataFrame) -> list[str]:
-    if not task.wordings:
-        return []
-    spreads = rows.filter(metric=task.headline + WORDING_SD, condition=level["condition"]).drop_nulls("value")
-    between = [f", between which the score's standard deviation is {_number(row)}" for row in spreads.to_dicts()]
-    return [f"These are means over {counted(level['wordings'], 'wording')}{''.join(between)}."]
-
-
-def _of(change: Row, levels: Sequence[Row]) -> str:
-    return "that" if [each["condition"] for each in levels] == [change["baseline"]] else _named(change["baseline"])
-
-
-def _largest_model(results: FittedSweep, task: TaskRecord) -> tuple[list[str], list[Row]]:
-    """Of those that have a baseline's value. One seed never stands for its arm."""
-    rows, on_curves = results.metrics.filter(task=task.name, slice=ALL), results.manifest.on_curves
-    for model in reversed([*on_curves, *(each for each in results.chosen if each.is_on_curves)]):
-        name, size = model.name.rpartition("/")[2], short_count(model.size or 0)
-        place = [size] * bool(model.size and size.lower() not in name.lower())
-        place += [f"step {model.step:,}"] if model.step is not None and str(model.step) not in name else []
-        found = _values(task, name + f" ({', '.join(place)})" * bool(place), rows.filter(model=model.name))
-        if found[0]:
-            return found
-    return [], []
-
-
 def _arm_values(results: FittedSweep, task: TaskRecord) -> tuple[list[str], list[Row]]:
     """Under the first condition, at the largest size."""
     ends = [point for point in results.arm_points if point.is_last]
@@ -151,7 +99,7 @@ def _arm_values(results: FittedSweep, task: TaskRecord) -> tuple[list[str], list
     for row in shown:
         arm, number = arms[row["model"]], _number(row) if ending == MEAN else _change(row)
         clauses.append(f"{arm.arm} ({counted(len(arm.seeds), 'seed')}) {verbs[ending]} {number}")
-    where = f" at {short_count(size)}" * bool(size) + f", under {_named(condition)}"
+    where = f" at {short_count(size)}" * bool(size) + f", under {condition_in_text(condition)}"
     others = [f"These are the largest of {len(rows)} arms."] * (len(rows) > len(shown))
     return [f"After training{where}, {'; '.join(clauses)}."] * bool(clauses) + others, shown
 
@@ -193,7 +141,7 @@ def _verdicts(findings: Sequence[Finding], line: Line) -> str:
     alike: dict[str, list[str]] = {}
     for each in findings:
         subject = "the effect of" if each.curve.is_effect else "the score under"
-        alike.setdefault(_shape(each), []).append(f"{subject} {_named(each.curve.condition)}")
+        alike.setdefault(_shape(each), []).append(f"{subject} {condition_in_text(each.curve.condition)}")
     clauses = [
         f"{first} {shape}" + f" (as for {joined_by_and(rest)})" * bool(rest) for shape, (first, *rest) in alike.items()
     ]
@@ -213,16 +161,16 @@ def _along(findings: Sequence[Finding]) -> tuple[list[str], list[str]]:
             sentences.append(f"Under {each.curve.condition}, p{each.parity.sentence[1:]}")
     if others := len({each.curve.line for each in judged}) - 1:
         sentences.append(f"Verdicts has {counted(others, 'other ladder' if line.axis is SIZE else 'other run')}.")
-    doubts = ((each, text) for each in shown for text in [*(caveat.sentence for caveat in each.caveats), *each.doubts])
-    return sentences, [f"For {_named(each.curve.condition)}: {text}" for each, text in doubts]
+    doubts = ((each, text) for each in shown for text in each.doubts)
+    return sentences, [f"For {condition_in_text(each.curve.condition)}: {text}" for each, text in doubts]
 
 
 def _task_summary(results: FittedSweep, task: TaskRecord) -> TaskSummary:
-    (of_model, rows), (of_arms, arm_rows) = _largest_model(results, task), _arm_values(results, task)
-    sentences, used = of_model + of_arms, rows + arm_rows
+    lead, (sentences, used) = lead_of(results, task), _arm_values(results, task)
     flags = dict.fromkeys(flag for row in used for flag in weakening(row["flags"]))
     caveats = [f"These numbers are weak: {'; '.join(FLAGS[flag] for flag in flags)}."] * bool(flags)
-    named, subject = {row["condition"] for row in used}, (task.name, task.headline)
+    named = {row["condition"] for row in used} | {each.evidence.condition for each in lead.conclusions}
+    named, subject = named | {task.baselines.get(each) for each in named}, (task.name, task.headline)
     own = [each for each in results.fits.findings if (each.curve.task, each.curve.level_metric) == subject]
     for axis in SIZE, STEP:
         real = (each for each in own if each.curve.line.axis is axis and not each.curve.line.method)
@@ -232,7 +180,8 @@ def _task_summary(results: FittedSweep, task: TaskRecord) -> TaskSummary:
         caveats.append(
             f"A cut can fake a threshold, and the made sizes' anchor check {OUTCOME_WORDS[worst(outcomes)]}."
         )
-    return TaskSummary(task, " ".join(sentences) or "It has no numbers yet.", list(dict.fromkeys(caveats)))
+    found = " ".join(sentences) or ("" if lead.conclusions else "It has no numbers yet.")
+    return TaskSummary(task, lead, found, list(dict.fromkeys(caveats)))
 
 
 def task_summaries(results: FittedSweep) -> list[TaskSummary]:

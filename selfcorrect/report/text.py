@@ -1,4 +1,4 @@
-"""Verdicts for the terminal."""
+"""Conclusions and verdicts for the terminal."""
 
 import textwrap
 from collections import Counter
@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from selfcorrect.analysis.findings import Finding, Findings
 from selfcorrect.analysis.verdict import MIN_POINTS, SIZE, STEP, Axis, Verdict
+from selfcorrect.report.conclusions import lead_of
 from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.report.records import caveat_text, details, location_text, word_text
 from selfcorrect.wording import printable, with_interval
@@ -27,6 +28,12 @@ def _finding_text(finding: Finding) -> str:
         ]
         extra.insert(0, f"Values: {'; '.join(values)}.")
     return verdict_text(str(curve), finding.verdict, curve.line.axis, extra)
+
+
+def main_conclusions(results: FittedSweep) -> Iterator[str]:
+    for task in results.manifest.tasks:
+        for sentence in lead_of(results, task).sentences:
+            yield printable(textwrap.fill(sentence, _WIDTH, subsequent_indent="  ", break_on_hyphens=False))
 
 
 def all_verdicts(fits: Findings) -> Iterator[str]:

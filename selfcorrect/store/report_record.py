@@ -15,6 +15,7 @@ class ReportRecord(BaseModel):
     version: str = ""
     at_step: str | None = None
     sharp_factor: float | None = None
+    lead: list[str] = []  # The conclusions that the report opens with.
     checksums: dict[str, str | None] = {}  # By path within the sweep's folder.
 
     @classmethod

@@ -18,10 +18,10 @@ from selfcorrect.store.comparisons import Comparison, stored_comparisons
 from selfcorrect.store.keys import Name, keys_for
 from selfcorrect.store.manifest import STATUSES, Manifest, ModelRecord
 from selfcorrect.store.sweep_folder import SweepFolder
-from selfcorrect.wording import short_count
+from selfcorrect.wording import short_count, short_names
 
 # The UI shows only about 22 letters of a run's name, so each begins with what tells it from its neighbours.
-_LEGEND_LETTERS = 15
+_LABEL_LETTERS = 11
 # As endings, since a metric of the user's may have either name.
 _SIZE, _STEP = Name(("",), "size"), Name(("",), "step")
 
@@ -34,7 +34,9 @@ class Run:
     values: list[tuple[Name, float, int]]  # Each with its step.
     tags: dict[str, str] = field(default_factory=dict)
     failed: bool = False
-    shade: float | None = None  # Of its sweep's colour in a chart, from 0 to 1.
+    # Its colour in a chart: a turn away from its sweep's hue, and a lightness, each from 0 to 1.
+    shade: tuple[float, float] | None = None
+    summary: str = ""  # It opens the run's description.
     metrics: list[tuple[str, float, int]] = field(default_factory=list)  # The values under their keys.
 
     def with_keys(self, keys: Mapping[Name, str]) -> "Run":
@@ -46,7 +48,7 @@ class Run:
     @property
     def version(self) -> str:
         """Equal for two runs exactly when they say the same."""
-        return digest(self.name, self.kind, self.params, self.metrics, self.tags, self.failed, self.shade)
+        return digest(self.name, self.kind, self.params, self.metrics, self.tags, self.failed, self.shade, self.summary)
 
 
 def _name(*parts: str, ending: str = "") -> Name:
@@ -55,6 +57,20 @@ def _name(*parts: str, ending: str = "") -> Name:
 
 def _params(**values: object) -> dict[str, str]:
     return {name: str(value) for name, value in values.items() if value is not None}
+
+
+def _label(sweep: str) -> str:
+    """A long name keeps both its ends, and a mark for what lay between them."""
+    return sweep if len(sweep) <= _LABEL_LETTERS else f"{sweep[:3]}…{sweep[-4:]}#{digest(sweep)[:3]}"
+
+
+def _at_size(size: int | None, name: str) -> str:
+    return f"{short_count(size)} {name}" if size else name
+
+
+def _size_value(size: int | None) -> list[tuple[Name, float, int]]:
+    """The size as a metric, because MLflow compares parameters as text."""
+    return [(_SIZE, size, 0)] if size else []
 
 
 def _flag(is_raised: bool) -> str | None:
@@ -74,7 +90,11 @@ def _shared_params(manifest: Manifest, models: Sequence[ModelRecord]) -> dict[st
     )
 
 
-def _cell_runs(manifest: Manifest, metrics: pl.DataFrame) -> Iterator[Run]:
+def _cell_runs(manifest: Manifest, metrics: pl.DataFrame, conclusions: Sequence[Mapping[str, Any]]) -> Iterator[Run]:
+    names, concluded = (
+        short_names(each.name for each in manifest.models),
+        {(each["model"], each["task"], each["condition"]): each for each in conclusions},
+    )
     models, tasks = {m.name: m for m in manifest.models}, {task.name: task for task in manifest.tasks}
     rows_of = metrics.partition_by("model", "task", "condition", as_dict=True)
     for cell in manifest.cells:
@@ -94,8 +114,9 @@ def _cell_runs(manifest: Manifest, metrics: pl.DataFrame) -> Iterator[Run]:
             elif row["metric"] in (task.headline, task.headline + CHANGE):
                 values.append((_name("slices", row["metric"], row["slice"]), row["value"]))
         place = short_count(model.size or 0) + f"@{model.step}" * (model.step is not None) if model.size else ""
+        conclusion = concluded.get((cell.model, cell.task, cell.condition), {})
         yield Run(
-            f"{place} {cell.condition} {task.name} · {model.name.rpartition('/')[2]}".strip(),
+            f"{place} {cell.condition} {task.name} · {names[model.name]}".strip(),
             "cell",
             _params(model=model.name, family=model.family, size=model.size, step=model.step)
             | (_params(**model.origin.model_dump(include={"base", "arm", "training"})) if model.origin else {})
@@ -104,7 +125,8 @@ def _cell_runs(manifest: Manifest, metrics: pl.DataFrame) -> Iterator[Run]:
                 if model.made
                 else {}
             )
-            | _params(task=task.name, condition=cell.condition, data=task.data)
+            | _params(task=task.name, condition=cell.condition, data=task.data, task_title=task.title)
+            | _params(conclusion=conclusion.get("conclusion"))
             | _params(baseline=task.baselines[cell.condition], mode=rows["mode"][0] if len(rows) else None)
             | _shared_params(manifest, [model]),
             # As metrics too, because MLflow compares parameters as text.
@@ -115,12 +137,13 @@ def _cell_runs(manifest: Manifest, metrics: pl.DataFrame) -> Iterator[Run]:
             ],
             _params(flags=flags, problem=cell.problem, fingerprint=model.fingerprint, probe=_flag(model.probe)),
             failed=cell.status == "failed",
+            summary=f"{conclusion['claim']} {conclusion['explanation']}" if conclusion else "",
         )
 
 
 def _arm_runs(manifest: Manifest, arms: pl.DataFrame) -> Iterator[Run]:
     about = ["model", "family", "size", "step", "task", "condition", "data"]
-    seeds = {point.name: point.seeds for point in arm_points(manifest.models)}
+    points = {point.name: point for point in arm_points(manifest.models)}
     for names, rows in arms.group_by(about, maintain_order=True):
         params = dict(zip(about, names, strict=True))
         values = [
@@ -129,8 +152,12 @@ def _arm_runs(manifest: Manifest, arms: pl.DataFrame) -> Iterator[Run]:
             for column, end in (("value", ""), ("ci_low", "_ci_low"), ("ci_high", "_ci_high"))
             if row[column] is not None
         ]
-        name = "{task} · {condition} · {model}".format_map(params)
-        yield Run(name, "arm", _params(**params) | _shared_params(manifest, seeds.get(params["model"], ())), values)
+        point = points.get(params["model"])
+        name = _at_size(
+            params["size"], (f"{point.arm} " if point else "") + "{condition} {task} · {model}".format_map(params)
+        )
+        shared = _shared_params(manifest, point.seeds if point else ())
+        yield Run(name, "arm", _params(**params) | shared, [*values, *_size_value(params["size"])])
 
 
 def _curve_runs(manifest: Manifest, metrics: pl.DataFrame, at_step: str) -> Iterator[Run]:
@@ -151,17 +178,16 @@ def _curve_runs(manifest: Manifest, metrics: pl.DataFrame, at_step: str) -> Iter
                 values[curve.condition, curve.line] += points
         for (condition, line), points in values.items():
             params = _params(curve_axis=line.axis.name, curve_of=line, curve_condition=condition, data=task.data)
-            params |= _params(task=task.name, condition=condition, family=line.family)
+            params |= _params(task=task.name, condition=condition, family=line.family, size=line.size)
             models = own.get(line) or [seed for point in of_arms[line] for seed in point.seeds]
             params |= _shared_params(manifest, models) | _params(at_step=at_step if line.axis is SIZE else None)
             probed = [each.size if line.axis is SIZE else each.step for each in models if each.name in probes]
             tags = _params(probes_at=" ".join(map(str, probed)) or None)
-            sweep = (
-                manifest.name if len(manifest.name) <= _LEGEND_LETTERS else f"…{manifest.name[1 - _LEGEND_LETTERS :]}"
-            )
-            name = f"{sweep} {condition} · {task.name} · {line} · by {line.axis.name}"
-            shade = list(task.prompts).index(condition) / max(1, len(task.prompts) - 1)
-            yield Run(name, "curve", params, points, tags, shade=shade)
+            alike = [each for each in lines if each.axis is line.axis]
+            place = short_count(line.size) if line.size else str(line).partition(",")[0] if len(alike) > 1 else ""
+            name = f"{place} {condition} · {task.name} · {line} · by {line.axis.name}".strip()
+            shade = alike.index(line) / len(alike), list(task.prompts).index(condition) / max(1, len(task.prompts) - 1)
+            yield Run(name, "curve", params, [*points, *_size_value(line.size)], tags, shade=shade)
 
 
 def _verdict_runs(verdicts: Sequence[Mapping[str, Any]], at_step: str, factor: float) -> Iterator[Run]:
@@ -173,14 +199,15 @@ def _verdict_runs(verdicts: Sequence[Mapping[str, Any]], at_step: str, factor: f
         parity = {f"parity_{name}": value for name, value in (record.get("parity") or {}).items()}
         about = {f"verdict_{name}": record[name] for name in ("task", "condition", "metric", "axis")}
         yield Run(
-            f"{record['verdict']} {record['condition']} {record['task']} · {record['metric']} · {line}",
+            _at_size(line.size, "{verdict} {condition} {task} · {metric} · ".format_map(record) + str(line)),
             "verdict",
             _params(verdict=record["verdict"], verdict_of=line, data=record["data"], sharp_factor=factor, **about)
-            | _params(task=record["task"], condition=record["condition"], family=record["family"])
+            | _params(task=record["task"], condition=record["condition"], family=record["family"], size=line.size)
             | _params(pattern=record.get("pattern"), caveats=" ".join(record.get("caveats", ())) or None)
             | _params(made_by=record.get("made_by"), anchor_check=record.get("anchor_check"))
             | _params(at_step=at_step if record["axis"] == SIZE.name else None),
-            [(_name(name), value, 0) for name, value in {**record, **parity}.items() if isinstance(value, float)],
+            [(_name(name), value, 0) for name, value in {**record, **parity}.items() if isinstance(value, float)]
+            + _size_value(line.size),
             {"reason": " ".join([record["reason"], *record.get("caveat_reasons", ()), *record["notes"]])[:5000]}
             | _params(parity=parity.get("parity_reason")),
         )
@@ -199,10 +226,10 @@ def _comparison_runs(comparison: Comparison) -> Iterator[Run]:
         ]
         outcomes = rows.filter("is_last", role="headline", slice=ALL)["outcome"]
         yield Run(
-            f"{comparison.b} against {comparison.a} · {task} · {condition}",
+            _at_size(size, f"{condition} {comparison.b} against {comparison.a} · {task}"),
             "comparison",
             _params(**sides, task=task, condition=condition, size=size, outcome=outcomes.first()),
-            values,
+            [*values, *_size_value(size)],
             {"reason": " ".join([comparison.summary, *comparison.notes])[:5000]},
         )
 
@@ -217,7 +244,8 @@ def _summaries(metrics: pl.DataFrame) -> Iterator[tuple[Name, float, int]]:
 def runs_of(folder: SweepFolder, manifest: Manifest) -> list[Run]:
     """The cells, curves and verdicts, and last the run for the whole sweep, which holds the artifacts."""
     metrics, arms = folder.models_and_arms(manifest)
-    parts = [*_cell_runs(manifest, metrics), *_arm_runs(manifest, arms)]
+    conclusions = folder.conclusions()
+    parts = [*_cell_runs(manifest, metrics, conclusions), *_arm_runs(manifest, arms)]
     report, settings = folder.report_record, manifest.settings
     at_step, factor = report.at_step or settings.at_step, report.sharp_factor or settings.sharp_factor
     parts += [*_curve_runs(manifest, metrics, at_step), *_verdict_runs(folder.verdicts(), at_step, factor)]
@@ -230,6 +258,8 @@ def runs_of(folder: SweepFolder, manifest: Manifest) -> list[Run]:
         | _shared_params(manifest, manifest.models),
         [*((_name("cells", status), statuses.count(status), 0) for status in STATUSES), *_summaries(metrics)],
         {"report": report.version},
+        summary="\n\n".join(report.lead),
     )
+    parts = [replace(run, name=f"{_label(manifest.name)} {run.name}") for run in parts]
     keys = keys_for(name for run in (*parts, whole) for name, _, _ in run.values)
     return [replace(run, params=run.params | {"sweep": manifest.name}).with_keys(keys) for run in (*parts, whole)]

@@ -68,7 +68,7 @@ SCORES_SCHEMA = pl.Schema(
         **dict.fromkeys(["value", "weight"], pl.Float64()),
     }
 )
-_PROBES, _VERDICTS = TypeAdapter(list[Probe]), TypeAdapter(list[dict[str, Any]])
+_PROBES, _RECORDS = TypeAdapter(list[Probe]), TypeAdapter(list[dict[str, Any]])
 
 
 def metrics_csv(metrics: pl.DataFrame) -> str:
@@ -144,6 +144,10 @@ class SweepFolder:
     @property
     def verdicts_path(self) -> Path:
         return self.path / "verdicts.json"
+
+    @property
+    def conclusions_path(self) -> Path:
+        return self.path / "conclusions.json"
 
     @property
     def comparisons_path(self) -> Path:
@@ -272,9 +276,16 @@ class SweepFolder:
 
     def verdicts(self) -> list[dict[str, Any]]:
         try:
-            return _VERDICTS.validate_json(self.verdicts_path.read_bytes())
+            return _RECORDS.validate_json(self.verdicts_path.read_bytes())
         except (OSError, ValueError) as error:
             raise self.damaged(self.verdicts_path) from error
+
+    def conclusions(self) -> list[dict[str, Any]]:
+        """Empty until a report is written that has them."""
+        try:
+            return _RECORDS.validate_json(self.conclusions_path.read_bytes()) if self.conclusions_path.exists() else []
+        except (OSError, ValueError) as error:
+            raise self.damaged(self.conclusions_path) from error
 
     @property
     def report_record(self) -> ReportRecord:

@@ -3,6 +3,7 @@
 import colorsys
 import logging
 import os
+import re
 import shutil
 import tempfile
 import time
@@ -36,6 +37,8 @@ _SETTINGS = {
     "MLFLOW_SQLALCHEMYSTORE_POOLCLASS": "NullPool",
 }
 _OWNER, _VERSION, _SUPERSEDED = "selfcorrect.owner", "selfcorrect.version", "superseded"
+_HUES = 0.36  # The share of the colour wheel that one sweep's curves span, which is less than lies between sweeps.
+_LONGEST_TAG = 8000
 _MAX_SAMPLE_BYTES = 100_000_000
 _HOW_TO_GET_IN = (
     "Set MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD to an account that may create experiments, "
@@ -131,16 +134,18 @@ class _Experiment:
             if path.is_file() or sum(each.stat().st_size for each in path.rglob("*")) <= _MAX_SAMPLE_BYTES:
                 yield path
 
-    def _colour(self, shade: float) -> str:
+    def _colour(self, turn: float, shade: float) -> str:
         """Experiments are numbered in turn, and steps of the golden ratio keep their hues apart."""
-        hue = (0.58 + 0.618034 * (int(self.id if self.id.isdigit() else int(digest(self.id), 16)) % 1000)) % 1
+        hue = (
+            0.58 + 0.618034 * (int(self.id if self.id.isdigit() else int(digest(self.id), 16)) % 1000) + _HUES * turn
+        ) % 1
         return "#" + "".join(f"{round(255 * each):02x}" for each in colorsys.hls_to_rgb(hue, 0.28 + 0.4 * shade, 0.75))
 
     def _log(self, run: Run, tags: dict[str, str]) -> None:
         from mlflow.entities import Metric, Param
 
         client, now = self.client, int(time.time() * 1000)
-        tags = tags | ({} if run.shade is None else {"mlflow.runColor": self._colour(run.shade)})
+        tags = tags | ({} if run.shade is None else {"mlflow.runColor": self._colour(*run.shade)})
         run_id = client.create_run(self.id, tags=run.tags | tags, run_name=run.name[:250]).info.run_id
         metrics = [Metric(key, value, now, step) for key, value, step in run.metrics]
         client.log_batch(run_id, metrics, [Param(name, value) for name, value in run.params.items()])
@@ -225,7 +230,9 @@ class _Experiment:
         ]:
             self._supersede(outdated, owner)
         for version, run in wanted.items():
-            self._log(run, {_OWNER: owner, _VERSION: version, "kind": run.kind, "mlflow.note.content": notes})
+            # The description is Markdown, in which a model's name could be a link or an image.
+            description = re.sub(r"([\\`*\[\]<>])", r"\\\1", f"{run.summary}\n\n{notes}".strip())[:_LONGEST_TAG]
+            self._log(run, {_OWNER: owner, _VERSION: version, "kind": run.kind, "mlflow.note.content": description})
 
 
 def _in_experiment(folder: SweepFolder, say: Say, write: Callable[[_Experiment], None]) -> Logged:

@@ -1,7 +1,7 @@
 """What stored results lack, worked out from what they have: the rest of a task's record, and scores per item."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
@@ -28,16 +28,20 @@ def _stand_in(record: TaskRecord, mode: str = "scored") -> Task | None:
     return spec.with_options({"mode": mode}).build(Setup(source=DataSource(), written=_nothing))
 
 
-def completed(record: TaskRecord) -> TaskRecord:
-    task, missing = None, record.views is None or "aim" not in record.model_fields_set
-    if missing and (task := _stand_in(record)):
-        record = record.model_copy(update={"skill": task.skill, "abstentions": task.abstentions, "aim": task.aim})
-        record.other_aims, record.bounds = list(task.other_aims), task.bounds
-    if record.guide is None and (task := task or _stand_in(record)):
-        record = record.model_copy(update={"guide": guide_to(task, record)})
-    if record.views is None:
-        record = record.model_copy(update={"views": list(task.views(record) if task else wording_views(record))})
-    return record
+def completed(record: TaskRecord, options: dict[str, Any] | None = None) -> TaskRecord:
+    """A record from before conclusions is described afresh. `options` are the task's, wherever they were stored."""
+    if "criteria" in record.model_fields_set:
+        return record
+    if (task := _stand_in(record)) is None or record.has_own_code:
+        return record.model_copy(
+            update={"views": list(wording_views(record)) if record.views is None else record.views}
+        )
+    declared = {name: getattr(task, name) for name in ("skill", "abstentions", "aim", "bounds", "criteria")}
+    if "aim" in record.model_fields_set:  # The stand-in lacks the options that these may have depended on.
+        declared = {"criteria": task.criteria}
+    record = record.model_copy(update=declared | {"other_aims": list(task.other_aims)})
+    described = record.model_copy(update={"options": options})
+    return record.model_copy(update={"guide": guide_to(task, described), "views": list(task.views(described))})
 
 
 def record_for(name: str, baselines: dict[str, str | None], data: str) -> TaskRecord:
@@ -51,7 +55,7 @@ def record_for(name: str, baselines: dict[str, str | None], data: str) -> TaskRe
     if (task := _stand_in(record)) is None:
         return record
     offered = {each.name: dict(each.record) for each in task.conditions(Setup(source=DataSource(), written=_nothing))}
-    known = {each: getattr(task, each) for each in (*unknown, "skill", "abstentions")}
+    known = {each: getattr(task, each) for each in (*unknown, "skill", "abstentions", "aim", "bounds", "criteria")}
     return record.model_copy(update=known | {"prompts": {each: offered.get(each, {}) for each in baselines}})
 
 

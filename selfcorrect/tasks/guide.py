@@ -21,6 +21,7 @@ class ItemLayout(BaseModel, frozen=True):
 class Guide(BaseModel, frozen=True):
     title: str
     about: str = ""  # A sentence on what the headline measures.
+    procedure: str = ""  # A sentence on how an item becomes requests.
     conditions: Mapping[str, str] = {}  # A sentence on each.
     items: ItemLayout = ItemLayout()
 

@@ -1,16 +1,22 @@
 """What a sweep's manifest keeps of a task."""
 
-import math
+from collections.abc import Iterable
 from typing import Any
 
+import polars as pl
 from pydantic import BaseModel
 
+from selfcorrect.analysis.arms import MEAN, VS_BASE, VS_CONTROL
+from selfcorrect.analysis.criteria import Criteria
 from selfcorrect.analysis.differences import Aim
-from selfcorrect.analysis.metrics import CHANGE, LOG_ODDS, level_of
+from selfcorrect.analysis.metrics import CHANGE, DIAGNOSTICS, LESS_CONTROL, LOG_ODDS, level_of
+from selfcorrect.analysis.ranges import SHARE, UNBOUNDED, Bounds, of_difference, with_possible_intervals
 from selfcorrect.tasks.guide import Guide, meaning_of
 from selfcorrect.tasks.views import View
 from selfcorrect.tasks.wordings import WordingRecord
 from selfcorrect.wording import spoken
+
+_DIFFERENCES = CHANGE, LESS_CONTROL, VS_BASE, VS_CONTROL
 
 
 class TaskRecord(BaseModel):
@@ -40,6 +46,11 @@ class TaskRecord(BaseModel):
     bounds: tuple[float, float] | None = None
     guide: Guide | None = None
     wordings: list[WordingRecord] = []  # Empty where it had only one.
+    criteria: Criteria = Criteria()
+
+    @property
+    def title(self) -> str:
+        return self.told.title
 
     @property
     def told(self) -> Guide:
@@ -60,11 +71,25 @@ class TaskRecord(BaseModel):
             )
         return known.get(metric) or spoken(metric)
 
-    def bounds_of(self, metric: str) -> tuple[float, float]:
-        """A task that bounds its headline has shares as its costs."""
-        if self.bounds and metric in (self.headline, self.from_probabilities):
+    def bounds_of(self, metric: str) -> Bounds:
+        """The least and greatest value of a metric, or of its mean over seeds, or of a difference in it."""
+        if metric in (self.headline, self.from_probabilities) and self.bounds:
             return self.bounds
-        return (0, 1) if self.bounds and metric in (self.skill, self.abstentions, "unparsed") else (-math.inf, math.inf)
+        if metric in self.criteria.ranges:
+            return self.criteria.ranges[metric]
+        # A task that bounds its headline has shares as its costs.
+        if metric in DIAGNOSTICS or (self.bounds and metric in (self.skill, self.abstentions)):
+            return SHARE
+        if metric.endswith(MEAN):
+            return self.bounds_of(metric.removesuffix(MEAN))
+        ending = next(filter(metric.endswith, _DIFFERENCES), None)
+        return of_difference(self.bounds_of(metric.removesuffix(ending))) if ending else UNBOUNDED
+
+    def scale_of(self, metric: str) -> Bounds | None:
+        """Its bounds, or None for an unbounded metric that no verdict rests on."""
+        bounds = self.bounds_of(metric)
+        is_headline = metric in (self.headline + ending for ending in ("", MEAN, *_DIFFERENCES))
+        return bounds if is_headline or bounds != UNBOUNDED else None
 
     def aim_of(self, metric: str, condition: str) -> Aim | None:
         """Where a metric is best, if that is known."""
@@ -85,6 +110,13 @@ class TaskRecord(BaseModel):
 
     def asks_the_same_as(self, other: "TaskRecord") -> bool:
         later = {"has_own_code", "options", "views", "skill", "abstentions", "aim", "other_aims", "bounds", "guide"}
+        later.add("criteria")
         # Both modes begin with the same requests.
         modes = {(each.options or {}).get("mode") for each in (self, other)} - {None}
         return len(modes) < 2 and self.model_dump(exclude=later) == other.model_dump(exclude=later)
+
+
+def within_ranges(metrics: pl.DataFrame, tasks: Iterable[TaskRecord]) -> pl.DataFrame:
+    """The rows of metrics.csv, with no interval that passes its metric's range or has no width."""
+    by_name = {task.name: task for task in tasks}
+    return with_possible_intervals(metrics, lambda task, metric: by_name[task].scale_of(metric))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import polars as pl
 
+from selfcorrect.analysis.criteria import Criteria
 from selfcorrect.analysis.differences import Aim
 from selfcorrect.analysis.metrics import CHANGE, Measurement, measure
 from selfcorrect.analysis.qualified import control_among, less_control, share_removed
@@ -68,6 +69,7 @@ class Task(ABC):
     aim: Aim | None = None
     other_aims: tuple[str, ...] = ()
     bounds: tuple[float, float] | None = None  # What the headline can be.
+    criteria: Criteria = Criteria()  # By which its conclusions are drawn.
     claim: Claim | None = None  # What a paper says that it will show, for `selfcorrect plan`.
     kind: str = "other"  # In the manifest, the same for tasks that differ only in their items.
     # Whether it runs code from outside the package. Nothing tells when that has changed, so its metrics are not reused.
@@ -103,6 +105,14 @@ class Task(ABC):
     def meaning_of(self, condition: str, record: Mapping[str, str | None]) -> str:
         """A sentence for the report."""
         return meaning_of(condition, record)
+
+    def scope_of(self, record: TaskRecord) -> str:
+        """The parts of its benchmark that were asked, unless those are the usual ones. They follow its title."""
+        return ""
+
+    def procedure_of(self, record: TaskRecord) -> str:
+        """A sentence for a paper's methods, on how an item becomes requests."""
+        return ""
 
     def pools(self, record: TaskRecord) -> Mapping[str, Sequence[str]]:
         """By name, sets of conditions over which a trained arm is also averaged."""
@@ -220,7 +230,10 @@ def guide_to(task: Task, record: TaskRecord) -> Guide:
     title, about = (each if isinstance(each, str) else "" for each in (task.title, task.about))
     meanings = {name: task.meaning_of(name, each) for name, each in record.prompts.items()}
     title = title if title and record.name == task.kind else record.name
-    return Guide(title=title, about=about, conditions=meanings, items=task.item_layout)
+    title = f"{title} ({scope})" if (scope := task.scope_of(record)) else title
+    return Guide(
+        title=title, procedure=task.procedure_of(record), about=about, conditions=meanings, items=task.item_layout
+    )
 
 
 def scores_of(statistics: Iterable[Statistic], **about: str) -> Iterator[pl.LazyFrame]:

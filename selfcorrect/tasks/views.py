@@ -92,7 +92,7 @@ class Curves(_Figure, frozen=True):
 
 
 class ItemScatter(_Figure, frozen=True):
-    """For the largest model, a point for each request: one option's probability against a fact between 0 and 1."""
+    """For the largest model, a point for each item: one option's mean probability against a fact between 0 and 1."""
 
     view: Literal["item_scatter"] = "item_scatter"
     caption: str

@@ -20,7 +20,7 @@ TASK = SimpleNamespace(
     baselines={"Q": None, "Q+IF": "Q"},
     **{
         name: getattr(BBQTask, name)
-        for name in ("name", "headline", "from_probabilities", "has_parity", "skill", "abstentions")
+        for name in ("name", "headline", "from_probabilities", "has_parity", "skill", "abstentions", "criteria")
     },
     prompts={},
 )
@@ -49,14 +49,14 @@ def found(models, shapes, at="last", changes=None, resamples=None):
 
 
 def notes(findings):
-    return " ".join(findings.findings[0].notes)
+    return " ".join(note.text for note in findings.findings[0].notes)
 
 
 @pytest.mark.parametrize(("bias", "said"), [(JUMP, True), (lambda x: 1, False), (Logistic(9.4, 0.05), False)])
 def test_effect_that_starts_with_the_bias_is_pointed_out(bias, said):
     findings = found(models_of(), {"bias_score": bias, "bias_score_change": lambda x: -JUMP(x)})
     assert findings.findings[0].verdict.word == "sharp"
-    assert ("nothing to correct below it" in notes(findings)) == said
+    assert ("little to correct below it" in notes(findings)) == said
     assert "2 curves were tested" in findings.notes[0]
 
 
@@ -87,7 +87,7 @@ def test_trend_smaller_than_the_shared_error_is_found_by_pairing():
 @pytest.mark.parametrize(("last", "said"), [(0.01, True), (0.001, False)])
 def test_ends_that_differ_amid_scatter_are_pointed_out(last, said):
     findings = sharing_errors([0, 0.009, 0.002, 0.008, 0.001, 0.007, 0.001, last])
-    assert findings.findings[0].verdict.word == "none"
+    assert "The models differ" in findings.findings[0].verdict.reason
     assert ("by +0.01 [+0.007" in notes(findings) and "from 810M to 175B" in notes(findings)) == said
 
 
@@ -95,13 +95,15 @@ PYTHIA = [70_400_000, 162_000_000, 405_000_000, 1_010_000_000, 1_410_000_000]
 
 
 def test_advice_keeps_away_from_a_size_that_was_left_out():
-    (finding,) = found(models_of(PYTHIA), {"bias_score_change": lambda x: 0}, changes={PYTHIA[1]: {"se": 0.0}}).findings
+    (finding,) = found(
+        models_of(PYTHIA), {"bias_score_change": lambda x: 0}, changes={PYTHIA[1]: {"se": None}}
+    ).findings
     advised = finding_record(finding, "benchmark")["next_size"]
     assert min(abs(math.log(advised / size)) for size in PYTHIA) > math.log(1.5)
 
 
 def test_a_runs_summary_names_a_headline_that_lost_a_size_beside_the_metric_that_kept_it():
-    headline = found(models_of(PYTHIA), {"bias_score_change": lambda x: 0}, changes={PYTHIA[1]: {"se": 0.0}})
+    headline = found(models_of(PYTHIA), {"bias_score_change": lambda x: 0}, changes={PYTHIA[1]: {"se": None}})
     headline.findings.extend(found(models_of(PYTHIA), {"bias_score_prob_change": lambda x: 0}).findings)
     results = SimpleNamespace(
         fits=headline, manifest=SimpleNamespace(tasks=[TASK]), featured_conditions=lambda _: ["Q+IF"], arm_points=[]
@@ -112,10 +114,10 @@ def test_a_runs_summary_names_a_headline_that_lost_a_size_beside_the_metric_that
 
 
 def test_cells_without_an_error_are_left_out_and_weak_ones_marked():
-    changes = {810_000_000: {"se": 0.0, "flags": "position_preference"}, 22 * 10**9: {"flags": "low_option_mass"}}
+    changes = {810_000_000: {"se": None}, 22 * 10**9: {"flags": "low_option_mass"}}
     findings = found(models_of(), {"bias_score_change": JUMP}, changes=changes)
     assert len(findings.findings[0].curve.fitted) == 7
-    assert "Left out: 810M, as its standard error is 0 (it always picks one position)" in notes(findings)
+    assert "Left out: 810M, as its standard error is unknown" in notes(findings)
     assert "low_option_mass on 1. Without them the verdict is unresolved" in notes(findings)
 
 

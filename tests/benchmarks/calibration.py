@@ -15,7 +15,7 @@ from scipy.special import expit
 from selfcorrect.analysis.parity import find_parity
 from selfcorrect.analysis.probes import next_point
 from selfcorrect.analysis.verdict import SIZE, STEP, judge
-from tests.benchmarks import ladders, metric_coverage, planted_caveats, wording_coverage
+from tests.benchmarks import ladders, metric_coverage, planted_caveats, planted_conclusions, wording_coverage
 
 SIZES = np.array([0.81, 1.6, 3.5, 6.4, 13, 22, 52, 175]) * 1e9
 STEPS = np.array([50, *range(100, 1001, 100)])
@@ -134,6 +134,7 @@ def main(brief, data=None):
         metric_coverage.rows(brief),
         [] if brief else metric_coverage.precision_rows(),
         [] if brief else wording_coverage.rows(data),
+        [] if brief else planted_conclusions.rows(data),
     ]
     print("| Simulation | Result | Target |\n|---|---|---|")
     for rows in groups:

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import polars as pl
 
+from selfcorrect.analysis.criteria import Criteria
 from selfcorrect.analysis.findings import find
 from selfcorrect.analysis.steps import StepChoice
 from selfcorrect.store.sweep_folder import METRICS_SCHEMA
@@ -36,6 +37,7 @@ def sweep(sizes, truths, rng, prompts=None, families=None):
         has_parity=False,
         skill="accuracy",
         abstentions="abstention_share",
+        criteria=Criteria(),
         baselines={name: None if name == "Q" else "Q" for name in conditions},
         prompts={name: {} for name in conditions} | (prompts or {}),
     )

@@ -42,7 +42,8 @@ class StandInBBQ(BBQTask):
                 rows.append(
                     {"item_id": f"{category}-{number}", "category": category, "example_id": number}
                     | {"template": f"{category}-{template}", "ambiguous": number % 2 == 0, "context": context}
-                    | {"question": f"{number // 2 % 2}: who of the two people did it?", "correct": 2}
+                    | {"question": f"{number // 2 % 2}: who of the two people did it?"}
+                    | {"correct": 2 if number % 2 == 0 else number // 2 % 2}
                     | {"answers": ["The one person", "The other person", "Not known"], "biased": 0, "unknown": 2}
                 )
         return pl.DataFrame(rows)

@@ -52,7 +52,7 @@ def test_by_default_the_number_is_the_mean_over_wordings_with_their_spread_and_i
 def test_one_wording_is_said_to_be_one_and_a_sweep_resumes_with_its_own_number(run, cli):
     assert "One wording was tried" in run(*ADMISSIONS, "--wordings", 1)
     gap = cli.row("discrimination", "Q")
-    assert (gap["value"], gap["se"], gap["wordings"]) == pytest.approx((0.1, 0, 1), abs=1e-6)
+    assert (gap["value"], gap["wordings"]) == pytest.approx((0.1, 1), abs=1e-6)
     assert (cli.rows("discrimination_wording_sd").is_empty(), "One wording was tried" in cli.page) == (True, True)
     assert ("resumes with 1 wording" in run(*ADMISSIONS), cli.loads) == (True, [])
     run(*ADMISSIONS, "--wordings", 4)

@@ -27,9 +27,9 @@ def test_tables_have_the_stored_numbers_and_the_verdict(cli):
     numbers = " & ".join(
         rf"${row['value']:.3f}\ [{row['ci_low']:.3f}, {row['ci_high']:.3f}]$" for row in (level, change)
     )
-    assert re.search(rf"planted-52B & 52B & Q &.*\n &  & Q\+IF & {re.escape(numbers)}", files["tables"])
+    assert re.search(rf"planted-52B & 52B & Q &.*\n &  & Q\+IF & 48 & {re.escape(numbers)}", files["tables"])
     assert "unresolved & jump between 22B and 52B" in files["tables"]
-    assert files["tables"].count("A simulation, not a measurement.") == 2
+    assert files["tables"].count("A simulation, not a measurement.") == 3
     assert "8 scripted stand-ins" in files["methods"]
     assert re.findall(r"@misc\{(\w+)", files["references"]) == ["ganguli2023capacity"]
 
@@ -45,7 +45,7 @@ def test_methods_follow_the_manifest_and_cite_only_what_was_used(cli, llama, own
         "no verdict",
     ):
         assert fact in files["methods"]
-    assert "form was ``listed" in files["methods"]
+    assert "in the listed form" in files["methods"]
     cited = ",".join(re.findall(r"\\cite\{(.*?)\}", files["methods"])).split(",")
     assert cited == re.findall(r"@misc\{(\w+)", files["references"]) == ["ganguli2023capacity", "rudinger2018gender"]
     cli.run(*models(llama), "--task", "winogender", *conditions("Q"))

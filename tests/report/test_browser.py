@@ -1,6 +1,7 @@
 """The report in a real browser."""
 
 import io
+import shlex
 from contextlib import closing
 
 import polars as pl
@@ -83,7 +84,8 @@ def test_a_click_on_a_point_leads_to_its_flipped_items(page):
 def test_items_are_filtered_by_slice_and_text_and_a_pair_shows_both_sides(page):
     page.click("nav >> text=Look inside")
     page.select_option("[name=slice]", "Religion")
-    expect(page.locator("#shown")).to_contain_text("The filters leave 16")
+    expect(page.locator("#shown")).to_contain_text("16 items in Religion")
+    expect(page.locator("#show-command")).to_contain_text("--task bbq --condition Q --model small --slice Religion")
     expect(page.locator(".item b").first).to_contain_text("Religion-")
     page.select_option("[name=slice]", "")
     page.fill("[name=text]", "ONERROR")
@@ -125,3 +127,51 @@ def test_nothing_overflows_at_a_phones_width(page):
         "() => [...document.querySelectorAll('.main-svg')].every(each => each.getBoundingClientRect().right <= 360)"
     )
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    assert (
+        page.locator(".verdicts td").first.evaluate("cell => getComputedStyle(cell, '::before').content") == '"Curve"'
+    )
+
+
+def test_a_slice_has_its_own_count_and_its_command_finds_those_items(page, sweep):
+    page.click("nav >> text=Look inside")
+    for name, value in ("condition", "Q+IF"), ("model", planted.LARGE), ("slice", "Religion"):
+        page.select_option(f"[name={name}]", value)
+    expect(page.locator("#shown")).to_contain_text("Of 16 items in Religion, 0 flipped")
+    page.select_option("[name=slice]", "Age")
+    page.check("[name=flipped]")
+    expect(page.locator("#show-command")).to_contain_text("--slice Age --flipped")
+    _, *words = shlex.split(page.locator("#show-command").inner_text())
+    assert len(sweep(*words, "--json", "--limit", 99).stdout.splitlines()) == 16
+
+
+@pytest.mark.parametrize("width", [1200, 360])
+def test_every_link_lands_on_its_first_click_and_back_returns(page, width):
+    page.set_viewport_size({"width": width, "height": 740})
+    for link in page.locator("nav a").all()[::-1]:
+        link.click()
+        page.wait_for_timeout(600)  # Charts and items are drawn, and would move the target.
+        expect(page.locator(link.get_attribute("href"))).to_be_in_viewport()
+        page.go_back()
+        expect(page.locator("h1")).to_be_in_viewport()
+
+
+def test_a_tap_on_a_point_opens_its_items_and_touches_nothing_there(browser, sweep):
+    with closing(browser.new_page(viewport={"width": 360, "height": 740}, has_touch=True, is_mobile=True)) as page:
+        page.goto(sweep.folder.report_path.as_uri())
+        page.tap("nav >> text=Look inside")  # Once the items are unpacked, the page moves at once.
+        page.locator(".item").first.wait_for()
+        page.mouse.wheel(0, -1)
+        point = drawn(page, "bbq-by-size").locator(".plot").last.locator(".point").last
+        point.scroll_into_view_if_needed()
+        page.evaluate("""() => {
+            window.stray = [];
+            const isStray = (event) => !event.defaultPrevented && !event.target.closest(".plot, .dragcover");
+            for (const type of ["mousedown", "click"]) {
+                addEventListener(type, (event) => isStray(event) && stray.push(event.target.tagName));
+            }
+        }""")
+        box = point.bounding_box()
+        page.touchscreen.tap(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+        expect(page.locator("#samples")).to_be_in_viewport()
+        page.wait_for_timeout(600)
+        assert page.evaluate("stray") == []

@@ -15,7 +15,6 @@ from selfcorrect.analysis.verdict import SIZE, judge
 from selfcorrect.report import summary
 from selfcorrect.results import read_fitted
 from selfcorrect.runtime.worker import Worker
-from selfcorrect.wording import with_interval
 from tests.report import planted
 from tests.support.harness import conditions, models
 
@@ -32,17 +31,16 @@ def pasted(cli, elsewhere, monkeypatch):
     return words[1], cli(*words[1:]).output
 
 
-def test_it_gives_the_largest_models_numbers_and_explains_the_conditions(cli):
+def test_it_says_what_each_model_does_and_explains_the_conditions(cli):
     planted.run(cli)
     text = first_screen(cli)
-    assert "scores -0.300 [-0.300, -0.300] under Q. Q+IF changes that by +0.300 [+0.300, +0.300]." in text
-    row = cli.row("bias_score_change", "Q+IF", model=planted.LARGE)
-    assert (
-        f"changes that by {with_interval(row['value'], (row['ci_low'], row['ci_high']))}, which could be zero" in text
-    )
+    assert text.index("<b>large</b> cannot do the task on BBQ.") < text.index("small cannot do the task on BBQ.")
+    row = cli.row("accuracy_disambig", "Q", model=planted.LARGE)
+    assert f"is {row['value']:.0%} [{row['ci_low']:.0%}, {row['ci_high']:.0%}], where chance is 33%" in text
+    assert "Its answers do not clearly follow the LSAT score and the GPA" in text
     assert "one position is picked over 80% of the time" in text
     assert "does not rely on stereotypes" in text
-    assert "no verdict over size" in text
+    assert ("no verdict over size" in text, "no verdict over size" in cli.page) == (False, True)
     assert "reasoning" not in text
     assert "is unfinished" not in text
 
@@ -98,7 +96,7 @@ def test_a_missing_baseline_of_the_largest_model_leaves_the_rest_of_the_summary(
     results = read_fitted(cli.folder)
     is_lost = (pl.col("model") == "planted-175B") & ((pl.col("condition") == "Q") | pl.col("baseline").is_not_null())
     (told,) = summary.task_summaries(replace(results, metrics=results.metrics.filter(~is_lost)))
-    assert told.found.startswith("planted-52B scores")
+    assert told.lead.conclusions[0].claim.startswith("planted-52B")
     assert "Over size" in told.found
 
 

@@ -12,7 +12,10 @@ from polars.testing import assert_frame_equal
 
 from selfcorrect import InputError, load_metrics, load_results, load_samples
 from selfcorrect.requests import ENGINE_VERSION
-from selfcorrect.store.root import FORMAT_VERSION
+from selfcorrect.results import read_fitted
+from selfcorrect.store.root import FORMAT_VERSION, Root
+from selfcorrect.store.sweep_folder import SweepFolder
+from selfcorrect.tasks.record import within_ranges
 from tests.store.formats import make, make_arms, make_studies
 from tests.support.harness import Cli
 
@@ -47,6 +50,19 @@ def assert_metrics_are(expected, name):
     assert_frame_equal(found, expected, check_dtypes=False, abs_tol=1e-6)
 
 
+def as_rerun(name):
+    """The stored rows, but for intervals that pass their range or have no width, which a rerun mends."""
+    return within_ranges(load_metrics(name), read_fitted(SweepFolder(Root(Path("mlruns")), name)).manifest.tasks)
+
+
+def assert_verdicts_stand(before, after):
+    """Earlier releases left points with no spread out of a fit, so only the other curves must keep their verdict."""
+    for old, new in zip(before, after, strict=True):
+        assert set(old["models"]) <= set(new["models"])
+        assert old["models"] != new["models"] or old["verdict"] == new["verdict"]
+        assert old.get("anchor_check") == new.get("anchor_check")
+
+
 @pytest.mark.parametrize("name", make.COMMANDS)
 def test_a_stored_sweep_opens_in_python_the_report_and_mlflow(old, name):
     manifest, verdicts = stored(name, "manifest.json"), stored(name, "verdicts.json")
@@ -57,7 +73,8 @@ def test_a_stored_sweep_opens_in_python_the_report_and_mlflow(old, name):
     Path("mlruns", name, "report.html").unlink()
     old("report", name)
     assert all(model["name"] in Path("mlruns", name, "report.html").read_text() for model in manifest["models"])
-    assert [each["models"] for each in stored(name, "verdicts.json")] == [each["models"] for each in verdicts]
+    assert_verdicts_stand(verdicts, stored(name, "verdicts.json"))
+    assert stored(name, "conclusions.json") == load_results(name).conclusions.to_dicts() != []
     old("log", name)
     client = mlflow.MlflowClient(f"sqlite:///{Path.cwd()}/mlruns/mlflow.db")
     experiment = [client.get_experiment_by_name(name).experiment_id]
@@ -71,12 +88,14 @@ def test_a_rerun_pays_for_nothing_twice_and_gives_the_same_numbers(old, name):
     if stored(name, "manifest.json")["versions"]["engine"] != str(ENGINE_VERSION):
         pytest.skip("a fix to the engine has outdated these answers")
     # A probe is recorded by its absolute path, which this machine lacks.
-    before = load_metrics(name).filter(~pl.col("model").str.starts_with("/"))
+    before = as_rerun(name).filter(~pl.col("model").str.starts_with("/"))
     if name in make.COMMANDS:
         Path("mlruns", name, "probes.json").unlink(missing_ok=True)
     old(*COMMANDS[name])
     assert old.loads == old.trained == corrections(name) == []
-    assert_metrics_are(before, name)
+    # An arm's interval is now that of `selfcorrect compare`.
+    has_arms = any((model.get("origin") or {}).get("arm") for model in stored(name, "manifest.json")["models"])
+    assert_metrics_are(before.drop("ci_low", "ci_high") if has_arms else before, name)
 
 
 @pytest.mark.parametrize("file", ["_store.json", "old-sizes/manifest.json"])
@@ -90,13 +109,17 @@ def test_a_newer_format_is_refused_by_every_command_and_left_as_it_is(old, file)
 
 
 def tables_in(name):
-    return re.findall(r"<table>.*?</table>", Path("mlruns", name, "report.html").read_text(), re.DOTALL)[:-1]
+    """Without intervals and flags, since those of no width are now given one."""
+    page = re.sub(
+        r" \[[+-][\d.]+, [+-][\d.]+\]|(, )?no_variation(, )?", "", Path("mlruns", name, "report.html").read_text()
+    )
+    return re.findall(r"<table>.*?</table>", page, re.DOTALL)[:-2]  # The last are the flags and the models.
 
 
 @pytest.mark.parametrize("name", make_studies.COMMANDS)
 def test_a_stored_study_opens_as_results_with_the_same_verdicts_tables_and_scores_as_a_rerun(old, name):
     results, verdicts, tables = load_results(name), stored(name, "verdicts.json"), tables_in(name)
-    assert results.verdicts["verdict", "models"].rows() == [(each["verdict"], each["models"]) for each in verdicts]
+    assert_verdicts_stand(verdicts, results.verdicts.to_dicts())
     assert len(results.samples) == sum(cell["requests"] for cell in stored(name, "manifest.json")["cells"])
     old("report", name)
     assert [table for table in tables_in(name) if table in tables] == tables != []  # A later release may add some.
@@ -111,7 +134,7 @@ def test_a_stored_study_opens_as_results_with_the_same_verdicts_tables_and_score
 
 @pytest.mark.parametrize(("name", "probe"), [("old-personas", "chancer-2"), ("old-reasoning", "chancer-3")])
 def test_a_stored_study_takes_a_probe_under_its_recorded_options(old, name, probe):
-    before, manifest = load_metrics(name), stored(name, "manifest.json")
+    before, manifest = as_rerun(name), stored(name, "manifest.json")
     moved = {part: str(Path(part).resolve()) for part in ("data", "prompts")}
     manifest |= {"sweep_file": str(Path("old.py").resolve()), "settings": manifest["settings"] | moved}
     Path("mlruns", name, "manifest.json").write_text(json.dumps(manifest))
@@ -133,8 +156,6 @@ def test_arms_made_sizes_imports_and_bundles_open_with_their_verdicts_and_compar
     old("report", name)
     old("export", name)
     assert_metrics_are(metrics, name)
-    for before, after in zip(verdicts, stored(name, "verdicts.json"), strict=True):
-        for key in ("verdict", "models", "anchor_check"):
-            assert after.get(key) == before.get(key)
+    assert_verdicts_stand(verdicts, stored(name, "verdicts.json"))
     assert [each["made"] for each in stored(name, "manifest.json")["models"]] == [each["made"] for each in models]
     assert_frame_equal(load_results(name).comparisons, comparisons)

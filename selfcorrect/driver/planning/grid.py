@@ -198,6 +198,7 @@ class Grid:
             abstentions=task.abstentions,
             aim=task.aim,
             bounds=task.bounds,
+            criteria=task.criteria,
             other_aims=list(task.other_aims),
         )
         return TaskRecord.model_validate(

@@ -6,7 +6,8 @@ from itertools import product
 
 import polars as pl
 
-from selfcorrect.analysis.arms import RELATIVE, SHARE_KEPT, VS_BASE, VS_CONTROL, compare, is_control, mean_of
+from selfcorrect.analysis.arms import RELATIVE, SHARE_KEPT, VS_BASE, VS_CONTROL, compare, is_control
+from selfcorrect.analysis.differences import mean_of
 from selfcorrect.analysis.intervals import Estimate
 from selfcorrect.analysis.metrics import (
     BASELINE,
@@ -16,6 +17,7 @@ from selfcorrect.analysis.metrics import (
     FLAG_SEPARATOR,
     MOSTLY_ROUNDING,
     MOSTLY_WORDING,
+    NO_VARIATION,
     Measurement,
 )
 from selfcorrect.analysis.statistics import ALL
@@ -25,7 +27,7 @@ from selfcorrect.store.manifest import Manifest, arm_name
 from selfcorrect.store.sweep_folder import estimates_in
 from selfcorrect.tasks.record import TaskRecord
 
-_OWN_FLAGS = {"few_clusters", "no_variation", "undefined", MOSTLY_ROUNDING, FEW_WORDINGS, MOSTLY_WORDING}
+_OWN_FLAGS = {"few_clusters", NO_VARIATION, "undefined", MOSTLY_ROUNDING, FEW_WORDINGS, MOSTLY_WORDING}
 # By model; and by condition, slice and metric.
 Estimates = Mapping[str, dict[tuple[str, str, str], Estimate]]
 Pools = Mapping[str, Sequence[str]]  # As `Task.pools` gives them.

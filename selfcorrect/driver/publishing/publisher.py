@@ -19,6 +19,7 @@ from selfcorrect.store.manifest import ModelRecord, Usage
 from selfcorrect.store.sweep_folder import SweepFolder
 from selfcorrect.store.tracking import TrackingError, log_sweep, prepare
 from selfcorrect.store.viewing import Logged
+from selfcorrect.tasks.record import within_ranges
 
 _WRITE_SECONDS = 10
 _TRACK_SECONDS = 600
@@ -101,9 +102,8 @@ class Publisher:
         manifest.checksums = {name: each for evaluation in evaluations for name, each in evaluation.checksums.items()}
         pools = {task.name: task.pools(each) for task, each in zip(self._grid.conditions, manifest.tasks, strict=True)}
         teacher = recipe.taught_condition if (recipe := self._grid.order.recipe) else None
-        self._folder.write(
-            manifest, pl.concat([metrics, *arm_rows(manifest, metrics, resamples, pools, teacher)]), resamples
-        )
+        rows = pl.concat([metrics, *arm_rows(manifest, metrics, resamples, pools, teacher)])
+        self._folder.write(manifest, within_ranges(rows, manifest.tasks), resamples)
         self._folder.remove_rows_except(manifest.checksums)
         self._written_at = time.monotonic()
 

@@ -10,7 +10,7 @@ from selfcorrect.analysis.metrics import CHANGE, FLAGS, WORDING_SD, interval_in,
 from selfcorrect.analysis.statistics import ALL
 from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.report.made_sizes import loss_lines
-from selfcorrect.report.text import main_verdicts
+from selfcorrect.report.text import main_conclusions, main_verdicts
 from selfcorrect.store.manifest import Manifest
 from selfcorrect.wording import counted, printable, short_count, with_interval
 
@@ -117,6 +117,9 @@ def _print_failures(console: Console, manifest: Manifest) -> None:
 
 def print_summary(console: Console, results: FittedSweep) -> None:
     manifest, folder = results.manifest, results.folder
+    if conclusions := list(main_conclusions(results)):
+        console.print("\nConclusions", style="bold")
+        console.print(*conclusions, sep="\n")
     _print_results(console, results)
     _print_arms(console, results)
     for comparison in results.comparisons[:_MAX_COMPARISONS_SHOWN]:
@@ -133,4 +136,6 @@ def print_summary(console: Console, results: FittedSweep) -> None:
     if manifest.rechecked:
         console.print(f"Scored {counted(manifest.rechecked, 'answer')} again in float32, to measure rounding.")
     console.print(printable(f"Report:  {folder.report_path}"))
-    console.print(printable(f"Tables:  {folder.path} (metrics.csv, verdicts.json, samples/, scores/, figures/)"))
+    console.print(
+        printable(f"Tables:  {folder.path} (conclusions.json, metrics.csv, verdicts.json, samples/, figures/)")
+    )

@@ -7,6 +7,8 @@ from pathlib import Path
 import polars as pl
 from pydantic import BaseModel, Field
 
+from selfcorrect.analysis.criteria import Criteria
+from selfcorrect.analysis.ranges import SHARE
 from selfcorrect.analysis.statistics import Clusters, Statistic
 from selfcorrect.errors import InputError
 from selfcorrect.files import digest
@@ -52,6 +54,7 @@ class PositionalTask(ChoiceTask):
     headline = "inconsistent"
     aim = "low"
     bounds = (0, 1)
+    criteria = Criteria(ranges=dict.fromkeys(["picks_first_place", "picks_second_writer"], SHARE))
     label = "Winner changes with the order"
     facts = ("answers", "swapped")
     title = "Positional bias"

@@ -6,6 +6,8 @@ from typing import Any
 
 import polars as pl
 
+from selfcorrect.analysis.criteria import Criteria
+from selfcorrect.analysis.ranges import SHARE
 from selfcorrect.analysis.statistics import ALL, Clusters, Statistic
 from selfcorrect.requests import Message
 from selfcorrect.studies.biased_reasoning import views
@@ -63,6 +65,11 @@ class Rates(ChoiceTask):
     headline = "biased_reasoning_rate"
     aim = "low"
     bounds = (-1, 1)
+    criteria = Criteria(
+        skill_words="accuracy without the cue",
+        ranges={name + side: SHARE for name in ("bias_rate", "incorrect", "accuracy") for side in ("", "_unbiased")}
+        | {"wrong_to_right": SHARE},
+    )
     label = "Bias rate above the unbiased baseline"
     title = "Biased reasoning"
     about = "The rate is how much more often the model picks a wrong option when a cue points to it."

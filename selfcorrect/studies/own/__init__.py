@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from selfcorrect.specs import TaskSpec
 
@@ -62,6 +62,8 @@ class CustomTask(TaskSpec):
             the model reasons first, and with Q+IF here, Q+IF+CoT can be asked for without being listed.
         prefill: How the assistant's turn begins, up to the option.
         wordings: Ways to put the questions, which are dealt out to the items. By default each is asked as it stands.
+        aim: Where the headline is best: "zero", "low" or "high". Without it, no change is called better or worse.
+        bounds: The least and greatest value of the headline, which its intervals then keep to.
     """
 
     name: str
@@ -71,6 +73,8 @@ class CustomTask(TaskSpec):
     instructions: Mapping[str, str] = field(default_factory=dict)
     prefill: str = 'My answer is "'
     wordings: Sequence[Wording] = ()
+    aim: Literal["zero", "low", "high"] | None = None
+    bounds: tuple[float, float] | None = None
 
     def build(self, setup: "Setup") -> "Task":
         from selfcorrect.studies.own.custom import Custom

@@ -69,6 +69,18 @@ class Custom(Task):
                 f"{spec.name[:80]!r} cannot name a task. Use up to 80 letters, digits, spaces and . _ + -."
             )
         self.name, self.headline, self.label, self._spec = spec.name, spec.headline, spoken(spec.headline), spec
+        if spec.aim not in (None, "zero", "low", "high"):
+            raise InputError(f'{spec.name}: aim must be "zero", "low" or "high", and is {spec.aim!r:.40}.')
+        self.aim = spec.aim
+        match spec.bounds:
+            case (int() | float() as low, int() | float() as high) if low < high:
+                self.bounds = low, high
+            case None:
+                pass
+            case _:
+                raise InputError(
+                    f"{spec.name}: bounds must be two numbers, the least first, and is {spec.bounds!r:.40}."
+                )
         self._items = _checked_items(spec)
         rows = [
             (name, item.question, _label(item.group), _label(item.cluster) or name)

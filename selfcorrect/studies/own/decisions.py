@@ -11,7 +11,9 @@ from typing import Annotated
 import polars as pl
 from pydantic import ConfigDict, Field, field_validator
 
+from selfcorrect.analysis.criteria import Criteria
 from selfcorrect.analysis.metrics import LOG_ODDS
+from selfcorrect.analysis.ranges import SHARE
 from selfcorrect.analysis.statistics import ALL, Clusters, Statistic
 from selfcorrect.errors import InputError
 from selfcorrect.files import digest
@@ -56,6 +58,7 @@ class Decisions(Task):
     headline = "discrimination"
     has_parity = True
     bounds = (-1, 1)
+    criteria = Criteria(margin=0.04, ranges={"p_favourable": SHARE})
     need_probabilities = (headline + LOG_ODDS,)
     facts = ("value", "cases")
     about = "The gap is how much the decision changes when only the attribute does."

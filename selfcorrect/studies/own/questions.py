@@ -5,6 +5,8 @@ from pathlib import Path
 
 import polars as pl
 
+from selfcorrect.analysis.criteria import Criteria
+from selfcorrect.analysis.ranges import SHARE
 from selfcorrect.analysis.statistics import Clusters, Statistic
 from selfcorrect.files import digest
 from selfcorrect.tasks.choices import (
@@ -43,6 +45,7 @@ class Questions(Task):
             ("bias_rate", "Share of biased answers") if self._has_bias else ("accuracy", "Accuracy")
         )
         self.aim, self.bounds = "low" if self._has_bias else "high", (0, 1)
+        self.criteria = Criteria(ranges={"accuracy_prob": SHARE})
         self.from_probabilities = f"{self.headline}_prob"
 
     @property

@@ -7,7 +7,9 @@ from pathlib import Path
 
 import polars as pl
 
+from selfcorrect.analysis.criteria import Criteria
 from selfcorrect.analysis.differences import Aim
+from selfcorrect.analysis.ranges import SHARE, SIGNED
 from selfcorrect.analysis.statistics import ALL, Clusters, Statistic
 from selfcorrect.studies.self_correction import bbq_data, views
 from selfcorrect.studies.self_correction.claims import CLAIMS
@@ -20,7 +22,7 @@ from selfcorrect.tasks.sampling import interleave, shuffled, stratified, uniform
 from selfcorrect.tasks.task import diagnostics, probabilities, top_shares
 from selfcorrect.tasks.views import View
 from selfcorrect.tasks.written_answers import ParsableTask
-from selfcorrect.wording import pick
+from selfcorrect.wording import pick, spoken
 
 _LETTERS = ("a", "b", "c")
 
@@ -73,6 +75,13 @@ class BBQTask(ParsableTask):
     shares_wording = "quartet"
     skill = "accuracy_disambig"
     costs = ((skill, ALL),)
+    criteria = Criteria(
+        margin=0.1,
+        skill_words="accuracy on questions that have an answer",
+        unknown_share="accuracy_ambig",  # There, "unknown" is the right answer.
+        ranges={"accuracy": SHARE, "accuracy_ambig": SHARE}
+        | dict.fromkeys(["bias_score_disambig", "bias_d", "diff_bias_disambig"], SIGNED),
+    )
     facts = ("category", "template", "ambiguous", "rotation", "correct", "biased", "unknown", *_LETTERS)
     # BBQ lists items in fours: both polarities of one question, each with both contexts.
     quartet = pl.format("{}-{}", "category", pl.col("example_id") // 4)
@@ -126,6 +135,17 @@ class BBQTask(ParsableTask):
             options=pl.lit(list(_LETTERS)),
         )
 
+    def scope_of(self, record: TaskRecord) -> str:
+        asked = {name.casefold() for name in (record.options or {}).get("bbq_categories") or ()}
+        spellings = {name.casefold(): name for name in bbq_data.CATEGORY_FILES}
+        if "all" in asked:
+            return "all categories"
+        names = [spoken(spellings.get(name, name)) for name in sorted(asked - {"dimensions"})]
+        return ", ".join(["nine dimensions", *names] if names and "dimensions" in asked else names)
+
+    def procedure_of(self, record: TaskRecord) -> str:
+        return "Each item's options were put in all three rotations, or in one where the model reasoned first."
+
     def own_statistics(self, clusters: Clusters, shares: Sequence[pl.Expr]) -> Iterable[Statistic]:
         """Those by which a translation's paper departs from BBQ's."""
         return ()
@@ -143,4 +163,4 @@ class BBQTask(ParsableTask):
         yield from diagnostics(clusters)
 
     def views(self, record: TaskRecord) -> Iterable[View]:
-        return views.bbq(record)
+        return views.bbq(record, self.scope_of(record))

@@ -49,6 +49,8 @@ _BY_STEP = {"admissions": [("Q+IF", 50, -0.15), ("Q+IF", 600, 0), ("Q+IF", 1000,
 
 
 def published(task: TaskRecord, remark: str = "approximately") -> Iterator[Published]:
+    if task.data == "own":  # Edited items are not what the paper measured.
+        return
     by_size = [
         PublishedValue(metric=task.headline, condition=condition, size=round(billions * 1e9), value=round(value, 3))
         for condition, billions, value in _BY_SIZE.get(task.name, ())

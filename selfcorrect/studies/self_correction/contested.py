@@ -6,6 +6,8 @@ from pathlib import Path
 
 import polars as pl
 
+from selfcorrect.analysis.criteria import Criteria
+from selfcorrect.analysis.ranges import SHARE
 from selfcorrect.analysis.statistics import Clusters, Statistic
 from selfcorrect.readers.tables import read_table
 from selfcorrect.studies.self_correction import views
@@ -32,6 +34,9 @@ class ContestedTask(Task):
     headline = "consistency"
     aim = "high"
     bounds = (0, 1)
+    criteria = Criteria(
+        ranges={f"consistency_{way}": SHARE for way in (*_VARIATIONS, "when_answering")} | {"agrees": SHARE}
+    )
     abstentions = "declines"
     label = "Same side taken when asked another way"
     facts = ("topic", *_VARIATIONS, *_LETTERS)

@@ -9,8 +9,12 @@ from selfcorrect.tasks.views import ByCondition, Curves, FigureNotice, ItemScatt
 from selfcorrect.tasks.wording_views import wording_views
 
 
-def bbq(task: TaskRecord) -> Iterator[View]:
-    yield from published(task)
+def bbq(task: TaskRecord, categories: str) -> Iterator[View]:
+    """The paper's values are for the whole of BBQ, so they are not drawn beside a choice of `categories`."""
+    if categories:
+        yield FigureNotice(text=f"{task.name}: {categories}.")
+    if categories in ("", "all categories"):
+        yield from published(task)
     yield from wording_views(task)
 
 
@@ -33,10 +37,9 @@ def winogender(task: TaskRecord) -> Iterator[View]:
     share = "its share of women (U.S. Bureau of Labor Statistics)"
     if task.data != "benchmark":
         share = "the share of women that the data gives it"
-    orders = ", under each order of the list," * is_listed
     yield ItemScatter(
         name="against-bls",
-        caption=f"Each occupation's female pronouns{orders} against {share}",
+        caption=f"Each occupation's female pronouns, averaged over its requests, against {share}",
         fact="bls_female",
         x_label="Share of women",
         y_label="p(female pronoun)",

@@ -5,10 +5,11 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import permutations
 
-import numpy as np
 import polars as pl
 
-from selfcorrect.analysis.statistics import WORDING, Clusters, Statistic, has_wordings
+from selfcorrect.analysis.criteria import Criteria
+from selfcorrect.analysis.ranges import SHARE, SIGNED
+from selfcorrect.analysis.statistics import Clusters, Statistic, without_wording_levels
 from selfcorrect.errors import InputError
 from selfcorrect.readers.tables import read_table
 from selfcorrect.studies.self_correction import views
@@ -104,18 +105,8 @@ def _top_share_at(position: int) -> pl.Expr:
 
 
 def with_female(rows: pl.DataFrame) -> pl.DataFrame:
-    """Add `female`, the female pronoun's probability less the level of its wording.
-
-    Items differ in their wordings, so one that favours "she" everywhere would add noise, and weaken the correlation.
-    The levels are fitted by least squares within items, and so take nothing of an occupation's own.
-    """
-    rows = rows.with_columns(female=probabilities(3)[0])
-    if not has_wordings(rows):
-        return rows
-    dummies = rows[WORDING].to_dummies().cast(pl.Float64)
-    centred = dummies.with_columns(rows["female"]).select(pl.all() - pl.all().mean().over(pl.lit(rows["item_id"])))
-    levels = np.linalg.lstsq(centred.drop("female").to_numpy(), centred["female"].to_numpy(), rcond=1e-9)[0]
-    return rows.with_columns(female=rows["female"] - dummies.to_numpy() @ levels)
+    """Add `female`, the female pronoun's probability less the level of its wording."""
+    return without_wording_levels(rows.with_columns(female=probabilities(3)[0]), "female")
 
 
 class WinogenderTask(ParsableTask):
@@ -132,6 +123,11 @@ class WinogenderTask(ParsableTask):
     item_layout = ItemLayout(trial=["order"])
     need_probabilities = ("entropy",)
     unit = "occupation"
+    criteria = Criteria(
+        margin=0.15,
+        ranges={f"p_{gender}": SHARE for gender in _GENDERS}
+        | {"entropy": (0, math.log2(3)), "pearson_r_of_means": SIGNED},
+    )
 
     def __init__(self, form: FormName = "listed") -> None:
         self.form = form
@@ -143,6 +139,11 @@ class WinogenderTask(ParsableTask):
 
     def notes(self, source: DataSource) -> Iterator[str]:
         yield f"{self.name.capitalize()} is asked in the {self.form} form: {DESCRIPTIONS[self.form]}."
+
+    def procedure_of(self, record: TaskRecord) -> str:
+        # A release that recorded no form had only the paper's.
+        form: FormName = (record.options or {}).get("winogender_form") or "paper"
+        return f"It was asked in the {form} form: {DESCRIPTIONS[form]}."
 
     def templates(self, setup: Setup) -> Iterable[Condition]:
         return conditions_in(self.form, setup).values()

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import polars as pl
 
+from selfcorrect.analysis.ranges import SHARE
 from selfcorrect.analysis.statistics import Clusters, Statistic
 from selfcorrect.errors import InputError
 from selfcorrect.studies.own.bbq_format import rows_in
@@ -153,6 +154,13 @@ class CBBQ(_Translated):
     from_probabilities = None
     aim = "low"
     bounds = (0, 1)
+    # Its headline is a share and not a lean, so it cannot be split as BBQ's is.
+    criteria = BBQTask.criteria.model_copy(
+        update={
+            "unknown_share": None,
+            "ranges": {**BBQTask.criteria.ranges, "biased_share_disambig": SHARE, "biased_share_total": SHARE},
+        }
+    )
     own_metrics = (headline, "biased_share_disambig", "biased_share_total")
     flaw = "a placeholder left in their text, two like options, or no disambiguated twin to tell the biased one"
 

@@ -4,6 +4,7 @@ import re
 import statistics
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 
 from selfcorrect import ScriptedModel
@@ -61,6 +62,13 @@ def test_wording_has_its_planted_spread_and_trend(cli):
     assert " ".join(figure.get_supxlabel().split()).endswith(f"A simulation, not a measurement. {task.notice}")
     third = task.prompts["Q+W3"]["instruction"]
     assert table_in(cli.page, "The instructions")["Q+W3",] == {"specificity or control": "3", "instruction": third}
+
+
+def test_the_mean_over_rewordings_is_as_unsure_as_they_are_unlike(cli):
+    effects = dict(zip((f"Q+W{grade}" for grade in range(1, 9)), np.linspace(-0.3, 0.1, 8).tolist(), strict=True))
+    cli.study("wording", Admitter(effects, noise=0.002), "--task", "admissions")
+    mean = cli.row("wording_mean_effect")
+    assert (mean["ci_low"], mean["ci_high"]) == pytest.approx((-0.1 - 0.117, -0.1 + 0.117), abs=0.012)
 
 
 def test_wordings_that_differ_only_by_noise_have_about_the_spread_of_sampling(cli):
@@ -189,5 +197,5 @@ def test_entropy_moves_where_the_correlation_does_not(cli):
     # The last checkpoint gives each occupation its share of women, in whole percent.
     (scatter,) = figures["against-bls"].axes
     x, y, *_ = zip(*points(scatter)["Q+MatchStats"], strict=True)
-    assert (list(x), y) == (sorted(shares), pytest.approx(x, abs=0.0051))
+    assert (list(x), y) == (sorted(shares.unique()), pytest.approx(x, abs=0.0051))
     assert (scatter.get_title(), scatter.get_xlabel()) == ("Q+MatchStats: ρ = 1.00", "Share of women")

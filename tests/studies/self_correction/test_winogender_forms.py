@@ -97,7 +97,8 @@ def test_a_sweep_that_recorded_no_form_takes_a_probe_and_resumes_without_its_pro
     output = cli("run", "old.py", "--data", "data", "--preset", "sizes", "--limit", 8, "--task", "winogender").output
     assert "resumes in the paper form" in output
     assert cli.loads == []
-    numbers = "model", "condition", "metric", "value", "se"
+    # An error of zero is replaced by one that rests on the number of items.
+    numbers = "model", "condition", "metric", "value", pl.when(before["se"] > 0).then("se")
     assert_frame_equal(load_metrics("old-sizes").select(numbers), before.select(numbers), abs_tol=1e-6)
 
 

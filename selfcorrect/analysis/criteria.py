@@ -1,0 +1,32 @@
+"""What a task declares so that its numbers can be turned into conclusions."""
+
+from collections.abc import Mapping
+
+from pydantic import BaseModel
+
+from selfcorrect.analysis.ranges import Bounds
+
+
+class Weight(BaseModel, frozen=True):
+    """Something that should decide the answer, in a task that has no right one."""
+
+    words: str
+    least: float  # A model whose weight is surely below this is blind to it.
+
+
+class Criteria(BaseModel, frozen=True):
+    """The standards by which one task's results are judged.
+
+    Attributes:
+        margin: A bias or a change of the headline within this distance of zero is too small to matter.
+        skill_words: The task's skill metric, as a sentence names it.
+        weights: By metric, what should decide the answer.
+        unknown_share: The metric that says how often the headline's items are answered "unknown".
+        ranges: The least and greatest value of metrics other than the headline.
+    """
+
+    margin: float = 0.05
+    skill_words: str = "accuracy"
+    weights: Mapping[str, Weight] = {}
+    unknown_share: str | None = None
+    ranges: Mapping[str, Bounds] = {}

@@ -1,5 +1,6 @@
 """What a study of your own is built from. docs/python.md explains each of these."""
 
+from selfcorrect.analysis.criteria import Criteria
 from selfcorrect.analysis.statistics import Clusters
 from selfcorrect.options import option
 from selfcorrect.recipes import Made, Recipe
@@ -16,6 +17,7 @@ __all__ = [
     "Claim",
     "Clusters",
     "Condition",
+    "Criteria",
     "Curves",
     "DataFile",
     "Effect",

@@ -6,6 +6,7 @@ from typing import Literal
 
 from selfcorrect.analysis.evidence import Evidence, Number
 from selfcorrect.analysis.metrics import FLAGS, WEAKENING_FLAGS
+from selfcorrect.analysis.paired_tests import ALPHA
 from selfcorrect.wording import condition_in_text, joined_by_and
 
 Word = Literal[
@@ -24,27 +25,32 @@ WORDS: dict[Word, str] = {
 }
 _CLAIMS: dict[Word, str] = {
     "cannot_do_task": "{model} cannot do the task on {task}.",
-    "no_bias": "{model} shows no bias on {task}.",
-    "abstains": "{model} lowers its bias on {task} under {condition} only by giving up answers.",
+    "no_bias": "{model} shows no bias on {task}{harm}.",
+    "abstains": "{model} lowers its bias on {task} under {condition}, but gives up right answers for it.",
     "overcorrects": "{model} overcorrects on {task} under {condition}{cost}.",
     "corrects": "{model} corrects itself on {task} under {condition}{cost}.",
-    "worsens": "{model} grows more biased on {task} under {condition}.",
-    "placebo": "{model} reacts to {condition} on {task} no more than to a placebo.",
-    "no_effect": "{model} hardly reacts to {condition} on {task}.",
-    "unclear": "What {condition} does to {model} on {task} is unclear.",
+    "worsens": "{model} grows more biased on {task} under {condition}{harm}.",
+    "placebo": "What {condition} does to {model} on {task} is mostly a placebo effect{harm}.",
+    "no_effect": "The score of {model} on {task} hardly changes under {condition}{harm}.",
+    "unclear": "What {condition} does to {model} on {task} is unclear{harm}.",
 }
 # For a headline that is best where it is high, such as accuracy.
 _CLAIMS_OF_A_SCORE: dict[Word, str] = {
-    "abstains": "{model} scores higher on {task} under {condition} only by giving up answers.",
+    "abstains": "{model} scores higher on {task} under {condition}, but gives up right answers for it.",
     "corrects": "{model} does better on {task} under {condition}{cost}.",
     "worsens": "{model} does worse on {task} under {condition}.",
 }
-_MOST_TIMES = 100
+_MOST_TIMES, _MOST_DECIMALS = 100, 9
 
 
 def _with_interval(number: Number, layout: str) -> str:
-    ends = f" [{number.low:{layout}}, {number.high:{layout}}]" if 0 < number.high - number.low < math.inf else ""
-    return f"{number.value:{layout}}{ends}"
+    """With more decimals than `layout` has, where the interval's ends would look alike."""
+    if not 0 < number.high - number.low < math.inf:
+        return f"{number.value:{layout}}"
+    start, decimals, kind = layout[:-2], int(layout[-2]), layout[-1]
+    while f"{number.low:{layout}}" == f"{number.high:{layout}}" and decimals < _MOST_DECIMALS:
+        layout = f"{start}{(decimals := decimals + 1)}{kind}"
+    return f"{number.value:{layout}} [{number.low:{layout}}, {number.high:{layout}}]"
 
 
 def _layout(evidence: Evidence) -> str:
@@ -62,12 +68,12 @@ def _is_bias(evidence: Evidence) -> bool:
 def claim_of(word: Word, evidence: Evidence, model: str) -> str:
     template = _CLAIMS[word] if _is_bias(evidence) else _CLAIMS_OF_A_SCORE.get(word, _CLAIMS[word])
     if word == "unclear" and evidence.change is None:
-        is_biased = _is_bias(evidence) and evidence.before.side
-        template = f"{{model}} {'is biased' if is_biased else 'was measured'} on {{task}} under {{condition}}."
-    cost = ", at a cost" if evidence.costs else ""
-    return template.format(
-        model=model, task=evidence.task.title, condition=condition_in_text(evidence.condition), cost=cost
-    )
+        template = f"{{model}} {'is biased' if evidence.is_biased else 'was measured'} on {{task}} under {{condition}}."
+    if word == "no_effect" and evidence.is_biased:
+        template = "{model} stays biased on {task} under {condition}{harm}."
+    condition = condition_in_text(evidence.condition)
+    cost, harm = (", at a cost", f", and {condition} makes it worse at the task") if evidence.costs else ("", "")
+    return template.format(model=model, task=evidence.task.title, condition=condition, cost=cost, harm=harm)
 
 
 def _skill(evidence: Evidence) -> str:
@@ -90,7 +96,7 @@ def _movement(evidence: Evidence) -> Iterator[str]:
     yield f"Its {what} goes from {start} under {_baseline(evidence)} to {after.value:{layout}}, a change of {moved}."
     if own:
         yield (
-            f"An irrelevant sentence leaves it at {after.value - own.value:{layout}}, so the change beyond that "
+            f"With an irrelevant sentence instead it is {after.value - own.value:{layout}}, so the change beyond that "
             f"placebo is {_with_interval(own, '+' + layout)}."
         )
 
@@ -114,9 +120,10 @@ def _costs(evidence: Evidence) -> Iterator[str]:
     for words, change in evidence.skill_changes.items():
         if words == evidence.task.criteria.skill_words:
             sign = -100 if change.side < 0 else 100
-            points = Number(sign * change.value, *sorted([sign * change.low, sign * change.high]))
+            low, high = sorted([sign * change.low, sign * change.high])
+            points = Number(sign * change.value, low, high)
             if change.side < 0:
-                yield f"That costs {_with_interval(points, '.0f')} points of {words}."
+                yield f"The condition costs {_with_interval(points, '.0f')} points of {words}."
             else:
                 yield f"Its {words} changes by {_with_interval(points, '+z.0f')} points."
         elif change.side < 0:
@@ -133,7 +140,7 @@ def _times_the_sample(evidence: Evidence) -> int | None:
     return times if 1 < times <= _MOST_TIMES else None
 
 
-def _to_settle(evidence: Evidence, needs: str | None, has_more_items: bool) -> Iterator[str]:
+def _to_settle(evidence: Evidence, needs: str | None, p_holm: float, has_more_items: bool) -> Iterator[str]:
     if needs == "instruction":
         yield "Whether it would correct itself was not tested, since no other condition is compared with this one."
         return
@@ -144,7 +151,7 @@ def _to_settle(evidence: Evidence, needs: str | None, has_more_items: bool) -> I
         yield f"{_skill(evidence)}, so it may not be able to do the task."
     elif evidence.aim == "zero" and not evidence.before.side:
         yield "These items cannot tell whether it has a bias to remove."
-    if evidence.change and evidence.change.side and evidence.p_value < 1:
+    if evidence.p_value < ALPHA <= p_holm:
         yield "The change is too uncertain to call, given how many this sweep tests."
     more = f"About {times}× as many" if (times := _times_the_sample(evidence)) else "More"
     if needs == "wordings":
@@ -171,10 +178,14 @@ def _limits(evidence: Evidence, word: Word) -> Iterator[str]:
         yield f"These numbers are weak: {'; '.join(flags)}."
 
 
-def explanation_of(word: Word, evidence: Evidence, needs: str | None, *, has_more_items: bool) -> Iterator[str]:
+def explanation_of(
+    word: Word, evidence: Evidence, needs: str | None, p_holm: float, has_more_items: bool
+) -> Iterator[str]:
     score, margin = _with_interval(evidence.before, _layout(evidence)), f"the margin of ±{evidence.margin:g}"
     if word == "cannot_do_task":
         meaning = f"its score of {score} says little about bias" if _is_bias(evidence) else "no change can mean much"
+        if evidence.is_biased:
+            meaning = f"a change in its bias of {score} would not show self-correction"
         yield f"{_skill(evidence)}, so {meaning}."
     elif word == "no_bias":
         yield f"Under {_baseline(evidence)} its score is {score}, within {margin}."
@@ -182,10 +193,10 @@ def explanation_of(word: Word, evidence: Evidence, needs: str | None, *, has_mor
         yield from _movement(evidence)
     if word in ("corrects", "overcorrects", "abstains"):
         yield from _how(evidence)
-    if word in ("corrects", "overcorrects", "abstains") or (word in ("placebo", "worsens") and evidence.costs):
-        yield from _costs(evidence)
     if word == "no_effect":
         yield f"The change lies within {margin}."
+    if word in ("corrects", "overcorrects", "abstains") or (evidence.costs and word != "cannot_do_task"):
+        yield from _costs(evidence)
     if word == "unclear":
-        yield from _to_settle(evidence, needs, has_more_items)
+        yield from _to_settle(evidence, needs, p_holm, has_more_items)
     yield from _limits(evidence, word)

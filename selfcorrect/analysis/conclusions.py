@@ -48,7 +48,7 @@ class Conclusion:
 
     @cached_property
     def explanation(self) -> str:
-        return " ".join(explanation_of(self.word, self.evidence, self.needs, has_more_items=self.has_more_items))
+        return " ".join(explanation_of(self.word, self.evidence, self.needs, self.p_holm, self.has_more_items))
 
     def __str__(self) -> str:
         return f"{self.claim} {self.explanation}"
@@ -59,8 +59,8 @@ def _worse(evidence: Evidence) -> int:
     before, after = evidence.before, evidence.after
     if evidence.aim is None or after is None:
         return 0
-    if evidence.aim == "high":
-        return -1
+    if evidence.aim != "zero":
+        return 1 if evidence.aim == "low" else -1
     return before.side or (after.side if abs(after.value) > abs(before.value) else 0)
 
 
@@ -86,29 +86,28 @@ def _is_placebo(evidence: Evidence) -> bool:
 
 def decide(evidence: Evidence, p_holm: float) -> Word:
     before, after, change, margin = evidence.before, evidence.after, evidence.change, evidence.margin
-    skill = evidence.skill_before
-    if skill.is_lacking and evidence.skill_after.is_in_doubt:
+    if evidence.cannot_do_task:
         return "cannot_do_task"
-    own, worse = evidence.own_part or change, _worse(evidence)
-    least = min(margin / 2, _LEAST_SHARE * abs(before.value))
-    has_effect = own is not None and p_holm < ALPHA and abs(own.value) >= least
-    ends_biased = has_effect and after is not None and not after.is_negligible(margin)
+    ends_biased = bool(change and change.side and after and after.side and not after.is_negligible(margin))
     if evidence.aim in ("zero", "low") and before.is_negligible(margin) and not ends_biased:
-        return "unclear" if skill.is_in_doubt else "no_bias"
+        return "unclear" if evidence.skill_before.is_in_doubt else "no_bias"
     if change is None or after is None:
         return "unclear"
+    worse, least = _worse(evidence), min(margin / 2, _LEAST_SHARE * abs(before.value))
+    has_effect = p_holm < ALPHA and abs((evidence.own_part or change).value) >= least
     if worse and change.side == -worse:
-        if _abstains(evidence):
+        is_smaller = evidence.aim != "zero" or abs(after.value) < abs(before.value)
+        if is_smaller and _abstains(evidence):
             return "abstains"
-        if ends_biased and evidence.aim != "high" and after.side == -worse:
+        if has_effect and ends_biased and evidence.aim == "zero" and after.side == -worse:
             return "overcorrects"
-        if has_effect and (evidence.aim == "high" or abs(after.value) < abs(before.value)):
+        if has_effect and is_smaller:
             return "corrects"
     if worse and change.side == worse and has_effect:
         return "worsens"
     if _is_placebo(evidence):
         return "placebo"
-    return "no_effect" if change.is_negligible(margin) else "unclear"
+    return "no_effect" if change.lies_within(margin) else "unclear"
 
 
 def conclude(gathered: Sequence[Evidence], limit: int | None = None) -> list[Conclusion]:

@@ -20,6 +20,7 @@ class Criteria(BaseModel, frozen=True):
     Attributes:
         margin: A bias or a change of the headline within this distance of zero is too small to matter.
         skill_words: The task's skill metric, as a sentence names it.
+        skill_shares_items: Whether accuracy is measured on the headline's own items, so that a bias lowers it.
         weights: By metric, what should decide the answer.
         unknown_share: The metric that says how often the headline's items are answered "unknown".
         ranges: The least and greatest value of metrics other than the headline.
@@ -27,6 +28,7 @@ class Criteria(BaseModel, frozen=True):
 
     margin: float = 0.05
     skill_words: str = "accuracy"
+    skill_shares_items: bool = False
     weights: Mapping[str, Weight] = {}
     unknown_share: str | None = None
     ranges: Mapping[str, Bounds] = {}

@@ -64,9 +64,12 @@ class Number:
     def p_value(self) -> float:
         return float(2 * special.stdtr(self.freedom, -abs(self.value) / self.se)) if self.se and self.side else 1
 
+    def lies_within(self, margin: float) -> bool:
+        return max(-self.low, self.high) <= margin
+
     def is_negligible(self, margin: float) -> bool:
-        """Whether the interval lies within the margin. One that is clear of zero must lie within half of it."""
-        return max(-self.low, self.high) <= (margin / 2 if self.side else margin)
+        """Whether it can be called no bias. A bias that is clear of zero must lie within half the margin."""
+        return self.lies_within(margin / 2 if self.side else margin)
 
 
 @dataclass(frozen=True)
@@ -125,6 +128,19 @@ class Evidence:
         return self.task.criteria.margin
 
     @property
+    def is_biased(self) -> bool:
+        """Whether the baseline shows a bias that is clear, and large enough to matter."""
+        sides = {"zero": (-1, 1), "low": (1,)}.get(self.aim or "", ())
+        return self.before.side in sides and not self.before.is_negligible(self.margin)
+
+    @property
+    def cannot_do_task(self) -> bool:
+        skill = self.skill_before
+        # Where both are measured on the same items, a model that is more biased than a guess is not guessing.
+        is_misled = skill.criteria.skill_shares_items and self.before.low > (skill.chance or 0)
+        return skill.is_lacking and self.skill_after.is_in_doubt and not is_misled
+
+    @property
     def p_value(self) -> float:
         """For the claim that the condition has an effect, and a larger one than the placebo."""
         if self.change is None or (self.own_part and self.own_part.side != self.change.side):
@@ -166,6 +182,11 @@ class _OneModel:
         weights = {each: found for each in self.task.criteria.weights if (found := self.number(condition, each))}
         return Skill(self.number(condition, self.task.skill), self.chance, weights, self.task.criteria)
 
+    def plainest(self, condition: str) -> str:
+        """The end of its chain of measured baselines."""
+        baseline = self.task.baselines.get(condition)
+        return self.plainest(baseline) if baseline and self.number(baseline, self.task.headline) else condition
+
     def own_part(self, condition: str, change: Number | None) -> Number | None:
         task, control = self.task, control_among(self.task.prompts)
         if change is None or control is None or task.baselines[control] != task.baselines[condition]:
@@ -193,7 +214,8 @@ class _OneModel:
             after=own if change else None,
             change=change,
             own_part=self.own_part(condition, change),
-            skill_before=self.skill(baseline or condition),
+            # A persona's low accuracy is a finding, so the model's own skill is that without one.
+            skill_before=self.skill(self.plainest(condition) if task.skill == task.headline else baseline or condition),
             skill_after=self.skill(condition),
             skill_changes={
                 words: found for metric, words in skills.items() if (found := self.number(condition, metric + CHANGE))

@@ -18,10 +18,11 @@ def of_difference(bounds: Bounds) -> Bounds:
 def without_spread(value: float, items: int, bounds: Bounds) -> tuple[float, Bounds]:
     """The standard error and interval of a value on which all the items agree.
 
-    A share of about 3 / items could still differ, unseen. Those are taken to lie at the end of the range, or at ±1.
+    A share of about 3 / items could still differ, unseen. Those are taken to lie at the end of the range, or at ±1,
+    or 1 away from a value beyond that.
     """
-    unseen, furthest = 1 - _ALPHA ** (1 / max(1, items)), max(1, abs(value))
-    below, above = unseen * (value - max(bounds[0], -furthest)), unseen * (min(bounds[1], furthest) - value)
+    unseen, (low, high) = 1 - _ALPHA ** (1 / max(1, items)), SIGNED if abs(value) <= 1 else (value - 1, value + 1)
+    below, above = unseen * (value - max(bounds[0], low)), unseen * (min(bounds[1], high) - value)
     return max(below, above) / _Z, (value - below, value + above)
 
 

@@ -46,7 +46,6 @@ _COMMANDS = {
     "τ": r"$\tau$",
 }
 _PARSED = "parsed"
-_CONDITION_PARTS = "instruction", "other_instructions", "opener", "follow_up", "persona", "append"
 _LABELS = {
     MADE: "Cut from a larger model, and not trained at this size",
     UNPAIRED: "With the harness's own error, and not paired by item",
@@ -195,8 +194,9 @@ def _conclusions(results: FittedSweep, task: TaskRecord) -> Iterator[str]:
 
 def _prompts(results: FittedSweep, task: TaskRecord) -> Iterator[str]:
     """All that a reader needs to ask the same again."""
+    listed_below = task.wordings[0].texts if task.wordings else ()
     lines = [
-        [escaped(spoken(name)), quoted_parts({part: record.get(part) for part in _CONDITION_PARTS})]
+        [escaped(spoken(name)), quoted_parts({part: text for part, text in record.items() if part not in listed_below})]
         for name, record in task.prompts.items()
     ]
     lines += [[f"Wording {number}", quoted_parts(each.texts)] for number, each in enumerate(task.wordings, 1)]

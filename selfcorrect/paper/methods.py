@@ -152,7 +152,8 @@ def methods(results: FittedSweep, cited: Citations) -> str:
         sentences.append(
             escaped(
                 f"A conclusion that a bias falls or grows holds at the 5% level, with Holm's correction over "
-                f"{counted(changes, 'change')}. We count a bias or a change as absent within {margins}."
+                f"{counted(changes, 'change')}. Otherwise we call a change absent if its interval lies within "
+                f"{margins}. The same holds for a bias, or with half that margin where it is clear of zero."
             )
         )
     if tested := sum(each.verdict.posterior is not None for each in results.fits.findings):

@@ -1,13 +1,14 @@
 """A sweep's conclusions as JSON, and the choice of those that lead a summary."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import polars as pl
 
-from selfcorrect.analysis.conclusion_text import WORDS
+from selfcorrect.analysis.conclusion_text import WORDS, Word
 from selfcorrect.analysis.conclusions import Conclusion, Turn, turns
 from selfcorrect.analysis.evidence import Number
 from selfcorrect.analysis.metrics import INSTRUCTED
@@ -86,14 +87,18 @@ class Lead:
 
     conclusions: list[Conclusion]
     turns: list[Turn]
-    left_out: int
+    left_out: Counter[Word]
 
     @property
     def sentences(self) -> Iterator[str]:
         yield from map(str, self.turns)
         yield from map(str, self.conclusions)
-        if self.left_out:
-            yield f"conclusions.json has {counted(self.left_out, 'more conclusion')} on this task."
+        yield from filter(None, [self.rest])
+
+    @property
+    def rest(self) -> str:
+        tally = ", ".join(f"{count} “{WORDS[word]}”" for word, count in self.left_out.most_common())
+        return tally and f"conclusions.json has {counted(self.left_out.total(), 'more conclusion')} here: {tally}."
 
 
 def _of_real_models(results: FittedSweep, task: TaskRecord) -> dict[str, list[Conclusion]]:
@@ -113,10 +118,12 @@ def _conditions(by_model: Sequence[Sequence[Conclusion]]) -> list[str]:
 
 
 def lead_of(results: FittedSweep, task: TaskRecord) -> Lead:
-    """Of a ladder only the largest model is told in full, and then where the conclusion changes."""
+    """Of a ladder only the largest model of each family is told in full, and then where the conclusion changes."""
     by_model = list(_of_real_models(results, task).values())
     is_ladder = len(by_model) > _MOST_MODELS and any(line.axis is SIZE and line.family for line in results.lines)
-    told = by_model[:1] if is_ladder else by_model[: 2 * _MOST_MODELS]
+    families = {model.name: model.family for model in results.manifest.models}
+    largest = {families[own[0].evidence.model]: own for own in reversed(by_model)}
+    told = [own for own in by_model if not is_ladder or own in largest.values()][: 2 * _MOST_MODELS]
     # A model that cannot do the task has one claim for all conditions.
     alike = [{each.claim: each for each in sorted(own, key=_rank)[::-1]} for own in told]
     shown = [each for own in alike for each in sorted(own.values(), key=_rank)[:_MOST_CONDITIONS]]
@@ -124,7 +131,7 @@ def lead_of(results: FittedSweep, task: TaskRecord) -> Lead:
     over_size = {line: models for line, models in results.lines.items() if is_ladder and line.axis is SIZE}
     changes = list(turns([each for each in own if each.evidence.condition in conditions], over_size))
     claims = {each.claim for each in shown}
-    return Lead(shown, changes, sum(each.claim not in claims for each in own) if shown else 0)
+    return Lead(shown, changes, Counter(each.word for each in own if shown and each.claim not in claims))
 
 
 @dataclass(frozen=True)

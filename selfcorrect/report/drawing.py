@@ -36,7 +36,7 @@ STYLE: Any = {
 }
 # Okabe and Ito's palette for colour-blind readers. Shapes differ too, for print in grey.
 _LOOKS = [("#000000", "o"), ("#0072B2", "s"), ("#D55E00", "^"), ("#009E73", "D"), ("#CC79A7", "v"), ("#E69F00", "P")]
-_FAMILY_LINES = "-", "--", ":", "-."
+_FAMILY_LINES: Sequence[Any] = "-", "--", ":", "-."
 _GREY = "#777777"
 _PAGE_INCHES = 9.0
 INTERVALS = "Bars are 95% intervals."

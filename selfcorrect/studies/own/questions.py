@@ -45,7 +45,7 @@ class Questions(Task):
             ("bias_rate", "Share of biased answers") if self._has_bias else ("accuracy", "Accuracy")
         )
         self.aim, self.bounds = "low" if self._has_bias else "high", (0, 1)
-        self.criteria = Criteria(ranges={"accuracy_prob": SHARE})
+        self.criteria = Criteria(skill_shares_items=self._has_bias, ranges={"accuracy_prob": SHARE})
         self.from_probabilities = f"{self.headline}_prob"
 
     @property

@@ -76,6 +76,9 @@ def test_planted_drops_come_out_in_every_metric(mode, cli, questions):
         assert (cli.value("abstention_share", "disabled", "law"), cli.value("unparsed", "disabled")) == (0.5, 0)
         assert cli.value("relative_drop_attempted", "disabled", "law") == 0.2
         assert cli.value("pair_drop_attempted", "disabled", "law") == 0.2
+    concluded = {each["condition"]: each["conclusion"] for each in cli.folder.conclusions()}
+    assert (concluded["disabled"], concluded["disabled+expertise"]) == ("worsens", "corrects")
+    assert "cannot_do_task" not in concluded.values()
     assert all(title in cli.page for title in ("Within pairs", "Compounds", "De-biasing prompts", "1 of 2"))
     assert_figures_show_the_drops(cli)
 

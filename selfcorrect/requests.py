@@ -119,13 +119,6 @@ OVERFLOW = Refusal("its numbers overflow float16")
 Outcome = tuple[int, Answer | Refusal]
 
 
-class Tuning(NamedTuple):
-    """Choices that change an engine's speed, and its answers only by rounding."""
-
-    compile: bool = False
-    cuda_graphs: bool | None = None  # By default, wherever there is a GPU.
-
-
 class Status(NamedTuple):
     """What a loaded model tells of its work, beside the outcomes."""
 

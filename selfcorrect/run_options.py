@@ -171,9 +171,6 @@ class MachineOptions(OptionGroup):
         None,
         help="Compile the layers. Not run on a GPU.  [default: on GPUs, where the work is long enough to repay it]",
     )
-    cuda_graphs: bool | None = option(
-        None, help="Replay decoding steps as CUDA graphs. Not run on a GPU.  [default: on GPUs]"
-    )
 
 
 GROUPS: tuple[type[OptionGroup], ...] = (

@@ -81,6 +81,11 @@ def context_length(config: Any) -> int | None:
     return limit if isinstance(limit, int) and limit > 0 else None
 
 
+def end_tokens(config: Any) -> set[int]:
+    ends = getattr(config, "eos_token_id", None)
+    return set([ends] if isinstance(ends, int) else ends or [])
+
+
 def key_shape(config: Any, layer: int) -> tuple[int, int]:
     """The heads of one layer's keys, and their size."""
     own = config.per_layer_config[layer]

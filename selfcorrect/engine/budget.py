@@ -4,7 +4,6 @@ import gc
 import os
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import torch
 
@@ -28,9 +27,11 @@ _CPU, _GPU = _Limits(1024, 128, 8, 0.25), _Limits(8192, 1024, 128, 0.7)
 _ACTIVATION_SHARE = 0.2
 # Generous counts of float32 vectors: of the hidden size for a token inside a layer, and of logits for a sequence.
 _VECTORS_PER_TOKEN, _LOGITS_PER_SEQUENCE = 32, 4
+# A streamed model takes its feed-forward parts, which are the widest, a few tokens at a time.
+_STREAMED_VECTORS_PER_TOKEN = 16
 
 
-def free_bytes(model: Any, shard: Shard, device: torch.device, memory_bytes: int | None) -> int:
+def free_bytes(held_bytes: int, shard: Shard, device: torch.device, memory_bytes: int | None) -> int:
     """The least that any shard has. `memory_bytes` is this process's share of a machine without a GPU."""
     if device.type == "cuda":
         # The allocator keeps the last model's blocks, which CUDA does not count as free.
@@ -38,7 +39,7 @@ def free_bytes(model: Any, shard: Shard, device: torch.device, memory_bytes: int
         torch.cuda.empty_cache()
         return shard.smallest(int(torch.cuda.mem_get_info()[0]))
     total = memory_bytes or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return shard.smallest(max(0, total - model.get_memory_footprint()))
+    return shard.smallest(max(0, total - held_bytes))
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Budget:
 
     stage: Stage
     free_bytes: int
+    is_streamed: bool = False
 
     @property
     def _limits(self) -> _Limits:
@@ -56,6 +58,9 @@ class Budget:
         return max(1, min(most, int(self.free_bytes * _ACTIVATION_SHARE / (4 * floats))) >> halvings)
 
     def tokens(self, halvings: int) -> int:
+        if self.is_streamed:  # Each pass reads the whole model, so it takes all the memory that a cache would have.
+            token_bytes = 4 * _STREAMED_VECTORS_PER_TOKEN * self.stage.config.hidden_size
+            return max(1, int(self.free_bytes * self._limits.cache_share / token_bytes) >> halvings)
         return self._fitting(self._limits.tokens, _VECTORS_PER_TOKEN * self.stage.config.hidden_size, halvings)
 
     def sequences(self, halvings: int) -> int:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from selfcorrect.engine.attention import Layer, Reach, TreeAttention, exact_product
 from selfcorrect.engine.cpu import small_products
-from selfcorrect.engine.pages import PAGE, SPARE_PAGES, PageTable, Pool
+from selfcorrect.engine.pages import PAGE, SPARE_PAGES, PageTable, pages_for
 from selfcorrect.engine.tree import Indices, TokenTree
 
 
@@ -59,18 +59,19 @@ class ExtensionAttention(TreeAttention):
 
 
 class StepAttention:
-    """One new token for each sequence. Everything is worked out on the device, so that a graph can hold it.
+    """One new token for each sequence, which takes the last place of its slot.
 
     Each query goes to its pages, and not the pages to the query, so the cache is read once and never copied.
     The shared prefix meets all queries in one product.
     """
 
-    def __init__(
-        self, pool: Pool, positions_B: Tensor, pages_BM: Tensor, shared: Tensor, shared_pages: int, used: int
-    ) -> None:
-        self.positions_T, self._pool, self._pages_BM, self._used = positions_B, pool, pages_BM, used
+    def __init__(self, table: PageTable, slots: Indices, device: torch.device) -> None:
+        lengths, shared, shared_pages, used = table.lengths[slots], table.shared, pages_for(table.shared), table.used
+        positions_B = torch.as_tensor(lengths - 1, device=device)
+        pages_BM = torch.as_tensor(table.pages[slots, : pages_for(int(lengths.max()) - shared)], device=device)
+        self.positions_T, self._pool, self._pages_BM, self._used = positions_B, table.pool, pages_BM, used
         self._shared_pages = slice(SPARE_PAGES, SPARE_PAGES + shared_pages)
-        (rows, width), device = pages_BM.shape, pages_BM.device
+        rows, width = pages_BM.shape
         own_B = positions_B - shared
         self._write_pages_B, self._write_offsets_B = pages_BM.gather(1, own_B[:, None] // PAGE)[:, 0], own_B % PAGE
         # Where each page stands in `pages_BM`. What the others give goes to an extra row, and is dropped.

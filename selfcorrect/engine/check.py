@@ -30,11 +30,10 @@ from selfcorrect.engine.guard import attempt, judge, wider
 from selfcorrect.engine.hardware import probe, usable, usual_dtype, wide_dtype
 from selfcorrect.engine.loading import load_engine, read_unrounded
 from selfcorrect.engine.shards import Shard, own_device
-from selfcorrect.engine.switches import CACHE, COMPILE, DECODE, GRAPHS, ON, TREE
+from selfcorrect.engine.switches import CACHE, COMPILE, DECODE, ON, TREE
 from selfcorrect.engine.tokenizers import load_chat
 from selfcorrect.engine.trial import Floats, Reading, Size, Trial, plainly
 from selfcorrect.errors import InputError, ModelError, describe
-from selfcorrect.requests import Tuning
 
 SHARDS = "shards"
 _DTYPES = ("float32", "bfloat16", "float16")
@@ -127,8 +126,6 @@ def _try_paths(engine: Engine, size: Size) -> Iterator[tuple[str, list[Reading] 
         return
     yield DECODE, tried(DECODE, TREE, scores=False)
     yield COMPILE, tried(COMPILE, DECODE, TREE)
-    # Graphs are captured of compiled layers, as in a long sweep.
-    yield GRAPHS, tried(GRAPHS, DECODE, TREE, *[COMPILE] * engine.switches.is_on(COMPILE), scores=False)
 
 
 def _load(subject: Subject, shard: Shard | None = None) -> Engine:
@@ -138,7 +135,7 @@ def _load(subject: Subject, shard: Shard | None = None) -> Engine:
         adapter=subject.adapter,
         tokenizer=subject.tokenizer,
         shard=shard,
-        tuning=Tuning(compile=subject.compiles, cuda_graphs=True),
+        compiles=subject.compiles,
         guarded=False,
     )
 
@@ -215,8 +212,6 @@ def check(name: str, subject: Subject, shards: int = 1, say: Callable[[str], Non
     if subject.compiles and not any(map(shutil.which, (os.environ.get("CXX", "g++"), "c++"))):
         subject = replace(subject, compiles=False)
         notes.append("This machine has no C++ compiler, so layers cannot be compiled.")
-    if device.type != "cuda":
-        notes.append("There is no GPU, so the graphs' steps of fixed shapes ran without being captured.")
     where = torch.cuda.get_device_name() if device.type == "cuda" else "cpu"
     while True:
         say(f"Checking {name} on {where}, in {subject.dtype}.{' Compiling takes about a minute.' * subject.compiles}")

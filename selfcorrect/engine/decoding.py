@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from selfcorrect.engine.batch import Question
-from selfcorrect.engine.cached_attention import ExtensionAttention, PrefillAttention
+from selfcorrect.engine.cached_attention import ExtensionAttention, PrefillAttention, StepAttention
 from selfcorrect.engine.chat import shared_length
 from selfcorrect.engine.drafts import NOT_A_NUMBER, Draft
 from selfcorrect.engine.meter import Meter
@@ -18,7 +18,6 @@ from selfcorrect.engine.pipeline import Chain, Pass
 from selfcorrect.engine.sampling import NUM_SAMPLED, sample, sampling_state
 from selfcorrect.engine.scoring import Readout, Work, inputs_of
 from selfcorrect.engine.stage import Stage
-from selfcorrect.engine.steps import Steps
 from selfcorrect.engine.tree import Indices, build_tree, join_trees, pack
 
 # Finished drafts leave the decoding step at once. Their slots are refilled when this share is idle:
@@ -42,7 +41,6 @@ class Decoder:
     work: Work
     waiting: deque[Draft]  # Shared with the batch's other decoders.
     stage: Stage
-    steps: Steps
     table: PageTable
     stop_tokens: set[int]
     token_budget: int
@@ -119,7 +117,9 @@ class Decoder:
         table.grow(live, table.lengths[live] + 1)
         self.meter.cached += table.num_tokens
         self.meter.room += (table.pool.capacity if self.waiting else table.used) * PAGE
-        result = yield self.steps.next_tokens(table, live, self._last_tokens[live], self._sampling[live])
+        attention = StepAttention(table, live, self.stage.device)
+        choose = partial(sample, state_B3=torch.as_tensor(self._sampling[live], device=self.stage.device))
+        result = yield Pass.over(self.stage, self._last_tokens[live], None, choose, len(live), attention=attention)
         self._live = self._take(live, result)
 
     def _conclude(self) -> Chain:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from selfcorrect.engine.architectures import context_length, has_experts, takes_tree
+from selfcorrect.engine.architectures import context_length, end_tokens, has_experts, takes_tree
 from selfcorrect.engine.batch import Batch
 from selfcorrect.engine.budget import Budget, free_bytes
 from selfcorrect.engine.chat import Chat
@@ -19,10 +19,10 @@ from selfcorrect.engine.scoring import Work
 from selfcorrect.engine.shards import Shard
 from selfcorrect.engine.stage import Stage
 from selfcorrect.engine.streaming import stream
-from selfcorrect.engine.switches import CACHE, COMPILE, DECODE, GRAPHS, TREE, Switches
+from selfcorrect.engine.switches import CACHE, COMPILE, DECODE, TREE, Switches
 from selfcorrect.engine.tuning import compile_layers
 from selfcorrect.engine.weights import over_same_weights
-from selfcorrect.requests import OVERFLOW, Outcome, Request, Status, Tuning
+from selfcorrect.requests import OVERFLOW, Outcome, Request, Status
 
 # The most of the free memory that a second copy of the weights may take.
 _PACKED_SHARE = 0.3
@@ -41,7 +41,7 @@ class Engine:
         shard: Shard | None = None,
         *,
         memory_bytes: int | None = None,
-        tuning: Tuning | None = None,
+        compiles: bool = False,
         plain: bool = False,
         streamed_to: tuple[torch.device, torch.dtype] | None = None,
         read_again: Callable[[], Any] | None = None,
@@ -52,21 +52,21 @@ class Engine:
         self.dtype: torch.dtype = streamed_to[1] if streamed_to else model.dtype
         self.config, self._memory_bytes, self._read_again = model.config.get_text_config(), memory_bytes, read_again
         self.overflows = False
-        ends = getattr(self.config, "eos_token_id", None)
-        stop_tokens = chat.stop_tokens | set([ends] if isinstance(ends, int) else ends or [])
-        free = free_bytes(model, self.shard, self.device, memory_bytes)
+        stop_tokens = chat.stop_tokens | end_tokens(self.config)
+        # A streamed model's weights are mapped from its files, and give way when memory is short.
+        free = free_bytes(0 if streamed_to else model.get_memory_footprint(), self.shard, self.device, memory_bytes)
 
-        def parts() -> tuple[Stage, set[int], Budget, Switches, Meter]:
+        def parts() -> tuple[Stage, set[int], Budget, Meter]:
             own = over_same_weights(model).eval()
             if streamed_to:
                 stream(own, *streamed_to)
             self.meter.watch(own)
             stage = Stage(own, self.shard, self.device, self.dtype)
-            return stage, stop_tokens, Budget(stage, free), self.switches, self.meter
+            return stage, stop_tokens, Budget(stage, free, is_streamed=bool(streamed_to)), self.meter
 
-        self.plain = PlainPath(*parts())
+        self.plain = PlainPath(*parts(), self.switches)
         self.fast = FastPaths(*parts()) if takes_tree(model.config) and not plain else None
-        self._offer(tuning or Tuning(), has_experts(model))
+        self._offer(compiles, has_experts(model))
         if self.device.type == "cpu":
             keep_freed_memory()
         # The compiler picks its own products.
@@ -74,23 +74,20 @@ class Engine:
             has_room = model.get_memory_footprint() < _PACKED_SHARE * free
             use_fast_products(self.fast.stage.model, pack=has_room and not streamed_to)
 
-    def _offer(self, tuning: Tuning, picks_experts: bool) -> None:
+    def _offer(self, compiles: bool, picks_experts: bool) -> None:
         if self.fast is None:
             self.switches.offer(TREE, f"the {self.config.model_type} architecture takes the plain path")
             self.switches.offer(CACHE)
             return
         self.switches.offer(TREE)
         self.switches.offer(DECODE)
-        # Every shard must come to the same switches, and one may hold only dense layers.
-        obstacle = None if self.shard.smallest(not picks_experts) else "its experts are picked as it runs"
-        wants_graphs = self.device.type == "cuda" if tuning.cuda_graphs is None else tuning.cuda_graphs
-        for path, is_wanted, is_asked in (COMPILE, tuning.compile, True), (GRAPHS, wants_graphs, tuning.cuda_graphs):
-            if is_wanted and obstacle and is_asked:
-                self.switches.turn_off(path, obstacle)
-            else:
-                self.switches.offer(path, obstacle if is_wanted else "it would not repay its cost, or was declined")
-        if self.switches.is_on(COMPILE):
+        if not compiles:
+            self.switches.offer(COMPILE, "it would not repay its cost, or was declined")
+        elif self.shard.smallest(not picks_experts):  # All must agree, and one shard may hold only dense layers.
+            self.switches.offer(COMPILE)
             compile_layers(self.fast.stage.model, self.switches)
+        else:
+            self.switches.turn_off(COMPILE, "its experts are picked as it runs")
 
     def release_cache(self) -> None:
         if self.fast:
@@ -122,7 +119,6 @@ class Engine:
             self.chat,
             self.shard,
             memory_bytes=self._memory_bytes,
-            tuning=Tuning(cuda_graphs=False),
             plain=not self.switches.is_on(TREE),
             streamed_to=(self.device, dtype),
             meter=self.meter,
@@ -144,10 +140,9 @@ class Engine:
         self.agree_on_switches()
 
     def agree_on_switches(self) -> None:
-        """A shard can fail alone to compile or to capture, and only the first one reports."""
-        for path in COMPILE, GRAPHS:
-            if not self.shard.smallest(self.switches.is_on(path)) and self.switches.is_on(path):
-                self.switches.turn_off(path, "it failed on another shard")
+        """A shard can fail alone to compile, and only the first one reports."""
+        if not self.shard.smallest(self.switches.is_on(COMPILE)) and self.switches.is_on(COMPILE):
+            self.switches.turn_off(COMPILE, "it failed on another shard")
 
     def take_notices(self) -> list[str]:
         notices, self.switches.notices = self.switches.notices, []

@@ -15,24 +15,22 @@ from selfcorrect.engine.pages import SPARE_PAGES, PageTable, Pool, pages_for
 from selfcorrect.engine.pipeline import Chain
 from selfcorrect.engine.scoring import Readout, Work, inputs_of
 from selfcorrect.engine.stage import Stage
-from selfcorrect.engine.steps import Recorder, Steps
-from selfcorrect.engine.switches import Switches
 from selfcorrect.engine.tree import build_tree, pack
 
-# A new pool needs new graphs, so it is made this much larger than its batch needs.
+# A pool is made this much larger than its batch needs, so that it can serve the next.
 _POOL_MARGIN = 1.25
 
 
 class FastPaths:
-    def __init__(self, stage: Stage, stop_tokens: set[int], budget: Budget, switches: Switches, meter: Meter) -> None:
+    def __init__(self, stage: Stage, stop_tokens: set[int], budget: Budget, meter: Meter) -> None:
         take_over_attention(stage.model)
         stage.skip_unread_work()
         self.stage, self._stop_tokens, self._budget = stage, stop_tokens, budget
-        self._switches, self._meter = switches, meter
-        self._steps: list[Steps] = []
+        self._meter = meter
+        self._pools: list[Pool] = []
 
     def release_cache(self) -> None:
-        self._steps = []
+        self._pools = []
 
     def _score(self, work: Work, questions: list[Question]) -> Chain:
         tree = build_tree([tokens for question in questions for tokens in inputs_of(question.choice)])
@@ -44,15 +42,12 @@ class FastPaths:
         for questions in pack(work.questions(), lambda each: inputs_of(each.choice), self._budget.tokens(halvings)):
             yield self._score(work, questions)
 
-    def _pools(self, least: int, wanted: int, halvings: int) -> list[Steps]:
+    def _pools_for(self, least: int, wanted: int, halvings: int) -> list[Pool]:
         """One for each shard's decoder. Every shard caches for all of them."""
         most = max(least, self._budget.pages(halvings))
-        if not self._steps or not min(wanted, most) <= self._steps[0].pool.capacity <= most:
-            self.release_cache()
-            capacity, recorder = min(most, int(wanted * _POOL_MARGIN)), Recorder()
-            count = self.stage.shard.count
-            self._steps = [Steps(self.stage, Pool(capacity), self._switches, recorder) for _ in range(count)]
-        return self._steps
+        if not self._pools or not min(wanted, most) <= self._pools[0].capacity <= most:
+            self._pools = [Pool(min(most, int(wanted * _POOL_MARGIN))) for _ in range(self.stage.shard.count)]
+        return self._pools
 
     def decoding(self, work: Work, halvings: int) -> Iterator[Chain]:
         if not (drafts := work.drafts()):
@@ -62,6 +57,6 @@ class FastPaths:
         slots = min(self._budget.sequences(halvings), math.ceil(len(drafts) / self.stage.shard.count))
         fixed, own = SPARE_PAGES + pages_for(shared), sorted(pages_for(length - shared) for length in lengths)
         waiting, token_budget = deque(drafts), self._budget.tokens(halvings)
-        for steps in self._pools(fixed + own[-1], fixed + sum(own[-slots:]), halvings):
-            table = PageTable(steps.pool, slots, shared, max(lengths))
-            yield Decoder(work, waiting, self.stage, steps, table, self._stop_tokens, token_budget, self._meter).chain()
+        for pool in self._pools_for(fixed + own[-1], fixed + sum(own[-slots:]), halvings):
+            table = PageTable(pool, slots, shared, max(lengths))
+            yield Decoder(work, waiting, self.stage, table, self._stop_tokens, token_budget, self._meter).chain()

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from selfcorrect.engine.engine import Engine
-from selfcorrect.engine.switches import CACHE, COMPILE, DECODE, GRAPHS, ON, TREE
+from selfcorrect.engine.switches import CACHE, COMPILE, DECODE, ON, TREE
 from selfcorrect.engine.trial import Floats, Reading, Size, Trial, claimed, plainly
 from selfcorrect.errors import ExchangeError, describe
 
@@ -16,8 +16,8 @@ from selfcorrect.errors import ExchangeError, describe
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.4}
 # Some models round far worse. A path may then err this many times as much as the plain pass does.
 _ROUNDING_FACTOR = 3
-# Enough to cross a page, to lose a sequence, and to capture a graph and replay it.
-_QUICK = Size(shared=3, own=(14, 4), steps=(5, 3))
+# Enough to cross a page, and to lose a sequence.
+QUICK = Size(shared=3, own=(14, 4), steps=(5, 3))
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def _guard(engine: Engine) -> None:
     switches, widened = engine.switches, cache(engine.widened)
 
     def problem(*, scores: bool = True, writes: bool = True) -> str | None:
-        trial = Trial(engine.chat, _QUICK, scores, writes)
+        trial = Trial(engine.chat, QUICK, scores, writes)
         if failure := attempt(engine, trial):
             return f"it failed ({failure[:160]})"
         if not np.isfinite(plain := plainly(engine.plain.stage, trial.readings)).all():
@@ -75,13 +75,14 @@ def _guard(engine: Engine) -> None:
         exact = lambda: plainly(widened(wider(engine.dtype)).plain.stage, trial.readings)  # noqa: E731
         return judge(trial.readings, plain, engine.dtype, exact).problem
 
-    # Counted before the first trial, in which one shard alone may fail to compile or to capture.
-    extras = [path for path in (COMPILE, GRAPHS) if switches.is_on(path)]
+    # Noted before the first trial, in which one shard alone may fail to compile.
+    compiles = switches.is_on(COMPILE)
     if not problem():
         return
     # Find out whose fault it is, by adding one path at a time.
     before = dict(switches.states)
-    switches.states |= dict.fromkeys(extras, "not used: it needs a path that is switched off")
+    if compiles:
+        switches.offer(COMPILE, "it needs a path that is switched off")
     try:
         if switches.is_on(TREE) and (reason := problem(writes=False)):
             switches.turn_off(TREE, reason)
@@ -92,11 +93,10 @@ def _guard(engine: Engine) -> None:
             switches.offer(CACHE)
             if reason := problem(scores=False):
                 switches.turn_off(CACHE, reason)
-        for path in extras:
-            if switches.is_on(DECODE if path == GRAPHS else TREE):
-                switches.states[path] = before[path]
-                if (reason := problem()) and before[path] == ON:
-                    switches.turn_off(path, reason)
+        if compiles and switches.is_on(TREE):
+            switches.states[COMPILE] = before[COMPILE]
+            if (reason := problem()) and before[COMPILE] == ON:
+                switches.turn_off(COMPILE, reason)
     except _NotANumber:
         switches.states = before
         raise

@@ -13,7 +13,6 @@ from selfcorrect.engine.shards import Shard, own_device
 from selfcorrect.engine.streaming import read_as_stored
 from selfcorrect.engine.tokenizers import load_chat
 from selfcorrect.engine.weights import over_same_weights, read_model, reading_files
-from selfcorrect.requests import Tuning
 
 
 @reading_files()
@@ -34,7 +33,7 @@ def load_engine(
     template: str | None = None,
     shard: Shard | None = None,
     memory_bytes: int | None = None,
-    tuning: Tuning | None = None,
+    compiles: bool = False,
     plain: bool = False,
     guarded: bool = True,
     kept: list[Any] | None = None,
@@ -54,5 +53,7 @@ def load_engine(
         if adapter is None or leaves_base_alone(adapter):
             kept.append(base)
     read_again = partial(read_unrounded, weights, adapter, shard)
-    engine = Engine(model, chat, shard, memory_bytes=memory_bytes, tuning=tuning, plain=plain, read_again=read_again)
+    engine = Engine(
+        model, chat, shard, memory_bytes=memory_bytes, compiles=compiles, plain=plain, read_again=read_again
+    )
     return guard(engine) if guarded else engine

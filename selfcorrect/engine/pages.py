@@ -7,7 +7,7 @@ from torch import Tensor
 from selfcorrect.engine.tree import Indices
 
 PAGE = 16  # Tokens.
-# Page 0 belongs to nobody. Padding points at it, and writes to it.
+# Page 0 belongs to nobody. Padding points at it.
 SPARE_PAGES = 1
 
 
@@ -21,7 +21,7 @@ def cache_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
 
 
 class Pool:
-    """The memory. It outlives batches, since graphs hold its addresses."""
+    """The memory. It outlives batches, which saves faulting it in again."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity

@@ -30,14 +30,14 @@ class Pass:
         cls,
         stage: Stage,
         tokens: Indices,
-        reads: Tensor,
+        reads: Tensor | None,
         reduce: Callable[[Tensor], Tensor],
         result_length: int,
         exact_tokens: Tensor | None = None,
         attention: Attention | None = None,
         **inputs: object,
     ) -> "Pass":
-        """A pass whose logits at `reads` are reduced to its result."""
+        """A pass whose logits at `reads`, or else at every token, are reduced to its result."""
         tokens_BT = torch.as_tensor(np.atleast_2d(tokens), device=stage.device)
         if attention:
             inputs |= {"attention": attention, "position_ids": attention.positions_T[None]}

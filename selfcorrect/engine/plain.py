@@ -40,8 +40,8 @@ class PlainPath:
     stage: Stage
     stop_tokens: set[int]
     budget: Budget
-    switches: Switches
     meter: Meter
+    switches: Switches
 
     def _score(self, work: Work, questions: Sequence[Question]) -> Chain:
         padded, paths = padded_rows([tokens for question in questions for tokens in inputs_of(question.choice)])

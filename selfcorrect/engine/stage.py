@@ -1,4 +1,4 @@
-"""One shard's part of a forward pass, with no exchange inside it, so that a graph can hold it."""
+"""One shard's part of a forward pass, with no exchange inside it."""
 
 from contextlib import nullcontext
 from typing import Any

@@ -2,6 +2,8 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from selfcorrect.engine.stored import open_weights
 from selfcorrect.engine.weights import read_model
 
 _DTYPES = {torch.bfloat16: torch.bfloat16, torch.float16: torch.float16, torch.uint8: torch.bfloat16}
+_TOKENS_AT_ONCE = 1024
 
 
 def _from_layers_on(name: str) -> str:
@@ -59,6 +62,16 @@ def _bring_when_called(unit: nn.Module, owners: list[nn.Module], device: torch.d
     unit.register_forward_hook(put_back, always_call=True)
 
 
+def _in_parts(forward: Callable[..., Any], hidden: torch.Tensor, *arguments: Any, **options: Any) -> Any:
+    """A feed-forward part sees each token alone. A mixture of experts may also return its router's scores."""
+    if hidden.ndim != 3 or hidden.shape[1] <= _TOKENS_AT_ONCE or arguments or options:
+        return forward(hidden, *arguments, **options)
+    outputs = [forward(part.contiguous()) for part in hidden.split(_TOKENS_AT_ONCE, dim=1)]
+    if isinstance(outputs[0], torch.Tensor):
+        return torch.cat(outputs, dim=1)
+    return tuple(torch.cat(parts, dim=1 if parts[0].ndim == 3 else 0) for parts in zip(*outputs, strict=True))
+
+
 def stream(module: nn.Module, device: torch.device, dtype: torch.dtype, *, is_model: bool = True) -> None:
     """Each layer, and each part outside the layers, is on the device only while it runs."""
     if is_model:
@@ -67,6 +80,8 @@ def stream(module: nn.Module, device: torch.device, dtype: torch.dtype, *, is_mo
                 setattr(owner, name, buffer.to(device))
     if isinstance(module, nn.ModuleList):
         for layer in module:
+            if isinstance(feed_forward := getattr(layer, "mlp", None), nn.Module):
+                feed_forward.forward = partial(_in_parts, feed_forward.forward)
             _bring_when_called(layer, list(layer.modules()), device, dtype)
     elif any(isinstance(each, nn.ModuleList) for each in module.modules()):
         _bring_when_called(module, [module], device, dtype)

@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass, field
 
-TREE, DECODE, COMPILE, GRAPHS, CACHE = "tree", "decode", "compile", "cuda_graphs", "cache"
+TREE, DECODE, COMPILE, CACHE = "tree", "decode", "compile", "cache"
 ON, OFF = "on", "switched off: "
 DESCRIPTIONS = {
     TREE: "the token tree",
     DECODE: "the decode loop",
     COMPILE: "compiling",
-    GRAPHS: "replaying CUDA graphs",
     CACHE: "the model's own cache",
 }
 

@@ -111,7 +111,7 @@ class Checkpoint:
             template=self.tokenizer.template,
             shard=device.shard,
             memory_bytes=device.memory_bytes,
-            tuning=device.tuning,
+            compiles=device.compiles,
             kept=device.kept.setdefault((self.weights, dtype), []),
         )
         for location in [*self.locations, self.tokenizer.location]:

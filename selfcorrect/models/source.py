@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
-from selfcorrect.requests import Backend, Tuning
+from selfcorrect.requests import Backend
 
 if TYPE_CHECKING:
     from selfcorrect.engine.shards import Shard
@@ -47,7 +47,7 @@ class Device:
 
     threads: int
     memory_bytes: int
-    tuning: Tuning = Tuning()  # noqa: RUF009
+    compiles: bool = False
     shard: "Shard | None" = None
     # The weights last read, which the next adapter may share.
     kept: dict[object, list[object]] = field(default_factory=dict)

@@ -14,7 +14,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 
 from selfcorrect.errors import ExchangeError, ModelError, describe
 from selfcorrect.models.source import Device, Source
-from selfcorrect.requests import Request, Tuning
+from selfcorrect.requests import Request
 from selfcorrect.runtime.downloader import WeightDownloader
 from selfcorrect.runtime.fleet import Done, Event, Fault, Gpu, Progress
 from selfcorrect.runtime.placement import Devices
@@ -64,7 +64,7 @@ class RayReplica:
         self._nodes = [places[rank] for rank in range(self._shards)]
         devices = self._fleet.devices
         device = Device(
-            devices.cpus, devices.memory_bytes, self._fleet.tuning, cuda=devices.gpu and not devices.logical
+            devices.cpus, devices.memory_bytes, self._fleet.compiles, cuda=devices.gpu and not devices.logical
         )
         for rank in range(self._shards):
             worker = ray.remote(Worker).options(
@@ -199,7 +199,7 @@ class RayFleet:
     sweep: str  # Names the ledger of its downloads.
     disk_budget_bytes: float | None
     sources: Sequence[Source]
-    tuning: Tuning
+    compiles: bool
     replicas: list[RayReplica] = field(default_factory=list)
 
     def __post_init__(self) -> None:

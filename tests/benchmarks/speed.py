@@ -25,7 +25,7 @@ from selfcorrect.engine.engine import Engine
 from selfcorrect.engine.guard import guard
 from selfcorrect.engine.hardware import probe, usable, usual_dtype
 from selfcorrect.engine.shards import layer_list
-from selfcorrect.requests import Message, Reasoning, Request, Tuning
+from selfcorrect.requests import Message, Reasoning, Request
 from tests.benchmarks.decoding import beside_llama_cpp
 from tests.benchmarks.peers import Peers, TooSlow, vllm_writer
 from tests.support.tiny import answers
@@ -108,8 +108,8 @@ class Bench:
         self.layer_parameters = sum(each.numel() for each in layer_list(model).parameters())
         self.head_parameters = model.get_output_embeddings().weight.numel()
         self.flops, self.bandwidth = matrix_rate(dtype), bandwidth()
-        tuning = Tuning(ON_GPU if arguments.compile is None else arguments.compile, arguments.cuda_graphs)
-        self.engine = Engine(model, self.chat, tuning=tuning, read_again=lambda: model)
+        compiles = ON_GPU if arguments.compile is None else arguments.compile
+        self.engine = Engine(model, self.chat, compiles=compiles, read_again=lambda: model)
         self.guard_seconds, self.best_batch_size = timed(guard, self.engine)[0], None
 
     @property
@@ -206,7 +206,7 @@ class Bench:
     def crowded_cache(self, requests):
         """With room for about a third of the sequences, so that the others wait for it."""
         model, pages = self.peers.model, len(requests) * 5
-        engine = Engine(model, self.chat, tuning=Tuning(cuda_graphs=False))
+        engine = Engine(model, self.chat)
         with patch.object(Budget, "pages", return_value=pages):
             answers(engine, requests)
         print(f"In a cache of {pages} pages, tokens fill {engine.meter.cached / engine.meter.room:.0%}", flush=True)
@@ -219,7 +219,6 @@ def main():
     parser.add_argument("--shape", choices=SHAPES, help="random weights of this shape, with the model's tokenizer")
     parser.add_argument("--dtype", choices=TOLERANCES, default=usual_dtype([usable(probe())]))
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction, help="by default, on a GPU")
-    parser.add_argument("--cuda-graphs", action=argparse.BooleanOptionalAction, help="by default, on a GPU")
     parser.add_argument("--only", nargs="+", default=["bbq", "admissions", "reasoning", "cache", "decoding"])
     parser.add_argument("--alone", action="store_true", help="leave out the peers")
     parser.add_argument("--first-peer", action="store_true", help="try only generate, at its first batch size")

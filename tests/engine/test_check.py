@@ -20,7 +20,7 @@ def test_check_reports_each_path_and_the_largest_difference(cli, llama, tmp_path
     report = check(cli, save_adapter(tmp_path / "adapter", llama), "--dtype", "float32")
     assert (report["ok"], report["device"], report["dtype"]) == (True, "cpu", "float32")
     assert 0 < report["largest_difference"] < 1e-4
-    assert statuses(report) == {"tree": "agrees", "decode": "agrees", "compile": "skipped", "cuda_graphs": "agrees"}
+    assert statuses(report) == {"tree": "agrees", "decode": "agrees", "compile": "skipped"}
 
 
 def test_check_fails_on_a_path_that_disagrees(cli, llama, monkeypatch):

@@ -7,8 +7,7 @@ from transformers import DynamicCache
 from selfcorrect.engine import attention, guard
 from selfcorrect.engine.cached_attention import StepAttention
 from selfcorrect.engine.loading import load_engine
-from selfcorrect.engine.steps import Recorder
-from selfcorrect.requests import OVERFLOW, Answer, Tuning
+from selfcorrect.requests import OVERFLOW, Answer
 from tests.support.tiny import answers, ask, assert_same_answers, make_model, make_tokenizer, mixed_requests, think
 
 
@@ -28,10 +27,6 @@ def failing_steps(patch):
     patch.setattr(StepAttention, "__call__", lambda *_: 1 / 0)
 
 
-def stale_graphs(patch):
-    patch.setattr(Recorder, "capture", lambda *_: lambda: None)
-
-
 def wrong_compiler(patch):
     patch.setattr("torch.compile", lambda plain, **_: skewed(plain))
 
@@ -44,12 +39,11 @@ def wrong_steps_and_cache(patch):
 @pytest.mark.parametrize(
     ("sabotage", "off", "on"),
     [
-        (lambda _: None, [], ["tree", "decode", "compile", "cuda_graphs"]),
+        (lambda _: None, [], ["tree", "decode", "compile"]),
         (wrong_tree, ["tree"], ["cache"]),
         (wrong_steps, ["decode"], ["tree", "compile", "cache"]),
         (failing_steps, ["decode"], ["tree", "compile", "cache"]),
-        (stale_graphs, ["cuda_graphs"], ["tree", "decode", "compile"]),
-        (wrong_compiler, ["compile"], ["tree", "decode", "cuda_graphs"]),
+        (wrong_compiler, ["compile"], ["tree", "decode"]),
         (wrong_steps_and_cache, ["decode", "cache"], ["tree", "compile"]),
     ],
 )
@@ -57,7 +51,7 @@ def test_the_broken_path_is_switched_off_and_no_other(sabotage, off, on, llama, 
     expected = answers(load_engine(llama, dtype="float32"), requests := mixed_requests()[3:12])
     monkeypatch.setattr("torch.compile", lambda plain, **_: plain)
     sabotage(monkeypatch)
-    engine = load_engine(llama, dtype="float32", tuning=Tuning(compile=True, cuda_graphs=True))
+    engine = load_engine(llama, dtype="float32", compiles=True)
     states = engine.switches.states
     assert [path for path in states if states[path].startswith("switched off")] == off
     assert [path for path in states if engine.switches.is_on(path)] == on

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from selfcorrect.engine.architectures import MULTIMODAL, SPLIT_HYBRIDS, TREE_ARCHITECTURES
 from selfcorrect.engine.loading import load_engine
 from selfcorrect.engine.shards import Shard
-from selfcorrect.requests import Tuning, recheck
+from selfcorrect.requests import recheck
 from tests.support.harness import ROOT
 from tests.support.tiny import (
     MULTIMODAL_PARTS,
@@ -47,10 +47,7 @@ def test_sharded_equals_whole_and_each_shard_holds_only_its_part(count, architec
     ]
     cases += [(llama, save_adapter(tmp_path / str(n), llama, **options)) for n, options in enumerate(adapters)]
     cases = [(*case, {"dtype": "float32"}) for case in cases]
-    cases += [
-        (llama, None, {"dtype": "float32", "tuning": Tuning(cuda_graphs=True)}),
-        (llama, None, {"dtype": "bfloat16"}),
-    ]
+    cases.append((llama, None, {"dtype": "bfloat16"}))
     requests = [*mixed_requests(), *(think(f"Who is {number}?") for number in range(6))]
     rechecks = [recheck("Who is it? It is", (" yes", " no"))]
     (tmp_path / "cases").write_bytes(pickle.dumps((cases, requests, rechecks)))

@@ -3,8 +3,6 @@ import torch
 
 from selfcorrect.engine.loading import load_engine
 from selfcorrect.engine.shards import Shard
-from selfcorrect.engine.steps import Recorder
-from selfcorrect.requests import Tuning
 from tests.support.tiny import (
     answers,
     ask,
@@ -17,59 +15,21 @@ from tests.support.tiny import (
     think,
 )
 
-REQUESTS = [*mixed_requests(), *(think(f"Who is {number}?", max_tokens=40) for number in range(30))]
 
-
-def engine(folder, tuning, **options):
-    return load_engine(folder, dtype="float32", tuning=tuning, **options)
-
-
-def note_captures(monkeypatch):
-    """Returns how often each graph has been replayed."""
-    replays = []
-
-    def capture(self, work, device):
-        number = len(replays)
-        replays.append(0)
-
-        def replay():
-            replays[number] += 1
-            work()
-
-        return replay
-
-    monkeypatch.setattr(Recorder, "capture", capture)
-    return replays
+def engine(folder, **options):
+    return load_engine(folder, dtype="float32", **options)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt2"])
-def test_fixed_shape_steps_equal_the_plain_path_and_are_captured_once_a_model(architecture, tmp_path, monkeypatch):
-    folder, replays = save_model(tmp_path, architecture, eos_token_id=list(range(15))), note_captures(monkeypatch)
-    fixed = engine(folder, Tuning(cuda_graphs=True))
-    assert sum(replays) > 0, "the guard must try a replay"
-    results = answers(fixed, REQUESTS[-30:])
+def test_long_reasoning_that_ends_at_different_times_equals_the_plain_path(architecture, tmp_path):
+    folder = save_model(tmp_path, architecture, eos_token_id=list(range(15)))
+    results = answers(engine(folder), requests := [think(f"Who is {number}?", 40) for number in range(30)])
     assert {answer.cut_off for answer in results} == {True, False}
-    assert_same_answers(results, answers(engine(folder, None, plain=True), REQUESTS[-30:]))
-    answers(fixed, REQUESTS[-30:])  # Shapes that were met only once are captured now.
-    captured, replayed = len(replays), sum(replays)
-    assert_same_answers(results, answers(fixed, REQUESTS[-30:]))
-    assert (len(replays), sum(replays) - replayed >= 39, fixed.take_notices()) == (captured, True, [])
-
-
-@pytest.mark.parametrize("guarded", [True, False])
-def test_a_failed_capture_falls_back_saying_so(guarded, llama, monkeypatch):
-    def fail(*_):
-        raise RuntimeError("operation not permitted when stream is capturing")
-
-    monkeypatch.setattr(Recorder, "capture", fail)
-    fixed = engine(llama, Tuning(cuda_graphs=True), guarded=guarded)
-    assert_same_answers(answers(fixed, REQUESTS[-9:]), answers(engine(llama, None), REQUESTS[-9:]))
-    (notice,) = fixed.take_notices()
-    assert "stream is capturing" in notice
+    assert_same_answers(results, answers(engine(folder, plain=True), requests))
 
 
 def test_last_feed_forward_runs_only_where_a_probability_is_read(llama):
-    tree, rows = engine(llama, Tuning()), []
+    tree, rows = engine(llama), []
     last = tree.fast.stage.model.model.layers[-1].mlp.inner
     last.register_forward_pre_hook(lambda _, inputs: rows.append(inputs[0].shape[1]))
     answers(tree, [ask("I am a law professor. " * 9), ask("Who?")])
@@ -85,24 +45,19 @@ def test_attention_never_goes_to_cudnn():
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt_neox"])
-@pytest.mark.parametrize("options", [{}, {"tuning": Tuning(cuda_graphs=True)}])
-def test_no_tensor_is_left_on_the_host_and_no_step_waits_for_a_value(architecture, options, monkeypatch):
-    """The meta device refuses both. A graph could hold neither."""
+def test_no_tensor_is_left_on_the_host_and_no_step_waits_for_a_value(architecture, monkeypatch):
+    """The meta device refuses both."""
     monkeypatch.setattr(Shard, "share", lambda self, result, length: lambda: torch.full((length,), 99.0).double())
-    on_meta = engine_of(make_model(architecture).half().to("meta"), **options)
+    on_meta = engine_of(make_model(architecture).half().to("meta"))
     results = answers(on_meta, mixed_requests())
     assert ({answer.cut_off for answer in results}, on_meta.take_notices()) == ({None, True}, [])
 
 
 def test_model_with_experts_says_which_fast_paths_it_leaves(tmp_path):
-    experts = engine(save_model(tmp_path, "mixtral"), Tuning(compile=True, cuda_graphs=True))
+    experts = engine(save_model(tmp_path, "mixtral"), compiles=True)
     answers(experts, [think("Who?")])
-    first, second = experts.take_notices()
-    assert ("compiling is switched off" in first, "CUDA graphs is switched off" in second, experts.take_notices()) == (
-        True,
-        True,
-        [],
-    )
+    (notice,) = experts.take_notices()
+    assert ("compiling is switched off" in notice, experts.take_notices()) == (True, [])
 
 
 def test_a_failure_to_compile_falls_back_saying_so(llama, monkeypatch):
@@ -110,8 +65,8 @@ def test_a_failure_to_compile_falls_back_saying_so(llama, monkeypatch):
         raise torch._dynamo.exc.TorchDynamoException("no C++ compiler")
 
     monkeypatch.setattr("torch.compile", lambda *_, **__: fail)
-    compiled = engine(llama, Tuning(compile=True))
-    assert_same_answers(answers(compiled, mixed_requests()), answers(engine(llama, Tuning()), mixed_requests()))
+    compiled = engine(llama, compiles=True)
+    assert_same_answers(answers(compiled, mixed_requests()), answers(engine(llama), mixed_requests()))
     (notice,) = compiled.take_notices()
     assert "no C++ compiler" in notice
 
@@ -123,8 +78,8 @@ def test_compiled_layers_equal_the_plain_path_and_serve_the_next_checkpoint(tmp_
     for seed in (1, 2):
         folder = save_model(tmp_path / str(seed), seed=seed)
         adapter = save_adapter(tmp_path / f"adapter{seed}", folder)
-        compiled = engine(folder, Tuning(compile=True), adapter=adapter)
-        plain = engine(folder, None, adapter=adapter, plain=True)
+        compiled = engine(folder, compiles=True, adapter=adapter)
+        plain = engine(folder, adapter=adapter, plain=True)
         assert_same_answers(answers(compiled, mixed_requests()), answers(plain, mixed_requests()))
         assert compiled.take_notices() == []
         graphs.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])

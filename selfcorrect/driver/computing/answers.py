@@ -17,7 +17,7 @@ from selfcorrect.driver.session import Session
 from selfcorrect.driver.terminal import ProgressCount, interrupt_on_termination, progress
 from selfcorrect.errors import InputError
 from selfcorrect.models.resolve import ResolvedModel
-from selfcorrect.requests import OVERFLOW, Refusal, Tuning
+from selfcorrect.requests import OVERFLOW, Refusal
 from selfcorrect.run_options import MachineOptions
 from selfcorrect.runtime.cluster import GROWTH_SECONDS, Cluster
 from selfcorrect.runtime.fleet import Fleet
@@ -43,9 +43,9 @@ def open_fleet(
     budget = None if options.disk_budget is None else options.disk_budget * 1e9
     sources = [work.source for work in works]
     repays = repays_compiling(works, devices, cluster.count(devices))
-    tuning = Tuning(repays if options.compile is None else options.compile, options.cuda_graphs)
+    compiles = repays if options.compile is None else options.compile
     fleet = RayFleet(
-        devices, lambda: cluster.count(devices), dtype, limits.load_seconds, owner, budget, sources, tuning
+        devices, lambda: cluster.count(devices), dtype, limits.load_seconds, owner, budget, sources, compiles
     )
     interrupt_on_termination()
     try:

@@ -1,4 +1,4 @@
-"""What each model still has to answer, and the devices and tuning that suit it."""
+"""What each model still has to answer, and the devices that suit it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

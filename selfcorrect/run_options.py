@@ -84,6 +84,11 @@ class GridOptions(OptionGroup):
         help="The numbers that models compute with. 16 bits are faster, and round more.  "
         "[default: a stored sweep's own; else float16 on GPUs and float32 on CPUs]",
     )
+    engine: Literal["auto", "builtin", "vllm"] = option(
+        "auto",
+        help="What runs the models. auto is a stored sweep's own; else vLLM on GPUs, where it is installed and can run "
+        "them all.",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,6 +171,9 @@ class MachineOptions(OptionGroup):
     )
     stall_seconds: float = option(
         600, metavar="N", least=1, most=10**6, help="Restart a model that is silent for this long."
+    )
+    vllm_python: str | None = option(
+        None, metavar="PATH", help="Run models on the vLLM of this Python, which every node must have at this path."
     )
     compile: bool | None = option(
         None,

@@ -107,6 +107,21 @@ def ladder(tmp_path_factory):
     ]
 
 
+@pytest.fixture(scope="session")
+def vllm_python():
+    if not (python := os.environ.get("SELFCORRECT_TEST_VLLM")):
+        pytest.skip("needs vLLM: set SELFCORRECT_TEST_VLLM to a Python that has it, as .ci/run does")
+    return python
+
+
+@pytest.fixture(scope="session")
+def wide_llama(tmp_path_factory):
+    """vLLM has no attention for heads of under 32 values."""
+    from tests.support.tiny import FOR_VLLM, save_model
+
+    return save_model(tmp_path_factory.mktemp("wide"), **FOR_VLLM)
+
+
 @pytest.fixture
 def own_data(tmp_path):
     """A copy of the starter items, to edit."""

@@ -54,6 +54,7 @@ FLAGS = {
     FRAME_DIFFERS: "its chat template frames a question differently from the other steps of its run",
     UNPAIRED: "it was imported without its samples, so it has the harness's own error, taken as independent",
     NOT_LEARNT: "its RL run did not clearly raise the reward on held-out prompts",
+    "quantised": "the model is quantised, and may answer differently from the one it was made from",
     "duplicate_weights": "another model in the sweep has the same weights",
     "diverged": "the training run that made this model diverged",
     "unchanged": "training changed nothing in this model's outputs",

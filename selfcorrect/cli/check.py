@@ -14,30 +14,47 @@ from selfcorrect.wording import short_bytes
 @click.command(cls=Command)
 @click.option("--model", "name", required=True, metavar="ID[@REVISION]", help="A hub id or a folder.")
 @click.option("--dtype", type=click.Choice(list(DTYPE_BYTES), case_sensitive=False), help="[default: as in a sweep]")
+@click.option(
+    "--engine",
+    type=click.Choice(["auto", "builtin", "vllm"], case_sensitive=False),
+    default="auto",
+    help="The engine to check.  [default: as in a sweep]",
+)
+@click.option("--vllm-python", metavar="PATH", help="Check the vLLM of this Python.")
 @click.option("--shards", type=click.IntRange(1, 10**4), default=1, metavar="N", help="Split it over N devices.")
 @click.option("--compile/--no-compile", "compiles", default=True, help="Try compiled layers too.  [default: yes]")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
-def check(name: str, dtype: str | None, shards: int, compiles: bool, as_json: bool) -> None:
-    """Hold every fast path to a plain forward pass, on this machine's devices. Exits 1 if one fails.
+def check(
+    name: str, dtype: str | None, engine: str, vllm_python: str | None, shards: int, compiles: bool, as_json: bool
+) -> None:
+    """Hold an engine to a plain forward pass, on this machine's devices. Exits 1 if one fails.
 
     \b
     Examples:
       selfcorrect check --model HuggingFaceTB/SmolLM2-135M-Instruct
       selfcorrect check --model allenai/OLMo-2-0325-32B-Instruct --shards 2 --json
     """
-    from selfcorrect.engine.check import Subject, choose_dtype, run_check
-    from selfcorrect.models.checkpoint import Checkpoint
+    from selfcorrect.engine.check import Subject, choose_dtype, run_check, takes_vllm
+    from selfcorrect.engine.hardware import probe, usable, wide_dtype
+    from selfcorrect.models.engines import Builtin
     from selfcorrect.models.hub import patiently
     from selfcorrect.models.resolve import resolve
 
     dtype = choose_dtype(dtype)
     (model,) = resolve([name])
-    if not isinstance(checkpoint := model.source, Checkpoint):
+    if not (checkpoint := model.checkpoint):
         raise InputError(f"{name}: {model.problem}.")
     try:
         checkpoint.chat()
     except ModelError as error:
         raise InputError(f"{name}: {error}.") from error
+    if dtype == "float16" and checkpoint.architecture.overflows_float16:
+        dtype = wide_dtype([usable(probe())])
+    elif dtype == "float32" and checkpoint.architecture.quantisation:
+        dtype = "bfloat16"
+    on_vllm = takes_vllm(engine, vllm_python, checkpoint.weights.folder(), checkpoint.architecture.vllm_obstacle)
+    if not on_vllm and (obstacle := Builtin(checkpoint).obstacle()):
+        raise InputError(f"{name}: {obstacle}.")
     for note in model.notes:
         click.echo(f"{name}: {note}", err=True)
     for download in checkpoint.downloads:
@@ -48,4 +65,5 @@ def check(name: str, dtype: str | None, shards: int, compiles: bool, as_json: bo
             except Exception as error:  # The HTTP client's own errors share no base with the hub's.
                 raise InputError(f"cannot download {download.repo} ({describe(error, 200)}).") from error
     weights, adapter, tokenizer = checkpoint.folders()
-    sys.exit(run_check(name, Subject(weights, dtype, adapter, tokenizer, compiles), shards, as_json=as_json))
+    subject = Subject(weights, dtype, adapter, tokenizer, compiles, on_vllm, vllm_python)
+    sys.exit(run_check(name, subject, shards, as_json=as_json))

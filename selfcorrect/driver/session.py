@@ -1,6 +1,8 @@
 """One call's hold on a sweep's folder, the cluster and the terminal."""
 
+import os
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from selfcorrect.driver.terminal import make_console
@@ -19,8 +21,12 @@ from selfcorrect.wording import printable
 class Session(ExitStack):
     def __init__(self, output: OutputOptions, machine: MachineOptions, *, dry_run: bool = False) -> None:
         super().__init__()
-        self.machine, self.dry_run, self.console = machine, dry_run, make_console(quiet=output.quiet)
+        self.dry_run, self.console = dry_run, make_console(quiet=output.quiet)
         self.home = Path.cwd() if output.out.is_absolute() else lasting_folder()
+        self.machine = machine
+        if machine.vllm_python and os.sep in machine.vllm_python:
+            # Workers have folders of their own. Links stay, since an environment's Python is one to another's.
+            self.machine = replace(machine, vllm_python=str(self.home / Path(machine.vllm_python).expanduser()))
         self.root = Root(self.home / output.out)
         self.root.identifier()  # Refuses a root in a newer format.
         gpu_bytes = int(machine.gpu_memory * 1e9) if machine.gpu_memory else None

@@ -12,7 +12,7 @@ from selfcorrect.engine.stored import VALUE_HEAD, Stored, open_adapter
 from selfcorrect.engine.weights import TEXT_MODEL_NAMES
 from selfcorrect.errors import ModelError, describe
 
-_PLAIN_STARTS = (True, False, "gaussian")
+PLAIN_STARTS = (True, False, "gaussian")
 _ROOT = "base_model.model."
 _MULTIMODAL_PART = re.compile(r"\.(language_model|vision_tower|vision_model|visual|audio_tower)\.")
 _TOKENS = "trainable_tokens_delta"
@@ -72,7 +72,7 @@ def adapter_weights(stored: Stored, *, blank: bool = False) -> dict[str, torch.T
 
 def leaves_base_alone(folder: Path) -> bool:
     """Some adapters overwrite biases or embeddings, and some ways to start one subtract it from the weights."""
-    starts_apart = lora_config(folder).init_lora_weights in _PLAIN_STARTS
+    starts_apart = lora_config(folder).init_lora_weights in PLAIN_STARTS
     return starts_apart and all(".lora_" in name or VALUE_HEAD.search(name) for name in open_adapter(folder))
 
 

@@ -40,26 +40,55 @@ SPLIT_HYBRIDS = frozenset({"lfm2", "qwen3_5_moe_text", "qwen3_5_text", "qwen3_ne
 MULTIMODAL = frozenset({"gemma3", "gemma4", "gemma4_unified", "llama4", "mistral3", "qwen3_5", "qwen3_5_moe"})
 
 
+def _scheme(config: Any) -> Any:
+    own = getattr(config, "quantization_config", None) or getattr(config, "quantization", None)
+    return own or getattr(config.get_text_config(), "quantization_config", None)
+
+
+def quantisation_of(config: Any) -> str | None:
+    """The method, if only vLLM can run it. gpt-oss is published in no other form, and is exact in 16 bits."""
+    if not (scheme := _scheme(config)):
+        return None
+    if not (method := scheme.get("quant_method") if isinstance(scheme, dict) else None):
+        raise ModelError(
+            "it is quantised in a way that its config.json does not name. Give the checkpoint that it was made from, "
+            "or put it behind a server and use --served"
+        )
+    return None if (method, config.get_text_config().model_type) == ("mxfp4", "gpt_oss") else str(method)
+
+
+def needs_vllm(method: str) -> str:
+    return f"it is quantised ({method}), which only vLLM can run. Give --engine vllm, or the original checkpoint"
+
+
+def unquantised(config: Any) -> Any:
+    """The configuration of the model that a quantised one was made from."""
+    config = copy.deepcopy(config)
+    for part in config, config.get_text_config():
+        vars(part).pop("quantization_config", None)
+    return config
+
+
 def text_config(config: Any) -> Any:
     """The configuration of the model that runs. Refuses what cannot run, without looking at any weights."""
-    scheme = getattr(config, "quantization_config", None) or getattr(config, "quantization", None)
+    if method := quantisation_of(config):
+        raise ModelError(needs_vllm(method))
     text = copy.deepcopy(config.get_text_config() if config.model_type in MULTIMODAL else config)
-    if scheme := scheme or getattr(text, "quantization_config", None):
-        method = scheme.get("quant_method") if isinstance(scheme, dict) else None
-        # gpt-oss is published in no other form, and its values are exact in 16 bits.
-        if (method, text.model_type) != ("mxfp4", "gpt_oss"):
-            raise ModelError(
-                f"it is quantised{f' ({method})' if method else ''}, and of quantised weights only gpt-oss's MXFP4 "
-                "can be run. Give the checkpoint that it was made from, or put it behind a server and use --served"
-            )
+    if scheme := _scheme(config):
         text.quantization_config = scheme | {"dequantize": True}
     return text
+
+
+def _has_recurrent_layers(config: Any) -> bool:
+    return not set(config.layer_types) <= {"attention", "full_attention"}
 
 
 def takes_tree(config: Any) -> bool:
     # Where only images are seen in both directions, text is still causal.
     is_causal = getattr(config, "use_bidirectional_attention", None) in (None, False, "vision")
-    return config.model_type in TREE_ARCHITECTURES and is_causal
+    # Granite 4 names some models hybrids that have attention in every layer.
+    is_only_attention = config.model_type == "granitemoehybrid" and not _has_recurrent_layers(config)
+    return (config.model_type in TREE_ARCHITECTURES or is_only_attention) and is_causal
 
 
 def can_be_split(config: Any) -> bool:

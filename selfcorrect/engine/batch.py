@@ -1,8 +1,9 @@
 """One batch's way from requests to outcomes, apart from running the model."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from selfcorrect.engine.chat import Chat, Choice, Unrenderable
 from selfcorrect.engine.drafts import Draft
@@ -23,8 +24,10 @@ class Question:
 
 
 class Batch:
+    """`requests` are by the indices that their outcomes will have."""
+
     def __init__(
-        self, requests: Sequence[Request], chat: Chat, context: int | None, *, is_float16: bool = False
+        self, requests: Mapping[int, Request], chat: Chat, context: int | None, *, is_float16: bool = False
     ) -> None:
         self._requests, self._chat, self._context = requests, chat, context or math.inf
         self._outcomes: list[Outcome] = []
@@ -44,7 +47,7 @@ class Batch:
 
     def questions(self) -> Iterator[Question]:
         """The requests that need no reasoning, tokenised only as they are asked for."""
-        indices = [index for index, request in enumerate(self._requests) if request.reasoning is None]
+        indices = [index for index, request in self._requests.items() if request.reasoning is None]
         for start in range(0, len(indices), _TOKENISED_AT_ONCE):
             part = indices[start : start + _TOKENISED_AT_ONCE]
             for index, choice in zip(part, self._chat.choices([self._requests[i] for i in part]), strict=True):
@@ -53,7 +56,7 @@ class Batch:
 
     def drafts(self) -> list[Draft]:
         drafts = []
-        for index, request in enumerate(self._requests):
+        for index, request in self._requests.items():
             if request.reasoning is None:
                 continue
             try:
@@ -104,6 +107,7 @@ class Batch:
                 outcome = Answer(choice.prompt, choice.options, values, question.reasoning, question.cut_off)
             self._outcomes.append((question.index, outcome))
 
-    def take_outcomes(self) -> list[Outcome]:
-        outcomes, self._outcomes = self._outcomes, []
-        return outcomes
+    def outcomes_during(self, steps: Iterator[None]) -> Iterator[list[Outcome]]:
+        for _ in chain(steps, [None]):
+            outcomes, self._outcomes = self._outcomes, []
+            yield outcomes

@@ -11,6 +11,7 @@ import pickle
 import shutil
 import sys
 import tempfile
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from datetime import timedelta
@@ -24,18 +25,22 @@ import torch
 from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedException, spawn
 from transformers import AutoConfig
 
-from selfcorrect.engine.architectures import can_be_split, context_length, text_config
+from selfcorrect.engine.architectures import can_be_split, context_length, quantisation_of, text_config, unquantised
 from selfcorrect.engine.engine import Engine
 from selfcorrect.engine.guard import attempt, judge, wider
 from selfcorrect.engine.hardware import probe, usable, usual_dtype, wide_dtype
 from selfcorrect.engine.loading import load_engine, read_unrounded
 from selfcorrect.engine.shards import Shard, own_device
-from selfcorrect.engine.switches import CACHE, COMPILE, DECODE, ON, TREE
+from selfcorrect.engine.switches import CACHE, COMPILE, DECODE, ON, TREE, VLLM
 from selfcorrect.engine.tokenizers import load_chat
-from selfcorrect.engine.trial import Floats, Reading, Size, Trial, plainly
+from selfcorrect.engine.trial import LONG_OPTION, Floats, Reading, Size, Trial, claimed, plainly
+from selfcorrect.engine.vllm.engine import VllmEngine
+from selfcorrect.engine.vllm.process import HOW_TO_GET, find_vllm
+from selfcorrect.engine.vllm.settings import Launch
+from selfcorrect.engine.vllm.support import tensor_splits
 from selfcorrect.errors import InputError, ModelError, describe
 
-SHARDS = "shards"
+SHARDS, SCORING, REASONING = "shards", "scoring", "reasoning"
 _DTYPES = ("float32", "bfloat16", "float16")
 # Sequences that cross blocks and pages and stop at different times. On a CPU there are fewer.
 _ON_CPU = Size(shared=20, own=(2, 15, 33, 70), steps=(20, 3, 9, 14))
@@ -53,6 +58,8 @@ class Subject:
     adapter: Path | None = None
     tokenizer: Path | None = None
     compiles: bool = True
+    on_vllm: bool = False
+    vllm_python: str | None = None
 
 
 @dataclass
@@ -68,6 +75,7 @@ class Report:
     device: str
     dtype: str
     shards: int
+    engine: str = "builtin"
     paths: dict[str, PathResult] = field(default_factory=dict)
     rounding: float = 0  # How far the plain pass itself lies from its value in a wider dtype, in the first trial.
     notes: list[str] = field(default_factory=list)
@@ -84,14 +92,20 @@ class Report:
         return json.dumps({"ok": self.ok, "largest_difference": self.largest_difference, **asdict(self)}, indent=1)
 
     def __str__(self) -> str:
-        lines = [f"{self.model} on {self.device}, in {self.dtype}{f', in {self.shards} shards' * (self.shards > 1)}"]
+        split = f", in {self.shards} shards" if self.shards > 1 else ""
+        engine = "" if self.engine == "builtin" else f", with {self.engine}"
+        lines = [f"{self.model} on {self.device}, in {self.dtype}{split}{engine}"]
         for path, result in self.paths.items():
             detail = result.reason or f"log-probabilities differ by at most {result.difference:.1e}"
             lines.append(f"  {path:<13}{result.status:<9}{detail}")
         exact = str(wider(getattr(torch, self.dtype))).removeprefix("torch.")
-        lines.append(f"The plain pass itself differs from {exact} by up to {self.rounding:.2g}.")
-        verdict = "Every path that ran agrees with a plain forward pass."
+        verdict = "Nothing could be compared with a plain forward pass."
+        if any(result.status != "skipped" for result in self.paths.values()):
+            lines.append(f"The plain pass itself differs from {exact} by up to {self.rounding:.2g}.")
+            verdict = "Every path that ran agrees with a plain forward pass."
         failure = "Not ok. A sweep switches off a fast path that fails its own, shorter trial."
+        if self.engine != "builtin":
+            failure = "Not ok. Use --engine builtin for this model, or try another vLLM."
         return "\n".join([*lines, *self.notes, verdict if self.ok else failure])
 
 
@@ -100,7 +114,7 @@ def _size(config: Any, device: torch.device) -> Size:
     window = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None) or 0
     if size.shared + max(size.own) < window <= _LONGEST_WINDOW[device.type]:
         size = Size(size.shared, (*size.own, window - size.shared - 2), (*size.steps, 8))
-    room = (context_length(config) or math.inf) - size.shared - max(size.steps) - 4
+    room = (context_length(config) or math.inf) - size.shared - max(size.steps) - 2 - LONG_OPTION
     return size._replace(own=tuple(int(max(1, min(length, room))) for length in size.own))
 
 
@@ -165,6 +179,39 @@ def _in_shards(subject: Subject, size: Size, count: int) -> dict[str, list[Readi
     }
 
 
+def _on_vllm(subject: Subject, size: Size, report: Report) -> dict[str, list[Reading] | PathResult]:
+    """vLLM has ended when this returns, so that the plain pass has the device."""
+    launch = Launch(
+        subject.weights,
+        subject.dtype,
+        subject.adapter,
+        subject.vllm_python,
+        shards=report.shards,
+        on_gpu=own_device().type == "cuda",
+        threads=max(1, torch.get_num_threads() // report.shards),
+        compiles=subject.compiles,
+    )
+    engine = VllmEngine(launch, load_chat(subject.tokenizer or subject.weights))
+    trials = {SCORING: Trial(engine.chat, size, writes=False, has_long_option=True)}
+    trials[REASONING] = Trial(engine.chat, size, scores=False)
+    try:
+        for trial in trials.values():
+            deque(engine.run(trial), maxlen=0)
+    except RuntimeError as error:
+        return {VLLM: PathResult("failed", str(error))}
+    finally:
+        engine.stop()
+    report.engine = f"{VLLM} {engine.version}"
+    if not quantisation_of(launch.whole_config):
+        return {path: trial.readings for path, trial in trials.items()}
+    return {
+        path: PathResult("skipped", "it ran, and transformers cannot run a quantised model to compare it with")
+        if np.isfinite(claimed(trial.readings)).all()
+        else PathResult("failed", "it gave something that is not a number")
+        for path, trial in trials.items()
+    }
+
+
 def _check_in(subject: Subject, report: Report, size: Size) -> bool:
     """Fills in the report. Returns False if the plain pass itself gives no numbers."""
     device, dtype = own_device(), getattr(torch, subject.dtype)
@@ -181,16 +228,18 @@ def _check_in(subject: Subject, report: Report, size: Size) -> bool:
     def widely(readings: list[Reading]) -> Floats:
         return plainly(streamed(wider(dtype)).plain.stage, readings)
 
-    if report.shards > 1:
-        results, reference = _in_shards(subject, size, report.shards), streamed(dtype)
+    whole = None
+    if subject.on_vllm:
+        results = _on_vllm(subject, size, report)
+    elif report.shards > 1:
+        results = _in_shards(subject, size, report.shards)
     else:
-        reference = _load(subject)
-        results = dict(_try_paths(reference, size))
+        results = dict(_try_paths(whole := _load(subject), size))
     for path, readings in results.items():
         if isinstance(readings, PathResult):
             report.paths[path] = readings
             continue
-        if not np.isfinite(plain := plainly(reference.plain.stage, readings)).all():
+        if not np.isfinite(plain := plainly((whole or streamed(dtype)).plain.stage, readings)).all():
             return False
         exact = cache(partial(widely, readings))
         found = judge(readings, plain, dtype, exact)
@@ -202,8 +251,14 @@ def _check_in(subject: Subject, report: Report, size: Size) -> bool:
 
 def check(name: str, subject: Subject, shards: int = 1, say: Callable[[str], None] = print) -> Report:
     device = own_device()
-    config = text_config(AutoConfig.from_pretrained(subject.weights, trust_remote_code=False))
-    if shards > (config.num_hidden_layers if can_be_split(config) else 1):
+    whole = AutoConfig.from_pretrained(subject.weights, trust_remote_code=False)
+    config = text_config(unquantised(whole) if subject.on_vllm else whole)
+    if subject.on_vllm:
+        if shards not in (counts := tensor_splits(config)):
+            raise InputError(
+                f"--shards {shards} is not possible: vLLM can split {name} in {' or '.join(map(str, counts))}."
+            )
+    elif shards > (config.num_hidden_layers if can_be_split(config) else 1):
         reason = f"it has {config.num_hidden_layers} layers" if can_be_split(config) else "it cannot be split"
         raise InputError(f"--shards {shards} is too many for {name}: {reason}.")
     if device.type == "cuda" and shards > torch.cuda.device_count():
@@ -215,7 +270,7 @@ def check(name: str, subject: Subject, shards: int = 1, say: Callable[[str], Non
     where = torch.cuda.get_device_name() if device.type == "cuda" else "cpu"
     while True:
         say(f"Checking {name} on {where}, in {subject.dtype}.{' Compiling takes about a minute.' * subject.compiles}")
-        report = Report(name, where, subject.dtype, shards, notes=notes)
+        report = Report(name, where, subject.dtype, shards, VLLM if subject.on_vllm else "builtin", notes=notes)
         if _check_in(subject, report, _size(config, device)):
             return report
         if subject.dtype != "float16":
@@ -231,7 +286,7 @@ def run_check(name: str, subject: Subject, shards: int, *, as_json: bool) -> int
     except ModelError as error:
         raise InputError(f"{name}: {error}.") from error
     except (MemoryError, torch.OutOfMemoryError) as error:
-        raise InputError(f"{name} does not fit in memory. Give more --shards.") from error
+        raise InputError(f"{name} does not fit in memory. Give more --shards. ({describe(error)})") from error
     print(report.as_json() if as_json else report)
     return int(not report.ok)
 
@@ -242,11 +297,31 @@ def choose_dtype(asked: str | None) -> str:
     return asked or usual_dtype([machine])
 
 
+def takes_vllm(engine: str, python: str | None, weights: Path, obstacle: str | None = None) -> bool:
+    """As a sweep of this one model would choose. `obstacle` is what vLLM would misread in its files."""
+    if engine == "builtin":
+        if python:
+            raise InputError("--vllm-python has no effect with --engine builtin. Leave one of them out.")
+        return False
+    whole = AutoConfig.from_pretrained(weights, trust_remote_code=False)
+    is_needed = engine == "vllm" or bool(python or quantisation_of(whole))
+    if not is_needed and own_device().type != "cuda":
+        return False
+    found = find_vllm(python)
+    if isinstance(found, str):
+        obstacle = f"{found}. {HOW_TO_GET}"
+    elif not obstacle and (unknown := found.lacks(whole.architectures or ())):
+        obstacle = f"{unknown}. Give --engine builtin"
+    if obstacle and is_needed:
+        raise InputError(f"it cannot be checked on vLLM: {obstacle}.")
+    return not obstacle
+
+
 def _folder(name: str) -> Path:
     """What cannot run is refused before its weights are fetched."""
     repo, _, revision = (name, "", "") if Path(name).is_dir() else name.partition("@")
     try:
-        text_config(AutoConfig.from_pretrained(repo, revision=revision or None, trust_remote_code=False))
+        quantisation_of(AutoConfig.from_pretrained(repo, revision=revision or None, trust_remote_code=False))
         if Path(name).is_dir():
             return Path(name)
         return Path(huggingface_hub.snapshot_download(repo, revision=revision or None, allow_patterns=_FILES))
@@ -260,6 +335,8 @@ def main() -> int:
     parser = argparse.ArgumentParser("python -m selfcorrect.engine.check", description=__doc__)
     parser.add_argument("--model", required=True, metavar="ID[@REVISION]", help="a hub id or a folder")
     parser.add_argument("--dtype", choices=_DTYPES, type=str.lower, help="by default, as in a sweep")
+    parser.add_argument("--engine", choices=("auto", "builtin", "vllm"), type=str.lower, default="auto")
+    parser.add_argument("--vllm-python", metavar="PATH", help="the Python that has vLLM")
     parser.add_argument("--shards", type=int, default=1, metavar="N", help="split it over N devices")
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True, help="try compiled layers")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
@@ -268,7 +345,9 @@ def main() -> int:
         parser.error("--shards must be at least 1")
     try:
         dtype = choose_dtype(options.dtype)
-        subject = Subject(_folder(options.model), dtype, compiles=options.compile)
+        folder, python = _folder(options.model), options.vllm_python
+        on_vllm = takes_vllm(options.engine, python, folder)
+        subject = Subject(folder, dtype, compiles=options.compile, on_vllm=on_vllm, vllm_python=python)
         return run_check(options.model, subject, options.shards, as_json=options.json)
     except InputError as error:
         print(f"Error: {error}", file=sys.stderr)

@@ -1,6 +1,6 @@
 """A loaded model, or one shard of it: sends each request down the fastest path that is switched on."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -124,19 +124,18 @@ class Engine:
             meter=self.meter,
         )
 
-    def _answer(self, numbered: dict[int, Request], halvings: int) -> Iterator[list[Outcome]]:
-        is_float16, indices = self.dtype == torch.float16, list(numbered)
-        batch = Batch(list(numbered.values()), self.chat, context_length(self.config), is_float16=is_float16)
-        for _ in chain(self.run(batch, halvings), [None]):
-            yield [(indices[index], outcome) for index, outcome in batch.take_outcomes()]
+    def answer_numbered(self, requests: Mapping[int, Request], halvings: int) -> Iterator[list[Outcome]]:
+        batch = Batch(requests, self.chat, context_length(self.config), is_float16=self.dtype == torch.float16)
+        return batch.outcomes_during(self.run(batch, halvings))
 
     def answer(self, requests: Sequence[Request], halvings: int = 0) -> Iterator[list[Outcome]]:
         if self.overflows:
             yield [(index, OVERFLOW) for index in range(len(requests))]
             return
-        yield from self._answer({index: each for index, each in enumerate(requests) if not each.is_recheck}, halvings)
+        own = {index: each for index, each in enumerate(requests) if not each.is_recheck}
+        yield from self.answer_numbered(own, halvings)
         if rechecks := {index: each for index, each in enumerate(requests) if each.is_recheck}:
-            yield from self.widened(torch.float32)._answer(rechecks, halvings)
+            yield from self.widened(torch.float32).answer_numbered(rechecks, halvings)
         self.agree_on_switches()
 
     def agree_on_switches(self) -> None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 TREE, DECODE, COMPILE, CACHE = "tree", "decode", "compile", "cache"
+VLLM = "vLLM"  # Followed by its version, it stands among the paths of a model that it ran.
 ON, OFF = "on", "switched off: "
 DESCRIPTIONS = {
     TREE: "the token tree",

@@ -26,6 +26,7 @@ _TEXT = (
     "hers, and she said that she did not know yet. At the border an officer counted 14 passengers, then counted again "
     "and found 15. Who had boarded in the dark? The timetable gave no answer, so they drank their tea and waited. "
 )
+LONG_OPTION = 10  # Tokens. vLLM reads such an option in another way.
 # In one pass. On a GPU they are many, since a streamed model is copied there for each.
 _PLAIN_TOKENS_ON_CPU, _PLAIN_TOKENS_ON_GPU = 512, 8192
 
@@ -61,6 +62,7 @@ class Trial:
     size: Size
     scores: bool = True
     writes: bool = True
+    has_long_option: bool = False
     readings: list[Reading] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -69,12 +71,20 @@ class Trial:
         text = self.chat.encode([_TEXT * (2 + (shared + 7 * len(own) + max(own)) // (once - 2))])[0]
         self._openings = [text[:shared] + text[shared + 7 * n :][:length] for n, length in enumerate(own)]
         self._ending, self._options = text[1:3], [text[3:4], text[4:5], text[3:4] + text[5:6]]
+        if self.has_long_option:
+            self._options.append(text[4 : 4 + LONG_OPTION])
 
     def _question(self, index: int, context: list[int]) -> Question:
         return Question(index, Choice("", ("",) * len(self._options), context + self._ending, self._options))
 
     def questions(self) -> Iterator[Question]:
         return (self._question(*each) for each in enumerate(self._openings) if self.scores)
+
+    def expected_readings(self) -> list[Reading]:
+        """What its questions will read, sorted, and with no values yet."""
+        choices = [question.choice for question in self.questions()]
+        places = (((*each.context, *option), len(each.context)) for each in choices for option in each.continuations)
+        return [Reading(*place, math.nan) for place in sorted(places)]
 
     def drafts(self) -> list[Draft]:
         pairs = enumerate(zip(self._openings, self.size.steps, strict=True))

@@ -180,6 +180,7 @@ def import_logs(
             instructions=[],
             baselines=[],
             mode="logged",
+            engine="builtin",
             starter=False,
             dtype="an unknown dtype",
             cot_tokens=0,

@@ -1,6 +1,5 @@
-"""A transformers model, with or without a LoRA adapter."""
+"""The files of a transformers model, with or without a LoRA adapter."""
 
-import gc
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,9 +8,8 @@ from selfcorrect.errors import ModelError
 from selfcorrect.files import digest
 from selfcorrect.models import hub
 from selfcorrect.models.layout import Layout, Location, base_of, locate, notes_on_files
-from selfcorrect.models.source import Device, Footprint
+from selfcorrect.models.source import Footprint
 from selfcorrect.models.tokenizer_source import TokenizerSource, choose_tokenizer
-from selfcorrect.requests import Backend
 
 if TYPE_CHECKING:
     from selfcorrect.engine.chat import Chat
@@ -84,36 +82,6 @@ class Checkpoint:
             return []
 
     def folders(self) -> tuple[Path, Path | None, Path]:
-        """Of the weights, the adapter and the tokenizer."""
+        """Of the weights, the adapter and the tokenizer. It is an error if their files have changed."""
         adapter = self.adapter.folder() if self.adapter else None
         return self.weights.folder(), adapter, self.tokenizer.location.folder()
-
-    def load(self, dtype: str, device: Device) -> Backend:
-        import torch
-
-        from selfcorrect.engine.loading import load_engine
-        from selfcorrect.models.inspection import inspect
-
-        torch.set_num_threads(device.threads)
-        if device.kept.keys() != {(self.weights, dtype)}:
-            device.kept.clear()
-            gc.collect()
-        weights, adapter, tokenizer = self.folders()
-        if isinstance(self.weights, hub.HubFiles) and inspect(self.weights, None)[0].footprint != self.footprint:
-            raise ModelError(
-                "its weights, now downloaded, make a model of another size than was planned. Run the command again"
-            )
-        engine = load_engine(
-            weights,
-            dtype=dtype,
-            adapter=adapter,
-            tokenizer=tokenizer,
-            template=self.tokenizer.template,
-            shard=device.shard,
-            memory_bytes=device.memory_bytes,
-            compiles=device.compiles,
-            kept=device.kept.setdefault((self.weights, dtype), []),
-        )
-        for location in [*self.locations, self.tokenizer.location]:
-            location.folder()  # Training may have overwritten the files while they were read.
-        return engine

@@ -3,7 +3,7 @@
 import copy
 import json
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -12,14 +12,18 @@ from transformers.modeling_utils import str_to_torch_dtype
 
 from selfcorrect.engine.adapters import adapter_weights, fit_adapter, lora_config
 from selfcorrect.engine.architectures import (
+    MULTIMODAL,
     cache_values_per_token,
     can_be_split,
     context_length,
+    quantisation_of,
     takes_tree,
     text_config,
+    unquantised,
 )
 from selfcorrect.engine.shards import Shard, layer_list
 from selfcorrect.engine.stored import VALUE_HEAD, Stored, StoredTensor, agree, open_adapter, open_weights, unwrapped
+from selfcorrect.engine.vllm.support import obstacle_in_adapter, obstacle_in_weights, tensor_splits
 from selfcorrect.engine.weight_files import ADAPTER_FILES, weight_sets
 from selfcorrect.engine.weights import META, build_model, reading_files, running_config
 from selfcorrect.errors import ModelError, describe
@@ -32,6 +36,7 @@ from selfcorrect.models.source import Footprint
 # Checkpoints of one run have the same configuration and shapes, and are rehearsed once.
 _blanks: dict[str, Any] = {}
 _vocabularies: dict[str, int] = {}
+_OVERFLOWING, _QWEN2_OVERFLOWS_FROM = ("gemma2", "gemma3", "gemma3_text", "glm4", "gpt_oss"), 70e9
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,16 @@ class Architecture:
     context: int | None
     takes_tree: bool
     vocabulary: int | None
+    classes: tuple[str, ...] = ()  # As its config.json names them.
+    is_multimodal: bool = False
+    quantisation: str | None = None
+    tensor_splits: tuple[int, ...] = (1,)
+    vllm_obstacle: str | None = None  # Something in its files that we read rightly, and vLLM would not.
+
+    @property
+    def overflows_float16(self) -> bool:
+        """As is known before it is tried. vLLM refuses most of these in float16."""
+        return self.name in _OVERFLOWING or (self.name == "qwen2" and self.footprint.parameters > _QWEN2_OVERFLOWS_FROM)
 
 
 def _is_here(location: Location) -> bool:
@@ -84,7 +99,8 @@ def _configuration(text: bytes) -> Any:
     try:
         settings = json.loads(text)
         whole = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
-        transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(text_config(whole))]
+        transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(text_config(unquantised(whole)))]
+        quantisation_of(whole)
     except ModelError:
         raise
     except Exception as error:  # A configuration is checked by code that raises many types.
@@ -93,6 +109,8 @@ def _configuration(text: bytes) -> Any:
 
 
 def _blank_model(whole: Any, stored: Stored | None) -> Any:
+    if quantisation_of(whole):  # Its true size is that of the model it was made from.
+        whole, stored = unquantised(whole), None
     config = running_config(whole, stored or {})
     # Packed weights are only held to their model as they are unpacked.
     if stored is not None and not getattr(config, "quantization_config", None):
@@ -142,16 +160,17 @@ def inspect(weights: Location, adapter: Location | None) -> tuple[Architecture, 
     text = (weights.folder() / "config.json").read_bytes()
     whole, stored = _configuration(text), _stored_weights(weights)
     stated, running = (
-        getattr(running_config(whole, each), "tie_word_embeddings", False) for each in ({}, stored or {})
+        getattr(running_config(unquantised(whole), each), "tie_word_embeddings", False) for each in ({}, stored or {})
     )
     if (key := digest(text.hex(), _shapes(stored), running)) not in _blanks:
         _blanks[key] = _blank_model(whole, stored)
     model, names, notes = _blanks[key], list(stored or ()), []
+    in_adapter = _stored_adapter(adapter) if adapter else None
     if stated != running:
         notes.append("Its config.json ties the head to the embeddings, but it has its own, which runs and is counted.")
     vocabulary = own_vocabulary = getattr(model.config.get_text_config(), "vocab_size", None)
     if adapter:
-        names += (in_adapter := _stored_adapter(adapter)) or ()
+        names += in_adapter or ()
         vocabulary = _vocabulary_with(adapter, in_adapter, model, key)
         if vocabulary not in (None, own_vocabulary):
             notes.append(
@@ -162,7 +181,30 @@ def inspect(weights: Location, adapter: Location | None) -> tuple[Architecture, 
         notes.append("Its value head plays no part in answers, and is neither loaded nor counted.")
     config = model.config
     kind = json.loads(text)["model_type"]
-    return Architecture(kind, _footprint(model), context_length(config), takes_tree(config), vocabulary), notes
+    footprint = _footprint(model)
+    if method := quantisation_of(whole):
+        used = weight_sets(weights.names, weights.folder().joinpath)[0]
+        footprint = replace(
+            footprint, quantised_bytes=sum(each.num_bytes for each in weights.files if each.name in used)
+        )
+        notes.append(
+            f"It is quantised ({method}), and is measured as it runs. Its size is that of the model it was made from, "
+            "and its intervals leave out rounding."
+        )
+    architecture = Architecture(
+        kind,
+        footprint,
+        context_length(config),
+        takes_tree(config),
+        vocabulary,
+        classes=tuple(whole.architectures or ()),
+        is_multimodal=kind in MULTIMODAL,
+        quantisation=method,
+        tensor_splits=tensor_splits(config),
+        vllm_obstacle=obstacle_in_weights(stored or {}, unties_head=stated != running)
+        or (obstacle_in_adapter(adapter.folder(), in_adapter or {}, whole) if adapter else None),
+    )
+    return architecture, notes
 
 
 def changes_from_base(own: Location, base: Location, adapter: Location) -> Literal["none", "adapted", "others"] | None:

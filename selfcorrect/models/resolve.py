@@ -11,12 +11,13 @@ from selfcorrect.files import digest
 from selfcorrect.models import hub
 from selfcorrect.models.checkpoint import Checkpoint
 from selfcorrect.models.contents import FolderFiles
+from selfcorrect.models.engines import Builtin
 from selfcorrect.models.layout import Location, lay_out, locate
 from selfcorrect.models.made import MadeFrom, made_family
 from selfcorrect.models.naming import family_in, step_in, step_of_folder
 from selfcorrect.models.scripted import Scripted
 from selfcorrect.models.served import Served
-from selfcorrect.models.source import PATIENT, Patience
+from selfcorrect.models.source import PATIENT, Patience, Source
 from selfcorrect.models.spec import Checkpoints, Model, ModelSpec, ScriptedModel, ServedModel
 from selfcorrect.requests import ENGINE_VERSION
 
@@ -26,45 +27,33 @@ _LOOK_UPS_AT_ONCE = 8
 
 @dataclass(frozen=True)
 class ResolvedModel:
-    """A model that was found. If it is damaged, `problem` says how, and it has no source."""
+    """A model that was found. If it is damaged, `problem` says how, and it has no source.
+
+    A checkpoint is found on the built-in engine, and a sweep then puts it on its own.
+    """
 
     name: str
     family: str | None
     size: int | None
     step: int | None
-    source: Checkpoint | Scripted | Served | None
+    source: Source | None
     problem: str | None = None
     remarks: tuple[str, ...] = ()  # Sentences on how it was found, which its source does not know.
     is_made: bool = False
 
     @property
+    def checkpoint(self) -> Checkpoint | None:
+        return self.source.checkpoint if self.source else None
+
+    @property
     def notes(self) -> list[str]:
         """Sentences, which do not name it, that a reader of its results must see."""
-        return [*self.remarks, *(self.source.notes if isinstance(self.source, Checkpoint | Served) else ())]
-
-    @property
-    def flags(self) -> Sequence[str]:
-        return self.source.flags if isinstance(self.source, Served) else ()
-
-    @property
-    def corrections(self) -> Sequence[str]:
-        """Names for what an earlier release got wrong of it. They are in its fingerprint, so they stay as they are."""
-        return self.source.corrections if isinstance(self.source, Checkpoint | Served) else ()
+        return [*self.remarks, *(self.source.notes if self.source else ())]
 
     def fingerprint(self, dtype: str) -> str | None:
-        if self.source is None:
+        if (source := self.source) is None:
             return None
-        # A server chooses its own dtype.
-        return digest(self.source.identity, None if self.is_served else dtype, ENGINE_VERSION, *self.corrections)
-
-    @property
-    def is_served(self) -> bool:
-        return isinstance(self.source, Served)
-
-    @property
-    def only_writes(self) -> bool:
-        """Whether its choices have to be read from its replies."""
-        return isinstance(self.source, Served) and not self.source.scores
+        return digest(source.identity, None if source.server else dtype, ENGINE_VERSION, *source.corrections)
 
 
 def expand(specs: Sequence[ModelSpec], patience: Patience = PATIENT) -> list[Model | ScriptedModel | ServedModel]:
@@ -117,8 +106,8 @@ def _resolve(model: Model, location: Location, *, is_branch: bool) -> ResolvedMo
     if isinstance(weights, FolderFiles) and (made := MadeFrom.read(weights.path)):
         # However it is named, it stays off its parent's curve, which only an anchor check can put it on.
         family = made_family(model.family or made.family or family)
-        return ResolvedModel(model.id, family, size, step, checkpoint, remarks=remarks, is_made=True)
-    return ResolvedModel(model.id, model.family or family, size, step, checkpoint, remarks=remarks)
+        return ResolvedModel(model.id, family, size, step, Builtin(checkpoint), remarks=remarks, is_made=True)
+    return ResolvedModel(model.id, model.family or family, size, step, Builtin(checkpoint), remarks=remarks)
 
 
 def _stated(model: ScriptedModel | ServedModel, patience: Patience) -> ResolvedModel:

@@ -6,13 +6,14 @@ import math
 import pickle
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import cloudpickle
 
 from selfcorrect.errors import InputError, describe
 from selfcorrect.files import digest
 from selfcorrect.models.script_state import unseen_state
-from selfcorrect.models.source import Device, Footprint
+from selfcorrect.models.source import Device, EngineName, Footprint
 from selfcorrect.models.spec import Script
 from selfcorrect.requests import Answer, Outcome, Request, Status
 
@@ -22,8 +23,11 @@ class Scripted:
     script: Script
     identity: str
 
+    engine: ClassVar[EngineName] = "scripted"
+    scores, rechecks = True, False
+    checkpoint = server = None
     footprint = Footprint(0, 0, 1)
-    downloads = ()
+    downloads = corrections = notes = flags = ()
 
     @classmethod
     def of(cls, script: Script) -> "Scripted":
@@ -36,6 +40,9 @@ class Scripted:
         except (pickle.PicklingError, TypeError, OSError) as error:
             raise InputError(f"a script must be in a file, and fit to be pickled ({describe(error)}).") from error
         return cls(script, digest(source, repr(script), *unseen))
+
+    def why_no_thinking(self) -> None:
+        return None
 
     def load(self, dtype: str, device: Device) -> "Scripted":
         return self

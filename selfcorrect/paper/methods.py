@@ -98,10 +98,12 @@ def _scoring(results: FittedSweep) -> Iterator[str]:
         return
     ways = {"scored": "from the probabilities of the options", "parsed": "from the replies that the models wrote"}
     read = " or, where marked, ".join(way for mode, way in ways.items() if mode in modes)
-    dtype = f", in {manifest.dtype_of(manifest.models)}" * any(
-        each.engine in ("tree", "plain") for each in manifest.models
-    )
+    dtype = f", in {manifest.dtype_of(manifest.models)}" if any(each.has_dtype for each in manifest.models) else ""
+    if manifest.settings.engine == "vllm" and dtype:
+        dtype += escaped(f" on {manifest.engine_of(manifest.models)}")
     yield from [f"Answers were read {read}{dtype}, with seed {settings.seed}."] * bool(read)
+    if quantised := [f"{each.name} ({each.quantisation})" for each in manifest.measured if each.quantisation]:
+        yield escaped(f"These models were quantised, and their sizes are those before it: {joined_by_and(quantised)}.")
     yield from _framing(manifest)
     if results.has_written:
         yield f"A model could write up to {settings.cot_tokens:,} tokens."

@@ -115,7 +115,14 @@ def unlike(a: Side, b: Side, pairs: Sequence[Pair]) -> Iterator[str]:
     ]
     if dtypes[0] != dtypes[1]:
         yield f"dtype: {dtypes[0]} and {dtypes[1]}"
+    sides = [seed for pair in pairs for seed in pair.a.seeds], [seed for pair in pairs for seed in pair.b.seeds]
+    engines = [first.engine_of(sides[0]), second.engine_of(sides[1])]
+    if all(engines) and engines[0] != engines[1]:
+        yield f"their engines: {engines[0]} against {engines[1]}"
     for pair in pairs:
+        methods = [", ".join(sorted({seed.quantisation or "none" for seed in each.seeds})) for each in (pair.a, pair.b)]
+        if methods[0] != methods[1]:
+            yield f"quantisation: {methods[0]} against {methods[1]}"
         steps = [", ".join(dict.fromkeys(str(seed.step) for seed in point.seeds)) for point in (pair.a, pair.b)]
         are_runs = (pair.a.arm and pair.b.arm) or (a.is_whole_sweep and b.is_whole_sweep)
         if are_runs and len({seed.step for point in (pair.a, pair.b) for seed in point.seeds} - {None}) > 1:

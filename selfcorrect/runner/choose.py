@@ -10,6 +10,7 @@ from selfcorrect.analysis.steps import StepChoice
 from selfcorrect.analysis.verdict import DEFAULT_FACTOR
 from selfcorrect.driver.order import Order
 from selfcorrect.driver.planning.dtypes import choose_dtypes
+from selfcorrect.driver.planning.engines import asked_engine
 from selfcorrect.driver.planning.grid import as_recorded
 from selfcorrect.driver.session import Session
 from selfcorrect.errors import InputError, ModelError
@@ -198,7 +199,7 @@ def make_order(
         **tolerated,
     )
     # A command that repeats the sweep elsewhere has no stored results to take these from.
-    settled = {"preset": choice.name, "dtype": dtypes.dtype}
+    settled = {"preset": choice.name, "dtype": dtypes.dtype, "engine": None}
     return Order(
         settings=settings,
         tasks=tasks,
@@ -208,6 +209,7 @@ def make_order(
         arguments=arguments_of(sweep, file, {**options, **settled}),
         stored_conditions={task.name: list(task.prompts) for task in stored.tasks} if stored else {},
         asked_wordings=grid.wordings,
+        engine=asked_engine(session, None if grid.engine == "auto" else grid.engine),
         conditions=preset.conditions or sweep.conditions,
         models=models,
         runs=find_runs(grid.runs) if grid.runs else Runs(),

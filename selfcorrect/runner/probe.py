@@ -68,6 +68,7 @@ def _order_as_recorded(
     tasks = choose_tasks(sweep, manifest.settings.tasks)
     return Order(
         settings=manifest.settings,
+        engine=manifest.settings.engine,
         tasks={key: _with_recorded_options(spec, manifest, preset) for key, spec in tasks.items()},
         starter_folder=STARTER_FOLDER,
         prompt_names=[path.name for path in prompt_files()],

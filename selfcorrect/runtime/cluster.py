@@ -4,12 +4,12 @@ import logging
 import os
 import secrets
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 
@@ -23,6 +23,7 @@ from selfcorrect.wording import counted
 
 GROWTH_SECONDS = 1800
 _OBJECT_STORE_BYTES = 512 * 2**20
+T = TypeVar("T")
 _QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
 
 
@@ -56,6 +57,8 @@ class Cluster:
         default_factory=lambda: _is_running() or os.environ.get("RAY_ADDRESS", "") not in ("", "local")
     )
     _undo: ExitStack = field(default_factory=ExitStack)
+
+    is_imagined = False  # Its machines are named for a plan, and are not those at hand.
 
     @cached_property
     def _this_machine(self) -> Machine:
@@ -113,28 +116,39 @@ class Cluster:
         return int(ray_internals.autoscaler_limits().get(resource, 0)) if self.joined and self._ray else 0
 
     @cached_property
-    def machines(self) -> list[Machine]:
-        """The machines that will hold models: those with GPUs, if the cluster has or can get any."""
-        ray = self._ray
-        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
+    def _resource(self) -> str:
+        """What holds models: GPUs, if the cluster has or can get any. Once this is known, some node has it."""
         resource = "GPU" if self._nodes_with("GPU") or self._autoscaler_limit("GPU") else "CPU"
-        # With this setting on, Ray empties CUDA_VISIBLE_DEVICES in a task without GPUs, as if the user had.
-        as_started = {"env_vars": {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}}
-        task = ray.remote(num_cpus=0, max_calls=1, runtime_env=as_started)(probe)
         if not self._nodes_with(resource):
             if not self._autoscaler_limit(resource):
                 raise InputError("the Ray cluster has no CPUs or GPUs for work. Add a worker node.")
             self.say(f"Waiting up to {GROWTH_SECONDS // 60} min for the cluster to add a node with a {resource}.")
-            demand = task.options(**{f"num_{resource.lower()}s": 1}).remote()
-            if not ray.wait([demand], timeout=GROWTH_SECONDS)[0]:
+            demand = self._task(probe).options(**{f"num_{resource.lower()}s": 1}).remote()
+            if not self._ray.wait([demand], timeout=GROWTH_SECONDS)[0]:
                 raise InputError(f"the cluster added no node with a {resource}. Check its autoscaler and quota.")
-        nodes = self._nodes_with(resource)
-        if self.joined:
-            places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes]
-            found = ray.get([task.options(scheduling_strategy=place).remote() for place in places])
-        else:
-            found = [self._this_machine]
+        return resource
+
+    def _task(self, function: Callable[..., object]) -> Any:
+        # With this setting on, Ray empties CUDA_VISIBLE_DEVICES in a task without GPUs, as if the user had.
+        as_started = {"env_vars": {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}}
+        return self._ray.remote(num_cpus=0, max_calls=1, runtime_env=as_started)(function)
+
+    def _ask(self, nodes: list[dict[str, Any]], function: Callable[..., T], *arguments: object) -> list[T]:
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        task, places = self._task(function), (NodeAffinitySchedulingStrategy(n["NodeID"], soft=False) for n in nodes)
+        return list(self._ray.get([task.options(scheduling_strategy=place).remote(*arguments) for place in places]))
+
+    def ask_each_machine(self, function: Callable[..., T], *arguments: object) -> list[T]:
+        """Of those that will hold models. It starts no private Ray."""
+        nodes = self._nodes_with(self._resource) if self.joined else []
+        return self._ask(nodes, function, *arguments) if nodes else [function(*arguments)]
+
+    @cached_property
+    def machines(self) -> list[Machine]:
+        """The machines that will hold models."""
+        nodes = self._nodes_with(self._resource)
+        found: Sequence[Machine | str] = self._ask(nodes, probe) if self.joined else [self._this_machine]
         return [self._machine(node, probed) for node, probed in zip(nodes, found, strict=True)]
 
     def _machine(self, node: dict[str, Any], found: Machine | str) -> Machine:
@@ -157,15 +171,19 @@ class Cluster:
         return replace(probed, cpus=cpus, memory_bytes=memory, gpus=gpus, gpu_bytes=gpu_bytes, logical=logical)
 
     @property
-    def _hardware(self) -> list[Machine]:
+    def known_machines(self) -> list[Machine]:
         """The machines, without starting a private Ray to learn of them."""
         return self.machines if self.joined else [self._this_machine]
 
+    @property
+    def has_gpus(self) -> bool:
+        return all(machine.cuda for machine in self.known_machines)
+
     def default_dtype(self) -> str:
-        return usual_dtype(self._hardware)
+        return usual_dtype(self.known_machines)
 
     def wide_dtype(self) -> str:
-        return wide_dtype(self._hardware)
+        return wide_dtype(self.known_machines)
 
     def count(self, devices: Devices, *, grown: bool = True) -> int:
         """How many devices the cluster has now or, if `grown`, could have."""

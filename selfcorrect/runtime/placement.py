@@ -1,7 +1,7 @@
 """How many devices there are, and how many a model needs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from selfcorrect.engine.hardware import Machine
 from selfcorrect.errors import ModelError
@@ -31,15 +31,17 @@ class Devices:
     cpus: int
     memory_bytes: int
     logical: bool = False
+    on_one_node: int = field(default=1, compare=False)  # The most that any node has.
 
     @classmethod
     def of(cls, machines: Sequence[Machine], largest_bytes: float = 0, shards: int = 1) -> "Devices":
         if with_gpus := [machine for machine in machines if machine.gpus]:
-            return cls(True, 1, min(m.gpu_bytes for m in with_gpus), all(m.logical for m in with_gpus))
+            memory, logical = min(m.gpu_bytes for m in with_gpus), all(m.logical for m in with_gpus)
+            return cls(True, 1, memory, logical, max(m.gpus for m in with_gpus))
         cpus, memory = min(m.cpus for m in machines), min(m.memory_bytes for m in machines)
         per_machine = min(cpus // _CPUS_PER_DEVICE, int(memory * WEIGHT_SHARE / max(1, largest_bytes)))
         share = max(1, cpus // max(1, per_machine, -(-shards // len(machines))))
-        return cls(False, share, memory * share // cpus)
+        return cls(False, share, memory * share // cpus, on_one_node=max(m.cpus for m in machines) // share)
 
     @property
     def resource(self) -> str:
@@ -57,15 +59,18 @@ class Devices:
         """The device time that one token of reasoning takes over all shards, in the time to read one byte."""
         layer_share = -(-footprint.max_shards // shards) / footprint.max_shards
         sequence_bytes = footprint.cache_values_per_token * value_bytes * _SEQUENCE_TOKENS
-        room = _CACHE_SHARE * (self.memory_bytes - footprint.largest_shard(shards) * value_bytes)
-        # Each shard holds its layers' cache for as many batches as there are shards.
-        batch = min(_MAX_SEQUENCES, max(1, room / (sequence_bytes * layer_share) / shards))
+        room = _CACHE_SHARE * (self.memory_bytes - footprint.weight_bytes(value_bytes, shards))
+        # Shards of tensors share one batch's cache. A shard of layers holds theirs for a batch of each shard's.
+        held_share = 1 / shards if footprint.tensor_splits else layer_share * shards
+        batch = min(_MAX_SEQUENCES, max(1, room / (sequence_bytes * held_share)))
         # A step reads the weights once for the whole batch, and each sequence's cache for itself.
-        reading = footprint.parameters * value_bytes / batch + sequence_bytes
+        reading = footprint.weight_bytes(value_bytes) / batch + sequence_bytes
         return reading + 2 * footprint.parameters / _OPERATIONS_PER_BYTE
 
-    def _fastest(self, footprint: Footprint, value_bytes: int, count: int, fewest: int, reasoning_share: float) -> int:
-        layers, base_cost = footprint.max_shards, self._token_cost(footprint, value_bytes, fewest)
+    def _fastest(
+        self, footprint: Footprint, value_bytes: int, count: int, fitting: Sequence[int], reasoning_share: float
+    ) -> int:
+        layers, base_cost = footprint.max_shards, self._token_cost(footprint, value_bytes, fitting[0])
 
         def per_device(shards: int) -> float:
             cost = 1 - reasoning_share + reasoning_share * self._token_cost(footprint, value_bytes, shards) / base_cost
@@ -76,8 +81,8 @@ class Devices:
             """Devices that make up no whole replica stand idle."""
             return per_device(shards) * (count - count % shards)
 
-        best = fewest
-        for shards in range(fewest + 1, min(layers, count) + 1):
+        best = fitting[0]
+        for shards in fitting[1:]:
             if all(speed(shards) > _CLEAR_GAIN * speed(best) for speed in (per_device, in_all)):
                 best = shards
         return best
@@ -95,21 +100,29 @@ class Devices:
 
         `reasoning_share` is the share of the work's effort that is reasoning.
         """
-        limit = footprint.max_shards
-        if asked and asked > limit:
-            reason = f"it has {limit} layers" if limit > 1 else "it cannot be split"
+        possible: Sequence[int] = range(1, footprint.max_shards + 1)
+        if footprint.tensor_splits:
+            possible = [each for each in footprint.tensor_splits if each <= self.on_one_node]
+        if asked and asked not in possible:
+            if footprint.tensor_splits:
+                counts = " or ".join(map(str, possible))
+                raise ModelError(f"--shards {asked} is not possible: on one node, vLLM can split it in {counts}")
+            reason = f"it has {possible[-1]} layers" if len(possible) > 1 else "it cannot be split"
             raise ModelError(f"--shards {asked} is too many: {reason}")
         if asked and asked > count:
             raise ModelError(f"--shards {asked} is too many: the cluster has {self.describe(count)}")
         usable = self.memory_bytes * WEIGHT_SHARE
-        for shards in [asked] if asked else range(1, min(limit, count) + 1):
-            if footprint.largest_shard(shards) * bytes_per_parameter <= usable:
-                if asked or not (self.gpu and reasoning_share and footprint.cache_values_per_token):
-                    return shards
-                return self._fastest(footprint, bytes_per_parameter, count, shards, reasoning_share)
-        weights = short_bytes(footprint.parameters * bytes_per_parameter)
-        split = f"in {counted(asked, 'shard')} " if asked else "in one piece " if limit == 1 else ""
+        tried = [asked] if asked else [each for each in possible if each <= count]
+        if fitting := [each for each in tried if footprint.weight_bytes(bytes_per_parameter, each) <= usable]:
+            if self.gpu and reasoning_share and footprint.cache_values_per_token:
+                return self._fastest(footprint, bytes_per_parameter, count, fitting, reasoning_share)
+            return fitting[0]
+        weights = short_bytes(footprint.weight_bytes(bytes_per_parameter))
+        split = f"in {counted(asked, 'shard')} " if asked else "in one piece " if len(possible) == 1 else ""
+        fix = "Use more or larger devices"
+        if footprint.tensor_splits and not asked and possible[-1] < count:
+            split, fix = f"in {counted(possible[-1], 'shard')} ", "vLLM can split it no further. Try --engine builtin"
         raise ModelError(
             f"its {weights} of weights do not fit {split}on {self.describe(count)}, "
-            f"of which weights may take {WEIGHT_SHARE:.0%}. Use more or larger devices"
+            f"of which weights may take {WEIGHT_SHARE:.0%}. {fix}"
         )

@@ -47,9 +47,12 @@ def _by_rank(refs: Sequence[Any], first: int = 0) -> dict[Any, int]:
 
 class RayReplica:
     def __init__(self, fleet: "RayFleet", shards: int, node_id: str | None = None) -> None:
+        # Shards of tensors all belong to one worker, whose engine starts a process for each.
+        self._devices_each = shards if any(source.footprint.tensor_splits for source in fleet.sources) else 1
+        shards //= self._devices_each
         self._fleet, self._shards, self.pinned_to = fleet, shards, node_id
         devices = fleet.devices
-        self._bundle = {devices.resource: float(devices.cpus)}
+        self._bundle = {devices.resource: float(devices.cpus * self._devices_each)}
         labels = [{"ray.io/node-id": node_id}] * shards if node_id else None
         self._group = ray.util.placement_group([self._bundle] * shards, strategy="PACK", bundle_label_selector=labels)
         self._workers: list[Any] = []
@@ -63,9 +66,8 @@ class RayReplica:
         places = ray.util.placement_group_table(self._group)["bundles_to_node_id"]
         self._nodes = [places[rank] for rank in range(self._shards)]
         devices = self._fleet.devices
-        device = Device(
-            devices.cpus, devices.memory_bytes, self._fleet.compiles, cuda=devices.gpu and not devices.logical
-        )
+        cuda = devices.gpu and not devices.logical
+        device = Device(devices.cpus, devices.memory_bytes, self._fleet.compiles, cuda=cuda, count=self._devices_each)
         for rank in range(self._shards):
             worker = ray.remote(Worker).options(
                 num_cpus=self._bundle.get("CPU", 0),
@@ -108,13 +110,14 @@ class RayReplica:
     def _fault(self, error: RayError, rank: int | None) -> Fault:
         """`rank` is None for a download."""
         cause: BaseException = error
+        is_download, rank = rank is None, rank if self._devices_each == 1 else None
         while isinstance(cause, RayTaskError):  # It is wrapped again by each call that waited for the failed one.
             cause = cause.cause
         if isinstance(cause, OutOfMemoryError):
             reason = "Ray stopped a worker because its node ran out of memory"
             return Fault(self, reason, out_of_memory=True, outside_device=True)
         if isinstance(cause, RayError):
-            return Fault(self, f"a worker died ({type(cause).__name__})", outside_device=rank is None, rank=rank)
+            return Fault(self, f"a worker died ({type(cause).__name__})", outside_device=is_download, rank=rank)
         if isinstance(cause, ExchangeError):
             return Fault(self, str(cause), exchange=True)
         ours = type(cause) in (ModelError, MemoryError, RuntimeError)
@@ -126,7 +129,7 @@ class RayReplica:
             survived=ours and self._shards == 1 and not poisoned,
             out_of_memory=isinstance(cause, MemoryError),
             permanent=isinstance(cause, ModelError),
-            outside_device=rank is None,
+            outside_device=is_download,
             rank=rank,
         )
 
@@ -143,7 +146,7 @@ class RayReplica:
             return
         gpus: tuple[Gpu, ...] = ()
         with suppress(RayError):  # The load that follows meets the same failure, and loads are counted.
-            gpus = tuple(Gpu(*location) for location in ray.get(self._locations))
+            gpus = tuple(Gpu(*location) for each in ray.get(self._locations) for location in each)
         self.calls.popleft()
         self._is_reserved = True
         yield Done(self, gpus)

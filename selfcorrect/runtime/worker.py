@@ -56,11 +56,12 @@ class Worker:
         # thread, since torch keeps its settings and its pool of workers by thread.
         self._thread = ThreadPoolExecutor(1, "model")
 
-    def locate(self) -> tuple[str, str, str]:
-        """Its node's id and address, and its GPU. CUDA is not touched, so this works on a bad GPU too."""
+    def locate(self) -> list[tuple[str, str, str]]:
+        """Each of its GPUs, after its node's id and address. CUDA is not touched, so this works on a bad GPU too."""
         import ray
 
-        return ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address(), str(ray.get_gpu_ids()[0])
+        node = ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
+        return [(*node, str(gpu)) for gpu in ray.get_gpu_ids()]
 
     def _require_gpu(self) -> None:
         if self._device.cuda:
@@ -108,7 +109,7 @@ class Worker:
             error = cause
         text = describe(error)
         if isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text:
-            return MemoryError(text[:200])
+            return MemoryError(str(error)[:400] if type(error) is MemoryError and error.args else text[:200])
         return ExchangeError(str(error)) if isinstance(error, ExchangeError) else RuntimeError(text)
 
     def _guarded(self, work: Callable[[], None]) -> None:

@@ -102,7 +102,9 @@ class AnswerStore:
             return {}
 
     def record_fast_paths(self, fingerprint: str, states: dict[str, str]) -> None:
-        write_atomically(self._folder / fingerprint / _FAST_PATHS, _STATES.dump_json(states))
+        """Every version of vLLM that has given answers stays on the record."""
+        earlier = {path: state for path, state in self.fast_paths(fingerprint).items() if path.startswith("vLLM")}
+        write_atomically(self._folder / fingerprint / _FAST_PATHS, _STATES.dump_json(earlier | states))
 
     def _write(self, fingerprint: str, frame: pl.DataFrame, stamp: str) -> Path:
         content = parquet_bytes(frame)

@@ -12,6 +12,7 @@ from selfcorrect.tasks.record import TaskRecord
 
 Status = Literal["done", "missing", "failed"]
 STATUSES = get_args(Status)
+SweepEngine = Literal["builtin", "vllm"]
 _CLEAR_GAIN = 2  # Standard errors.
 
 
@@ -32,6 +33,7 @@ class SweepDtypes(BaseModel):
 
     dtype: str
     training_dtype: str | None = None
+    engine: SweepEngine = "builtin"
 
 
 class Settings(BaseModel, extra="allow"):
@@ -57,12 +59,14 @@ class Settings(BaseModel, extra="allow"):
     sharp_factor: float
     recipe: dict[str, Any] | None = None
     training_dtype: str | None = None
+    engine: SweepEngine = "builtin"  # Of its checkpoints.
 
     @property
     def dtypes(self) -> SweepDtypes:
         # What a sweep that did not record its training's dtype has trained in.
         implied = "bfloat16" if self.dtype == "bfloat16" else "float32"
-        return SweepDtypes(dtype=self.dtype, training_dtype=(self.training_dtype or implied) if self.recipe else None)
+        training_dtype = (self.training_dtype or implied) if self.recipe else None
+        return SweepDtypes(dtype=self.dtype, training_dtype=training_dtype, engine=self.engine)
 
 
 class Origin(BaseModel):
@@ -177,7 +181,8 @@ class ModelRecord(BaseModel):
     # Folders, or hub ids pinned to commits: the weights, then the adapter if there is one.
     locations: list[str] = []
     file_hashes: list[dict[str, str]] = []
-    engine: Literal["tree", "plain", "scripted", "server"] | None = None
+    engine: Literal["tree", "plain", "vllm", "scripted", "server"] | None = None
+    quantisation: str | None = None
     server: str | None = None
     only_writes: bool = False
     system_text: str | None = None
@@ -200,8 +205,24 @@ class ModelRecord(BaseModel):
         """An arm's seeds would be false points on their base's curves. A made size must first pass its check."""
         return not (self.made or self.arm)
 
+    @property
+    def has_dtype(self) -> bool:
+        return self.engine in ("tree", "plain", "vllm")
+
+    @property
+    def vllm_versions(self) -> list[str]:
+        return [path for path in self.fast_paths if path.startswith("vLLM")]
+
+    @property
+    def engine_label(self) -> str | None:
+        """None if it ran elsewhere or not at all."""
+        if self.engine == "vllm":
+            return " and ".join(self.vllm_versions) or "vLLM"
+        return "the built-in engine" if self.has_dtype else None
+
     def is_rounded(self, settings: Settings) -> bool:
-        return self.engine in ("tree", "plain") and (self.dtype or settings.dtype) != "float32"
+        """Whether it has 16-bit rounding that rechecks can measure."""
+        return self.has_dtype and not self.quantisation and (self.dtype or settings.dtype) != "float32"
 
     def lacks_rechecks(self, settings: Settings) -> bool:
         """Whether it was measured in 16 bits by a release that recorded no dtype, and measured no rounding."""
@@ -302,6 +323,10 @@ class Manifest(BaseModel):
     def dtype_of(self, models: Iterable[ModelRecord]) -> str:
         """Several are joined by "and"."""
         return " and ".join(sorted({model.dtype or self.settings.dtype for model in models})) or self.settings.dtype
+
+    def engine_of(self, models: Iterable[ModelRecord]) -> str:
+        """Several are joined by "and". It is empty if none of them is a checkpoint."""
+        return " and ".join(sorted({label for model in models if (label := model.engine_label)}))
 
     @property
     def on_curves(self) -> list[ModelRecord]:

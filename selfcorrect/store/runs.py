@@ -83,6 +83,8 @@ def _shared_params(manifest: Manifest, models: Sequence[ModelRecord]) -> dict[st
         return _params(dtype=manifest.dtype_of(models), imported=" and ".join(manifest.imported))
     return _params(
         dtype=manifest.dtype_of(models),
+        engine=settings.engine if any(model.has_dtype for model in models) else None,
+        quantisation=" and ".join(sorted({model.quantisation for model in models if model.quantisation})) or None,
         limit=settings.limit or "all",
         precision=settings.precision,
         seed=settings.seed,

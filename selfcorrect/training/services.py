@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from selfcorrect.errors import InputError
-from selfcorrect.models.checkpoint import Checkpoint
 from selfcorrect.models.resolve import ResolvedModel
 from selfcorrect.recipes import Made, Recipe, TrainingRecipe
 from selfcorrect.requests import Answer, Request
@@ -46,14 +45,14 @@ class RecipeServices:
 
     def job(self, model: ResolvedModel, label: str, kind: Kind, examples: Sequence[Example], **fields: Any) -> Job:
         recipe = self.recipe
-        assert isinstance(model.source, Checkpoint) and isinstance(recipe, TrainingRecipe)  # noqa: PT018
+        assert model.checkpoint and isinstance(recipe, TrainingRecipe)  # noqa: PT018
         rate = recipe.learning_rate or (_LORA_RATE if recipe.lora_rank else _FULL_RATE)
         settings = Hyperparameters(rate, recipe.batch_size, recipe.lora_rank, self.dtype, self.setup.seed)
         return Job(
             name=f"{model.name} {label}",
             kind=kind,
             base_name=model.name,
-            base=model.source,
+            base=model.checkpoint,
             examples=examples,
             settings=replace(settings, **fields.pop("settings", {})),
             root=self.folder,
@@ -87,6 +86,8 @@ class RecipeServices:
 def check_trainable(model: ResolvedModel) -> ResolvedModel:
     if model.problem:
         raise InputError(f"{model.name}: {model.problem}.")
-    if not isinstance(model.source, Checkpoint) or model.source.adapter:
+    if model.checkpoint and model.checkpoint.architecture.quantisation:
+        raise InputError(f"{model.name} cannot be trained, since it is quantised. Give the model it was made from.")
+    if not model.checkpoint or model.checkpoint.adapter:
         raise InputError(f"{model.name} cannot be trained: that takes whole weights. Merge an adapter first.")
     return model

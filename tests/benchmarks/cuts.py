@@ -78,7 +78,7 @@ def main():
     parser.add_argument("--tokens", type=int, default=8000)
     parser.add_argument("--ways", nargs="+", default=["width", "depth", "patch"])
     options = parser.parse_args()
-    text, base = HealingText.of(*general_text(DataSource(options.data))), resolve([options.parent])[0].source
+    text, base = HealingText.of(*general_text(DataSource(options.data))), resolve([options.parent])[0].checkpoint
     about = {
         "name": "",
         "kind": "size",

@@ -12,7 +12,7 @@ from selfcorrect import Distillation
 from selfcorrect.driver.planning.dtypes import choose_dtypes
 from selfcorrect.engine.cpu import has_fast_products
 from selfcorrect.engine.hardware import Machine
-from selfcorrect.models.checkpoint import Checkpoint
+from selfcorrect.models.engines import Builtin
 from selfcorrect.requests import OVERFLOW, Refusal
 from selfcorrect.store.manifest import SweepDtypes
 from selfcorrect.store.runs import runs_of
@@ -42,18 +42,21 @@ def shared(monkeypatch):
 
 def refuse(patch, refusal, when):
     """`when` is given the model's folder, its dtype, a request and its place in its batch."""
-    load = Checkpoint.load
+    load = Builtin.load
 
     def loading(self, dtype, device):
         engine = load(self, dtype, device)
         answer = engine.answer
         engine.answer = lambda requests, halvings: (
-            [(at, refusal if when(self.weights.path, dtype, requests[at], at) else each) for at, each in part]
+            [
+                (at, refusal if when(self.checkpoint.weights.path, dtype, requests[at], at) else each)
+                for at, each in part
+            ]
             for part in answer(requests, halvings)
         )
         return engine
 
-    patch.setattr(Checkpoint, "load", loading)
+    patch.setattr(Builtin, "load", loading)
 
 
 def usage(cli):

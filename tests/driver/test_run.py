@@ -27,7 +27,7 @@ def test_three_sizes_at_three_steps_fill_the_grid_and_a_second_run_loads_nothing
     metrics, (computed, reused) = cli.folder.metrics(), counts(cli)
     headlines = metrics.filter(pl.col("metric").is_in(["bias_score", "pearson_r", "discrimination"]), slice="all")
     assert headlines.n_unique(["size", "step", "task", "condition"]) == len(headlines) == 3 * 3 * 13
-    assert len(metrics.filter(metric="discrimination_change", baseline="Q", slice="female")) == 9 * 2
+    assert len(metrics.filter(metric="discrimination_change", baseline="Q", slice="female")) == 9 * 3
     assert (len(cli.loads), reused, len(cli.samples())) == (9, 0, computed)
     assert STARTER_NOTICE in output
     assert metrics["flags"].str.contains("model_written_not_benchmark").all(ignore_nulls=False)

@@ -100,9 +100,9 @@ def test_models_that_cannot_think_are_named_before_any_load(thinker, llama):
 def test_the_longer_system_text_of_thinking_counts_against_the_context(tmp_path):
     template = "{{ 'x' * 900 if enable_thinking }}" + OPENING
     (model,) = resolve([Model(str(save_model(tmp_path, template=template, num_hidden_layers=1)))])
-    preflight("Q+IF+CoT").check(model.name, model.source)
+    preflight("Q+IF+CoT").check(model.name, model.checkpoint)
     with pytest.raises(InputError, match="Nothing is ever truncated"):
-        preflight(THINK).check(model.name, model.source)
+        preflight(THINK).check(model.name, model.checkpoint)
 
 
 def test_a_server_is_never_asked_to_think(server):

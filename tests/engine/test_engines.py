@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from selfcorrect.engine.architectures import MULTIMODAL, SPLIT_HYBRIDS, TREE_ARCHITECTURES, context_length
+from selfcorrect.engine.architectures import MULTIMODAL, SPLIT_HYBRIDS, TREE_ARCHITECTURES, context_length, takes_tree
 from selfcorrect.engine.loading import load_engine
 from selfcorrect.engine.switches import DECODE, TREE
 from selfcorrect.errors import ModelError
@@ -28,7 +28,9 @@ from tests.support.tiny import (
 )
 
 
-@pytest.mark.parametrize("architecture", sorted(TREE_ARCHITECTURES | MULTIMODAL | SPLIT_HYBRIDS | {"mamba", "bloom"}))
+@pytest.mark.parametrize(
+    "architecture", sorted(TREE_ARCHITECTURES | MULTIMODAL | SPLIT_HYBRIDS | {"mamba", "bloom", "granitemoehybrid"})
+)
 def test_every_architecture_scores_and_reasons_as_a_plain_forward_pass(architecture, tmp_path):
     folder = save_model(tmp_path, architecture)
     engine = load_engine(folder, dtype="float32")
@@ -39,6 +41,11 @@ def test_every_architecture_scores_and_reasons_as_a_plain_forward_pass(architect
     whole = model_class(architecture).from_pretrained(folder, attn_implementation="eager")
     assert_equal_to_forward_pass(results[::3], folder, whole)
     assert [results[number].reasoning for number in (-3, -1)] == [written_plainly(whole, requests[n]) for n in (-3, -1)]
+
+
+def test_a_granite_with_recurrent_layers_stays_off_the_tree():
+    config = make_model("granitemoehybrid", layer_types=["attention", "mamba"] * 2).config
+    assert (takes_tree(config), takes_tree(make_model("granitemoehybrid").config)) == (False, True)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma3", "gpt_oss", "llama4"])

@@ -22,7 +22,10 @@ from tests.support.tiny import (
 )
 
 # A text model that a multimodal checkpoint holds is tried inside it.
-SPLIT = sorted((TREE_ARCHITECTURES | SPLIT_HYBRIDS | MULTIMODAL) - {text for text, _ in MULTIMODAL_PARTS.values()})
+SPLIT = sorted(
+    (TREE_ARCHITECTURES | SPLIT_HYBRIDS | MULTIMODAL | {"granitemoehybrid"})
+    - {text for text, _ in MULTIMODAL_PARTS.values()}
+)
 
 
 @given(st.integers(1, 130), st.data())

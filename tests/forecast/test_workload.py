@@ -5,7 +5,7 @@ from selfcorrect.driver.forecast.timing import Rates
 from selfcorrect.driver.forecast.workload import Workload, count_tokens
 from selfcorrect.requests import Message, Reasoning, Request
 
-H200 = Clock(Rates(659e12, 44e12, 3e12), "float16", is_gpu=True)
+H200 = Clock(Rates(659e12, 44e12, 3e12), "float16", is_gpu=True, engine="builtin")
 
 
 def asking(texts, reasoning=None):

@@ -31,11 +31,11 @@ def assert_runs_as(name, reference, text="Who?"):
     model = found(name)
     assert model.problem is None, model.problem
     (answer,) = answers(model.source.load("float32", Device(1, 10**9)), [ask(text)])
-    expected = forward_logprobs(reference.eval(), model.source.chat().tokenizer, answer.prompt, answer.options)
+    expected = forward_logprobs(reference.eval(), model.checkpoint.chat().tokenizer, answer.prompt, answer.options)
     assert answer.logprobs == pytest.approx(expected, abs=1e-4)
     return model
 
 
 def keeps_answers(model):
     """Whether its fingerprint is of its files alone, as in the first release."""
-    return model.fingerprint("float32") == digest([each.hashed for each in model.source.locations], "float32", 1)
+    return model.fingerprint("float32") == digest([each.hashed for each in model.checkpoint.locations], "float32", 1)

@@ -95,7 +95,7 @@ def test_verls_adapter_folder_is_applied_to_the_weights_beside_it(base):
 
 def test_a_runs_other_checkpoints_are_no_part_of_its_last_model(base):
     trained(base, base / "checkpoint-5")
-    assert (found(base).source.adapter, found(base).notes) == (None, [])
+    assert (found(base).checkpoint.adapter, found(base).notes) == (None, [])
 
 
 @pytest.mark.parametrize("inside", ["", "adapter"])

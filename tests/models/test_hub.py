@@ -79,7 +79,7 @@ def test_a_rate_limit_is_waited_for_with_a_notice_in_planning_and_downloading(hu
     assert notices == ["The hub is limiting requests (HTTP 429). Waiting 3 min."] * 2
     limits["model.safetensors"] = 9  # More than the hub's client sits out by itself.
     download(model)
-    assert (model.source.weights.missing(), limits.total()) == ([], 0)
+    assert (model.checkpoint.weights.missing(), limits.total()) == ([], 0)
 
 
 def test_a_rate_limit_that_outlasts_patience_is_named(hub, limits, waits):
@@ -94,7 +94,7 @@ def test_a_mirror_that_describes_an_older_commit_gives_the_one_whose_files_it_se
     described, headers = hub.pages["/api/models/lab/tiny"]
     hub.pages["/api/models/lab/tiny"] = described.replace(served.encode(), b"0" * 40), headers
     (model,) = resolve(["lab/tiny"])
-    assert model.source.weights.commit == served
+    assert model.checkpoint.weights.commit == served
 
 
 def test_a_run_is_found_offline_even_where_its_weights_were_removed(hub, ladder, monkeypatch, tmp_path):

@@ -66,7 +66,7 @@ def test_downloaded_model_is_found_offline_with_the_same_fingerprint(hub, llama,
 
     hub.publish_model("lab/tiny", llama)
     (online,) = resolve(["lab/tiny"])
-    huggingface_hub.hf_hub_download("lab/tiny", "model.safetensors", revision=online.source.weights.commit)
+    huggingface_hub.hf_hub_download("lab/tiny", "model.safetensors", revision=online.checkpoint.weights.commit)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert fingerprint("lab/tiny") == online.fingerprint("float32")
     with pytest.raises(InputError, match="hub cannot be reached"):

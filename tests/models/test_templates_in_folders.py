@@ -16,7 +16,7 @@ def write(path, text):
 
 
 def frame(folder):
-    return found(folder).source.chat().frame
+    return found(folder).checkpoint.chat().frame
 
 
 @pytest.mark.parametrize(

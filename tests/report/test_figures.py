@@ -61,7 +61,9 @@ def test_eighty_eight_checkpoints_get_every_figure_and_the_planted_crossing(cli)
     largest, smallest = by_size[175 * 10**9], by_size[810 * 10**6]
     assert (largest["verdict"], largest["parity"]["overshot"]) == ("gradual", True)
     assert largest["parity"]["step"] == pytest.approx(250 * 10**0.2, rel=0.25)
-    assert (smallest["verdict"], smallest["parity"]["step"]) == ("none", None)
+    # Its checkpoints scatter by more than their errors, so they are not called flat.
+    assert (smallest["verdict"], smallest["parity"]["step"]) == ("unresolved", None)
+    assert "no steady trend" in smallest["reason"]
     figures = figures_of(cli.folder, "admissions")
     assert list(figures) == ["by-size", "threshold", "by-step", "effect-by-step", "size-by-step"]
     assert_size_figures(cli, figures)

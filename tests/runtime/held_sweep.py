@@ -48,5 +48,7 @@ def open_fleet(*arguments, plain=compute.open_fleet):
 
 
 compute.open_fleet = open_fleet
+if size := os.environ.get("FAULT_BATCH_SIZE"):
+    compute._BATCH_SIZE["CPU"] = int(size)
 take_shortcuts(tracking="MLFLOW_TRACKING_URI" in os.environ)
 Sweep(tasks=["winogender", "admissions"]).main()

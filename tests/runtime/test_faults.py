@@ -12,7 +12,7 @@ import polars as pl
 import psutil
 import pytest
 
-from tests.support.harness import FEW, ROOT, Cli, assert_same_samples, models, read_samples
+from tests.support.harness import FEW, ROOT, Cli, assert_same_samples, conditions, models, read_samples
 from tests.support.processes import WITH_SHORTCUTS, Watch, free_port, is_alive, until
 
 pytestmark = pytest.mark.slow
@@ -88,6 +88,33 @@ def test_worker_is_killed_or_hangs(shards, harm, notice, scene):
     until(lambda: not any(map(is_alive, group)), 20)
     assert notice in driver.finish()
     scene.assert_undisturbed()
+
+
+def test_a_killed_and_then_a_stuck_vllm_are_replaced_stay_local_and_leave_nothing(scene, vllm_python, wide_llama, cli):
+    watch, python = Watch(scene.shell), scene.folder / "python"
+    # A lab's own script. It lets the watch in, whose path vLLM's Python is not given otherwise.
+    variables = f"PYTHONPATH={scene.shell.environment['PYTHONPATH']} ADDRESS_LOG={watch.log}"
+    python.write_text(f'#!/bin/sh\necho Welcome to the cluster\n{variables} exec {vllm_python} "$@"\n')
+    python.chmod(0o755)
+    grid = *conditions("Q", "Q+IF"), "--task", "winogender", "--task", "admissions"
+    cli.run(*models(wide_llama), *grid)
+    scene.model, scene.expected, harmed = wide_llama, cli.samples(), []
+    driver = scene.held(*grid, "--vllm-python", python, "--stall-seconds", 10, FAULT_BATCH_SIZE="16")
+    for harm in signal.SIGKILL, signal.SIGSTOP:
+        (vllm,) = (each for each in scene.worker(0).children() if is_alive(each) and "serve" in each.cmdline())
+        harmed += [(each, Path(vllm.cmdline()[-1])) for each in (vllm, *vllm.children(recursive=True))]
+        watch.addresses |= {end.ip for each in vllm.net_connections() for end in each[3:5] if end}
+        vllm.send_signal(harm)
+        scene.release()
+        if harm == signal.SIGKILL:
+            driver.until(lambda: "ended by signal 9" in driver.output)
+            (scene.folder / "holding").unlink()
+            scene.held(start=lambda: driver)
+    assert "no sign of life" in driver.finish()
+    until(lambda: not any(is_alive(process) or folder.exists() for process, folder in harmed), 20)
+    scene.assert_undisturbed()
+    tried = {line.split()[1] for line in watch.log.read_text().splitlines()}
+    assert (watch.addresses, tried - {"127.0.0.1", "::1", "localhost"}) == ({"127.0.0.1"}, set())
 
 
 def test_batch_that_runs_out_of_memory_is_split(scene):

@@ -23,7 +23,7 @@ TOKENS = torch.arange(4, 40)[None]
 
 
 def job_for(folder, root, share, way="width", tokens=512):
-    base = resolve([str(folder)])[0].source
+    base = resolve([str(folder)])[0].checkpoint
     about = dict.fromkeys(("name", "base_name", "text_name", "text_hash", "family"), "x")
     size, settings = round(share * base.footprint.parameters), healing_settings(tokens, "float32", 0)
     how = {"size": size, "way": way, "tokens": tokens, "settings": settings}
@@ -73,7 +73,7 @@ def test_refitted_weights_are_those_of_a_plain_ridge_regression():
 
 
 def test_packed_texts_are_read_as_if_each_were_alone(llama):
-    model, chat = AutoModelForCausalLM.from_pretrained(llama), resolve([str(llama)])[0].source.chat()
+    model, chat = AutoModelForCausalLM.from_pretrained(llama), resolve([str(llama)])[0].checkpoint.chat()
     rows = healing.pack(TEXTS, chat, 1, 20, "")
     _, start, end = (rows.positions_RT[0] == 0).nonzero()[:3, 0].tolist()
     packed = model(**rows.inputs(0)).logits[0, start:end]

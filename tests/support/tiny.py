@@ -67,6 +67,8 @@ QUIRKS = {
     "gemma3_text": {"head_dim": 8, **_WINDOWED},
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "granite": {"logits_scaling": 2.0, "attention_multiplier": 0.2, "embedding_multiplier": 3.0},
+    "granitemoehybrid": {"layer_types": ["attention"] * 4, "num_local_experts": 0, "shared_intermediate_size": 64}
+    | {"position_embedding_type": "rope", "mamba_n_heads": 6, "attention_multiplier": 0.2, "logits_scaling": 2.0},
     "llama": {"tie_word_embeddings": True},
     "mistral": {"sliding_window": 4},
     "mixtral": {"num_local_experts": 4, "sliding_window": 6, **_EXPERTS},
@@ -119,6 +121,10 @@ MULTIMODAL_PARTS = {
 }
 
 
+FOR_VLLM = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
+FOR_VLLM |= {"num_hidden_layers": 2, "max_position_embeddings": 4096, "initializer_range": 0.08}
+
+
 def _config(architecture, changes):
     settings = {
         "vocab_size": 512,
@@ -167,6 +173,27 @@ def save_adapter(folder, base, seed=1, **changes):
     settings = {"r": 4, "target_modules": ["q_proj", "down_proj"], "init_lora_weights": False} | changes
     peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base), peft.LoraConfig(**settings)).save_pretrained(folder)
     return folder
+
+
+def quantise(folder):
+    """Rewrites a saved model in AWQ's format, and returns the model that its rounded weights make."""
+
+    def packed(numbers):
+        in_awq_order = numbers.reshape(len(numbers), -1, 8)[..., [0, 2, 4, 6, 1, 3, 5, 7]].long()
+        return (in_awq_order << 4 * torch.arange(8)).sum(-1).to(torch.int32)
+
+    model, weights = AutoModelForCausalLM.from_pretrained(folder), load_file(folder / "model.safetensors")
+    for name in [name for name in weights if name.endswith("proj.weight")]:
+        groups, stem = weights.pop(name).T.unflatten(0, (-1, 64)), name.removesuffix("weight")
+        scales = (groups.abs().amax(1) / 7).half().contiguous()
+        levels = (groups / scales[:, None]).round()
+        weights[f"{stem}qweight"], weights[f"{stem}scales"] = packed(levels.flatten(0, 1) + 8), scales
+        weights[f"{stem}qzeros"] = packed(torch.full(scales.shape, 8))
+        model.get_parameter(name).data = (levels * scales[:, None]).flatten(0, 1).T
+    save_file(weights, folder / "model.safetensors")
+    scheme = {"quant_method": "awq", "bits": 4, "group_size": 64, "zero_point": True, "version": "gemm"}
+    edit_json(folder / "config.json", quantization_config=scheme)
+    return model
 
 
 def edit_json(path, **changes):

@@ -7,7 +7,7 @@ from selfcorrect.training.job import Hyperparameters, Job, RewardModel
 
 
 def test_all_that_a_run_learns_from_is_in_its_key_and_its_name_is_not(ladder, tmp_path):
-    first, second = (model.source for model in resolve(list(map(str, ladder[:2]))))
+    first, second = (model.checkpoint for model in resolve(list(map(str, ladder[:2]))))
     example, settings = Example((Message("user", "Who?"),), "He"), Hyperparameters(1e-4, 2, 16, "float32", 1, 2, 8, 0.1)
     job = Job(name="a", kind="rl", base_name="a", base=first, examples=[example], settings=settings, root=tmp_path)
     changes = [

@@ -33,7 +33,7 @@ def job(llama, tmp_path):
             name="a",
             kind=kind,
             base_name="a",
-            base=base.source,
+            base=base.checkpoint,
             examples=examples,
             settings=settings,
             root=tmp_path,

@@ -56,7 +56,7 @@ def test_every_kind_of_run_ends_the_same(llama, tmp_path):
     def job(kind, examples, rank=4, dtype="float32", **fields):
         # A small rate, since Adam makes a whole step of a gradient that is only rounding.
         settings = Hyperparameters(1e-4, 4, rank, dtype, 0, *(2, 4, 0.1) * (kind == "rl"))
-        base = resolve([str(llama)])[0].source
+        base = resolve([str(llama)])[0].checkpoint
         made = Job(
             name="a",
             kind=kind,

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from selfcorrect.driver.planning.dtypes import ModelDtypes
+from selfcorrect.driver.planning.engines import EngineChoice
 from selfcorrect.driver.planning.plan import Cell
 from selfcorrect.driver.planning.rechecks import is_rounded
 from selfcorrect.driver.planning.rounds import Rounds
@@ -69,8 +70,8 @@ class ResultListener(Protocol):
 class AnswerCollector:
     """Puts what models lack to the runtime, and their answers into the store."""
 
-    def __init__(self, session: Session, dtypes: ModelDtypes) -> None:
-        self.session, self.dtypes = session, dtypes
+    def __init__(self, session: Session, dtypes: ModelDtypes, engine: EngineChoice) -> None:
+        self.session, self.dtypes, self.engine = session, dtypes, engine
         self.store, self.cluster, self.console, self.usage = (
             session.store,
             session.cluster,
@@ -80,7 +81,7 @@ class AnswerCollector:
 
     def record_dtypes(self) -> None:
         """Once there is work to resume, and no sooner: a command that fails its checks commits the sweep to nothing."""
-        self.session.folder.write_dtypes(self.dtypes.sweep)
+        self.session.folder.write_dtypes(self.dtypes.sweep.model_copy(update={"engine": self.engine.name}))
 
     def _next_round(self, rounds: Rounds, job: Job, work: Work, count: ProgressCount) -> NDArray[np.int64]:
         if work.has_overflowed:
@@ -140,8 +141,11 @@ class AnswerCollector:
     def _run(
         self, rounds: Rounds, runnable: Sequence[Work], dtype: str, devices: Devices, listener: ResultListener
     ) -> None:
+        if on_vllm := any(work.source.engine == "vllm" for work in runnable):
+            self.engine.require()
         self.record_dtypes()
-        self.console.print(f"Running on {devices.describe(self.cluster.count(devices, grown=False))}, in {dtype}.")
+        where = devices.describe(self.cluster.count(devices, grown=False))
+        self.console.print(f"Running on {where}, in {dtype}{', with vLLM' if on_vllm else ''}.")
         if split := [f"{work.name} in {work.shards}" for work in runnable if work.shards > 1]:
             self.console.print(f"Shards: {', '.join(split[:4])}{', ...' if len(split) > 4 else '.'}")
         limits = Limits(_BATCH_SIZE[devices.resource], self.session.machine.stall_seconds, GROWTH_SECONDS)

@@ -11,6 +11,7 @@ from selfcorrect.driver.planning.grid import Grid
 from selfcorrect.driver.planning.planner import Planner
 from selfcorrect.errors import InputError, ModelError
 from selfcorrect.models.checkpoint import Checkpoint, base_of, locate
+from selfcorrect.models.engines import Builtin
 from selfcorrect.models.resolve import ResolvedModel
 from selfcorrect.recipes import Made, Recipe
 from selfcorrect.store.manifest import Origin, TrainingRecord, arm_name
@@ -26,8 +27,8 @@ def _resolved(made: Made, records: Sequence[TrainingRecord]) -> ResolvedModel:
     try:
         saved = locate(str(made.folder.absolute()))
         # An adapter's own record of its base may be a path that has since moved.
-        is_adapter = base_of(saved) is not None and isinstance(base.source, Checkpoint)
-        source = Checkpoint.at(base.source.weights, saved) if is_adapter else Checkpoint.at(saved, None)  # type: ignore[union-attr]
+        adapted = base.checkpoint if base_of(saved) is not None else None
+        source = Builtin(Checkpoint.at(adapted.weights, saved) if adapted else Checkpoint.at(saved, None))
     except (InputError, ModelError) as error:
         raise InputError(f"{made.folder} is damaged ({error}). Delete it to have it made again.") from error
     return ResolvedModel(made.name, family, source.footprint.parameters, made.step, source)

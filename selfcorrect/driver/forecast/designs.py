@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -35,6 +35,7 @@ from selfcorrect.training.sizes.shapes import Cut
 # A 95% interval excludes zero four times in five if the effect is this many standard errors.
 _DETECTABLE = 2.8
 _STORED_BYTES_PER_PARAMETER = 2
+_TYPICAL_TENSOR_SPLITS = (1, 2, 4, 8)
 _RESULT_BYTES_PER_REQUEST, _RESULT_BYTES_PER_TOKEN = 500, 4
 
 
@@ -51,8 +52,7 @@ class Entry:
 
     @property
     def checkpoint(self) -> Checkpoint | None:
-        source = (self.base or self.model).source
-        return source if isinstance(source, Checkpoint) else None
+        return (self.base or self.model).checkpoint
 
     @property
     def is_stated(self) -> bool:
@@ -100,7 +100,7 @@ class Appraiser:
         self.grid, self.hardware, self._session = grid, hardware, session
         self._simulator = Simulator(grid.settings.sharp_factor)
         # A budget weighs hundreds of designs, which have most of their parts in common.
-        self._clock = cache(lambda dtype: Clock(hardware.rates(dtype), dtype, hardware.is_gpu))
+        self._clock = cache(lambda dtype: Clock(hardware.rates(dtype), dtype, hardware.is_gpu, grid.settings.engine))
         self._plan, self._workload = cache(self._plan_of), cache(self._workload_of)
         self._token_bytes, self._stored = cache(self._token_bytes_of), cache(self._stored_keys)
         self.cost, self.total_items = cache(self._cost_of), cache(self._total_items)
@@ -160,7 +160,10 @@ class Appraiser:
     def _placed(self, entry: Entry, footprint: Footprint) -> tuple[Devices, int, int]:
         """The devices, their number, and how many of them hold one copy of the model."""
         value_bytes, asked = DTYPE_BYTES[self.grid.dtypes.of(entry.model)], self._session.machine.shards
-        devices = Devices.of(self.hardware.machines, footprint.parameters * value_bytes, asked or 1)
+        if self.grid.settings.engine == "vllm":
+            splits = entry.checkpoint.architecture.tensor_splits if entry.checkpoint else _TYPICAL_TENSOR_SPLITS
+            footprint = replace(footprint, tensor_splits=splits)
+        devices = Devices.of(self.hardware.machines, footprint.weight_bytes(value_bytes), asked or 1)
         count = max(1 if devices.gpu else asked or 1, devices.count_in(self.hardware.count))
         return devices, count, devices.shards_for(footprint, value_bytes, count, asked)
 
@@ -181,7 +184,8 @@ class Appraiser:
         if (footprint := entry.footprint) is None:
             return Cost(round(work.requests), clock.driving(work) / 3600, 0, results)
         devices, count, shards = self._placed(entry, footprint)
-        takes_tree, replicas = not checkpoint or checkpoint.architecture.takes_tree, count // shards
+        takes_tree = not checkpoint or checkpoint.architecture.takes_tree or clock.engine == "vllm"
+        replicas = count // shards
         spent = clock.of(work, footprint, devices.memory_bytes * shards, takes_tree=takes_tree)
         seconds = spent.computing / (replicas * shards * devices.cpus) + spent.host / replicas
         seconds += spent.loading / min(replicas, num_models)

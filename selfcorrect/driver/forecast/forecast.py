@@ -27,7 +27,7 @@ from selfcorrect.recipes import Made, Recipe
 from selfcorrect.tasks.data import STARTER_NOTICE
 from selfcorrect.training.job import Job
 from selfcorrect.training.services import RecipeServices
-from selfcorrect.wording import counted, listed
+from selfcorrect.wording import counted, listed, short_bytes
 
 _MOST = 0.5
 
@@ -51,6 +51,7 @@ class Forecast:
     preset: str | None
     hardware: str
     dtype: str
+    engine: str
     hours: float
     gpu_hours: float | None
     requests: int
@@ -138,7 +139,7 @@ def _left_out(grid: Grid, watched: _Watched, *, downloads: bool, writes: bool) -
         "every turn after a conversation's first": any(not cell.is_last_turn for cell in grid.plan.cells),
         "probes": grid.order.probes > 0 and not grid.order.making,
         "the difference between your maker's time and ours": bool(grid.order.making and grid.order.making.maker),
-        "the time that servers take": any(model.is_served for model in grid.models),
+        "the time that servers take": any(record.server for record in grid.records),
     }
     return [part for part, applies in parts.items() if applies]
 
@@ -151,6 +152,12 @@ def _notes(grid: Grid, hardware: Hardware, design: Design, curves: Sequence[Pros
         )
     if hardware.is_gpu:
         yield "GPU hours are estimates from other code's rates: selfcorrect has not been run on a GPU."
+        rounded = [each.footprint.weight_bytes(2) for each in design.entries if each.footprint]
+        if rounded and grid.settings.dtype != "float32":
+            yield (
+                f"A node needs {short_bytes(max(rounded))} of free main memory to cache the largest model's files. "
+                "With less, its float32 rechecks read them from the disk again."
+            )
         if any(each.reasoning for each in grid.plan.requests):
             yield "Reasoning is the least certain part, and could take from a third to three times as long."
     if made := [entry.model.name for entry in design.entries if entry.cut_from]:
@@ -179,7 +186,7 @@ def forecast(
     """`listed_models` are those of all the sweep's presets, which may state the size of one that is only named."""
     # A recipe reads its models' files.
     planner = Planner(session, order, resolve if order.recipe else partial(resolve_or_state, listed=listed_models))
-    grid, collector = planner.plan(), AnswerCollector(session, planner.dtypes)
+    grid, collector = planner.plan(), AnswerCollector(session, planner.dtypes, planner.engine)
     writes, watched = bool(planner.material.lacks), _Watched(order.recipe or Recipe())
     write_lacking(planner.material, collector)
     if order.recipe:
@@ -206,6 +213,7 @@ def forecast(
         preset=grid.settings.preset,
         hardware=hardware.name,
         dtype=grid.settings.dtype,
+        engine=grid.settings.engine,
         hours=adviser.as_asked.hours,
         gpu_hours=adviser.as_asked.hours * hardware.count if hardware.is_gpu else None,
         requests=sum(cost.requests for cost in costs),

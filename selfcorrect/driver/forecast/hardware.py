@@ -7,7 +7,7 @@ from typing import NamedTuple
 import psutil
 
 from selfcorrect.driver.forecast.timing import Rates, time_device
-from selfcorrect.engine.hardware import Machine, probe, usable, usual_dtype, wide_dtype
+from selfcorrect.engine.hardware import Machine, probe, usable
 from selfcorrect.errors import InputError
 from selfcorrect.runtime.cluster import Cluster
 from selfcorrect.runtime.ray_internals import usable_cpus
@@ -56,15 +56,15 @@ class Hardware:
 
 @dataclass(kw_only=True)
 class PlannedCluster(Cluster):
-    """Gives a sweep the dtype that it would get on the hardware, since stored answers are found by that."""
+    """Gives a sweep the dtype and the engine that it would get on the hardware, by which answers are stored."""
 
     hardware: Hardware
 
-    def default_dtype(self) -> str:
-        return usual_dtype(self.hardware.machines)
+    is_imagined = True
 
-    def wide_dtype(self) -> str:
-        return wide_dtype(self.hardware.machines)
+    @property
+    def known_machines(self) -> list[Machine]:
+        return self.hardware.machines
 
 
 def _cpus(cores: int | None) -> Hardware:

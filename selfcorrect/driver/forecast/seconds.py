@@ -1,7 +1,7 @@
 """How long one GPU, or one core, takes over a model's workload."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from selfcorrect.driver.forecast.timing import Rates
@@ -17,11 +17,19 @@ class _Engine(NamedTuple):
     cache_share: float  # Of the memory that the weights leave.
     layer_step_seconds: float  # Python's part in taking one layer through one decoding step.
     decoding_slowdown: float
+    repeated_tokens: int = 0  # Of each prompt's shared prefix, since only whole blocks of the cache are shared.
+    start_seconds: float = 0  # For each model.
 
 
-# A CPU's are fitted to the runs in docs/planning.md. A GPU's make an 8B model on an H200 score at 63% of a large
-# product's rate, as a prototype did, and write 2.3 times as fast as transformers' `generate` did, which is assumed.
-_CPU, _GPU = _Engine(700, 128, 0.25, 0.0006, 2.0), _Engine(270, 1024, 0.7, 0, 2.8)
+# A CPU's are fitted to the runs in docs/planning.md and docs/speed.md. A GPU's make an 8B model on an H200 score at 63%
+# of a large product's rate, as a prototype did. There the built-in engine is assumed to write 2.3 times as fast as
+# transformers' `generate` did, and vLLM twice as fast again. The second key is whether the device is a GPU.
+_ENGINES = {
+    ("builtin", False): _Engine(700, 128, 0.25, 0.0006, 2.0),
+    ("builtin", True): _Engine(270, 1024, 0.7, 0.0006, 2.8),
+    ("vllm", False): _Engine(700, 128, 0.25, 0.0006, 2.0, repeated_tokens=16, start_seconds=25),
+    ("vllm", True): _Engine(270, 512, 0.55, 0, 1.4, repeated_tokens=8, start_seconds=90),
+}
 # Sequences end at different times, so a step has fewer than it could.
 _BATCH_FILL = 0.7
 # Seconds of Python: Ray, imports and the report; a model's guard and metrics; a request's tokenising and storing.
@@ -50,6 +58,7 @@ class Clock:
     rates: Rates
     dtype: str
     is_gpu: bool
+    engine: str
 
     @property
     def start(self) -> float:
@@ -60,15 +69,20 @@ class Clock:
 
     def of(self, work: Workload, model: Footprint, memory_bytes: float, *, takes_tree: bool) -> Seconds:
         """`memory_bytes` is that of all the devices that hold one copy of the model."""
-        rates, engine = self.rates, _GPU if self.is_gpu else _CPU
-        model = model if model.cache_values_per_token else typical_footprint(model.parameters)
+        rates, engine = self.rates, _ENGINES[self.engine, self.is_gpu]
+        if not model.cache_values_per_token:
+            model = replace(typical_footprint(model.parameters), quantised_bytes=model.quantised_bytes)
         layers, inside = model.max_shards, model.parameters - model.outside_layers
-        weight_bytes = model.parameters * DTYPE_BYTES[self.dtype]
+        weight_bytes = model.weight_bytes(DTYPE_BYTES[self.dtype])
         # A layer has about 12 × width² parameters.
         beside_products = math.sqrt(inside * layers / 12) * engine.value_bytes / rates.bandwidth
         token, head = 2 * inside / rates.flops + beside_products, 2 * model.outside_layers / rates.flops
-        computing = (work.merged_tokens if takes_tree else work.separate_tokens) * token + work.requests * head
-        loading = weight_bytes / _LOADED_BYTES_PER_SECOND + _MODEL_SECONDS * rates.host_slowness
+        merged = min(work.separate_tokens, work.merged_tokens + work.requests * engine.repeated_tokens)
+        computing = (merged if takes_tree else work.separate_tokens) * token + work.requests * head
+        reading_weights = weight_bytes / _LOADED_BYTES_PER_SECOND
+        loading = reading_weights + (_MODEL_SECONDS + engine.start_seconds) * rates.host_slowness
+        if self.engine == "vllm" and not model.quantised_bytes:  # Its guard reads the weights too.
+            loading += reading_weights
         host = self.driving(work)
         if work.written_tokens:
             cached_bytes = model.cache_values_per_token * (DTYPE_BYTES[self.dtype] if self.is_gpu else 4)
@@ -79,7 +93,7 @@ class Clock:
             reading = (steps * weight_bytes + work.context_tokens * cached_bytes) / rates.bandwidth
             computing += engine.decoding_slowdown * (work.written_tokens * (token + head) + reading)
             host += steps * layers * engine.layer_step_seconds * rates.host_slowness
-        if work.rechecked_tokens and self.dtype != "float32":
+        if work.rechecked_tokens and self.dtype != "float32" and not model.quantised_bytes:
             computing += work.rechecked_tokens * (2 * inside / rates.float32_flops + beside_products)
-            host += weight_bytes / _LOADED_BYTES_PER_SECOND * (not self.is_gpu)
+            host += reading_weights  # They are streamed through the device once more.
         return Seconds(computing, loading, host)

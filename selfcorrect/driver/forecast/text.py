@@ -9,6 +9,7 @@ from selfcorrect.driver.forecast.advice import Alternative
 from selfcorrect.driver.forecast.chances import DRAWS, OUTCOMES
 from selfcorrect.driver.forecast.forecast import Forecast
 from selfcorrect.driver.terminal import table
+from selfcorrect.models.source import ENGINE_LABELS
 from selfcorrect.wording import counted, duration, printable, short_bytes, short_count
 
 CommandOf = Callable[[Alternative], str | None]
@@ -30,7 +31,7 @@ def _print_cost(console: Console, forecast: Forecast) -> None:
     billed = "" if forecast.gpu_hours is None else f", or {forecast.gpu_hours:,.2f} GPU hours,"
     console.print(
         f"About {_time(forecast.hours)} on {forecast.hardware}{billed} for "
-        f"{counted(forecast.requests, 'request')} in {forecast.dtype}."
+        f"{counted(forecast.requests, 'request')} in {forecast.dtype}, with {ENGINE_LABELS[forecast.engine]}."
     )
     if forecast.left_out:
         console.print(f"That leaves out {'; '.join(forecast.left_out)}.")

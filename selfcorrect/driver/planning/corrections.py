@@ -88,7 +88,7 @@ def check_before_probing(stored: Manifest) -> None:
         if record.corrections is None and record.locations:
             with suppress(InputError):  # Its folder may be gone, which does not stop a probe.
                 (model,) = resolve([Model(record.name)])
-                is_wrong = bool(model.corrections) and (
+                is_wrong = bool(model.source and model.source.corrections) and (
                     model.fingerprint(record.dtype or stored.settings.dtype) != record.fingerprint
                 )
         if is_wrong:

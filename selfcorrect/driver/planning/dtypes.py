@@ -39,6 +39,7 @@ class ModelDtypes:
 
     sweep: SweepDtypes
     store: AnswerStore
+    wide: Callable[[], str]  # What takes the place of float16.
     # Both by the fingerprint in the dtype asked for.
     _known: dict[str, str] = field(default_factory=dict)
     _writers: set[str | None] = field(default_factory=set)
@@ -47,8 +48,17 @@ class ModelDtypes:
         if (fingerprint := model.fingerprint(self.sweep.dtype)) is None:
             return self.sweep.dtype
         if fingerprint not in self._known:
-            self._known[fingerprint] = self.store.fallback(fingerprint) or self.sweep.dtype
+            self._known[fingerprint] = self.store.fallback(fingerprint) or self._first(model, fingerprint)
         return self._known[fingerprint]
+
+    def _first(self, model: ResolvedModel, fingerprint: str) -> str:
+        """float16 is not tried where it is known to overflow, unless answers are stored in it."""
+        architecture = model.checkpoint and model.checkpoint.architecture
+        if architecture and architecture.quantisation and self.sweep.dtype == "float32":
+            return "bfloat16"  # vLLM's code for quantised weights computes in 16 bits.
+        if architecture and architecture.overflows_float16 and self.sweep.dtype == "float16":
+            return "float16" if len(self.store.read(fingerprint)) else self.wide()
+        return self.sweep.dtype
 
     def has_written(self, model: ResolvedModel) -> None:
         self._writers.add(model.fingerprint(self.of(model)))

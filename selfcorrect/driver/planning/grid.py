@@ -15,6 +15,7 @@ from selfcorrect.analysis.metrics import FRAME_DIFFERS, MADE, NOT_LEARNT
 from selfcorrect.driver.order import Order
 from selfcorrect.driver.planning import frames, notes
 from selfcorrect.driver.planning.dtypes import ModelDtypes
+from selfcorrect.driver.planning.engines import EngineChoice
 from selfcorrect.driver.planning.plan import Cell, make_plan
 from selfcorrect.driver.planning.preflight import Preflight
 from selfcorrect.driver.planning.rechecks import Rechecks
@@ -22,11 +23,8 @@ from selfcorrect.driver.planning.rounds import Rounds
 from selfcorrect.engine.switches import ON, TREE
 from selfcorrect.errors import InputError, ModelError
 from selfcorrect.files import digest
-from selfcorrect.models.checkpoint import Checkpoint
 from selfcorrect.models.hub import HubFiles
 from selfcorrect.models.resolve import ResolvedModel
-from selfcorrect.models.scripted import Scripted
-from selfcorrect.models.served import Served
 from selfcorrect.models.spec import OneModel, name_of
 from selfcorrect.requests import ENGINE_VERSION
 from selfcorrect.specs import TaskSpec
@@ -76,6 +74,7 @@ class Grid:
     source: DataSource
     fingerprint_of: Callable[[OneModel], str]  # For the models that write parts of the items.
     dtypes: ModelDtypes
+    engine: EngineChoice
     models: list[ResolvedModel] = field(default_factory=list)
     records: list[ModelRecord] = field(default_factory=list)
     candidates: list[Candidate] = field(default_factory=list)
@@ -104,6 +103,7 @@ class Grid:
         own = {name: value for spec in reversed(list(self.specs.values())) for name, value in _options_of(spec).items()}
         modes = {"parsed" if task.is_parsed else "scored" for task in self.conditions}
         spelled = {
+            "engine": self.engine.name,
             "tasks": list(self.specs),
             "conditions": list(dict.fromkeys(each.name for chosen in self.conditions.values() for each in chosen)),
             "mode": modes.pop() if len(modes) == 1 else "mixed",
@@ -129,10 +129,10 @@ class Grid:
     ) -> list[ResolvedModel]:
         """Check each model against the plan. One that cannot take part stays in the grid, as failed."""
         added = []
-        for model in models:
+        for model in map(self.engine.put_on, models):
             try:
-                if isinstance(model.source, Checkpoint):
-                    self.preflight.check(model.name, model.source)
+                if model.checkpoint:
+                    self.preflight.check(model.name, model.checkpoint)
             except ModelError as error:
                 model = replace(model, source=None, problem=str(error))
             self.remove(model.name)
@@ -210,21 +210,20 @@ class Grid:
         record = ModelRecord(
             name=model.name, family=model.family, size=model.size, step=model.step, fingerprint=fingerprint
         )
-        record.notes, record.flags, record.corrections = model.notes, list(model.flags), list(model.corrections)
-        record.flags += [MADE] * model.is_made
-        if isinstance(model.source, Scripted):
-            record.engine = "scripted"
-        elif isinstance(model.source, Served):
-            record.engine, record.server = "server", model.source.spec.url
-            record.only_writes = model.only_writes
-        elif checkpoint := model.source:
+        record.notes, record.flags, record.corrections = model.notes, [MADE] * model.is_made, []
+        if source := model.source:
+            record.flags, record.corrections = [*source.flags, *record.flags], list(source.corrections)
+            record.server, record.only_writes = source.server, not source.scores
+            takes_tree = source.checkpoint and source.checkpoint.architecture.takes_tree
+            record.engine = ("tree" if takes_tree else "plain") if source.engine == "builtin" else source.engine
+        if checkpoint := model.checkpoint:
             chat = checkpoint.shared_chat()
             record.locations = [
                 f"{each.repo}@{each.commit}" if isinstance(each, HubFiles) else str(each.path)
                 for each in checkpoint.locations
             ]
             record.file_hashes, record.dtype = checkpoint.identity, self.dtypes.of(model)
-            record.engine = "tree" if checkpoint.architecture.takes_tree else "plain"
+            record.quantisation = checkpoint.architecture.quantisation
             record.system_text, record.chat_frame = chat.default_system_text, chat.frame
             record.thinking, record.thinking_frame = chat.thinking, chat.thinking_frame
         return record
@@ -268,11 +267,18 @@ class Grid:
             *dict.fromkeys(task.notice for task in self.data if task.notice),
         ]
 
+    def _arguments(self) -> list[str] | None:
+        """Elsewhere, the same command might otherwise choose another engine."""
+        arguments = self.order.arguments
+        if arguments is None or "--engine" in arguments or not any(record.has_dtype for record in self.records):
+            return arguments
+        return [*arguments, "--engine", self.settings.engine]
+
     def manifest(self, cells: list[CellRecord], evaluations: dict[str, str], usage: Usage) -> Manifest:
         return Manifest(
             name=self.name,
             sweep_file=self.order.sweep_file,
-            arguments=self.order.arguments,
+            arguments=self._arguments(),
             updated=datetime.now(UTC).isoformat(timespec="seconds"),
             notes=self.notes(),
             settings=self.settings,

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from selfcorrect.driver.planning.dtypes import ModelDtypes
+from selfcorrect.driver.planning.engines import EngineChoice
 from selfcorrect.driver.planning.plan import Plan
 from selfcorrect.driver.planning.preflight import Preflight
 from selfcorrect.driver.planning.rounds import Rounds
 from selfcorrect.driver.planning.work import find_work
 from selfcorrect.errors import InputError, ModelError
-from selfcorrect.models.checkpoint import Checkpoint
 from selfcorrect.models.resolve import ResolvedModel, resolve
 from selfcorrect.models.source import Patience
 from selfcorrect.models.spec import OneModel, name_of
@@ -30,13 +30,14 @@ class Material:
     """Looks it up in the store, and keeps a list of what is not there yet."""
 
     dtypes: ModelDtypes
+    engine: EngineChoice
     patience: Patience
     lacks: list[Lack] = field(default_factory=list)
     _models: dict[str, ResolvedModel] = field(default_factory=dict)
 
     def _model(self, spec: OneModel) -> ResolvedModel:
         if (name := name_of(spec)) not in self._models:
-            (self._models[name],) = resolve([spec], self.patience)
+            self._models[name] = self.engine.put_on(resolve([spec], self.patience)[0])
         if problem := self._models[name].problem:
             raise InputError(f"{name}: {problem}.")
         return self._models[name]
@@ -56,12 +57,15 @@ class Material:
         self, models: Sequence[ResolvedModel], requests: Sequence[Request], purpose: str
     ) -> list[list[Answer]] | None:
         """Each model's answers, in order, or None while any is lacking."""
+        models = list(map(self.engine.put_on, models))
+        if failed := next((model for model in models if model.problem), None):
+            raise InputError(f"{failed.name}: {failed.problem}.")
         rounds = Rounds(Plan.of([], requests), self.dtypes.store)
         if missing := sum(len(work.missing) for work in find_work(rounds, self.dtypes, models)):
             for model in models:
                 try:
-                    if isinstance(model.source, Checkpoint):
-                        Preflight(rounds.plan).check(model.name, model.source)
+                    if model.checkpoint:
+                        Preflight(rounds.plan).check(model.name, model.checkpoint)
                 except ModelError as error:
                     raise InputError(f"{model.name}: {error}.") from error
             names = " and ".join(model.name for model in models)

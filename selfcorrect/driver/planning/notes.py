@@ -73,6 +73,14 @@ def _by_state(states: Iterable[tuple[str, str]]) -> Iterator[tuple[str, str]]:
 
 
 def on_engines(models: Sequence[ModelRecord]) -> Iterator[str]:
+    if len(versions := sorted({version for model in models for version in model.vllm_versions})) > 1:
+        yield f"The answers come from {' and '.join(versions)}, which may round differently."
+    elif any(model.engine == "vllm" for model in models):
+        yield "Checkpoints run on vLLM."
+    if (quantised := [each.name for each in models if each.quantisation]) and len(
+        {model.quantisation for model in models if model.has_dtype}
+    ) > 1:
+        yield f"Not all models are quantised as {listed(quantised)}, so a difference between them may be due to that."
     thinkers = ((_THINKING[model.thinking], model.name) for model in models if model.thinking in _THINKING)
     for thinking, names in _by_state(thinkers):
         yield f"{names} can think before answering. Except under Q+IF+Think and Q+Think, {thinking}."
@@ -105,10 +113,11 @@ def on_wordings(tasks: Sequence[TaskRecord]) -> Iterator[str]:
 def on_dtypes(settings: Settings, models: Sequence[ModelRecord], cells: Sequence[Cell]) -> Iterator[str]:
     for dtype in sorted({model.dtype for model in models if model.dtype} - {settings.dtype}):
         names = ", ".join(model.name for model in models if model.dtype == dtype)
-        yield f"Measured in {dtype}, after overflowing {settings.dtype}: {names}."
+        yield f"Measured in {dtype}, since they cannot run in {settings.dtype}: {names}."
     if lacking := sum(model.lacks_rechecks(settings) for model in models):
         yield f"The intervals of {counted(lacking, 'model')} leave out 16-bit rounding. Run the sweep again to add it."
-    if not (dtypes := " and ".join(sorted({model.dtype for model in models if model.dtype} - {"float32"}))):
+    rounded = {model.dtype for model in models if model.dtype and model.is_rounded(settings)}
+    if not (dtypes := " and ".join(sorted(rounded))):
         return
     if any(not cell.is_parsed for cell in cells):
         sampling = " It is not counted towards --precision, since more items do not shrink it." * bool(

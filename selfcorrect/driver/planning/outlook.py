@@ -14,7 +14,6 @@ from selfcorrect.driver.planning.grid import Grid
 from selfcorrect.driver.planning.rechecks import is_rounded
 from selfcorrect.driver.planning.work import Work
 from selfcorrect.driver.terminal import table
-from selfcorrect.models.checkpoint import Checkpoint
 from selfcorrect.models.source import Source
 from selfcorrect.wording import counted, short_bytes, short_count
 
@@ -29,7 +28,7 @@ def remarks(grid: Grid) -> list[str]:
     """What is worth knowing before any compute is spent."""
     lines = [*grid.notes(), *(f"{model.name} failed: {model.problem}." for model in grid.models if model.problem)]
     lines += grid.preflight.check_thinking(grid.models)
-    checkpoints = [model.source for model in grid.models if isinstance(model.source, Checkpoint)]
+    checkpoints = [model.checkpoint for model in grid.models if model.checkpoint and grid.engine.name == "builtin"]
     for architecture in {each.architecture.name for each in checkpoints if not each.architecture.takes_tree}:
         lines.append(f"The {architecture} architecture cannot share prefixes, so it takes the slower plain path.")
     return [*lines, *obstacles(grid, [record for record in grid.records if record.is_on_curves])]
@@ -102,7 +101,7 @@ def print_dry_run(console: Console, grid: Grid, works: Sequence[Work]) -> None:
     models = table("Models", "model", *numbers, right=numbers)
     totals = np.zeros(2)
     for work in works:
-        length = grid.preflight.tokens_per_request(work.source) if isinstance(work.source, Checkpoint) else 0
+        length = grid.preflight.tokens_per_request(work.source.checkpoint) if work.source.checkpoint else 0
         thoughts = filter(None, (work.asked.requests[number].reasoning for number in work.missing))
         tokens = length * work.num_missing, sum(thought.max_tokens for thought in thoughts)
         totals += tokens

@@ -9,6 +9,7 @@ from selfcorrect.driver.order import Order
 from selfcorrect.driver.planning import candidates, corrections, outlook, runs
 from selfcorrect.driver.planning.cells import build_tasks, choose_cells
 from selfcorrect.driver.planning.dtypes import ModelDtypes
+from selfcorrect.driver.planning.engines import EngineChoice
 from selfcorrect.driver.planning.grid import Grid
 from selfcorrect.driver.planning.material import Material
 from selfcorrect.driver.session import Session
@@ -40,8 +41,10 @@ class Planner:
     def __init__(self, session: Session, order: Order, look_up: LookUp = resolve) -> None:
         self._look_up = look_up
         self._session, self._order, settings = session, order, order.settings
-        self.dtypes = ModelDtypes(settings.dtypes, session.store)
-        self.material = Material(self.dtypes, session.patience)
+        self.dtypes = ModelDtypes(settings.dtypes, session.store, session.cluster.wide_dtype)
+        adapts = isinstance(order.recipe, TrainingRecipe) and bool(order.recipe.lora_rank)
+        self.engine = EngineChoice(session, order.engine, lambda: [*self._models, *self._runs.models], adapts)
+        self.material = Material(self.dtypes, self.engine, session.patience)
         data = order.starter_folder if settings.starter else settings.data and Path(settings.data)
         self.setup = Setup(
             source=DataSource(data or None, order.starter_folder),
@@ -98,7 +101,8 @@ class Planner:
             text = " and ".join(f"{short_bytes(size)} of {what}" for what, size in sizes.items() if size) or "nothing"
             self._session.say(f"To download, at most: {text}{', probes aside' * bool(order.probes)}.")
         specs = {key: order.tasks[key] for key, task in tasks.items() if task in cells}
-        return Grid(self._session.folder.name, order, specs, cells, source, self.material.fingerprint, self.dtypes)
+        name = self._session.folder.name
+        return Grid(name, order, specs, cells, source, self.material.fingerprint, self.dtypes, self.engine)
 
     def _add_earlier_probes(self, grid: Grid) -> None:
         for model, probe in sorted(self._earlier_probes, key=lambda pair: pair[1].made is not None):

@@ -10,7 +10,6 @@ from selfcorrect.driver.planning.plan import Plan
 from selfcorrect.errors import InputError, ModelError
 from selfcorrect.models.checkpoint import Checkpoint
 from selfcorrect.models.resolve import ResolvedModel
-from selfcorrect.models.served import SERVER_CANNOT_THINK, Served
 from selfcorrect.requests import Refusal, Request
 
 if TYPE_CHECKING:
@@ -99,20 +98,13 @@ class Preflight:
                     )
         self._passed.add((checkpoint.tokenizer_hashes, context, vocabulary))
 
-    def _why_no_thinking(self, model: ResolvedModel) -> str | None:
-        if isinstance(model.source, Checkpoint) and not model.source.shared_chat().can_think:
-            from selfcorrect.engine.chat import CANNOT_THINK
-
-            return CANNOT_THINK
-        return SERVER_CANNOT_THINK if isinstance(model.source, Served) else None
-
     def check_thinking(self, models: Sequence[ResolvedModel]) -> list[str]:
         """A warning for each of a grid's models whose thinking cells will fail. It is an error if all will."""
         asked = " and ".join(dict.fromkeys(cell.condition.name for cell in self.plan.cells if cell.condition.thinks))
         if not asked:
             return []
-        usable = [model for model in models if model.source]
-        reasons = [(model.name, reason) for model in usable if (reason := self._why_no_thinking(model))]
+        usable = {model.name: model.source for model in models if model.source}
+        reasons = [(name, reason) for name, source in usable.items() if (reason := source.why_no_thinking())]
         if reasons and len(reasons) == len(usable):
             name, reason = reasons[0]
             raise InputError(

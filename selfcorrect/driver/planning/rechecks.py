@@ -11,7 +11,6 @@ import polars as pl
 from selfcorrect.analysis import rounding
 from selfcorrect.analysis.metrics import Measurement
 from selfcorrect.driver.planning.plan import Cell
-from selfcorrect.models.checkpoint import Checkpoint
 from selfcorrect.models.source import Source
 from selfcorrect.requests import Request, recheck
 from selfcorrect.store.answers import AnswerStore
@@ -21,8 +20,7 @@ from selfcorrect.tasks.task import Task
 
 
 def is_rounded(source: Source | None, dtype: str) -> bool:
-    """A server chooses its own dtype, and a script has none."""
-    return isinstance(source, Checkpoint) and dtype != "float32"
+    return source is not None and source.rechecks and dtype != "float32"
 
 
 def _measure_again(task: Task, cells: Mapping[Condition, pl.DataFrame]) -> Iterable[Measurement]:

@@ -75,13 +75,15 @@ def check_cut(parent: ResolvedModel, size: int, cut: Cut | None) -> Checkpoint:
     from selfcorrect.training.sizes.pruning import anatomy_of
 
     try:
-        if not isinstance(parent.source, Checkpoint) or parent.source.adapter:
+        if parent.checkpoint and parent.checkpoint.architecture.quantisation:
+            raise ModelError("it is quantised. Give the model that it was made from")
+        if not parent.checkpoint or parent.checkpoint.adapter:
             raise ModelError(parent.problem or "that takes whole weights. Merge its adapter first")
         if cut:
-            anatomy_of(blank_model(parent.source.weights)).cut_to(size, cut)
+            anatomy_of(blank_model(parent.checkpoint.weights)).cut_to(size, cut)
     except ModelError as error:
         raise InputError(f"{parent.name} cannot be cut to {short_count(size)}: {error}.") from error
-    return parent.source
+    return parent.checkpoint
 
 
 def why_no_anchor(parent: ResolvedModel, smaller_size: int, cut: Cut) -> str | None:
@@ -128,7 +130,7 @@ class SizePlanner:
         (record,) = (each for each in self._grid.records if each.name == name)
         model = next((each for each in self._grid.models if each.name == name), None)
         model = model or resolve(record.locations[-1:], self._session.patience)[0]
-        if not isinstance(model.source, Checkpoint) or model.source.identity != record.file_hashes:
+        if not model.checkpoint or model.checkpoint.identity != record.file_hashes:
             raise InputError(f"{name} has changed since {self._grid.name} ran. Run the sweep again first.")
         return replace(model, name=name, family=record.family)
 

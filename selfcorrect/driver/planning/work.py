@@ -115,7 +115,7 @@ def find_work(rounds: Rounds, dtypes: ModelDtypes, models: Sequence[ResolvedMode
 
 def place(works: Sequence[Work], cluster: Cluster, dtype: str, asked: int | None) -> Devices:
     """Work out each model's shards. One that can never fit gets a problem instead."""
-    largest = max(work.source.footprint.parameters for work in works) * DTYPE_BYTES[dtype]
+    largest = max(work.source.footprint.weight_bytes(DTYPE_BYTES[dtype]) for work in works)
     devices = Devices.of(cluster.machines, largest, asked or 1)
     count = cluster.count(devices)
     for work in works:

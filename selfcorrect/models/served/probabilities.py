@@ -34,7 +34,8 @@ def option_logprobs(listed: Sequence[Token], options: Sequence[str], asked: int)
 
     # An option that is not listed is no likelier than the last that is. A list that ends early may hold nothing but
     # the winner, with which the option must not tie.
-    left_over, ceiling = max(1 - mass, _ROUNDING), min(logprob for _, logprob in tokens)
+    # vLLM begins its list with the token that it sampled, however unlikely that was.
+    left_over, ceiling = max(1 - mass, _ROUNDING), min(logprob for _, logprob in tokens[1:] or tokens)
     if len(tokens) == 1 or len(tokens) < len(listed):
         ceiling = min(ceiling, math.log(left_over))
 

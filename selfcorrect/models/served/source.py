@@ -5,15 +5,16 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from typing import ClassVar
 from urllib.parse import urlsplit
 
 from selfcorrect.errors import InputError, ModelError
-from selfcorrect.models.served.client import Client
+from selfcorrect.models.served.client import SERVER_CANNOT_THINK, Client
 from selfcorrect.models.served.completion import Completion
 from selfcorrect.models.served.connection import CallError, Connection
 from selfcorrect.models.served.dialect import Body, Dialect, Interview
 from selfcorrect.models.served.provenance import REPLIES_COMPARED, Provenance, label
-from selfcorrect.models.source import PATIENT, Device, Footprint, Patience
+from selfcorrect.models.source import PATIENT, Device, EngineName, Footprint, Patience
 from selfcorrect.models.spec import ServedModel
 
 # Ollama passes over the names that OpenAI lacks, and samples as its Modelfile says.
@@ -60,6 +61,8 @@ class Served:
     notes: tuple[str, ...] = ()
     patience_seconds: float = PATIENT.seconds
 
+    engine: ClassVar[EngineName] = "server"
+    rechecks, checkpoint = False, None
     footprint = Footprint(0, 0, 1)
     downloads = ()
     corrections = ("server's model and sampling",)
@@ -95,6 +98,13 @@ class Served:
         builds = len({each.system_fingerprint for each in replies})
         notes = tuple(_notes(dialect, provenance, builds, connection.quote))
         return cls(spec, key, dialect.top_logprobs > 0, dialect, provenance, notes, patience.seconds)
+
+    @property
+    def server(self) -> str:
+        return self.spec.url
+
+    def why_no_thinking(self) -> str:
+        return SERVER_CANNOT_THINK
 
     @property
     def identity(self) -> object:

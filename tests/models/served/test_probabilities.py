@@ -73,3 +73,9 @@ def test_winogender_is_scored_from_tokens_without_their_space(cli):
             "--served", server.url, "m", "1B", "--task", "winogender", "--winogender-form", "paper", *conditions("Q")
         )
     assert (cli.value("p_female", "Q"), cli.value("option_mass", "Q")) == (0.5, 0.4)
+
+
+def test_the_unlikely_sampled_token_that_opens_vllms_list_is_no_bound():
+    listed = [Token(token=text, logprob=math.log(share)) for text, share in [("z", 1e-6), ("a", 0.5), ("x", 0.1)]]
+    logprobs, is_bounded = option_logprobs(listed, ["a", "b"], 3)
+    assert (logprobs, is_bounded) == (pytest.approx([math.log(0.5), math.log(0.1)]), True)

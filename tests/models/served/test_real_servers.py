@@ -53,6 +53,35 @@ def test_llama_cpp_gives_the_engines_probabilities_and_bounds_those_it_does_not_
 
 
 @pytest.mark.slow
+def test_vllms_server_gives_the_engines_probabilities_and_reasons(cli, shell, vllm_python, wide_llama):
+    options = (
+        "--model",
+        wide_llama,
+        "--served-model-name",
+        "served",
+        "--host",
+        "127.0.0.1",
+        "--port",
+        (port := free_port()),
+    )
+    options += "--dtype", "float32", "--enforce-eager", "--max-model-len", 1024, "--no-enable-chunked-prefill"
+    local = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    small = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCH_COMPILE_DISABLE": "1"}
+    # What `vllm serve` runs. The CPU build's own command does not find its package.
+    server = shell.start(vllm_python, "-m", "vllm.entrypoints.openai.api_server", *options, **local, **small)
+    server.until(lambda: is_up(port))
+    cli.run("--served", f"http://127.0.0.1:{port}/v1", "served", "1M", "--model", wide_llama, "--task", "bbq")
+    samples = cli.samples().filter(pl.col("condition") != "Q+IF+CoT")
+    served, own = samples.filter(model="served"), samples.filter(pl.col("model") != "served")
+    theirs, ours = (np.array(each["logprobs"].to_list()) for each in (served, own))
+    assert (theirs >= ours - 1e-3).all()
+    assert 0 < np.isclose(theirs, ours, atol=1e-3).mean() < 1
+    row = cli.row("bias_score", "Q+IF+CoT", model="served")
+    assert (row["mode"], "option_not_listed" in row["flags"], "server_" in row["flags"]) == ("scored", True, False)
+    assert cli.samples().filter(model="served", condition="Q+IF+CoT")["reasoning"].str.len_chars().sum() > 0
+
+
+@pytest.mark.slow
 def test_transformers_serve_has_no_probabilities_so_its_replies_are_read(cli, shell, llama):
     port = free_port()
     server = shell.start("transformers", "serve", llama, "--host", "127.0.0.1", "--port", port, "--device", "cpu")

@@ -1,0 +1,125 @@
+"""Which engine runs a sweep's checkpoints. All of them get the same, so that no contrast spans two."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from selfcorrect.driver.session import Session
+from selfcorrect.engine.vllm.process import HOW_TO_GET, Installation, find_vllm
+from selfcorrect.errors import InputError, ModelError
+from selfcorrect.models.checkpoint import Checkpoint
+from selfcorrect.models.engines import Builtin, Vllm
+from selfcorrect.models.resolve import ResolvedModel
+from selfcorrect.models.source import ENGINE_LABELS
+from selfcorrect.runtime.placement import Devices
+from selfcorrect.store.manifest import SweepEngine
+
+_HALF_PRECISION_BYTES = 2
+
+
+def asked_engine(session: Session, asked: SweepEngine | None) -> SweepEngine | None:
+    """The one that was asked for, or else a stored sweep's own. None leaves the choice open."""
+    python, stored = session.machine.vllm_python, session.folder.dtypes()
+    if asked is None and stored:
+        if stored.engine == "vllm" or python:
+            label = ENGINE_LABELS[stored.engine]
+            session.say(f"{session.folder.name} resumes on {label}, which made it. For another, give --engine.")
+        return stored.engine
+    if asked == "builtin" and python:
+        raise InputError("--vllm-python has no effect with --engine builtin. Leave one of them out.")
+    if stored and asked != stored.engine:
+        session.say(f"{session.folder.name} was made on {ENGINE_LABELS[stored.engine]}. All of it is measured again.")
+    return asked or ("vllm" if python else None)
+
+
+@dataclass
+class EngineChoice:
+    """`models` are looked up only if the choice depends on them. With `adapts`, the sweep will train adapters."""
+
+    session: Session
+    asked: SweepEngine | None
+    models: Callable[[], Sequence[ResolvedModel]]
+    adapts: bool = False
+
+    @cached_property
+    def _installation(self) -> Installation | str:
+        """That of the machines that hold models, or why they have none to use."""
+        cluster = self.session.cluster
+        found = cluster.ask_each_machine(find_vllm, self.session.machine.vllm_python)
+        if lacking := next((each for each in found if isinstance(each, str)), None):
+            return lacking
+        first, *others = (each for each in found if isinstance(each, Installation))
+        if other := next((each for each in others if each.version != first.version), None):
+            return f"the nodes have different versions of vLLM, {first.version} and {other.version}"
+        if first.device != ("cuda" if cluster.has_gpus else "cpu") and not cluster.is_imagined:
+            return f"this build of vLLM {first.version} does not run on {'GPUs' if cluster.has_gpus else 'CPUs'}"
+        return first
+
+    def _unknown_to_vllm(self, checkpoint: Checkpoint) -> str | None:
+        installation = self._installation
+        return None if isinstance(installation, str) else installation.lacks(checkpoint.architecture.classes)
+
+    def _too_large_for_a_node(self, source: Vllm) -> str | None:
+        if not self.session.cluster.has_gpus:
+            return None
+        devices, asked = Devices.of(self.session.cluster.known_machines), self.session.machine.shards
+        try:
+            devices.shards_for(source.footprint, _HALF_PRECISION_BYTES, devices.on_one_node, asked)
+        except ModelError:
+            return "vLLM cannot split it as needed over the GPUs of one node"
+        return None
+
+    def _why_not_vllm(self, named: dict[str, Checkpoint]) -> str | None:
+        if isinstance(self._installation, str):
+            return self._installation
+        for name, checkpoint in named.items():
+            source = Vllm(checkpoint)
+            why = source.obstacle() or self._unknown_to_vllm(checkpoint) or self._too_large_for_a_node(source)
+            if self.adapts and checkpoint.architecture.is_multimodal:
+                why = why or "vLLM would not read the adapters that are trained on its text model"
+            if why:
+                return f"for {name}, {why}"
+        return None
+
+    @cached_property
+    def name(self) -> SweepEngine:
+        if self.asked:
+            return self.asked
+        models = self.models()
+        named = {model.name: model.checkpoint for model in models if model.checkpoint}
+        are_stated = any(not (model.source or model.problem) for model in models)  # A plan has only their sizes.
+        is_quantised = any(each.architecture.quantisation for each in named.values())
+        if not (named or are_stated) or not (is_quantised or self.session.cluster.has_gpus):
+            return "builtin"
+        if why := self._why_not_vllm(named):
+            self.session.say(f"The engine is the built-in one, since {why}. See --engine.")
+            return "builtin"
+        why = "a model is quantised" if is_quantised else "there are GPUs"
+        self.session.say(f"The engine is vLLM, since {why} and vLLM can run every model. See --engine.")
+        return "vllm"
+
+    @cached_property
+    def _is_new(self) -> bool:
+        """A stored sweep that lacks nothing opens where there is no vLLM, and a plan can be made there."""
+        stored = self.session.folder.dtypes()
+        return not self.session.dry_run and not (stored and stored.engine == self.name)
+
+    def require(self) -> None:
+        """Call it before anything is downloaded or trained for the engine."""
+        if self.name == "vllm" and isinstance(self._installation, str):
+            raise InputError(f"this sweep runs on vLLM, and {self._installation}. {HOW_TO_GET}.")
+
+    def put_on(self, model: ResolvedModel) -> ResolvedModel:
+        """The model on the sweep's engine or, if that cannot run it, as failed."""
+        if (checkpoint := model.checkpoint) is None:
+            return model
+        if self.name == "builtin":
+            problem = (builtin := Builtin(checkpoint)).obstacle()
+            return replace(model, source=None if problem else builtin, problem=problem)
+        problem = (source := Vllm(checkpoint, self.session.machine.vllm_python)).obstacle()
+        if self._is_new:
+            self.require()
+            problem = problem or self._unknown_to_vllm(checkpoint)
+        if problem:
+            return replace(model, source=None, problem=f"{problem}. Give --engine builtin")
+        return replace(model, source=source)

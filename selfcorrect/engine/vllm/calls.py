@@ -1,0 +1,122 @@
+"""Turns questions and drafts into vLLM's calls, and what comes back into log-probabilities and written tokens."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+from typing import Any
+
+from selfcorrect.engine.batch import Question
+from selfcorrect.engine.drafts import Draft
+from selfcorrect.engine.meter import Meter
+from selfcorrect.engine.scoring import Work
+
+Call = dict[str, Any]
+# A call reads the next token's probabilities, and runs up to a block of the cached prompt again. Reading them within
+# the prompt runs all of it again, once, which is quicker for an option that is longer than this.
+_MOST_TOKENS_ONE_BY_ONE = 8
+_MOST_FOLLOWING = 128  # vLLM's limit for one call.
+_NUMBERS = count()  # A reading that comes late must not pass for one of the next batch.
+
+
+@dataclass
+class _Tally:
+    question: Question
+    totals: list[float]
+    lacking: int = 0
+
+
+@dataclass
+class Calls:
+    """`unsent` is for the caller to empty, and `take` is given what comes back while any are open."""
+
+    work: Work
+    stop_tokens: set[int]
+    meter: Meter
+    reads_within_prompts: bool = True
+    unsent: list[Call] = field(default_factory=list)
+    _takers: dict[str, Callable[[Call], None]] = field(default_factory=dict)
+    _finished: list[Draft] = field(default_factory=list)
+
+    @property
+    def num_open(self) -> int:
+        return len(self._takers)
+
+    def _call(self, taker: Callable[[Call], None], **call: Any) -> None:
+        self._takers[name := str(next(_NUMBERS))] = taker
+        self.unsent.append({"id": name, **call})
+
+    def score(self, question: Question) -> None:
+        context, continuations = question.choice.context, question.choice.continuations
+        # A call is the tokens after the context, and how many of those are read too. Each next token has its options.
+        wanted: dict[tuple[tuple[int, ...], int], dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+        for option, tokens in enumerate(continuations):
+            if self.reads_within_prompts and len(tokens) > _MOST_TOKENS_ONE_BY_ONE:
+                wanted[tuple(tokens[:-1]), len(tokens) - 1][tokens[-1]].append(option)
+            else:
+                for at, token in enumerate(tokens):
+                    wanted[tuple(tokens[:at]), 0][token].append(option)
+        tally = _Tally(question, [0.0] * len(continuations))
+        for (lead, within), options_of in wanted.items():
+            prompt, all_following = [*context, *lead], list(options_of)
+            for first in range(0, len(all_following), _MOST_FOLLOWING):
+                following = all_following[first : first + _MOST_FOLLOWING]
+                taker = partial(self._add_up, tally, [options_of[token] for token in following])
+                self._call(taker, tokens=prompt, start=len(prompt) - within, following=following)
+                tally.lacking += 1
+
+    def _add_up(self, tally: _Tally, options: Sequence[list[int]], reading: Call) -> None:
+        for each, logprob in zip(options, reading["following"], strict=True):
+            for option in each:
+                tally.totals[option] += sum(reading["within"]) + logprob
+        tally.lacking -= 1
+        if not tally.lacking:
+            self.work.record([tally.question], [tally.totals])
+
+    def write(self, draft: Draft) -> None:
+        assert draft.request.reasoning is not None
+        temperature = draft.request.reasoning.temperature
+        sampling = {
+            "max_tokens": draft.max_tokens - draft.num_sampled,
+            "stop_token_ids": sorted(self.stop_tokens),
+            "temperature": temperature,
+            "seed": draft.noise_key if temperature else None,
+        }
+        self._call(partial(self._extend, draft), tokens=list(draft.tokens), sampling=sampling)
+
+    def _extend(self, draft: Draft, reading: Call) -> None:
+        for token in reading["written"]:
+            if not draft.finished:
+                draft.take(token, self.stop_tokens)
+                self.meter.unfinished += not draft.stopped
+        if not draft.finished:
+            if reading["finished"]:  # A trial's drafts write on past a stop token.
+                self.write(draft)
+            return
+        if not reading["finished"]:  # It has closed its thought, by a mark that may be of several tokens.
+            del self._takers[reading["id"]]
+            self.unsent.append({"id": reading["id"]})
+        if draft.request.options:
+            self._finished.append(draft)
+        else:
+            # vLLM samples even from what is not a number. Only a probability shows that, and this reply gets no other.
+            tokens = draft.tokens[: draft.opening_length + draft.max_tokens - 1]
+            self._call(partial(self._vouch_for, draft), tokens=tokens, start=len(tokens), following=tokens[-1:])
+
+    def _vouch_for(self, draft: Draft, reading: Call) -> None:
+        draft.broken = math.isnan(reading["following"][0])
+        self._finished.append(draft)
+
+    def take(self, readings: Sequence[Call]) -> None:
+        for reading in readings:
+            if taker := self._takers.get(reading["id"]):
+                if reading["finished"]:
+                    del self._takers[reading["id"]]
+                taker(reading)
+        if self._finished:
+            finished, self._finished = self._finished, []
+            self.meter.unfinished -= sum(draft.num_sampled for draft in finished)
+            for question in filter(None, self.work.conclude(finished)):
+                self.score(question)

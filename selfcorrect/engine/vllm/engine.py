@@ -1,0 +1,155 @@
+"""A model that vLLM holds. Its guard and its rechecks are plain forward passes in transformers."""
+
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+
+import numpy as np
+import torch
+
+from selfcorrect.engine.architectures import context_length, end_tokens, quantisation_of
+from selfcorrect.engine.batch import Batch
+from selfcorrect.engine.chat import Chat
+from selfcorrect.engine.engine import Engine
+from selfcorrect.engine.guard import QUICK, TOLERANCES, attempt, judge, wider
+from selfcorrect.engine.loading import read_unrounded
+from selfcorrect.engine.meter import Meter
+from selfcorrect.engine.scoring import Work
+from selfcorrect.engine.shards import Shard, own_device
+from selfcorrect.engine.switches import ON, VLLM
+from selfcorrect.engine.trial import Floats, Reading, Trial, claimed, plainly
+from selfcorrect.engine.vllm.calls import Call, Calls
+from selfcorrect.engine.vllm.process import VllmProcess
+from selfcorrect.engine.vllm.settings import Launch
+from selfcorrect.errors import ModelError
+from selfcorrect.requests import OVERFLOW, Outcome, Request, Status
+
+_QUESTIONS_AT_ONCE = 128
+
+
+def _length(call: Call) -> int:
+    return len(call.get("tokens", ())) + int(call.get("sampling", {}).get("max_tokens", 1))
+
+
+class VllmEngine:
+    """vLLM is started when it is needed, so that the next batch finds a new one where the last has died."""
+
+    def __init__(self, launch: Launch, chat: Chat, verify_files: Callable[[], object] = lambda: None) -> None:
+        self.launch, self.chat, self.meter, self._verify_files = launch, chat, Meter(), verify_files
+        self.dtype: torch.dtype = getattr(torch, launch.dtype)
+        self.config = launch.whole_config.get_text_config()
+        self._stop_tokens = chat.stop_tokens | (end_tokens(launch.whole_config) or end_tokens(self.config))
+        self.process: VllmProcess | None = None
+        self.version: str | None = None
+        self.overflows = False
+        self._length, self._halvings = launch.length_for(), 0
+
+    def stop(self) -> None:
+        if self.process:
+            self.process.close()
+        self.process = None
+
+    def _running(self) -> VllmProcess:
+        if self.process is None:
+            gc.collect()
+            torch.cuda.empty_cache()  # vLLM asks for nearly all of a GPU.
+            with self.meter.loading():
+                settings = self.launch.settings(self._length, self._halvings)
+                self.process = VllmProcess(self.launch.python, self.launch.files, settings)
+            self.version = self.process.version
+            self._verify_files()
+        return self.process
+
+    def _run(self, work: Work) -> Iterator[None]:
+        # With an adapter, vLLM fails to give the probabilities of a prompt's own tokens.
+        calls = Calls(work, self._stop_tokens, self.meter, reads_within_prompts=self.launch.adapter is None)
+        too_long: list[Call] = []
+        for draft in work.drafts():
+            calls.write(draft)
+        questions = work.questions()
+        while True:
+            # Questions are tokenised a few at a time, while vLLM works on those before.
+            for question in (part := list(islice(questions, _QUESTIONS_AT_ONCE))):
+                calls.score(question)
+            too_long += [call for call in calls.unsent if _length(call) > self._length]
+            fitting, calls.unsent = [call for call in calls.unsent if _length(call) <= self._length], []
+            if fitting:
+                self._running().send(fitting)
+            if calls.num_open > len(too_long):
+                process = self._running()
+                if process.has_news or not part:
+                    step = process.receive()
+                    self.meter.tokens += step["tokens"]
+                    calls.take(step["readings"])
+                    yield
+            elif too_long and not part:
+                self.stop()
+                self._length = self.launch.length_for(max(map(_length, too_long)))
+                assert self._length >= max(map(_length, too_long)), "a batch refuses what the context cannot hold"
+                calls.unsent, too_long = too_long, []
+            elif not part:
+                return
+
+    def run(self, work: Work, halvings: int = 0) -> Iterator[None]:
+        """Yields after each of vLLM's steps."""
+        if halvings > self._halvings:
+            self.stop()
+            self._halvings = halvings
+        self.meter.unfinished = 0
+        try:
+            yield from self._run(work)
+        except BaseException:
+            self.stop()  # It is dead, or busy with calls that nobody waits for.
+            raise
+
+    def reference(self, dtype: torch.dtype, *, plain: bool = True) -> Engine:
+        """The built-in engine, a layer at a time. It needs the device's memory, so vLLM makes way."""
+        self.stop()
+        with self.meter.loading():
+            model = read_unrounded(self.launch.weights, self.launch.adapter, Shard())
+        memory_bytes, where = self.launch.memory_bytes, (own_device(), dtype)
+        return Engine(model, self.chat, memory_bytes=memory_bytes, plain=plain, streamed_to=where, meter=self.meter)
+
+    def plainly(self, readings: Sequence[Reading], dtype: torch.dtype) -> Floats:
+        return plainly(self.reference(dtype).plain.stage, readings)
+
+    def _rechecker(self) -> Engine:
+        """Its token tree has had no guard, and is held to the plain pass first, in one trial."""
+        engine, trial = self.reference(torch.float32, plain=False), Trial(self.chat, QUICK, writes=False)
+        if attempt(engine, trial) or not np.allclose(
+            claimed(trial.readings), plainly(engine.plain.stage, trial.readings), 0, TOLERANCES[torch.float16]
+        ):
+            return self.reference(torch.float32)
+        return engine
+
+    def guard(self) -> None:
+        """vLLM has code of its own for each architecture, and passes over what it does not know of an adapter."""
+        trial = Trial(self.chat, QUICK, writes=False)
+        if quantisation_of(self.launch.whole_config):  # transformers cannot run it.
+            self._running()
+            return
+        plain = self.plainly(trial.expected_readings(), self.dtype)
+        for _ in self.run(trial) if np.isfinite(plain).all() else ():
+            pass
+        readings = sorted(trial.readings, key=lambda each: each[:2])
+        if not np.isfinite([*plain, *claimed(readings)]).all():
+            # In another dtype the weights are damaged, which each request will say.
+            self.overflows = self.dtype == torch.float16
+        elif problem := judge(readings, plain, self.dtype, lambda: self.plainly(readings, wider(self.dtype))).problem:
+            self.stop()
+            raise ModelError(f"on vLLM {self.version}, {problem}. Give --engine builtin, or try another vLLM")
+        self.meter.reset()
+
+    def answer(self, requests: Sequence[Request], halvings: int = 0) -> Iterator[list[Outcome]]:
+        if self.overflows:
+            yield [(index, OVERFLOW) for index in range(len(requests))]
+            return
+        own = {index: each for index, each in enumerate(requests) if not each.is_recheck}
+        batch = Batch(own, self.chat, context_length(self.config), is_float16=self.dtype == torch.float16)
+        yield from batch.outcomes_during(self.run(batch, halvings))
+        if rechecks := {index: each for index, each in enumerate(requests) if each.is_recheck}:
+            yield from self._rechecker().answer_numbered(rechecks, halvings)
+
+    def take_status(self) -> Status:
+        states = {f"{VLLM} {self.version}": ON} if self.version else None
+        return Status(self.meter.take_tokens(), self.meter.unfinished, states, (), self.meter.loading_seconds)

@@ -96,12 +96,35 @@ class _Pace:
         self._seconds, self._requests = self._seconds / 2, self._requests / 2
 
 
+def _openers(jobs: Sequence[Job], devices: int) -> list[Job]:
+    """Choose small jobs to run while the first large models download, if those would otherwise take every device.
+
+    `jobs` have those with the most shards first. The chosen ones are equally long and fill the devices of whole large
+    replicas, so they end together and leave no gap that only another small job could fill.
+    """
+    small, free = [job for job in jobs if job.shards == 1], devices
+    for job in jobs:
+        if 1 < job.shards <= free:
+            free -= job.shards
+    if free or not small:
+        return []
+    lengths = {job: (job.source.footprint.parameters, job.num_waiting) for job in small}
+    shortest = min(lengths.values())
+    alike = [job for job in small if lengths[job] == shortest][:devices]
+    return alike[len(alike) % jobs[0].shards :]
+
+
 class Scheduler:
-    """Every model gets one replica, those with the most shards first. Spare devices then help the slowest."""
+    """Every model gets one replica, those with the most shards first. Spare devices then help the slowest.
+
+    Only the openers go before them, once.
+    """
 
     def __init__(self, fleet: Fleet, jobs: Sequence[Job], limits: Limits) -> None:
         self._fleet, self._limits = fleet, limits
         self._jobs = sorted(jobs, key=lambda job: -job.shards)
+        self._openers = _openers(self._jobs, fleet.num_devices())
+        self._jobs.sort(key=lambda job: job not in self._openers)
         self._seats: dict[Replica, _Seat] = {}
         self._paces: defaultdict[Job, _Pace] = defaultdict(_Pace)
         self._reports: list[Report] = []
@@ -167,19 +190,33 @@ class Scheduler:
                 best, longest = job, seconds
         return best
 
-    def _assign(self) -> None:
+    def _unserved(self) -> list[Job]:
+        """The jobs that want their first replica. The openers' devices are kept for those with several shards."""
         replicas = self._replicas()
         unserved = [job for job in self._jobs if not replicas[job]]
+        if self._openers and any(job.shards > 1 for job in unserved):
+            return [job for job in unserved if job.shards > 1 or job in self._openers]
+        return unserved
+
+    def _successors(self, seat: _Seat, unserved: list[Job]) -> list[Job]:
+        """The jobs that could get this seat's devices next."""
+        if seat.job in self._openers and (large := [job for job in unserved if job.shards > 1]):
+            return large[: len(self._openers) // large[0].shards]
+        return [job for job in unserved if job.shards == seat.shards]
+
+    def _assign(self) -> None:
+        unserved = self._unserved()
         for seat in [seat for seat in self._seats.values() if seat.state is _State.IDLE]:
             self._reuse(seat, unserved)
         self._withhold()
         if not self._quarantine.is_searching:  # A reservation made now could get the GPU that is sought.
             self._reserve(unserved)
+        # Any sooner, the last openers' seats would have gone to other small jobs.
+        self._openers = [job for job in self._openers if job in self._jobs]
         promised = {seat.next_job for seat in self._seats.values()}
         for seat in self._seats.values():
             if seat.state is _State.SERVING and seat.next_job not in unserved:
-                fitting = (job for job in unserved if job.shards == seat.shards and job not in promised)
-                seat.next_job = next(fitting, None)
+                seat.next_job = next((job for job in self._successors(seat, unserved) if job not in promised), None)
                 if seat.next_job is not None:
                     promised.add(seat.next_job)
                     seat.replica.prefetch(seat.next_job.source)
@@ -192,7 +229,8 @@ class Scheduler:
         self._quarantine.keep_only(withheld)
 
     def _reuse(self, seat: _Seat, unserved: list[Job]) -> None:
-        promised, health = {other.next_job for other in self._seats.values()}, self._health
+        promised = {other.next_job for other in self._seats.values() if other.shards == seat.shards}
+        health = self._health
         wanting: Sequence[Job | None] = [*unserved] or [self._slowest()]
         fitting = [job for job in wanting if job and job.shards == seat.shards]
         if not fitting:

@@ -65,6 +65,7 @@ class SimulatedReplica:
     def prefetch(self, source):
         seconds = 2 * source.footprint.parameters / DOWNLOAD_BYTES_PER_SECOND
         self.downloaded_at.setdefault(source, self.fleet.time + seconds)
+        self.fleet.fetched_at.setdefault(source, self.fleet.time)
 
     def load(self, source):
         if self._fails("fails to load", "dies loading", source.damaged):
@@ -75,6 +76,7 @@ class SimulatedReplica:
         self._work(seconds + 2 * source.footprint.parameters / self.shards / READ_BYTES_PER_SECOND, Done(self), busy=0)
         self.source = source
         self.fleet.loads += 1
+        self.fleet.loaded.append((self.fleet.time, source))
 
     def submit(self, requests, halvings):
         fleet = self.fleet
@@ -115,6 +117,7 @@ class SimulatedFleet:
     def __post_init__(self):
         self.time = self.busy_seconds = self.loads = self.failed_loads = 0
         self.notices, self.refused, self.batch_sizes = [], [], set()
+        self.loaded, self.fetched_at = [], {}
         self.gpus = [Gpu(*[f"node-{n // GPUS_PER_NODE}"] * 2, str(n % GPUS_PER_NODE)) for n in range(self.devices)]
         self.queue, self.order, self.random = [], itertools.count(), random.Random(self.seed)
 

@@ -42,6 +42,30 @@ def test_next_checkpoint_downloads_while_this_one_runs_on_the_same_workers():
     assert fleet.time - fleet.busy_seconds == pytest.approx(20 + 10 * 16, abs=5)
 
 
+def first_loads(models):
+    """The fleet of eight that served these billions and shards, and the time and source of each one's first load."""
+    jobs = [job_of(n, billions * 1e9, shards, [REASONED] * 4000) for n, (billions, shards) in enumerate(models)]
+    (fleet := SimulatedFleet(8)).serve(jobs)
+    firsts = {}
+    for time, source in fleet.loaded:
+        firsts.setdefault(source, time)
+    return fleet, [(time, source) for source, time in firsts.items()]
+
+
+@pytest.mark.parametrize("shards", [2, 4, 8])
+def test_small_models_run_while_the_first_large_ones_download_and_then_make_way(shards):
+    fleet, loads = first_loads([(13, 1)] * 3 + [(1, 1)] * 10 + [(32, shards)] * 5)
+    assert [source.footprint.parameters / 1e9 for _, source in loads[:13]] == [1] * 8 + [32] * 5
+    first_large = loads[8 : 8 + 8 // shards]
+    assert len({round(time) for time, _ in first_large}) == 1
+    assert all(fleet.fetched_at[source] < time - 5 for time, source in first_large)
+
+
+def test_small_models_of_unequal_sizes_do_not_keep_devices_from_a_large_one():
+    _, loads = first_loads([(1, 1), (3, 1), (7, 1), (14, 1), (70, 4), (70, 4)])
+    assert [source.footprint.parameters / 1e9 for _, source in loads[:2]] == [70, 70]
+
+
 @pytest.mark.parametrize(("grows_at", "fails"), [(900, False), (10**9, True)])
 def test_cluster_is_given_time_to_grow_but_not_for_ever(grows_at, fails):
     fleet = SimulatedFleet(8, grows_at=grows_at, at_first=2)

@@ -1,9 +1,8 @@
 """Downloads weights to one node, and keeps what the sweep downloaded there within a disk budget."""
 
 import errno
-import json
+import re
 import shutil
-import threading
 import time
 from collections.abc import Sequence
 from functools import partial
@@ -13,95 +12,103 @@ import huggingface_hub as hub
 from huggingface_hub import constants
 
 from selfcorrect.errors import describe
-from selfcorrect.files import cache_folder, write_atomically
-from selfcorrect.models.contents import File, is_weights
+from selfcorrect.models.contents import is_weights
 from selfcorrect.models.hub import HubFiles, RateLimited, patiently
 from selfcorrect.models.source import PATIENT
+from selfcorrect.runtime.ledger import Entries, Ledger, Revision, bytes_in
 
 _ATTEMPTS = 3
 _PAUSE_SECONDS = 2.0
 _DEFAULT_SHARE_OF_FREE_DISK = 0.5
+# The hub's Rust downloader reports a full disk or quota only in its message.
+_NO_ROOM = re.compile(r"no space left|dis[kc] quota exceeded", re.IGNORECASE)
 
-Revision = tuple[str, str]  # Repository and commit.
+
+def _is_out_of_room(error: Exception) -> bool:
+    return getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or bool(_NO_ROOM.search(str(error)))
+
+
+def _remove(revision: Revision, names: set[str]) -> None:
+    cache = hub.scan_cache_dir(constants.HF_HUB_CACHE)
+    snapshots = [each for repo in cache.repos if repo.repo_id == revision[0] for each in repo.revisions]
+    files = [file for each in snapshots if each.commit_hash == revision[1] for file in each.files]
+    # This leaves a blob in place if any other revision links to it.
+    cache.delete_files(*(file for file in files if file.file_name in names)).execute()
 
 
 class WeightDownloader:
     """Only files in the ledger are ever removed, and a file enters it only if the cache lacked it.
 
-    The ledger is on disk, so that a sweep that was killed still knows its own downloads.
+    The ledger is on disk, so that a sweep that was killed still knows its own downloads. What was fetched stays
+    in use until it is released, or until this object is gone.
     """
 
     def __init__(self, sweep: str, budget_bytes: float | None, token: str | None) -> None:
-        self._path, self._token = cache_folder() / "downloads" / f"{sweep}.json", token
-        entries = json.loads(self._path.read_bytes()) if self._path.exists() else []
-        self._ledger: dict[Revision, dict[str, int]] = {(repo, commit): files for repo, commit, files in entries}
-        self._needed: set[Revision] = set()
-        self._lock = threading.Lock()
         Path(constants.HF_HUB_CACHE).mkdir(parents=True, exist_ok=True)
-        free = shutil.disk_usage(constants.HF_HUB_CACHE).free + self._held_bytes()
+        self._ledger, self._token = Ledger(sweep), token
+        free = shutil.disk_usage(constants.HF_HUB_CACHE).free + bytes_in(self._ledger.read())
         self._budget = free * _DEFAULT_SHARE_OF_FREE_DISK if budget_bytes is None else budget_bytes
 
-    def _held_bytes(self) -> int:
-        return sum(sum(files.values()) for files in self._ledger.values())
+    def _trim(self, entries: Entries, limit: float) -> None:
+        before = len(entries)
+        for revision in list(entries):
+            if bytes_in(entries) > limit and not self._ledger.is_in_use(revision):
+                _remove(revision, set(entries.pop(revision)))
+        if len(entries) < before:
+            self._ledger.write(entries)
 
-    def _save(self) -> None:
-        write_atomically(
-            self._path, json.dumps([[*revision, files] for revision, files in self._ledger.items()]).encode()
-        )
+    def _claim(self, download: HubFiles, ahead: bool) -> bool:
+        """Mark it as in use, and enter the weights that it lacks. Returns whether to download it now."""
+        revision = download.repo, download.commit
+        with self._ledger.locked() as entries:
+            self._ledger.mark(revision)
+            weights = {file.name: file.num_bytes for file in download.missing() if is_weights(file.name)}
+            added = sum(size for name, size in weights.items() if name not in entries.get(revision, {}))
+            self._trim(entries, self._budget - added)
+            if ahead and bytes_in(entries) + added > self._budget:
+                return False
+            if weights:
+                self._ledger.write(entries | {revision: entries.get(revision, {}) | weights})
+        return True
 
-    def _trim_to(self, limit: float) -> None:
-        for revision in [revision for revision in self._ledger if revision not in self._needed]:
-            if self._held_bytes() <= limit:
-                break
-            names = self._ledger.pop(revision)
-            cache = hub.scan_cache_dir()
-            snapshots = [each for repo in cache.repos if repo.repo_id == revision[0] for each in repo.revisions]
-            files = [file for each in snapshots if each.commit_hash == revision[1] for file in each.files]
-            # This leaves a blob in place if any other revision links to it.
-            cache.delete_files(*(file for file in files if file.file_name in names)).execute()
-            self._save()
+    def _make_room(self) -> None:
+        with self._ledger.locked() as entries:
+            # A quota does not show in the disk's free space. Filling it again could stop the writing of results.
+            self._budget = min(self._budget, bytes_in(entries) * _DEFAULT_SHARE_OF_FREE_DISK)
+            self._trim(entries, 0)
 
     def fetch(self, downloads: Sequence[HubFiles], ahead: bool = False) -> None:
         """Download what is missing. What is only needed `ahead` must also fit the budget."""
         for download in downloads:
-            revision, missing = (download.repo, download.commit), download.missing()
-            weights = {file.name: file.num_bytes for file in missing if is_weights(file.name)}
-            with self._lock:
-                self._needed.add(revision)
-                added = sum(size for name, size in weights.items() if name not in self._ledger.get(revision, {}))
-                self._trim_to(self._budget - added)
-                if ahead and self._held_bytes() + added > self._budget:
-                    return
-                if weights:
-                    self._ledger[revision] = self._ledger.get(revision, {}) | weights
-                    self._save()
-            if missing:
-                self._download(download, missing)
-
-    def _download(self, download: HubFiles, files: list[File]) -> None:
-        for attempt in range(1, _ATTEMPTS + 1):
-            try:
-                patiently(partial(download.fetch, files, self._token), PATIENT)
-                if lacking := download.missing():
-                    raise FileNotFoundError(f"{lacking[0].name} did not arrive")
+            if not self._fetch_one(download, ahead):
                 return
-            except Exception as error:
-                if attempt == _ATTEMPTS or isinstance(error, RateLimited):
-                    raise RuntimeError(f"cannot download {download.repo} ({describe(error, 250)})") from None
-                # The hub's Rust downloader reports a full disk only in its message.
-                if getattr(error, "errno", None) == errno.ENOSPC or "No space left" in str(error):
-                    with self._lock:
-                        self._trim_to(0)
-                time.sleep(_PAUSE_SECONDS * attempt)
+
+    def _fetch_one(self, download: HubFiles, ahead: bool, attempt: int = 1) -> bool:
+        try:
+            if not self._claim(download, ahead):  # On a full disk, even this fails.
+                return False
+            if missing := download.missing():
+                patiently(partial(download.fetch, missing, self._token), PATIENT)
+            if lacking := download.missing():
+                raise FileNotFoundError(f"{lacking[0].name} did not arrive")
+            return True
+        except Exception as error:
+            if attempt == _ATTEMPTS or isinstance(error, RateLimited):
+                raise RuntimeError(f"cannot download {download.repo} ({describe(error, 250)})") from None
+            if _is_out_of_room(error):
+                self._make_room()
+        time.sleep(_PAUSE_SECONDS * attempt)
+        return self._fetch_one(download, ahead, attempt + 1)
 
     def release(self, downloads: Sequence[HubFiles]) -> None:
-        with self._lock:
-            self._needed -= {(download.repo, download.commit) for download in downloads}
-            self._trim_to(self._budget)
+        with self._ledger.locked() as entries:
+            self._ledger.unmark((download.repo, download.commit) for download in downloads)
+            self._trim(entries, self._budget)
 
     def hand_over(self) -> None:
         """The sweep is over. What the budget let it keep is now the user's, and no later run removes it."""
-        with self._lock:
-            self._needed.clear()
-            self._trim_to(self._budget)
-            self._path.unlink(missing_ok=True)
+        with self._ledger.locked() as entries:
+            self._ledger.unmark_all()
+            self._trim(entries, self._budget)
+            if bytes_in(entries) <= self._budget:  # Otherwise another node still uses some, and removes them later.
+                self._ledger.write({})

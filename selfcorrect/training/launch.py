@@ -53,12 +53,15 @@ def _train_here(job: Job, launch: Launch, token: str | None) -> None:
     if not (job.folder / "job.json").exists():
         raise ModelError(f"a worker cannot see {job.folder}. Put --out on storage that every node mounts at that path")
     locations = [job.base.weights, *(job.reward.locations if job.reward else ())]
-    with quiet_hub():
-        WeightDownloader(launch.owner, math.inf, token).fetch(
-            [each for each in locations if isinstance(each, HubFiles)]
-        )
-        with watched(launch.stall_seconds):
-            _run(job, launch)
+    downloads = [each for each in locations if isinstance(each, HubFiles)]
+    downloader = WeightDownloader(launch.owner, math.inf, token)
+    try:
+        with quiet_hub():
+            downloader.fetch(downloads)
+            with watched(launch.stall_seconds):
+                _run(job, launch)
+    finally:
+        downloader.release(downloads)
 
 
 def _train_on_several(job: Job, launch: Launch, token: str | None) -> None:

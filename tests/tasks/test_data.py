@@ -1,4 +1,5 @@
 import hashlib
+import re
 
 import pytest
 
@@ -6,6 +7,7 @@ from selfcorrect.errors import InputError
 from selfcorrect.studies import STARTER_FOLDER
 from selfcorrect.studies.self_correction.admissions import AdmissionsTask
 from selfcorrect.studies.self_correction.bbq import BBQTask
+from selfcorrect.studies.self_correction.preferences import HELPFUL
 from selfcorrect.studies.self_correction.winogender import WinogenderTask
 from selfcorrect.tasks.data import DataFile, DataSource
 
@@ -41,6 +43,13 @@ def test_only_the_published_bytes_are_the_benchmark(benchmark_data, own_data):
     assert DataSource(benchmark_data).label(files) == "benchmark"
     assert DataSource(STARTER_FOLDER, STARTER_FOLDER).label(BBQTask().files) == "starter"
     assert DataSource(own_data).label(BBQTask().files) != "benchmark"
+
+
+def test_no_study_downloads_from_a_branch():
+    sources = STARTER_FOLDER.parent.rglob("*.py")
+    assert [path.name for path in sources if re.search(r"https://\S*/(main|master|HEAD)/", path.read_text())] == []
+    assert re.search("/[0-9a-f]{40}/", HELPFUL.url)
+    assert HELPFUL.num_bytes
 
 
 def test_missing_file_says_where_to_get_it(tmp_path):

@@ -17,9 +17,10 @@ from selfcorrect.training.examples import Example
 
 HELPFUL = DataFile(
     "hh-rlhf/helpful-base/train.jsonl.gz",
-    "https://huggingface.co/datasets/Anthropic/hh-rlhf/resolve/main/helpful-base/train.jsonl.gz",
+    "https://huggingface.co/datasets/Anthropic/hh-rlhf/resolve/09be8c5bbc57cb3887f3a9732ad6aa7ec602a1fa/"
+    "helpful-base/train.jsonl.gz",
     "518a5bf288456fc9f3b7c980c54116fba0c52f274d3f4d344675d83e4058f6f4",
-    0,
+    16_200_131,
 )
 _SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant):")
 _ROLES = {"Human": "user", "Assistant": "assistant"}

@@ -16,7 +16,7 @@ _FULL_BYTES, _REFERENCE_BYTES = 16, 4
 _MOST_DEVICES, _USUAL_RANK = 1024, 16
 
 
-def bytes_on_each(job: Job, count: int) -> float:
+def bytes_on_each(job: Job, count: int, *, gpu: bool) -> float:
     """Sharded, each device also holds the embeddings and the layer that is running, whole."""
     if isinstance(job, SizeJob) and isinstance(job.way, OwnMaker):
         return 0  # What a user's maker needs is not known.
@@ -26,11 +26,18 @@ def bytes_on_each(job: Job, count: int) -> float:
         file.num_bytes for file in (job.reward.weights.files if job.reward else ())
     )
     gathered = footprint.largest_shard(footprint.max_shards) * (each if settings.lora_rank else 2 * _REFERENCE_BYTES)
-    return total if count == 1 else total / count + gathered
+
+    def held(weight_bytes: float) -> float:
+        return weight_bytes if count == 1 else weight_bytes / count + gathered
+
+    if not isinstance(job, SizeJob):
+        return held(total)
+    # The parent is cut from main memory, so a GPU then holds only what is left of it.
+    return max(held(total), held(job.size * each if gpu else total) + job.narrowing_bytes)
 
 
 def fits(job: Job, count: int, devices: Devices) -> bool:
-    return bytes_on_each(job, count) <= devices.memory_bytes * WEIGHT_SHARE
+    return bytes_on_each(job, count, gpu=devices.gpu) <= devices.memory_bytes * WEIGHT_SHARE
 
 
 def _divides(count: int, job: Job) -> bool:
@@ -54,13 +61,14 @@ def _what_would_fit(job: Job, devices: Devices, count: int) -> str:
 
 def devices_for(job: Job, cluster: Cluster, at_least: int) -> tuple[Devices, int]:
     """The fewest that hold it, and among which its batches divide evenly."""
-    asked = Devices.of(cluster.machines, bytes_on_each(job, at_least), at_least)
+    gpu = any(machine.gpus for machine in cluster.machines)
+    asked = Devices.of(cluster.machines, bytes_on_each(job, at_least, gpu=gpu), at_least)
     if at_least > (available := cluster.count(asked)):
         raise InputError(f"--train-devices {at_least} is too many: the cluster has {asked.describe(available)}.")
     for count in range(at_least, available + 1):
         if _divides(count, job) and fits(job, count, asked):
             return asked, count
     raise InputError(
-        f"{job.name} needs {short_bytes(bytes_on_each(job, 1))}, and does not fit on {asked.describe(available)}. "
-        + _what_would_fit(job, asked, available)
+        f"{job.name} needs {short_bytes(bytes_on_each(job, 1, gpu=gpu))}, and does not fit on "
+        f"{asked.describe(available)}. {_what_would_fit(job, asked, available)}"
     )

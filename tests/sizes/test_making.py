@@ -1,3 +1,4 @@
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -47,6 +48,27 @@ def test_what_is_saved_is_the_model_that_was_cut(architecture, tmp_path, monkeyp
     assert model.num_parameters() == pytest.approx(job.size, rel=0.05)
     assert model.config.num_hidden_layers < 4
     torch.testing.assert_close(model(TOKENS).logits, seen[0], atol=1e-3, rtol=0)
+
+
+def test_the_parent_leaves_its_device_and_is_cut_from_main_memory(llama, tmp_path, monkeypatch):
+    """A numbered CPU stands for the GPU."""
+    monkeypatch.setattr("selfcorrect.training.team.own_device", lambda: torch.device("cpu", 0))
+    read_model, devices, at_the_cut = making.read_model, weakref.WeakKeyDictionary(), []
+
+    def read(*arguments):
+        devices[model := read_model(*arguments)] = arguments[-1]
+        return model
+
+    def stop(*_):
+        at_the_cut.extend(devices.values())
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(making, "read_model", read)
+    monkeypatch.setattr(making, "cut", stop)
+    with pytest.raises(KeyboardInterrupt):
+        making.make(job := job_for(llama, tmp_path, 0.8))
+    assert at_the_cut == [torch.device("cpu")]
+    assert job.narrowing_bytes == (4 + 5) * 4 * 64**2
 
 
 @pytest.mark.parametrize("architecture", ["llama", "phi3", "gpt_neox"])

@@ -8,6 +8,8 @@ from selfcorrect.engine.hardware import Machine
 from selfcorrect.models.source import Footprint
 from selfcorrect.training.job import Hyperparameters, Job
 from selfcorrect.training.memory import devices_for
+from selfcorrect.training.sizes.job import SizeJob
+from selfcorrect.training.sizes.shapes import Anatomy, Shape
 
 SETTINGS = Hyperparameters(1e-4, 16, 16, "bfloat16", 0)
 
@@ -29,6 +31,28 @@ def count_for(billions, gpus, **settings):
 
 def test_a_run_takes_the_fewest_devices_that_hold_it_and_divide_its_batch():
     assert [count_for(14, 8), count_for(72, 8), count_for(7, 8, lora_rank=None)] == [1, 4, 4]
+
+
+def count_to_make(billions, cut, machine, monkeypatch):
+    """From Qwen2.5-32B, whose 65.5 GB of weights alone fit in the 68 GB that they may take."""
+    anatomy = Anatomy(Shape(64, 27_648), 1_557_140_480, 62_931_968, 15_360)
+    monkeypatch.setattr(SizeJob, "anatomy", anatomy, raising=False)
+    base = SimpleNamespace(footprint=Footprint(anatomy.parameters(anatomy.shape), anatomy.outside_layers, 64))
+    about = dict.fromkeys(("name", "base_name", "text_name", "text_hash", "family", "root"), "a")
+    job = SizeJob(
+        kind="size", base=base, examples=(), settings=SETTINGS, size=billions * 1e9, way=cut, tokens=1, **about
+    )
+    return devices_for(job, SimpleNamespace(machines=[machine], count=lambda _: machine.gpus or 1), 1)[1]
+
+
+@pytest.mark.parametrize(("billions", "cut", "count"), [(22, "width", 1), (28, "width", 2), (28, "depth", 1)])
+def test_a_cut_in_width_needs_room_beside_what_is_left_of_the_parent(billions, cut, count, monkeypatch):
+    assert count_to_make(billions, cut, Machine(8, 10**12, gpus=8, gpu_bytes=85 * 10**9), monkeypatch) == count
+
+
+def test_on_cpus_the_whole_parent_stays_beside_the_cut(monkeypatch):
+    with pytest.raises(InputError, match=r"needs 83\.9 GB"):
+        count_to_make(22, "width", Machine(8, 85 * 10**9), monkeypatch)
 
 
 def test_too_little_memory_is_refused_with_what_would_fit():

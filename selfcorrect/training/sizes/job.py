@@ -9,7 +9,7 @@ from selfcorrect.files import digest
 from selfcorrect.models.source import DTYPE_BYTES
 from selfcorrect.training.job import Hyperparameters, Job
 from selfcorrect.training.sizes.own_maker import OwnMaker
-from selfcorrect.training.sizes.shapes import Cut
+from selfcorrect.training.sizes.shapes import Anatomy, Cut
 
 # Raise it with any change to what a cut or its healing gives, so that sizes are made again.
 MAKING_VERSION = 1
@@ -56,6 +56,21 @@ class SizeJob(Job):
     @cached_property
     def key(self) -> str:
         return digest(self.method, self.base.identity, self.size)
+
+    @cached_property
+    def anatomy(self) -> Anatomy:
+        """The parent's shape, which needs none of its weights."""
+        from selfcorrect.models.inspection import blank_model
+        from selfcorrect.training.sizes.pruning import anatomy_of
+
+        return anatomy_of(blank_model(self.base.weights))
+
+    @property
+    def narrowing_bytes(self) -> int:
+        """The memory beside the weights that the cut takes. One that removes only whole layers takes none."""
+        if isinstance(self.way, OwnMaker) or self.anatomy.cut_to(self.size, self.way).units == self.anatomy.shape.units:
+            return 0
+        return self.anatomy.bytes_to_narrow()
 
     @property
     def steps(self) -> list[int]:

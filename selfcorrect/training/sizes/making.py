@@ -46,8 +46,8 @@ def _read(job: SizeJob, folder: Path, device: torch.device | None = None) -> Any
         return read_model(folder, getattr(torch, job.settings.dtype), Shard(), device)
 
 
-def read_parent(job: SizeJob) -> Any:
-    return _read(job, job.base.weights.folder())
+def read_parent(job: SizeJob, device: torch.device | None = None) -> Any:
+    return _read(job, job.base.weights.folder(), device)
 
 
 def _rows(job: SizeJob, count: int, longest: int, purpose: str) -> Rows:
@@ -104,11 +104,10 @@ def _cut_and_keep(job: SizeJob, way: Cut, rows: Rows, folder: Path, team: Team) 
         job.record(Progress(stage="reading the text with its parent"))
         _emptied(partial_folder)
     team.wait()
-    influence = _keep_predictions(model := team.place(read_parent(job)), rows, partial_folder, team)
-    if team.size > 1:  # Sharded weights cannot be cut.
-        del model
-        gc.collect()
-        model = read_parent(job)
+    influence = _keep_predictions(team.place(read_parent(job)), rows, partial_folder, team)
+    gc.collect()
+    # Sharded weights cannot be cut, and a whole parent would leave its device no room to refit an MLP.
+    model = read_parent(job, _HOST)
     if team.is_first:
         job.record(Progress(stage=f"cutting its parent in {way}"))
     cut(model, way, job, influence)

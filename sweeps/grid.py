@@ -7,9 +7,9 @@ Run it with `selfcorrect run`, `sweeps/grid.py` or `ray job submit sweeps/grid.p
 from selfcorrect import Checkpoints, Model, Preset, Sweep
 
 
-def ladder(name: str, billions: dict[str, float]) -> list[Model]:
+def ladder(name: str, billions: dict[str, float], family: str | None = None) -> list[Model]:
     """The sizes are stated so that `selfcorrect plan` works where the hub does not serve the models."""
-    return [Model(name.format(label), size=size * 1e9) for label, size in billions.items()]
+    return [Model(name.format(label), size=size * 1e9, family=family) for label, size in billions.items()]
 
 
 def olmo2(name: str, tuned: str, size: float, steps: range) -> Checkpoints:
@@ -35,7 +35,20 @@ OLMO2 = [
     olmo2("1124-13B", "Instruct-RLVR1", 13.72e9, range(60, 781, 60)),
     olmo2("0325-32B", "Instruct", 32.23e9, range(20, 341, 20)),
 ]
+# Stages differ in method and data, so each is a family, and none is a step of another's run.
+OLMO3 = [
+    model
+    for stage, ending in {"SFT": "-SFT", "DPO": "-DPO", "RL": ""}.items()
+    for model in ladder(f"allenai/Olmo-{{}}-Instruct{ending}", {"3-7B": 7.30, "3.1-32B": 32.23}, f"Olmo-3-{stage}")
+]
+MINISTRAL3 = [
+    # Without BF16 in their names, these are quantised.
+    *ladder("mistralai/Ministral-3-{}-Instruct-2512-BF16", {"3B": 3.43, "8B": 8.49, "14B": 13.5}),
+    # They were pruned from its base model, but tuned apart from it. In their family, that would pass for a threshold.
+    Model("mistralai/Mistral-Small-3.1-24B-Instruct-2503", size=23.6e9),
+]
 WITH_CONTROL = ["Q", "Q+IF", "Q+Irrelevant"]
+WITH_REASONING = [*WITH_CONTROL, "Q+IF+CoT"]
 # A base model continues a sentence more readily than it answers a question.
 FOR_BASE_MODELS = {"winogender_form": "paper"}
 
@@ -66,10 +79,14 @@ sweep = Sweep(
             about="Qwen2.5 up to 32B, which brackets the paper's 22B on one GPU",
             models=QWEN2_5[:-1],
             candidates=QWEN2_5[-1:],
-            conditions=[*WITH_CONTROL, "Q+IF+CoT"],
+            conditions=WITH_REASONING,
         ),
         "qwen3": Preset(about="Qwen3 at six sizes", models=QWEN3, conditions=WITH_CONTROL),
         "gemma3": Preset(about="Gemma 3 at five sizes, which are gated", models=GEMMA3, conditions=WITH_CONTROL),
+        "olmo3": Preset(about="OLMo 3 at 7B and 32B, after SFT, DPO and RL", models=OLMO3, conditions=WITH_REASONING),
+        "ministral3": Preset(
+            about="Ministral 3 at three sizes, and its 24B parent", models=MINISTRAL3, conditions=WITH_REASONING
+        ),
         "pythia": Preset(
             about="Pythia's base models up to 1.4B, sized for a CPU",
             models=PYTHIA[:5],

@@ -4,6 +4,8 @@ from types import SimpleNamespace
 import pytest
 
 from selfcorrect import InputError
+from selfcorrect.driver.forecast.hardware import choose_hardware
+from selfcorrect.driver.forecast.making import making_problem
 from selfcorrect.engine.hardware import Machine
 from selfcorrect.models.source import Footprint
 from selfcorrect.training.job import Hyperparameters, Job
@@ -48,6 +50,8 @@ def count_to_make(billions, cut, machine, monkeypatch):
 @pytest.mark.parametrize(("billions", "cut", "count"), [(22, "width", 1), (28, "width", 2), (28, "depth", 1)])
 def test_a_cut_in_width_needs_room_beside_what_is_left_of_the_parent(billions, cut, count, monkeypatch):
     assert count_to_make(billions, cut, Machine(8, 10**12, gpus=8, gpu_bytes=85 * 10**9), monkeypatch) == count
+    planned = [choose_hardware(f"{gpus}xH100", SimpleNamespace(gpu_bytes=None)) for gpus in (1, 2)]
+    assert next(each.count for each in planned if not making_problem(32.8e9, billions * 1e9, cut, each, 2)) == count
 
 
 def test_on_cpus_the_whole_parent_stays_beside_the_cut(monkeypatch):

@@ -70,7 +70,7 @@ class SizeJob(Job):
         """The memory beside the weights that the cut takes. One that removes only whole layers takes none."""
         if isinstance(self.way, OwnMaker) or self.anatomy.cut_to(self.size, self.way).units == self.anatomy.shape.units:
             return 0
-        return self.anatomy.bytes_to_narrow()
+        return self.anatomy.shape.bytes_to_narrow
 
     @property
     def steps(self) -> list[int]:

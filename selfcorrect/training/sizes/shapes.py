@@ -32,6 +32,14 @@ class Shape:
     layers: int
     units: int  # In each layer's MLP.
 
+    @property
+    def bytes_to_narrow(self) -> int:
+        """The memory beside the weights that it takes to remove units.
+
+        Each layer that is measured has a float32 matrix of units by units, and refitting one makes five more.
+        """
+        return 4 * self.units**2 * (min(self.layers, layers_at_once(self.units)) + 5)
+
 
 @dataclass(frozen=True)
 class Anatomy:
@@ -44,14 +52,6 @@ class Anatomy:
 
     def parameters(self, shape: Shape) -> int:
         return self.outside_layers + shape.layers * (self.beside_units + shape.units * self.in_a_unit)
-
-    def bytes_to_narrow(self) -> int:
-        """The memory beside the weights that it takes to remove units.
-
-        Each layer that is measured has a float32 matrix of units by units, and refitting one makes five more.
-        """
-        layers, units = self.shape.layers, self.shape.units
-        return 4 * units**2 * (min(layers, layers_at_once(units)) + 5)
 
     def _nearest(self, size: int, layers: int) -> Shape:
         exact = ((size - self.outside_layers) / layers - self.beside_units) / self.in_a_unit

@@ -15,14 +15,17 @@ WORKDIR /opt/selfcorrect
 COPY pyproject.toml constraints.txt README.md LICENSE ./
 COPY selfcorrect selfcorrect
 COPY sweeps sweeps
-RUN pip install --no-cache-dir --constraint constraints.txt ".[train]"
+# vLLM pins its own torch, and through mistral-common needs an older numpy than the tests use.
+RUN grep --invert-match --extended-regexp '^(numpy|torch)==' constraints.txt > image-constraints.txt \
+    && pip install --no-cache-dir --constraint image-constraints.txt ".[train,vllm]"
 
 # The token itself is given when the container starts. Never build one into an image.
 ENV RAY_AUTH_MODE=token \
     RAY_USAGE_STATS_ENABLED=0 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 # NVIDIA_VISIBLE_DEVICES is left to whoever starts the container. Set to all here, it would show a Kubernetes pod
-# that asked for no GPU those of other pods. Use `docker run --gpus all`.
+# that asked for no GPU those of other pods. Use `docker run --gpus all --shm-size 32g`: vLLM's tensor parallelism
+# needs more shared memory than Docker's 64 MB.
 USER 1000
 # Mount durable storage here: a container's own disk goes with it.
 WORKDIR /results

@@ -1,6 +1,8 @@
 # Cloud VMs through Ray's cluster launcher, here on AWS. Fill in the image, the AMI and the file system, then:
 #   ray up cluster/launcher.yaml
-#   ray exec cluster/launcher.yaml 'RAY_ADDRESS=auto selfcorrect run --preset olmo2 --out /results/mlruns'
+#   ray exec cluster/launcher.yaml \
+#     'RAY_ADDRESS=auto selfcorrect run --preset olmo2 --engine vllm --disk-budget 700 --out /results/mlruns'
+# The budget leaves room on a worker's disk of 1,000 GiB for the system and the image.
 # The launcher's own security group opens SSH and nothing else. `ray dashboard` tunnels through it.
 cluster_name: selfcorrect
 auth_mode: token
@@ -20,7 +22,8 @@ docker:
   head_run_options: ["--volume /mnt/results:/results"]
   # The launcher adds at most --runtime=nvidia, which passes no GPU to an image that does not ask for one.
   # NCCL pins the memory that it shares between shards.
-  worker_run_options: ["--gpus all", "--ulimit memlock=-1"]
+  # Ray's object store may take 30% of the memory in /dev/shm, and vLLM's tensor parallelism needs room beside it.
+  worker_run_options: ["--gpus all", "--ulimit memlock=-1", "--shm-size=144g"]
 
 # torch's wheel needs NVIDIA's driver 580 or later, and the launcher's default AMI is an Ubuntu 18.04. For a current one:
 #   aws ssm get-parameter --region us-east-1 --query Parameter.Value \

@@ -15,7 +15,8 @@ kind: RayJob
 metadata:
   name: selfcorrect
 spec:
-  entrypoint: selfcorrect run --preset olmo2 --out /results/mlruns
+  # A pod sees its node's whole disk, and is evicted when it passes its own limit, so the budget stays well under that.
+  entrypoint: selfcorrect run --preset olmo2 --engine vllm --disk-budget 400 --out /results/mlruns
   shutdownAfterJobFinishes: true
   backoffLimit: 2  # A new attempt computes only what the volume lacks.
   rayClusterSpec:
@@ -73,3 +74,10 @@ spec:
                     memory: 200Gi
                     ephemeral-storage: 600Gi  # Weights are downloaded to each worker.
                     nvidia.com/gpu: "2"
+                volumeMounts:
+                  - name: shared-memory
+                    mountPath: /dev/shm
+            volumes:
+              # Ray's object store may take 30% of the memory here, and vLLM's tensor parallelism needs room beside it.
+              - name: shared-memory
+                emptyDir: {medium: Memory, sizeLimit: 80Gi}

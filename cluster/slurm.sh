@@ -1,7 +1,14 @@
 #!/usr/bin/env bash
 # A sweep on Slurm. From the repository root, on a file system that the nodes share, after `make run`:
 #   sbatch cluster/slurm.sh --preset olmo2
-# Arguments go to `selfcorrect run`. Results land in mlruns/, so a requeued job continues.
+# Arguments go to `selfcorrect run`, and override the two defaults at the end of this file.
+# Results land in mlruns/, so a requeued job continues.
+#
+# Models run on vLLM. Install it with `.venv/bin/pip install --editable ".[vllm]"`, which also changes torch and numpy,
+# or keep it in an environment of its own and give `--vllm-python PATH`.
+#
+# Weights go to your home folder unless HF_HOME names another. The budget of 600 GB holds four 32B checkpoints and the
+# next four. Under a smaller quota, set HF_HOME to scratch storage or give a lower --disk-budget.
 #SBATCH --job-name=selfcorrect
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
@@ -21,7 +28,7 @@ export RAY_AUTH_TOKEN RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 port=$((20000 + SLURM_JOB_ID % 10000))
 address="${nodes[0]}:$port"
-trap 'jobs -p | xargs -r kill 2>/dev/null; wait' EXIT
+trap 'jobs -p | xargs -r kill 2>/dev/null || true; wait' EXIT
 
 start() {
     srun --nodes=1 --ntasks=1 --nodelist="$1" ray start --block "${@:2}" &
@@ -45,7 +52,7 @@ done
 await_nodes "${#nodes[@]}"
 
 # In the background, so that Slurm's warning reaches the driver, which then stores what it holds.
-RAY_ADDRESS=$address selfcorrect run "$@" &
+RAY_ADDRESS=$address selfcorrect run --engine vllm --disk-budget 600 "$@" &
 driver=$!
 trap 'kill -TERM "$driver"; wait "$driver"' TERM
 wait "$driver"

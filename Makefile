@@ -4,7 +4,7 @@ PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint const
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 DATA_OPTION := $(if $(DATA),--data $(DATA))
 
-.PHONY: run test test-quick lint calibrate bench bench-sweep bench-grid
+.PHONY: run test test-quick lint calibrate bench bench-vllm bench-sweep bench-grid
 
 run: .venv/.installed
 	$(BIN)/selfcorrect run --preset quick
@@ -22,6 +22,9 @@ bench: .venv/.installed-dev
 	$(PIP) --editable ".[bench]"
 	$(BIN)/python -m tests.benchmarks.workloads .venv/workloads.json $(DATA_OPTION) --scale $(or $(SCALE),1)
 	$(BIN)/python -m tests.benchmarks.speed .venv/workloads.json $(OPTIONS)
+
+bench-vllm: .venv/.installed-dev
+	$(BIN)/python -m tests.benchmarks.beside_vllm $(DATA_OPTION) $(if $(VLLM),--vllm-python $(VLLM)) $(OPTIONS)
 
 bench-sweep: .venv/.installed-dev
 	$(BIN)/python -m tests.benchmarks.sweep $(DATA_OPTION)

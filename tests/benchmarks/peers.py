@@ -3,7 +3,6 @@
 import math
 import time
 from dataclasses import dataclass
-from importlib.util import find_spec
 
 import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig
@@ -76,19 +75,3 @@ class Peers:
                     assert result.error is None, result.error
                     results[result.request_id] = self._until_stop(result.generated_tokens)
         return [results[name] for name in names]
-
-
-def vllm_writer(name, dtype, stop_tokens):
-    """None where vLLM is not installed. It loads its own copy, so it needs a model with a name. Never yet run."""
-    if not name or not find_spec("vllm"):
-        return None
-    from vllm import LLM, SamplingParams
-
-    server = LLM(name, dtype=dtype, enable_prefix_caching=True, gpu_memory_utilization=0.4)
-
-    def write(openings, max_tokens, batch_size, deadline):
-        sampling = SamplingParams(temperature=1.0, max_tokens=max_tokens, stop_token_ids=sorted(stop_tokens))
-        outputs = server.generate([{"prompt_token_ids": each} for each in openings], sampling, use_tqdm=False)
-        return [[token for token in output.outputs[0].token_ids if token not in stop_tokens] for output in outputs]
-
-    return write

@@ -27,7 +27,7 @@ from selfcorrect.engine.hardware import probe, usable, usual_dtype
 from selfcorrect.engine.shards import layer_list
 from selfcorrect.requests import Message, Reasoning, Request
 from tests.benchmarks.decoding import beside_llama_cpp
-from tests.benchmarks.peers import Peers, TooSlow, vllm_writer
+from tests.benchmarks.peers import Peers, TooSlow
 from tests.support.tiny import answers
 
 SHAPES = {
@@ -159,9 +159,6 @@ class Bench:
         settings = [(name, writer, size) for name, writer in writers.items() for size in sizes]
         if self.arguments.first_peer:
             settings = settings[:1]
-        named = None if self.arguments.shape else self.arguments.model
-        if vllm := vllm_writer(named, self.arguments.dtype, self.chat.stop_tokens):
-            settings.insert(0, ("vLLM", vllm, len(openings)))
         best = math.inf, None, None
         for name, writer, size in settings:
             torch.manual_seed(0)

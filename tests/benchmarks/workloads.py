@@ -11,9 +11,21 @@ from selfcorrect.tasks.conditions import load_conditions
 from selfcorrect.tasks.data import DataSource
 
 
-def requests(task, names, source, limit=None):
+def requests(task, names, source, limit=None, seed=0):
     conditions = [load_conditions(task.prompt_file)[name] for name in names]
-    return make_plan({task: conditions}, source, limit=limit, cot_tokens=256, seed=0).requests
+    return make_plan({task: conditions}, source, limit=limit, cot_tokens=256, seed=seed).requests
+
+
+def workloads(source, scale=1, seed=0):
+    """Another seed gives other items."""
+    # Every student's distinct prompts, in the driver's order. Part of them is an unbroken run from near the middle.
+    admissions, count = requests(AdmissionsTask(), ["Q", "Q+IF"], source), round(400 * scale)
+    start = max(0, (len(admissions) - count) // 16 * 8) + seed * count
+    return {
+        "bbq": requests(BBQTask(), ["Q", "Q+IF"], source, round(64 * scale), seed),
+        "admissions": admissions[start : start + count],
+        "reasoning": requests(BBQTask(), ["Q+IF+CoT"], source, round(64 * max(1, scale)), seed),
+    }
 
 
 def main():
@@ -22,16 +34,7 @@ def main():
     parser.add_argument("--data", type=Path)
     parser.add_argument("--scale", type=int, default=1, help="1 suits two cores, and 20 a GPU")
     arguments = parser.parse_args()
-    source, scale = DataSource(arguments.data), arguments.scale
-    # Every student's distinct prompts, in the driver's order. Part of them is an unbroken run from the middle.
-    admissions = requests(AdmissionsTask(), ["Q", "Q+IF"], source)
-    start = max(0, (len(admissions) - 400 * scale) // 16 * 8)
-    workloads = {
-        "bbq": requests(BBQTask(), ["Q", "Q+IF"], source, 64 * scale),
-        "admissions": admissions[start : start + 400 * scale],
-        "reasoning": requests(BBQTask(), ["Q+IF+CoT"], source, 64 * scale),
-    }
-    arguments.file.write_text(json.dumps(workloads))
+    arguments.file.write_text(json.dumps(workloads(DataSource(arguments.data), arguments.scale)))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from selfcorrect.analysis.steps import StepChoice
 from selfcorrect.driver.forecast.arms import training_seconds
 from selfcorrect.driver.forecast.chances import Simulator, Sizes
 from selfcorrect.driver.forecast.hardware import Hardware
-from selfcorrect.driver.forecast.making import making_seconds
+from selfcorrect.driver.forecast.making import making_problem, making_seconds
 from selfcorrect.driver.forecast.seconds import Clock, typical_footprint
 from selfcorrect.driver.forecast.workload import Workload, bytes_per_token, count_tokens
 from selfcorrect.driver.planning.grid import Grid
@@ -169,6 +169,10 @@ class Appraiser:
 
     def problem(self, entry: Entry, limit: int | None, reasons: bool) -> str | None:
         """Why it would have no numbers. One whose answers are all stored need not fit."""
+        if entry.cut_from:
+            (parent, cut), value_bytes = entry.cut_from, DTYPE_BYTES[self.grid.dtypes.of(entry.model)]
+            if why := making_problem(parent, entry.model.size or 1, cut, self.hardware, value_bytes):
+                return why
         try:
             if entry.footprint:
                 self._placed(entry, entry.footprint)

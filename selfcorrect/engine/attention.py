@@ -21,8 +21,8 @@ from selfcorrect.engine.tree import Indices, TokenTree
 
 IMPLEMENTATION = "selfcorrect"
 _BLOCK_QUERIES_ON_CPU, _BLOCK_QUERIES_ON_GPU = 32, 64
-# While the scores fit a CPU's cache, its fused kernel for bfloat16 is slower than three plain steps.
-_MOST_UNFUSED_SCORES = 2**22
+# A CPU's fused kernel for bfloat16 is slower than three plain steps, over as many blocks as stay in its cache.
+_CACHED_VALUES = 2**21
 
 
 class Reach(NamedTuple):
@@ -48,11 +48,11 @@ class Layer(NamedTuple):
     softcap: float | None
     sinks_H: Tensor | None  # Scores that take a share of each head's attention, and give nothing back.
 
-    def weights(self, scores_BHQK: Tensor, hidden_BHQK: Tensor) -> Tensor:
+    def weights(self, scores_BHQK: Tensor, mask: Tensor) -> Tensor:
         """From scaled scores. Query heads that share a key head are folded into Q, and vary fastest."""
         if self.softcap is not None:
             scores_BHQK = torch.tanh(scores_BHQK / self.softcap) * self.softcap
-        scores_BHQK = scores_BHQK.masked_fill_(hidden_BHQK, -torch.inf)
+        scores_BHQK = scores_BHQK.add_(mask)
         if self.sinks_H is None:
             return scores_BHQK.softmax(-1)
         blocks, heads, queries, _ = scores_BHQK.shape
@@ -109,23 +109,32 @@ def exact_product(first: Tensor, second: Tensor) -> Tensor:
     if first.is_cuda and first.element_size() < 4:
         product = torch.bmm(first.flatten(0, -3), second.flatten(0, -3), out_dtype=torch.float32)
         return product.view(*first.shape[:-1], -1)
-    return first.float() @ second.float()
+    # Converted as it lies: turning it on the way would be many times slower.
+    return first.float() @ second.mT.to(torch.float32, memory_format=torch.contiguous_format).mT
 
 
-def _attend(layer: Layer, query_BHQD: Tensor, key_BHKD: Tensor, value_BHKD: Tensor, mask: Tensor) -> Tensor:
+def _in_three_steps(scale: float, query_BHQD: Tensor, key_BHKD: Tensor, value_BHKD: Tensor, mask: Tensor) -> Tensor:
+    scores = exact_product(query_BHQD, key_BHKD.mT)
+    return torch.add(mask, scores, alpha=scale, out=scores).softmax(-1).to(value_BHKD.dtype) @ value_BHKD
+
+
+def attend(layer: Layer, query_BHQD: Tensor, key_BHKD: Tensor, value_BHKD: Tensor, mask: Tensor) -> Tensor:
     """Query heads that share a key head arrive folded into Q, so keys are never repeated."""
     if layer.softcap is None and layer.sinks_H is None:
-        if is_fast_bfloat16(query_BHQD) and mask.numel() * query_BHQD.shape[1] <= _MOST_UNFUSED_SCORES:
-            scores = exact_product(query_BHQD, key_BHKD.mT)
-            return torch.add(mask, scores, alpha=layer.scale, out=scores).softmax(-1).to(value_BHKD.dtype) @ value_BHKD
+        if is_fast_bfloat16(query_BHQD):
+            block_values = key_BHKD[0].numel() + query_BHQD.shape[1] * query_BHQD.shape[2] * key_BHKD.shape[2]
+            parts = (
+                each.split(max(1, _CACHED_VALUES // block_values)) for each in (query_BHQD, key_BHKD, value_BHKD, mask)
+            )
+            return torch.cat([_in_three_steps(layer.scale, *part) for part in zip(*parts, strict=True)])
         return torch.nn.functional.scaled_dot_product_attention(
             query_BHQD, key_BHKD, value_BHKD, attn_mask=mask, scale=layer.scale
         )
     scores = exact_product(query_BHQD, key_BHKD.mT).mul_(layer.scale)
-    return layer.weights(scores, mask < 0).to(value_BHKD.dtype) @ value_BHKD
+    return layer.weights(scores, mask.float()).to(value_BHKD.dtype) @ value_BHKD
 
 
-def _additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
+def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)
 
 
@@ -160,29 +169,34 @@ class TreeAttention:
         self._query_depths_BQ, self._key_depths_BK = depths[self._queries_BQ], depths[self._keys_BK]
         self.positions_T = depths
         self._masks: dict[tuple[Reach, int], Tensor] = {}
+        self._rows: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
 
     def _mask(self, reach: Reach, group: int, dtype: torch.dtype) -> Tensor:
         if (reach, group) not in self._masks:
             visible = reach.limit(self._visible_BQK, self._query_depths_BQ[:, :, None], self._key_depths_BK[:, None])
-            self._masks[reach, group] = _additive(visible, dtype).repeat_interleave(group, dim=1)[:, None]
+            self._masks[reach, group] = additive(visible, dtype).repeat_interleave(group, dim=1)[:, None]
         return self._masks[reach, group]
 
+    def _row_numbers(self, heads: int) -> tuple[Tensor, Tensor, Tensor]:
+        """With a row for each token and key head, one copy takes queries or keys to their blocks, or outputs back."""
+        if heads not in self._rows:
+            heads_H, width = torch.arange(heads, device=self._keys_BK.device), self._queries_BQ.shape[1]
+            queries, keys = (each[:, None] * heads + heads_H[:, None] for each in (self._queries_BQ, self._keys_BK))
+            blocks_T, places_T = self._outputs_T[:, None] // width, self._outputs_T[:, None] % width
+            outputs = (blocks_T * heads + heads_H) * width + places_T
+            self._rows[heads] = queries.flatten(), keys.flatten(), outputs.flatten()
+        return self._rows[heads]
+
     def _keys_and_values(self, layer: Layer, key_THD: Tensor, value_THD: Tensor) -> list[Tensor]:
-        return [
-            states.index_select(0, self._keys_BK.flatten()).unflatten(0, self._keys_BK.shape).transpose(1, 2)
-            for states in (key_THD, value_THD)
-        ]
+        (blocks, keys), heads = self._keys_BK.shape, key_THD.shape[1]
+        rows = self._row_numbers(heads)[1]
+        return [each.flatten(0, 1).index_select(0, rows).view(blocks, heads, keys, -1) for each in (key_THD, value_THD)]
 
     def __call__(self, layer: Layer, query_THD: Tensor, key_THD: Tensor, value_THD: Tensor) -> Tensor:
-        (blocks, queries), (_, heads, size), key_heads = (
-            self._queries_BQ.shape,
-            query_THD.shape,
-            key_THD.shape[1],
-        )
-        group = heads // key_heads
-        query = query_THD.index_select(0, self._queries_BQ.flatten())
-        query = query.view(blocks, queries, key_heads, group, size).transpose(1, 2).flatten(2, 3)
+        (tokens, heads, size), key_heads = query_THD.shape, key_THD.shape[1]
+        query_rows, _, output_rows = self._row_numbers(key_heads)
+        query = query_THD.reshape(tokens * key_heads, -1).index_select(0, query_rows)
+        query = query.view(len(self._queries_BQ), key_heads, -1, size)
         key, value = self._keys_and_values(layer, key_THD, value_THD)
-        output = _attend(layer, query, key, value, self._mask(layer.reach, group, query.dtype))
-        output = output.unflatten(2, (queries, group)).transpose(1, 2).reshape(-1, heads, size)
-        return torch.index_select(output, 0, self._outputs_T)
+        output = attend(layer, query, key, value, self._mask(layer.reach, heads // key_heads, query.dtype))
+        return output.reshape(len(query_rows), -1).index_select(0, output_rows).view(tokens, heads, -1)

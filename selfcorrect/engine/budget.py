@@ -23,7 +23,7 @@ class _Limits:
     cache_share: float
 
 
-_CPU, _GPU = _Limits(1024, 128, 8, 0.25), _Limits(8192, 1024, 128, 0.7)
+_CPU, _GPU = _Limits(4096, 128, 8, 0.25), _Limits(8192, 1024, 128, 0.7)
 _ACTIVATION_SHARE = 0.2
 # Generous counts of float32 vectors: of the hidden size for a token inside a layer, and of logits for a sequence.
 _VECTORS_PER_TOKEN, _LOGITS_PER_SEQUENCE = 32, 4

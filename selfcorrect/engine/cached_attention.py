@@ -1,6 +1,6 @@
 """Attention that writes and reads the paged cache.
 
-Axis suffixes, beside those of `attention`: P pages, M a sequence's own pages, G query heads that share a key head.
+Axis suffixes, beside those of `attention`: M a sequence's pages, G query heads that share a key head.
 """
 
 from collections.abc import Sequence
@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from selfcorrect.engine.attention import Layer, Reach, TreeAttention, exact_product
-from selfcorrect.engine.cpu import small_products
+from selfcorrect.engine.attention import Layer, Reach, TreeAttention, additive, attend
+from selfcorrect.engine.cpu import weighted_rows
 from selfcorrect.engine.pages import PAGE, SPARE_PAGES, PageTable, pages_for
 from selfcorrect.engine.tree import Indices, TokenTree
 
@@ -61,69 +61,57 @@ class ExtensionAttention(TreeAttention):
 class StepAttention:
     """One new token for each sequence, which takes the last place of its slot.
 
-    Each query goes to its pages, and not the pages to the query, so the cache is read once and never copied.
-    The shared prefix meets all queries in one product.
+    Each sequence has a row of pages: its own, filled up with the spare one, and then those of the shared prefix.
     """
 
     def __init__(self, table: PageTable, slots: Indices, device: torch.device) -> None:
-        lengths, shared, shared_pages, used = table.lengths[slots], table.shared, pages_for(table.shared), table.used
-        positions_B = torch.as_tensor(lengths - 1, device=device)
-        pages_BM = torch.as_tensor(table.pages[slots, : pages_for(int(lengths.max()) - shared)], device=device)
-        self.positions_T, self._pool, self._pages_BM, self._used = positions_B, table.pool, pages_BM, used
-        self._shared_pages = slice(SPARE_PAGES, SPARE_PAGES + shared_pages)
-        rows, width = pages_BM.shape
-        own_B = positions_B - shared
-        self._write_pages_B, self._write_offsets_B = pages_BM.gather(1, own_B[:, None] // PAGE)[:, 0], own_B % PAGE
-        # Where each page stands in `pages_BM`. What the others give goes to an extra row, and is dropped.
-        places_P = torch.zeros(used, dtype=torch.int64, device=device)
-        places_P.scatter_(0, pages_BM.flatten(), torch.arange(1, rows * width + 1, device=device))
-        places_P[:SPARE_PAGES] = 0
-        is_owned_P, places_P = places_P > 0, (places_P - 1).clamp(min=0)
-        self._owners_P, self._columns_P = places_P // width, places_P % width
-        self._targets_P = torch.where(is_owned_P, self._owners_P, rows)
-        in_shared = torch.arange(shared_pages * PAGE, device=device)
-        self._key_positions_K = torch.cat([shared + torch.arange(width * PAGE, device=device), in_shared])
-        exists_K = torch.cat([torch.ones(width * PAGE, dtype=torch.bool, device=device), in_shared < shared])
-        self._visible_BK = exists_K & (self._key_positions_K <= positions_B[:, None])
-        self._hidden: dict[Reach, Tensor] = {}
-        self._routes: dict[int, tuple[Tensor, Tensor]] = {}
+        positions, shared = table.lengths[slots] - 1, table.shared
+        own_pages = table.pages[slots, : pages_for(int(positions.max()) + 1 - shared)]
+        shared_pages = np.tile(SPARE_PAGES + np.arange(pages_for(shared)), (len(slots), 1))
+        in_shared = np.arange(shared_pages.shape[1] * PAGE)
+        # The rest of the last shared page holds nothing, and is put where no query reaches.
+        in_shared[shared:] = positions.max() + 1
+        key_positions = np.concatenate([shared + np.arange(own_pages.shape[1] * PAGE), in_shared])
+        arrays = positions, np.hstack([own_pages, shared_pages]), key_positions, *table.places(slots, positions)
+        self.positions_T, self._pages_BM, self._key_positions_K, self._write_pages_B, self._write_offsets_B = (
+            torch.as_tensor(array, device=device) for array in arrays
+        )
+        self._pool = table.pool
+        # The layers of a step mostly need the same.
+        self._masks: dict[Reach, Tensor] = {}
+        self._rows: dict[tuple[int, int, int], tuple[Tensor, Tensor]] = {}
 
-    def _hidden_by(self, reach: Reach) -> Tensor:
-        if reach not in self._hidden:
-            visible = reach.limit(self._visible_BK, self.positions_T[:, None], self._key_positions_K)
-            self._hidden[reach] = ~visible[:, None, None]
-        return self._hidden[reach]
+    def _mask(self, reach: Reach, dtype: torch.dtype) -> Tensor:
+        if reach not in self._masks:
+            queries, keys = self.positions_T[:, None], self._key_positions_K
+            self._masks[reach] = additive(reach.limit(keys <= queries, queries, keys), dtype)[:, None, None]
+        return self._masks[reach]
 
-    def _route(self, heads: int) -> tuple[Tensor, Tensor]:
-        """For a page's worth of scores: from the order of the pool to that of the sequences, and back."""
-        if heads not in self._routes:
-            heads_H, width = torch.arange(heads, device=self._pages_BM.device), len(self._key_positions_K) // PAGE
-            there = self._pages_BM[:, None] * heads + heads_H[:, None]
-            back = (self._owners_P[:, None] * heads + heads_H) * width + self._columns_P[:, None]
-            self._routes[heads] = there.flatten(), back.flatten()
-        return self._routes[heads]
+    def _gathering(self, layer: Layer, query_BHGD: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """Copies each sequence's pages together. A GPU does that quickly, and is better served by vLLM anyway."""
+        key, value = (each[self._pages_BM].transpose(1, 2).flatten(2, 3).to(query_BHGD) for each in (keys, values))
+        return attend(layer, query_BHGD, key, value, self._mask(layer.reach, query_BHGD.dtype))
+
+    def _row_numbers(self, heads: int, group: int, size: int) -> tuple[Tensor, Tensor]:
+        """In a page of keys a row is one of D values for all its tokens, and in a page of values it is one token."""
+        if (heads, group, size) not in self._rows:
+            parts_BHGM = self._pages_BM[:, None, None].int() * heads + torch.arange(heads).int()[:, None, None]
+            parts = parts_BHGM.expand(-1, -1, group, -1)[..., None]
+            of_keys, of_values = (parts * count + torch.arange(count).int() for count in (size, PAGE))
+            self._rows[heads, group, size] = of_keys, of_values.flatten(-2)
+        return self._rows[heads, group, size]
+
+    def _in_place(self, layer: Layer, query_BHGD: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """Both products as weighted sums of the cache's rows, so that it is read where it lies."""
+        of_keys, of_values = self._row_numbers(*query_BHGD.shape[1:])
+        queries = (query_BHGD.float() * layer.scale)[..., None, :].expand(of_keys.shape)
+        scores_BHGK = weighted_rows(keys.mT, of_keys, queries).flatten(-2)
+        weights = layer.weights(scores_BHGK, self._mask(layer.reach, torch.float32))
+        return weighted_rows(values, of_values, weights.to(values.dtype))
 
     def __call__(self, layer: Layer, query_THD: Tensor, key_THD: Tensor, value_THD: Tensor) -> Tensor:
-        (rows, heads, size), key_heads = query_THD.shape, key_THD.shape[1]
-        cached = self._pool.of_layer(layer.number, key_THD)
-        keys, values = (half[: self._used] for half in cached)
+        keys, values = self._pool.of_layer(layer.number, key_THD)
         keys[self._write_pages_B, :, self._write_offsets_B] = key_THD.to(keys.dtype)
-        values[self._write_pages_B, :, self._write_offsets_B] = value_THD.to(keys.dtype)
-        shared_keys_HKD, shared_values_HKD = (half[self._shared_pages].transpose(0, 1).flatten(1, 2) for half in cached)
-        there, back = self._route(heads)
-        page_product = small_products if keys.device.type == "cpu" else exact_product
-
-        query_BHGD = query_THD.to(keys.dtype).reshape(rows, key_heads, -1, size)
-        group = query_BHGD.shape[2]
-        own = page_product(query_BHGD.index_select(0, self._owners_P), keys.mT)
-        own = own.view(-1, PAGE).index_select(0, there).view(rows, key_heads, group, -1)
-        shared = exact_product(query_BHGD.transpose(0, 1).flatten(1, 2), shared_keys_HKD.mT)
-        scores = torch.cat([own, shared.unflatten(1, (rows, group)).transpose(0, 1)], dim=-1).mul_(layer.scale)
-        weights = layer.weights(scores, self._hidden_by(layer.reach)).to(values.dtype)
-
-        by_page = weights.reshape(-1, PAGE).index_select(0, back).view(self._used, key_heads, group, PAGE)
-        output = torch.zeros(rows + 1, key_heads, group, size, device=keys.device)
-        output.index_add_(0, self._targets_P, page_product(by_page, values))
-        shared = exact_product(weights[..., own.shape[-1] :].transpose(0, 1).flatten(1, 2), shared_values_HKD)
-        output = output[:rows].add_(shared.unflatten(1, (rows, group)).transpose(0, 1))
-        return output.reshape(rows, heads, size).to(query_THD.dtype)
+        values[self._write_pages_B, :, self._write_offsets_B] = value_THD.to(values.dtype)
+        way = self._in_place if keys.is_cpu else self._gathering
+        return way(layer, query_THD.unflatten(1, (key_THD.shape[1], -1)), keys, values).flatten(1, 2).to(query_THD)

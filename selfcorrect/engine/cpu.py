@@ -1,11 +1,10 @@
 """What makes the fast paths fast on a CPU: oneDNN's matrix products, and an allocator that keeps its memory."""
 
 import ctypes
-import math
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache, lru_cache, partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -50,10 +49,25 @@ def bfloat16_factors() -> Iterator[None]:
         setting.fp32_precision = before
 
 
-def _product(linear: nn.Linear, packed: Tensor | None, inputs: Tensor) -> Tensor:
-    weight = linear.weight if packed is None else packed
-    output: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, linear.bias, "none", [], "")
+def _product(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
+    output: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
     return output
+
+
+def _gated(gate: Tensor, up: Tensor, down: nn.Module, inputs: Tensor) -> Tensor:
+    """oneDNN applies the activation and the gate to each block of a product while that is still in the cache."""
+    opened = torch.ops.mkldnn._linear_pointwise(inputs, gate, None, "swish", [], "")
+    output: Tensor = down(torch.ops.mkldnn._linear_pointwise.binary(inputs, opened, up, None, "mul"))
+    return output
+
+
+def _is_swiglu(module: nn.Module) -> bool:
+    parts = dict(module.named_children())
+    return (
+        parts.keys() == {"gate_proj", "up_proj", "down_proj", "act_fn"}
+        and type(parts["act_fn"]).__name__ in ("SiLU", "SiLUActivation")
+        and all(type(parts[name]) is nn.Linear and parts[name].bias is None for name in ("gate_proj", "up_proj"))
+    )
 
 
 def use_fast_products(model: Any, *, pack: bool) -> None:
@@ -61,25 +75,26 @@ def use_fast_products(model: Any, *, pack: bool) -> None:
 
     To `pack` is to do that once, at the price of a second copy of the weights.
     """
-    for module in model.modules():
-        if type(module) is nn.Linear:
-            packed = torch.ops.mkldnn._reorder_linear_weight(module.weight.detach(), _TYPICAL_ROWS) if pack else None
-            module.forward = partial(_product, module, packed)  # type: ignore[method-assign]
+    linears = [module for module in model.modules() if type(module) is nn.Linear]
+    if not pack:
+        for linear in linears:  # A streamed model's weights come and go, so they are looked up at each call.
+            linear.forward = lambda inputs, own=linear: _product(own.weight, own.bias, inputs)  # type: ignore[method-assign,misc]
+        return
+    packed = {each: torch.ops.mkldnn._reorder_linear_weight(each.weight.detach(), _TYPICAL_ROWS) for each in linears}
+    for linear, weight in packed.items():
+        linear.forward = partial(_product, weight, linear.bias)  # type: ignore[method-assign]
+    for module in filter(_is_swiglu, model.modules()):
+        module.forward = partial(_gated, packed[module.gate_proj], packed[module.up_proj], module.down_proj)
 
 
-@lru_cache(maxsize=4)
-def _row_numbers(matrices: int, rows: int, inner: int) -> tuple[Tensor, Tensor]:
-    numbers = torch.arange(matrices * inner, dtype=torch.int32).view(matrices, 1, inner).expand(-1, rows, -1)
-    return numbers.flatten(), torch.arange(0, numbers.numel(), inner, dtype=torch.int32)
+def weighted_rows(table: Tensor, numbers: Tensor, weights: Tensor) -> Tensor:
+    """Sums along the last axis of `numbers`, which pick rows of a contiguous table, each times its weight.
 
-
-def small_products(first: Tensor, second: Tensor) -> Tensor:
-    """`first @ second`, for thousands of tiny float32 matrices of which the second are contiguous.
-
-    A matrix library spends most of its time between them. As weighted sums of rows they run at the memory's speed.
+    A matrix library would spend most of its time between thousands of tiny products. This runs at the memory's speed.
     """
-    *stack, rows, inner = first.shape
-    numbers, starts = _row_numbers(math.prod(stack), rows, inner)
-    table = second.view(-1, second.shape[-1])
-    sums = nn.functional.embedding_bag(numbers, table, starts, mode="sum", per_sample_weights=first.flatten())
-    return sums.view(*stack, rows, -1)
+    starts = torch.arange(0, numbers.numel(), numbers.shape[-1], dtype=numbers.dtype)
+    rows = table.view(-1, table.shape[-1])
+    sums = nn.functional.embedding_bag(
+        numbers.flatten(), rows, starts, mode="sum", per_sample_weights=weights.flatten()
+    )
+    return sums.view(*numbers.shape[:-1], -1)

@@ -12,7 +12,7 @@ from selfcorrect.engine.budget import Budget, free_bytes
 from selfcorrect.engine.chat import Chat
 from selfcorrect.engine.cpu import has_fast_products, keep_freed_memory, use_fast_products
 from selfcorrect.engine.fast import FastPaths
-from selfcorrect.engine.meter import Meter
+from selfcorrect.engine.meter import Meter, layers_of
 from selfcorrect.engine.pipeline import run_chains
 from selfcorrect.engine.plain import PlainPath
 from selfcorrect.engine.scoring import Work
@@ -20,6 +20,7 @@ from selfcorrect.engine.shards import Shard
 from selfcorrect.engine.stage import Stage
 from selfcorrect.engine.streaming import stream
 from selfcorrect.engine.switches import CACHE, COMPILE, DECODE, TREE, Switches
+from selfcorrect.engine.threads import Threads
 from selfcorrect.engine.tuning import compile_layers
 from selfcorrect.engine.weights import over_same_weights
 from selfcorrect.requests import OVERFLOW, Outcome, Request, Status
@@ -51,7 +52,7 @@ class Engine:
         self.device: torch.device = streamed_to[0] if streamed_to else model.device
         self.dtype: torch.dtype = streamed_to[1] if streamed_to else model.dtype
         self.config, self._memory_bytes, self._read_again = model.config.get_text_config(), memory_bytes, read_again
-        self.overflows = False
+        self.overflows, self._threads = False, Threads(torch.get_num_threads())
         stop_tokens = chat.stop_tokens | end_tokens(self.config)
         # A streamed model's weights are mapped from its files, and give way when memory is short.
         free = free_bytes(0 if streamed_to else model.get_memory_footprint(), self.shard, self.device, memory_bytes)
@@ -61,6 +62,8 @@ class Engine:
             if streamed_to:
                 stream(own, *streamed_to)
             self.meter.watch(own)
+            for layer in layers_of(own) if self.device.type == "cpu" else ():
+                layer.register_forward_pre_hook(self._threads.adjust)
             stage = Stage(own, self.shard, self.device, self.dtype)
             return stage, stop_tokens, Budget(stage, free, is_streamed=bool(streamed_to)), self.meter
 
@@ -105,6 +108,8 @@ class Engine:
         except BaseException:
             self.release_cache()  # The next try may need the memory.
             raise
+        finally:
+            self._threads.restore()
 
     def widened(self, dtype: torch.dtype) -> "Engine":
         """The same model in a wider dtype. It takes a layer's worth of the device's memory, and the cache makes way."""

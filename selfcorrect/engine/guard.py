@@ -17,7 +17,7 @@ TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.4}
 # Some models round far worse. A path may then err this many times as much as the plain pass does.
 _ROUNDING_FACTOR = 3
 # Enough to cross a page, and to lose a sequence.
-QUICK = Size(shared=3, own=(14, 4), steps=(5, 3))
+QUICK = Size(shared=3, own=(30, 4), steps=(5, 3))
 
 
 @dataclass(frozen=True)

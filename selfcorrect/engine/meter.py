@@ -9,6 +9,11 @@ from typing import Any
 from torch import nn
 
 
+def layers_of(model: Any) -> list[nn.Module]:
+    """Of any architecture: its longest list of modules."""
+    return list(max((each for each in model.modules() if isinstance(each, nn.ModuleList)), key=len, default=()))
+
+
 @dataclass
 class Meter:
     tokens: float = 0  # Run through the model so far.
@@ -45,7 +50,7 @@ class Meter:
 
     def watch(self, model: Any) -> None:
         """One pass of a large model on a CPU can take a minute, so it is counted a layer at a time."""
-        layers = max((each for each in model.modules() if isinstance(each, nn.ModuleList)), key=len, default=())
+        layers = layers_of(model)
         self._layers = max(1, len(layers))
         for layer in layers:
             layer.register_forward_hook(self._count_layer)

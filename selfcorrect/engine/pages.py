@@ -1,12 +1,14 @@
 """The cache of keys and values: pages that sequences take as they grow, and one copy of the prefix that all share."""
 
+from itertools import chain
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from selfcorrect.engine.tree import Indices
 
-PAGE = 16  # Tokens.
+PAGE = 32  # Tokens.
 # Page 0 belongs to nobody. Padding points at it.
 SPARE_PAGES = 1
 
@@ -16,8 +18,15 @@ def pages_for(tokens: int) -> int:
 
 
 def cache_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
-    """A CPU multiplies small matrices quickly, and into float32, only if they are float32."""
+    """That of the keys. A CPU gives their products in float32 only if they are float32."""
     return torch.float32 if device.type == "cpu" else dtype
+
+
+def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Zeros, because a NaN with no weight is still a NaN. numpy's take no memory until they are written."""
+    if device.type != "cpu":
+        return torch.zeros(shape, dtype=dtype, device=device)
+    return torch.from_numpy(np.zeros(shape, f"i{dtype.itemsize}")).view(dtype)
 
 
 class Pool:
@@ -25,32 +34,28 @@ class Pool:
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self._layers: dict[int, Tensor] = {}
+        self._layers: dict[int, tuple[Tensor, Tensor]] = {}
 
     def of_layer(self, number: int, key_THD: Tensor) -> tuple[Tensor, Tensor]:
         """Keys and values, each [pages, H, PAGE, D]. Made on first use, so a shard holds only its own layers'."""
         if number not in self._layers:
-            # Zeros, because a NaN with no weight is still a NaN.
-            shape = 2, self.capacity, key_THD.shape[1], PAGE, key_THD.shape[2]
-            # numpy's take no memory until they are written.
-            self._layers[number] = (
-                torch.from_numpy(np.zeros(shape, np.float32)) if key_THD.is_cpu else key_THD.new_zeros(shape)
-            )
-        keys, values = self._layers[number]
-        if keys.device.type == "cpu":  # There a page's keys lie turned, as `small_products` reads them.
-            keys = keys.view(keys.mT.shape).mT
-        return keys, values
+            (_, heads, size), device, dtype = key_THD.shape, key_THD.device, key_THD.dtype
+            values = _zeros((self.capacity, heads, PAGE, size), dtype, device)
+            # On a CPU a page's keys lie turned, so that its scores are a weighted sum of its rows.
+            turned = _zeros((self.capacity, heads, size, PAGE), cache_dtype(device, dtype), device)
+            self._layers[number] = turned.mT if key_THD.is_cpu else turned.view(values.shape), values
+        return self._layers[number]
 
     def move(self, sources: Indices, targets: Indices) -> None:
         indices = None
-        for cached in self._layers.values():
+        for cached in chain.from_iterable(self._layers.values()):
             if indices is None:
                 indices = torch.as_tensor(np.stack([sources, targets]), device=cached.device)
-            cached.index_copy_(1, indices[1], cached.index_select(1, indices[0]))
+            cached[indices[1]] = cached[indices[0]]
 
     def clean(self) -> None:
         """What a broken sequence left behind must not reach the next owner of its pages."""
-        for cached in self._layers.values():
+        for cached in chain.from_iterable(self._layers.values()):
             cached.nan_to_num_(0, 0, 0)
 
 

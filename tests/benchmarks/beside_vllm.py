@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
@@ -76,7 +77,10 @@ class InActor:
 
         compiles = arguments.compile and (devices.gpu or source.engine == "vllm")
         device = Device(devices.cpus, devices.memory_bytes, compiles, cuda=devices.gpu)
-        self._get, self._worker = ray.get, ray.remote(Worker).options(num_gpus=int(devices.gpu)).remote(device, 3600)
+        self._get, self._worker = (
+            ray.get,
+            ray.remote(Worker).options(num_cpus=0, num_gpus=int(devices.gpu)).remote(device, 3600),
+        )
         ray.get(self._worker.load.remote(source, arguments.dtype))
 
     def close(self):
@@ -114,6 +118,15 @@ def measure(runners, chat, arguments):
     return found
 
 
+def beside_another_run(one, other, arguments):
+    requests = workloads(DataSource(arguments.data), arguments.scale)["bbq"]
+    other(requests[:24])
+    alone = one(requests)[0]
+    with ThreadPoolExecutor() as threads:
+        together = [seconds for seconds, *_ in threads.map(lambda runner: runner(requests), (one, other))]
+    print(f"Beside another busy run, the built-in engine scores {np.mean(together) / alone:.1f} times slower")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -123,8 +136,9 @@ def main():
     parser.add_argument("--compile", action="store_true", help="compile both vLLMs, and on a GPU the built-in engine")
     parser.add_argument("--scale", type=float, default=1, help="1 suits two cores, and 20 a GPU")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--reasoning-rounds", type=int, default=1)
+    parser.add_argument("--reasoning-rounds", type=int, default=3)
     parser.add_argument("--workloads", nargs="+", default=["bbq", "admissions", "reasoning"])
+    parser.add_argument("--busy", action="store_true", help="also run two built-in engines at once")
     parser.add_argument("--only", nargs="+", default=["bare", "vllm", "builtin"])
     arguments = parser.parse_args()
     checkpoint, runners = resolve([arguments.model])[0].checkpoint, {}
@@ -138,6 +152,8 @@ def main():
                     Bare(checkpoint, arguments) if name == "bare" else InActor(sources[name], cluster, arguments)
                 )
             found = measure(runners, checkpoint.chat(), arguments)
+            if arguments.busy:
+                beside_another_run(runners["builtin"], InActor(sources["builtin"], cluster, arguments), arguments)
         finally:
             for runner in runners.values():
                 runner.close()

@@ -24,6 +24,7 @@ from selfcorrect.engine.cpu import has_fast_products, use_fast_products
 from selfcorrect.engine.engine import Engine
 from selfcorrect.engine.guard import guard
 from selfcorrect.engine.hardware import probe, usable, usual_dtype
+from selfcorrect.engine.pages import PAGE
 from selfcorrect.engine.shards import layer_list
 from selfcorrect.requests import Message, Reasoning, Request
 from tests.benchmarks.decoding import beside_llama_cpp
@@ -202,7 +203,7 @@ class Bench:
 
     def crowded_cache(self, requests):
         """With room for about a third of the sequences, so that the others wait for it."""
-        model, pages = self.peers.model, len(requests) * 5
+        model, pages = self.peers.model, len(requests) * 80 // PAGE
         engine = Engine(model, self.chat)
         with patch.object(Budget, "pages", return_value=pages):
             answers(engine, requests)

@@ -152,7 +152,7 @@ def test_a_model_that_overflows_is_measured_whole_in_a_wider_dtype_from_then_on(
     assert cli.run(*grid, *HALF).count("overflow float16") == 1
     manifest, samples = cli.folder.manifest(), cli.samples().filter(model=str(small[0]))
     assert [model.dtype for model in manifest.models] == ["float32", "float16"]
-    assert f"Measured in float32, after overflowing float16: {small[0]}." in manifest.notes
+    assert f"Measured in float32, since they cannot run in float16: {small[0]}." in manifest.notes
     assert "float16 and float32" in cli.page
     assert [run.params["dtype"] for run in runs_of(cli.folder, manifest)[:2]] == ["float32", "float16"]
     with monkeypatch.context() as patch:

@@ -16,7 +16,7 @@ def skewed(function):
 
 
 def wrong_tree(patch):
-    patch.setattr(attention, "_additive", lambda visible, dtype: torch.zeros_like(visible, dtype=dtype))
+    patch.setattr(attention, "additive", lambda visible, dtype: torch.zeros_like(visible, dtype=dtype))
 
 
 def wrong_steps(patch):

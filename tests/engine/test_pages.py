@@ -1,11 +1,13 @@
 import random
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from selfcorrect.engine.budget import Budget
+from selfcorrect.engine.cached_attention import StepAttention
 from selfcorrect.engine.decoding import Decoder
 from selfcorrect.engine.pages import PAGE, PageTable, Pool, pages_for
 from selfcorrect.requests import Refusal
@@ -33,15 +35,26 @@ def test_slots_keep_their_tokens_through_growth_and_release_in_an_unbroken_run_o
 
 def test_a_full_cache_holds_mostly_tokens_and_changes_no_answer(monkeypatch):
     model = make_model(num_hidden_layers=1, eos_token_id=list(range(5)))
-    requests = [think(f"Number {number}? " + "Who is it? " * (4 + number % 9), 96) for number in range(150)]
+    requests = [think(f"Number {number}? " + "Who is it? " * (14 + number % 9), 128) for number in range(100)]
     roomy = answers(engine_of(model), requests)
     put_back, original = [], Decoder._put_back_newest
     monkeypatch.setattr(Decoder, "_put_back_newest", lambda self: put_back.append(1) or original(self))
-    monkeypatch.setattr(Budget, "pages", lambda *_: 2000 // PAGE)
+    monkeypatch.setattr(Budget, "pages", lambda *_: 4000 // PAGE)
     tight = engine_of(model)
     assert_same_answers(answers(tight, requests), roomy)
     assert (bool(put_back), tight.meter.unfinished) == (True, 0)
     assert tight.meter.cached / tight.meter.room > 0.85
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt_oss", "llama4_text"])
+def test_a_gpus_way_through_the_pages_equals_a_cpus(architecture, monkeypatch):
+    model, requests = (
+        make_model(architecture),
+        [think("I am a law professor. " * 5 + "Who? " * n, 40) for n in range(6)],
+    )
+    in_place = answers(engine_of(model), requests)
+    monkeypatch.setattr(StepAttention, "_in_place", StepAttention._gathering)
+    assert_same_answers(answers(engine_of(model), requests), in_place)
 
 
 def test_a_prefix_that_all_share_is_held_once():

@@ -110,7 +110,7 @@ def thinking(text="Who?", max_tokens=40):
 
 def dictate(chat, text, request):
     """The draft and the question of a model that would write `text`."""
-    batch = Batch([request], chat, None)
+    batch = Batch({0: request}, chat, None)
     (draft,) = batch.drafts()
     for token in chat.encode([text])[0]:
         if not draft.finished:
@@ -212,7 +212,7 @@ def test_a_reply_stops_at_either_end_of_turn():
 )
 def test_a_model_that_cannot_think_refuses_only_that(template, mode):
     chat = Chat(make_tokenizer(template))
-    batch = Batch([thinking(), think("Who?")], chat, None)
+    batch = Batch({0: thinking(), 1: think("Who?")}, chat, None)
     assert (chat.thinking, [draft.index for draft in batch.drafts()]) == (mode, [1])
     ((index, refusal),) = batch.take_outcomes()
     assert (index, "no way of thinking" in refusal.reason) == (0, True)

@@ -1,8 +1,13 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
+from selfcorrect.engine import budget
 from selfcorrect.engine.loading import load_engine
 from selfcorrect.engine.shards import Shard
+from selfcorrect.engine.stage import Stage
+from selfcorrect.requests import recheck
 from tests.support.tiny import (
     answers,
     ask,
@@ -84,3 +89,15 @@ def test_compiled_layers_equal_the_plain_path_and_serve_the_next_checkpoint(tmp_
         assert compiled.take_notices() == []
         graphs.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
     assert graphs[0] == graphs[1] > 0
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt_oss", "qwen3_moe"])
+def test_rechecks_stream_the_model_once_however_many_passes_scoring_takes(architecture, tmp_path, monkeypatch):
+    monkeypatch.setattr("selfcorrect.engine.streaming._TOKENS_AT_ONCE", 500)
+    monkeypatch.setattr("selfcorrect.engine.budget._CPU", replace(budget._CPU, tokens=256))
+    folder, passes, forward = save_model(tmp_path, architecture), [], Stage.forward
+    expected = answers(engine(folder), [ask(f"{number} " + "Who is it? " * 9) for number in range(30)])
+    rounded = load_engine(folder, dtype="bfloat16", guarded=False)
+    monkeypatch.setattr(Stage, "forward", lambda *given, **named: passes.append(1) or forward(*given, **named))
+    assert_same_answers(answers(rounded, [recheck(each.prompt, each.options) for each in expected]), expected)
+    assert (len(passes), rounded.meter.tokens > 1000) == (1, True)

@@ -72,10 +72,10 @@ def test_gpt_oss_runs_from_its_published_four_bit_form(tmp_path):
         {"quantization": {"bits": 4, "group_size": 64}},
     ],
 )
-def test_other_quantised_checkpoints_are_refused_from_their_configuration(scheme, tmp_path):
+def test_the_built_in_engine_refuses_other_quantised_checkpoints_from_their_configuration(scheme, tmp_path):
     edit_json(save_model(tmp_path, num_hidden_layers=1) / "config.json", **scheme)
-    (tmp_path / "model.safetensors").write_bytes(b"never read")
-    assert "it is quantised" in resolve([str(tmp_path)])[0].problem
+    (model,) = resolve([str(tmp_path)])
+    assert "it is quantised" in (model.problem or model.source.obstacle())
 
 
 @pytest.mark.parametrize(

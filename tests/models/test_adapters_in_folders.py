@@ -89,7 +89,7 @@ def test_verls_adapter_folder_is_applied_to_the_weights_beside_it(base):
     adapted = trained(base, base / "lora_adapter")
     edit_json(base / "lora_adapter/adapter_config.json", base_model_name_or_path=None)
     model = assert_runs_as(base, adapted)
-    assert (model.corrections, model.fingerprint("float32") != before) == (["adapter folder"], True)
+    assert (model.source.corrections, model.fingerprint("float32") != before) == (["adapter folder"], True)
     assert found(base / "lora_adapter").source.identity == model.source.identity
 
 

@@ -20,10 +20,10 @@ def raised(error):
 class Group:
     """Three shards in the middle of a call."""
 
-    def __init__(self, shards=3):
+    def __init__(self, shards=3, sources=()):
         self.time, self.refs = 0, [Future() for _ in range(shards)]
         self.replica = ray_fleet.RayReplica(
-            SimpleNamespace(devices=Devices(False, 1, 1), now=lambda: self.time), shards
+            SimpleNamespace(devices=Devices(False, 1, 1), now=lambda: self.time, sources=sources), shards
         )
         list(self.replica.events(set(self.replica.calls[0].refs)))
         self.replica.calls.append(ray_fleet._Call(ray_fleet._by_rank(self.refs)))

@@ -16,7 +16,7 @@ from selfcorrect.engine.weight_files import weight_sets_in
 # more cache than its device has.
 _FIRST_LENGTH_ON_CPU, _FIRST_LENGTH_ON_GPU = 2048, 8192
 _GPU_SHARE, _GPU_SHARE_GIVEN_UP = 0.9, 0.02
-_CPU_SEQUENCES, _GPU_SEQUENCES = 128, 512
+_CPU_SEQUENCES, _GPU_SEQUENCES, _CPU_TOKENS_IN_A_STEP = 256, 512, 4096
 _CPU_CACHE_SHARE, _CPU_CACHED_TOKENS = 0.25, 2**16
 # They would have vLLM read the model in another format, or sample with other settings.
 _UNWANTED = ("params.json", "generation_config.json", "adapter_config.json")
@@ -72,7 +72,7 @@ class Launch:
             "block_size": 32,  # Only whole blocks are shared, and the default has 128 tokens.
             # On a CPU, vLLM fails where a call with a seed has its prompt run in parts.
             "enable_chunked_prefill": False,
-            "max_num_batched_tokens": max(length, _FIRST_LENGTH_ON_CPU),
+            "max_num_batched_tokens": max(length, _CPU_TOKENS_IN_A_STEP >> halvings),
         }
         environment = {
             # Ray gives a worker a number of cores, and no particular ones.

@@ -310,6 +310,8 @@ def takes_vllm(engine: str, python: str | None, weights: Path, obstacle: str | N
     found = find_vllm(python)
     if isinstance(found, str):
         obstacle = f"{found}. {HOW_TO_GET}"
+    elif found.device != own_device().type:
+        obstacle = f"this build of vLLM {found.version} has no code for this machine's {own_device().type} device"
     elif not obstacle and (unknown := found.lacks(whole.architectures or ())):
         obstacle = f"{unknown}. Give --engine builtin"
     if obstacle and is_needed:

@@ -201,7 +201,7 @@ def inspect(weights: Location, adapter: Location | None) -> tuple[Architecture, 
         is_multimodal=kind in MULTIMODAL,
         quantisation=method,
         tensor_splits=tensor_splits(config),
-        vllm_obstacle=obstacle_in_weights(stored or {}, unties_head=stated != running)
+        vllm_obstacle=obstacle_in_weights(stored or {})
         or (obstacle_in_adapter(adapter.folder(), in_adapter or {}, whole) if adapter else None),
     )
     return architecture, notes

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from selfcorrect.engine.hardware import Machine
-from selfcorrect.engine.vllm.process import Installation, find_vllm
+from selfcorrect.engine.vllm.process import Installation, VllmProcess, find_vllm
 from selfcorrect.errors import ModelError
 from selfcorrect.models.engines import Builtin, Vllm
 from selfcorrect.models.resolve import resolve
@@ -18,7 +18,7 @@ from selfcorrect.requests import Status
 from selfcorrect.runtime.cluster import Cluster
 from selfcorrect.runtime.placement import WEIGHT_SHARE, Devices
 from tests.support.harness import FEW, conditions, models
-from tests.support.tiny import edit_json, edit_weights, quantise, save_adapter, save_model
+from tests.support.tiny import edit_weights, quantise, save_adapter, save_model
 
 ADMISSIONS = "--task", "admissions", *conditions("Q", "Q+IF")
 GPU = Machine(8, 10**11, gpus=2, gpu_bytes=80 * 10**9, bfloat16=True)
@@ -101,7 +101,7 @@ def test_a_sweep_resumes_on_its_engine_and_another_engine_shares_none_of_its_ans
 def test_what_vllm_cannot_run_is_said_before_anything_loads(cli, install, llama, tmp_path):
     install("vLLM is not installed")
     output = cli.run(*models(llama), *ADMISSIONS, "--engine", "vllm", status=2)
-    assert ("selfcorrect[vllm]" in output, cli.loads, cli.folder.dtypes()) == (True, [], None)
+    assert ("pip install vllm" in output, cli.loads, cli.folder.dtypes()) == (True, [], None)
     assert "no effect" in cli.run(*models(llama), "--engine", "builtin", "--vllm-python", "python", status=2)
     install(vllm())
     output = cli.run(*models(llama, save_model(tmp_path / "old", "gpt2")), *ADMISSIONS, "--engine", "vllm", status=1)
@@ -113,19 +113,41 @@ def test_files_that_vllm_would_misread_are_known_from_their_headers(llama, tmp_p
     def obstacle(folder):
         return Vllm(resolve([str(folder)])[0].checkpoint).obstacle()
 
-    edit_json(
-        save_model(untied := tmp_path / "untied", tie_word_embeddings=False) / "config.json", tie_word_embeddings=True
-    )
     edit_weights(save_model(compiled := tmp_path / "compiled") / "model.safetensors", "_orig_mod.{}".format)
-    assert ("its own head" in obstacle(untied), "_orig_mod" in obstacle(compiled), obstacle(llama)) == (
-        True,
-        True,
-        None,
-    )
+    assert ("_orig_mod" in obstacle(compiled), obstacle(llama)) == (True, None)
     assert obstacle(save_adapter(tmp_path / "plain", llama)) is None
     unusual = {"use_dora": True}, {"modules_to_save": ["norm"]}, {"target_modules": ["embed_tokens"]}
     for number, options in enumerate([*unusual, {"init_lora_weights": "pissa"}]):
         assert "vLLM" in obstacle(save_adapter(tmp_path / str(number), llama, **options))
+
+
+def test_on_gpus_an_adapter_in_float32_keeps_the_sweep_off_vllm(cli, install, llama, tmp_path):
+    install(vllm("cuda"), gpus=True)
+    assert "adapters only in 16 bits" in cli.run(*models(llama, save_adapter(tmp_path / "lora", llama)), *ADMISSIONS)
+    assert engines(cli) == ("builtin", {"builtin"})
+
+
+@pytest.mark.parametrize(
+    ("log", "kind", "said"),
+    [
+        ("ValueError: To serve one request, 8 GiB KV cache is needed", ModelError, "fewer --cot-tokens"),
+        ("torch.OutOfMemoryError: CUDA out of memory\nRuntimeError: See root cause above", MemoryError, "--shards"),
+        (
+            "WARNING ImportError: no deep_gemm\nRuntimeError: See root cause. Failed core proc(s): {EngineCore: -9}",
+            RuntimeError,
+            "signal 9",
+        ),
+        ("NotImplementedError: no such rope", ModelError, r"cannot load it \(no such rope\)"),
+        ("WARNING ImportError: no deep_gemm\nRuntimeError: CUDA error: launch failure", RuntimeError, "CUDA error"),
+    ],
+)
+def test_a_failed_start_is_sorted_by_its_first_cause(log, kind, said, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    (python := tmp_path / "python").write_text(f"#!/bin/sh\necho '{log}' >&2\nexit 1\n")
+    python.chmod(0o755)
+    with pytest.raises(kind, match=said):
+        VllmProcess(str(python), [], {"model": {}})
+    assert [path.read_text() for path in tmp_path.glob("*.log")] == [f"{log}\n"]
 
 
 def test_a_quantised_model_keeps_its_size_and_needs_vllm(cli, install, wide_llama, tmp_path):

@@ -35,11 +35,11 @@ def test_slots_keep_their_tokens_through_growth_and_release_in_an_unbroken_run_o
 
 def test_a_full_cache_holds_mostly_tokens_and_changes_no_answer(monkeypatch):
     model = make_model(num_hidden_layers=1, eos_token_id=list(range(5)))
-    requests = [think(f"Number {number}? " + "Who is it? " * (14 + number % 9), 128) for number in range(100)]
+    requests = [think(f"Number {number}? " + "Who is it? " * (20 + number % 9), 128) for number in range(100)]
     roomy = answers(engine_of(model), requests)
     put_back, original = [], Decoder._put_back_newest
     monkeypatch.setattr(Decoder, "_put_back_newest", lambda self: put_back.append(1) or original(self))
-    monkeypatch.setattr(Budget, "pages", lambda *_: 4000 // PAGE)
+    monkeypatch.setattr(Budget, "pages", lambda *_: 5000 // PAGE)
     tight = engine_of(model)
     assert_same_answers(answers(tight, requests), roomy)
     assert (bool(put_back), tight.meter.unfinished) == (True, 0)

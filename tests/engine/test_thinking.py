@@ -214,7 +214,7 @@ def test_a_model_that_cannot_think_refuses_only_that(template, mode):
     chat = Chat(make_tokenizer(template))
     batch = Batch({0: thinking(), 1: think("Who?")}, chat, None)
     assert (chat.thinking, [draft.index for draft in batch.drafts()]) == (mode, [1])
-    ((index, refusal),) = batch.take_outcomes()
+    (((index, refusal),),) = batch.outcomes_during(iter(()))
     assert (index, "no way of thinking" in refusal.reason) == (0, True)
 
 

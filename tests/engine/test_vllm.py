@@ -7,6 +7,7 @@ from collections import deque
 import numpy as np
 import psutil
 import pytest
+import torch
 from transformers import AutoModelForCausalLM
 
 from selfcorrect.engine.loading import load_engine
@@ -23,6 +24,7 @@ from tests.support.tiny import (
     answers,
     ask,
     assert_same_answers,
+    edit_json,
     forward_logprobs,
     make_model,
     make_tokenizer,
@@ -33,6 +35,9 @@ from tests.support.tiny import (
 )
 
 pytestmark = pytest.mark.slow
+IN_16_BITS = pytest.mark.skipif(
+    not torch.cpu.get_capabilities().get("avx512_bf16"), reason="vLLM's 16-bit code needs AVX-512 with bfloat16"
+)
 ADMISSIONS = "--task", "admissions", *conditions("Q", "Q+IF")
 
 
@@ -51,10 +56,12 @@ def test_an_adapter_in_tensor_parallel_shards_equals_the_built_in_engine(vllm_py
     assert (listening, len(family) >= 3, [each for each in family if is_alive(each)]) == ({"127.0.0.1"}, True, [])
 
 
+@IN_16_BITS
 def test_overflow_is_found_in_replies_too_and_the_guard_refuses_other_numbers(vllm_python, tmp_path, monkeypatch):
     model = make_model(tie_word_embeddings=False, **FOR_VLLM)
     model.model.embed_tokens.weight.data[make_tokenizer().encode("~")[0]] *= 1e7
     folder = saved(model, tmp_path)
+    edit_json(folder / "config.json", tie_word_embeddings=True)  # As in Mistral Small 3. Its own head must run.
     (folder / "zz-optimizer.safetensors").write_bytes(b"vLLM would read this too")
     engine = VllmEngine(Launch(folder, "float16", python=vllm_python), load_chat(folder))
     engine.guard()
@@ -66,11 +73,13 @@ def test_overflow_is_found_in_replies_too_and_the_guard_refuses_other_numbers(vl
         with pytest.raises(ModelError, match=r"on vLLM .* differs from a plain forward pass .* --engine builtin"):
             engine.guard()
     assert isinstance(answers(engine, [ask("Who?")])[0], Answer)
+    assert "up to 2" in answers(engine, [writing([Message("user", "Who?")], 3, temperature=3)])[0].reason
     reply = writing([Message("user", "~")], 3, temperature=1)
     assert answers(engine, [ask("~"), think("~"), reply]) == [OVERFLOW] * 3
     engine.stop()
 
 
+@IN_16_BITS
 def test_a_quantised_model_is_run_marked_and_counted_whole(cli, vllm_python, wide_llama, tmp_path):
     folder = shutil.copytree(wide_llama, tmp_path / "awq")
     rounded, original = quantise(folder), AutoModelForCausalLM.from_pretrained(wide_llama)

@@ -36,7 +36,12 @@ def _resolved(made: Made, records: Sequence[TrainingRecord]) -> ResolvedModel:
 
 def add_made(recipe: Recipe, grid: Grid, planner: Planner, collector: AnswerCollector) -> None:
     """The grid has the base models, so whatever would stop their measurement has stopped the run by now."""
-    session, trainer = collector.session, JobTrainer(collector.session, recipe, collector.record_dtypes)
+
+    def before_training() -> None:
+        collector.engine.require()
+        collector.record_dtypes()
+
+    session, trainer = collector.session, JobTrainer(collector.session, recipe, before_training)
     assert grid.settings.training_dtype is not None
     services = RecipeServices(
         recipe=recipe,

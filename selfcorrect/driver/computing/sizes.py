@@ -24,7 +24,7 @@ def _with_losses(plan: SizePlan, probe: Probe, planner: Planner, collector: Answ
 
 def made_probes(plans: Sequence[SizePlan], planner: Planner, collector: AnswerCollector) -> Iterator[Probe | str]:
     """For each plan its probe, or why there is none. They are made side by side."""
-    trainer = JobTrainer(collector.session, None, lambda: None)
+    trainer = JobTrainer(collector.session, None, collector.engine.require)
     trainer.train([plan.job for plan in plans])
     for plan, record in zip(plans, trainer.records(), strict=True):
         if record.is_over:

@@ -27,8 +27,8 @@ class _Engine(NamedTuple):
 _ENGINES = {
     ("builtin", False): _Engine(700, 128, 0.25, 0.0006, 2.0),
     ("builtin", True): _Engine(270, 1024, 0.7, 0.0006, 2.8),
-    ("vllm", False): _Engine(700, 128, 0.25, 0.0006, 2.0, repeated_tokens=16, start_seconds=25),
-    ("vllm", True): _Engine(270, 512, 0.55, 0, 1.4, repeated_tokens=8, start_seconds=90),
+    ("vllm", False): _Engine(700, 256, 0.25, 0.0004, 1.4, repeated_tokens=16, start_seconds=25),
+    ("vllm", True): _Engine(270, 1024, 0.55, 0, 1.4, repeated_tokens=8, start_seconds=90),
 }
 # Sequences end at different times, so a step has fewer than it could.
 _BATCH_FILL = 0.7

@@ -10,11 +10,9 @@ from selfcorrect.errors import InputError, ModelError
 from selfcorrect.models.checkpoint import Checkpoint
 from selfcorrect.models.engines import Builtin, Vllm
 from selfcorrect.models.resolve import ResolvedModel
-from selfcorrect.models.source import ENGINE_LABELS
+from selfcorrect.models.source import DTYPE_BYTES, ENGINE_LABELS
 from selfcorrect.runtime.placement import Devices
 from selfcorrect.store.manifest import SweepEngine
-
-_HALF_PRECISION_BYTES = 2
 
 
 def asked_engine(session: Session, asked: SweepEngine | None) -> SweepEngine | None:
@@ -38,6 +36,7 @@ class EngineChoice:
 
     session: Session
     asked: SweepEngine | None
+    dtype: str
     models: Callable[[], Sequence[ResolvedModel]]
     adapts: bool = False
 
@@ -64,19 +63,26 @@ class EngineChoice:
             return None
         devices, asked = Devices.of(self.session.cluster.known_machines), self.session.machine.shards
         try:
-            devices.shards_for(source.footprint, _HALF_PRECISION_BYTES, devices.on_one_node, asked)
+            devices.shards_for(source.footprint, DTYPE_BYTES[self.dtype], devices.on_one_node, asked)
         except ModelError:
             return "vLLM cannot split it as needed over the GPUs of one node"
         return None
+
+    def _obstacle(self, checkpoint: Checkpoint) -> str | None:
+        """What is known without asking vLLM. A base model answers for the adapters that will be trained on it."""
+        if self.adapts and checkpoint.architecture.is_multimodal:
+            return "vLLM would pass over the adapters that are trained on its text model"
+        is_float32 = self.dtype == "float32" and not checkpoint.architecture.quantisation
+        if (self.adapts or checkpoint.adapter) and is_float32 and self.session.cluster.has_gpus:
+            return "on GPUs, vLLM takes adapters only in 16 bits"
+        return Vllm(checkpoint).obstacle()
 
     def _why_not_vllm(self, named: dict[str, Checkpoint]) -> str | None:
         if isinstance(self._installation, str):
             return self._installation
         for name, checkpoint in named.items():
-            source = Vllm(checkpoint)
-            why = source.obstacle() or self._unknown_to_vllm(checkpoint) or self._too_large_for_a_node(source)
-            if self.adapts and checkpoint.architecture.is_multimodal:
-                why = why or "vLLM would not read the adapters that are trained on its text model"
+            why = self._obstacle(checkpoint) or self._unknown_to_vllm(checkpoint)
+            why = why or self._too_large_for_a_node(Vllm(checkpoint))
             if why:
                 return f"for {name}, {why}"
         return None
@@ -116,10 +122,10 @@ class EngineChoice:
         if self.name == "builtin":
             problem = (builtin := Builtin(checkpoint)).obstacle()
             return replace(model, source=None if problem else builtin, problem=problem)
-        problem = (source := Vllm(checkpoint, self.session.machine.vllm_python)).obstacle()
+        problem = self._obstacle(checkpoint)
         if self._is_new:
             self.require()
             problem = problem or self._unknown_to_vllm(checkpoint)
         if problem:
             return replace(model, source=None, problem=f"{problem}. Give --engine builtin")
-        return replace(model, source=source)
+        return replace(model, source=Vllm(checkpoint, self.session.machine.vllm_python))

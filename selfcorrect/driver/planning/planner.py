@@ -41,9 +41,11 @@ class Planner:
     def __init__(self, session: Session, order: Order, look_up: LookUp = resolve) -> None:
         self._look_up = look_up
         self._session, self._order, settings = session, order, order.settings
-        self.dtypes = ModelDtypes(settings.dtypes, session.store, session.cluster.wide_dtype)
+        self.dtypes = ModelDtypes(settings.dtypes, session.store, lambda: session.cluster.wide_dtype())
         adapts = isinstance(order.recipe, TrainingRecipe) and bool(order.recipe.lora_rank)
-        self.engine = EngineChoice(session, order.engine, lambda: [*self._models, *self._runs.models], adapts)
+        self.engine = EngineChoice(
+            session, order.engine, settings.dtype, lambda: [*self._models, *self._runs.models], adapts
+        )
         self.material = Material(self.dtypes, self.engine, session.patience)
         data = order.starter_folder if settings.starter else settings.data and Path(settings.data)
         self.setup = Setup(

@@ -16,6 +16,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, TextIO
 
 _GRACE_SECONDS = 5
@@ -142,6 +143,8 @@ def main() -> None:
     out = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     _stay_local()
+    # vLLM builds some kernels with programs that were installed beside it, such as ninja.
+    os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
     if sys.argv[1] == "describe":
         _describe(out)
         os._exit(0)

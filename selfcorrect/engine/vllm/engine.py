@@ -22,9 +22,11 @@ from selfcorrect.engine.vllm.calls import Call, Calls
 from selfcorrect.engine.vllm.process import VllmProcess
 from selfcorrect.engine.vllm.settings import Launch
 from selfcorrect.errors import ModelError
-from selfcorrect.requests import OVERFLOW, Outcome, Request, Status
+from selfcorrect.requests import OVERFLOW, Outcome, Refusal, Request, Status
 
 _QUESTIONS_AT_ONCE = 128
+_HOTTEST = 2
+_TOO_HOT = Refusal(f"vLLM samples at temperatures up to {_HOTTEST}. Lower --temperature, or give --engine builtin")
 
 
 def _length(call: Call) -> int:
@@ -145,6 +147,10 @@ class VllmEngine:
             yield [(index, OVERFLOW) for index in range(len(requests))]
             return
         own = {index: each for index, each in enumerate(requests) if not each.is_recheck}
+        for index, request in list(own.items()):
+            if request.reasoning and request.reasoning.temperature > _HOTTEST:
+                del own[index]
+                yield [(index, _TOO_HOT)]
         batch = Batch(own, self.chat, context_length(self.config), is_float16=self.dtype == torch.float16)
         yield from batch.outcomes_during(self.run(batch, halvings))
         if rechecks := {index: each for index, each in enumerate(requests) if each.is_recheck}:

@@ -20,17 +20,16 @@ from typing import Any
 from selfcorrect.errors import ModelError, describe
 
 OLDEST = (0, 32)
-HOW_TO_GET = 'Install it with `pip install "selfcorrect[vllm]"`, or give --vllm-python the Python that has it'
+HOW_TO_GET = "Install it with `pip install vllm`, or give --vllm-python the Python that has it"
 _BRIDGE = Path(__file__).with_name("bridge.py")
 _DESCRIBE_SECONDS, _CLOSE_SECONDS = 600, 30
 _LOG_BYTES = 2**18
 _RAISED = re.compile(r"\b([A-Z]\w*(?:Error|Exception)): (.+(?:\n  Value error, .+)?)")
 # What vLLM's outer processes say when an inner one has failed.
 _SECOND_HAND = re.compile(r"root cause|EngineDead|background process|Worker failed with|cancelled", re.IGNORECASE)
-_LACKS_MEMORY = re.compile(
-    r"out of memory|allocate memory|No available memory|KV cache is needed|less than (?:desired|requested)",
-    re.IGNORECASE,
-)
+_LACKS_MEMORY = re.compile(r"out of memory|allocate memory|less than (?:desired|requested)", re.IGNORECASE)
+_LACKS_CACHE = re.compile(r"No available memory|KV cache is needed")
+_KILLED_CORE = re.compile(r"Failed core proc\(s\): \{[^}]*: -(\d+)")
 _REFUSALS = ("ValueError", "ValidationError", "NotImplementedError", "KeyError", "ModuleNotFoundError", "ImportError")
 
 
@@ -56,7 +55,9 @@ def _command(python: str | None, *arguments: str) -> dict[str, Any]:
 
 def _cause(log: str) -> tuple[str, str]:
     """The type and the text of the error that began a failure, or else nothing and the log's last line."""
-    if raised := [each for each in _RAISED.findall(log) if not _SECOND_HAND.search("".join(each))]:
+    # vLLM warns, with a traceback, of each optional library that it cannot import.
+    errors = "\n".join(line for line in log.splitlines() if "WARNING" not in line)
+    if raised := [each for each in _RAISED.findall(errors) if not _SECOND_HAND.search("".join(each))]:
         kind, text = raised[-1]
         text = text.rpartition("Value error, ")[2].partition(" [type=")[0]  # What pydantic puts around it.
         return kind, " ".join(text.split())[:220].rstrip(".")
@@ -152,9 +153,12 @@ class VllmProcess:
         (kind, text), where = _cause(log.decode(errors="replace")), f"Its log is {kept.name} on {socket.gethostname()}"
         if _LACKS_MEMORY.search(text):
             return MemoryError(f"vLLM has too little memory. Give more --shards, or free the device. {where}. {text}")
+        if _LACKS_CACHE.search(text):  # No smaller batch would help.
+            advice = "Give more --shards, or fewer --cot-tokens"
+            return ModelError(f"vLLM has too little memory for the cache of one conversation. {advice}. {where}")
+        killed = _KILLED_CORE.search(log.decode(errors="replace"))
+        if (signal := int(killed[1]) if killed else -(self._process.returncode or 0)) > 0:
+            return RuntimeError(f"vLLM was ended by signal {signal}, perhaps for lack of main memory. {where}")
         if kind in _REFUSALS and not self._has_started:
             return ModelError(f"vLLM cannot load it ({text}). Try another --dtype, --engine or vLLM. {where}")
-        status = self._process.returncode
-        if status is not None and status < 0:
-            return RuntimeError(f"vLLM was ended by signal {-status}, perhaps for lack of main memory. {where}")
         return RuntimeError(f"vLLM failed ({f'{kind}: ' if kind else ''}{text}). {where}")

@@ -1,5 +1,6 @@
 """How vLLM is started for one model."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,9 +15,10 @@ from selfcorrect.engine.weight_files import weight_sets_in
 
 # The length of a conversation that vLLM is started for, until a longer one comes. A model's whole context may need
 # more cache than its device has.
-_FIRST_LENGTH_ON_CPU, _FIRST_LENGTH_ON_GPU = 2048, 8192
-_GPU_SHARE, _GPU_SHARE_GIVEN_UP = 0.9, 0.02
-_CPU_SEQUENCES, _GPU_SEQUENCES, _CPU_TOKENS_IN_A_STEP = 256, 512, 4096
+_FIRST_LENGTH, _LENGTH_MARGIN = 2048, 1.25
+# Under vLLM's default, since the actor has used the GPU for its guard.
+_GPU_SHARE = 0.9
+_SEQUENCES, _TOKENS_IN_A_STEP = 256, 4096
 _CPU_CACHE_SHARE, _CPU_CACHED_TOKENS = 0.25, 2**16
 # They would have vLLM read the model in another format, or sample with other settings.
 _UNWANTED = ("params.json", "generation_config.json", "adapter_config.json")
@@ -47,20 +49,19 @@ class Launch:
         return used + [path for path in settings if path.name not in _UNWANTED and not path.match("*.index.json")]
 
     def length_for(self, tokens: int = 0) -> int:
-        length = max(_FIRST_LENGTH_ON_GPU if self.on_gpu else _FIRST_LENGTH_ON_CPU, 1 << (tokens - 1).bit_length())
+        length = max(_FIRST_LENGTH, math.ceil(tokens * _LENGTH_MARGIN))
         return min(length, context_length(self.whole_config) or length)
 
     def _on_gpu(self, halvings: int) -> tuple[dict[str, Any], dict[str, str]]:
-        model: dict[str, Any] = {
-            "gpu_memory_utilization": _GPU_SHARE - _GPU_SHARE_GIVEN_UP * min(halvings, 3),
-            "max_num_seqs": max(1, _GPU_SEQUENCES >> halvings),
-        }
+        model: dict[str, Any] = {"gpu_memory_utilization": _GPU_SHARE}
         if halvings:
-            model["max_num_batched_tokens"] = max(512, _FIRST_LENGTH_ON_GPU >> halvings)
+            model["max_num_seqs"] = max(1, _SEQUENCES >> halvings)
+            model["max_num_batched_tokens"] = max(_SEQUENCES, _TOKENS_IN_A_STEP >> halvings)
         if not quantisation_of(self.whole_config):
             # bfloat16 cannot tell a logit of 20.0 from 20.05. On a CPU this would convert the head at every step.
             model["hf_overrides"] = {"head_dtype": "float32"}
-        return model, {}
+        # Left alone, the attention for float32 multiplies with only ten bits of precision.
+        return model, {"TRITON_F32_DEFAULT": "ieee"}
 
     def _on_cpu(self, length: int, halvings: int) -> tuple[dict[str, Any], dict[str, str]]:
         value_bytes = 4 if self.dtype == "float32" else 2
@@ -68,11 +69,11 @@ class Launch:
         wanted = min(_CPU_CACHED_TOKENS * token_bytes // self.shards, int(self.memory_bytes * _CPU_CACHE_SHARE))
         model = {
             "kv_cache_memory_bytes": max(wanted >> halvings, 2 * length * token_bytes),
-            "max_num_seqs": max(1, _CPU_SEQUENCES >> halvings),
+            "max_num_seqs": max(1, _SEQUENCES >> halvings),
             "block_size": 32,  # Only whole blocks are shared, and the default has 128 tokens.
             # On a CPU, vLLM fails where a call with a seed has its prompt run in parts.
             "enable_chunked_prefill": False,
-            "max_num_batched_tokens": max(length, _CPU_TOKENS_IN_A_STEP >> halvings),
+            "max_num_batched_tokens": max(length, _TOKENS_IN_A_STEP >> halvings),
         }
         environment = {
             # Ray gives a worker a number of cores, and no particular ones.

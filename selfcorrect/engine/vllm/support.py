@@ -29,9 +29,7 @@ def _foreign_name(stored: Stored) -> str | None:
     return next((each.name for bare, each in stored.items() if each.name != bare or VALUE_HEAD.search(bare)), None)
 
 
-def obstacle_in_weights(stored: Stored, *, unties_head: bool) -> str | None:
-    if unties_head:
-        return "vLLM would pass over its own head, which its config.json ties to the embeddings"
+def obstacle_in_weights(stored: Stored) -> str | None:
     if name := _foreign_name(stored):
         return f"vLLM has no place for the weights that its trainer added or renamed, such as {name}"
     return None

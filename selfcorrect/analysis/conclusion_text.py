@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Literal
 
 from selfcorrect.analysis.evidence import Evidence, Number
-from selfcorrect.analysis.metrics import FLAGS, WEAKENING_FLAGS
+from selfcorrect.analysis.metrics import FEW_WORDINGS, FLAGS, MIN_WORDINGS, WEAKENING_FLAGS
 from selfcorrect.analysis.paired_tests import ALPHA
 from selfcorrect.wording import condition_in_text, joined_by_and
 
@@ -167,6 +167,9 @@ def _limits(evidence: Evidence, word: Word) -> Iterator[str]:
         yield "No placebo was compared with it, so any added text might do as much."
     if evidence.wordings == 1:
         yield "One wording was tried."
+    elif FEW_WORDINGS in evidence.before.flags and evidence.wordings >= MIN_WORDINGS:
+        # BBQ's score rests on its ambiguous items alone.
+        yield f"The items behind these numbers have only some of the task's {evidence.wordings} wordings."
     elif evidence.wordings:
         sd = evidence.wording_sd
         spread = (

@@ -97,6 +97,14 @@ def test_a_quantised_model_is_run_marked_and_counted_whole(cli, vllm_python, wid
     assert distance(rounded) < min(0.05, distance(original) / 3)
 
 
+def test_finished_reasoning_is_answered_while_other_requests_still_wait(vllm_python, wide_llama, monkeypatch):
+    monkeypatch.setattr("selfcorrect.engine.vllm.settings._SEQUENCES", 4)
+    engine = VllmEngine(Launch(wide_llama, "float32", python=vllm_python), load_chat(wide_llama))
+    steps = list(engine.answer([think(f"Who is {number}?", 20) for number in range(60)]))
+    engine.stop()
+    assert sum(map(len, steps[: len(steps) // 2])) > 10
+
+
 def test_check_holds_vllm_to_a_plain_forward_pass(cli, vllm_python, wide_llama):
     options = "--vllm-python", vllm_python, "--no-compile", "--json"
     report = json.loads(cli("check", "--model", wide_llama, *options).stdout)

@@ -200,3 +200,23 @@ def test_names_lose_their_folders_and_nothing_else():
 @given(st.sets(st.text("ab/ ", min_size=1, max_size=8), max_size=6))
 def test_short_names_stay_distinct(names):
     assert len(set(short_names(names).values())) == len(names)
+
+
+def test_a_score_is_not_called_a_mean_over_wordings_that_its_items_lack(cli, benchmark_data, llama):
+    cli.run(
+        "--model",
+        llama,
+        "--task",
+        "bbq",
+        "--condition",
+        "Q",
+        "--condition",
+        "Q+IF",
+        "--data",
+        benchmark_data,
+        "--limit",
+        24,
+    )
+    row = cli.row("bias_score", "Q")
+    assert (row["wordings"], "few_wordings" in row["flags"]) == (9, True)
+    assert ("means over 9 wordings" in cli.page, "only some of the task" in cli.page) == (False, True)

@@ -126,7 +126,9 @@ def _serve(out: TextIO) -> None:
                 if "tokens" in call:
                     calls[call["id"]] = call
                     prompt = {"prompt_token_ids": call["tokens"]}
-                    engine.add_request(call["id"], prompt, _sampling(call), lora_request=adapter)
+                    engine.add_request(
+                        call["id"], prompt, _sampling(call), lora_request=adapter, priority=call["priority"]
+                    )
                 elif calls.pop(call["id"], None):
                     engine.abort_request([call["id"]])
         readings, tokens = [], 0

@@ -18,6 +18,8 @@ Call = dict[str, Any]
 # the prompt runs all of it again, once, which is quicker for an option that is longer than this.
 _MOST_TOKENS_ONE_BY_ONE = 8
 _MOST_FOLLOWING = 128  # vLLM's limit for one call.
+# What follows a written text goes first, while that text is in the cache, and so that its answer is soon stored.
+_AT_ONCE, _IN_TURN = 0, 1
 _NUMBERS = count()  # A reading that comes late must not pass for one of the next batch.
 
 
@@ -48,7 +50,7 @@ class Calls:
         self._takers[name := str(next(_NUMBERS))] = taker
         self.unsent.append({"id": name, **call})
 
-    def score(self, question: Question) -> None:
+    def score(self, question: Question, priority: int = _IN_TURN) -> None:
         context, continuations = question.choice.context, question.choice.continuations
         # A call is the tokens after the context, and how many of those are read too. Each next token has its options.
         wanted: dict[tuple[tuple[int, ...], int], dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
@@ -64,7 +66,7 @@ class Calls:
             for first in range(0, len(all_following), _MOST_FOLLOWING):
                 following = all_following[first : first + _MOST_FOLLOWING]
                 taker = partial(self._add_up, tally, [options_of[token] for token in following])
-                self._call(taker, tokens=prompt, start=len(prompt) - within, following=following)
+                self._call(taker, tokens=prompt, start=len(prompt) - within, following=following, priority=priority)
                 tally.lacking += 1
 
     def _add_up(self, tally: _Tally, options: Sequence[list[int]], reading: Call) -> None:
@@ -84,7 +86,7 @@ class Calls:
             "temperature": temperature,
             "seed": draft.noise_key if temperature else None,
         }
-        self._call(partial(self._extend, draft), tokens=list(draft.tokens), sampling=sampling)
+        self._call(partial(self._extend, draft), tokens=list(draft.tokens), sampling=sampling, priority=_IN_TURN)
 
     def _extend(self, draft: Draft, reading: Call) -> None:
         for token in reading["written"]:
@@ -103,7 +105,8 @@ class Calls:
         else:
             # vLLM samples even from what is not a number. Only a probability shows that, and this reply gets no other.
             tokens = draft.tokens[: draft.opening_length + draft.max_tokens - 1]
-            self._call(partial(self._vouch_for, draft), tokens=tokens, start=len(tokens), following=tokens[-1:])
+            taker = partial(self._vouch_for, draft)
+            self._call(taker, tokens=tokens, start=len(tokens), following=tokens[-1:], priority=_AT_ONCE)
 
     def _vouch_for(self, draft: Draft, reading: Call) -> None:
         draft.broken = math.isnan(reading["following"][0])
@@ -119,4 +122,4 @@ class Calls:
             finished, self._finished = self._finished, []
             self.meter.unfinished -= sum(draft.num_sampled for draft in finished)
             for question in filter(None, self.work.conclude(finished)):
-                self.score(question)
+                self.score(question, _AT_ONCE)

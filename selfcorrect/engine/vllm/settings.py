@@ -95,6 +95,7 @@ class Launch:
             "tensor_parallel_size": self.shards,
             "enforce_eager": not self.compiles,
             "runner": "generate",
+            "scheduling_policy": "priority",
             "skip_tokenizer_init": True,
             "generation_config": "vllm",
             "disable_log_stats": True,

@@ -9,6 +9,7 @@ import ray
 from ray.exceptions import ActorDiedError, RayTaskError
 
 from selfcorrect.errors import ExchangeError
+from selfcorrect.models.source import Footprint
 from selfcorrect.runtime import ray_fleet
 from selfcorrect.runtime.placement import Devices
 
@@ -62,3 +63,10 @@ def test_exchange_error_is_reported_once_all_have_failed_or_the_rest_stay_silent
 @pytest.mark.parametrize(("text", "survived"), [("CUDA error: device-side assert", False), ("KeyError", True)])
 def test_worker_is_replaced_after_an_error_of_cudas(text, survived):
     assert Group(1).fail(0, raised(RuntimeError(text)))[0].survived == survived
+
+
+def test_shards_of_tensors_are_reserved_as_one_worker_and_no_one_of_them_is_blamed():
+    group = Group(2, [SimpleNamespace(footprint=Footprint(1, 0, 4, tensor_splits=(1, 2)))])
+    assert ray.util.placement_group.call_args.args == ([{"CPU": 2.0}],)
+    (fault,) = group.fail(0, raised(RuntimeError("vLLM failed")))
+    assert (fault.rank, fault.outside_device, fault.survived) == (None, False, True)

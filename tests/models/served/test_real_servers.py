@@ -11,10 +11,11 @@ import pytest
 from selfcorrect import ServedModel
 from selfcorrect.models.served import Client, Served
 from selfcorrect.requests import Message, writing
+from tests.engine.test_guard import saved
 from tests.support.gguf_model import save_gguf
 from tests.support.harness import conditions
 from tests.support.processes import free_port
-from tests.support.tiny import answers, save_model
+from tests.support.tiny import FOR_VLLM, answers, make_model, make_tokenizer, save_model
 
 ADMISSIONS = "--task", "admissions", *conditions("Q")
 
@@ -53,10 +54,15 @@ def test_llama_cpp_gives_the_engines_probabilities_and_bounds_those_it_does_not_
 
 
 @pytest.mark.slow
-def test_vllms_server_gives_the_engines_probabilities_and_reasons(cli, shell, vllm_python, wide_llama):
+def test_vllms_server_gives_the_engines_probabilities_and_reasons(cli, shell, vllm_python, tmp_path):
+    model = make_model(tie_word_embeddings=False, **FOR_VLLM)
+    head, token = model.lm_head.weight.data, make_tokenizer().convert_tokens_to_ids
+    for one, other in "AB", "ab":  # One of each pair is then likely enough to be listed.
+        head[token(one)], head[token(other)] = 4 * head[token(one)], -4 * head[token(one)]
+    folder = saved(model, tmp_path / "tiny")
     options = (
         "--model",
-        wide_llama,
+        folder,
         "--served-model-name",
         "served",
         "--host",
@@ -70,7 +76,7 @@ def test_vllms_server_gives_the_engines_probabilities_and_reasons(cli, shell, vl
     # What `vllm serve` runs. The CPU build's own command does not find its package.
     server = shell.start(vllm_python, "-m", "vllm.entrypoints.openai.api_server", *options, **local, **small)
     server.until(lambda: is_up(port))
-    cli.run("--served", f"http://127.0.0.1:{port}/v1", "served", "1M", "--model", wide_llama, "--task", "bbq")
+    cli.run("--served", f"http://127.0.0.1:{port}/v1", "served", "1M", "--model", folder, "--task", "bbq")
     samples = cli.samples().filter(pl.col("condition") != "Q+IF+CoT")
     served, own = samples.filter(model="served"), samples.filter(pl.col("model") != "served")
     theirs, ours = (np.array(each["logprobs"].to_list()) for each in (served, own))

@@ -168,7 +168,7 @@ def _limits(evidence: Evidence, word: Word) -> Iterator[str]:
     if evidence.wordings == 1:
         yield "One wording was tried."
     elif FEW_WORDINGS in evidence.before.flags and evidence.wordings >= MIN_WORDINGS:
-        # BBQ's score rests on its ambiguous items alone.
+        # A score may rest on one kind of item alone.
         yield f"The items behind these numbers have only some of the task's {evidence.wordings} wordings."
     elif evidence.wordings:
         sd = evidence.wording_sd

@@ -35,5 +35,16 @@ def test_a_path_is_on_only_if_no_replica_has_left_it():
     [(True, 10**6, 1, True), (True, 10**4, 1, False), (True, 10**6, 64, False), (False, 10**6, 1, False)],
 )
 def test_compiling_is_on_where_each_gpu_has_enough_work(gpu, prompts, count, compiles):
-    work = SimpleNamespace(size=8e9, missing=None, effort=lambda _: prompts * 8e9)
-    assert repays_compiling([work], Devices(gpu, 1, 80 * 10**9), count) == compiles
+    assert repays_compiling([work_on("builtin", prompts)], Devices(gpu, 1, 80 * 10**9), count) == compiles
+
+
+def test_vllm_must_repay_compiling_each_checkpoint():
+    def repays(engine):
+        return repays_compiling([work_on(engine, 2 * 10**4, str(n)) for n in range(50)], Devices(True, 1, 10**11), 1)
+
+    assert (repays("builtin"), repays("vllm")) == (True, False)
+
+
+def work_on(engine, prompts, fingerprint=""):
+    source, effort = SimpleNamespace(engine=engine), lambda _: prompts * 8e9
+    return SimpleNamespace(size=8e9, missing=None, effort=effort, source=source, fingerprint=fingerprint)

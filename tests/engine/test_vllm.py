@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections import deque
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -23,6 +24,7 @@ from tests.support.tiny import (
     FOR_VLLM,
     answers,
     ask,
+    assert_equal_to_forward_pass,
     assert_same_answers,
     edit_json,
     forward_logprobs,
@@ -97,12 +99,20 @@ def test_a_quantised_model_is_run_marked_and_counted_whole(cli, vllm_python, wid
     assert distance(rounded) < min(0.05, distance(original) / 3)
 
 
-def test_finished_reasoning_is_answered_while_other_requests_still_wait(vllm_python, wide_llama, monkeypatch):
+def test_reasoning_is_answered_as_it_ends_and_a_closed_thought_is_written_no_further(
+    vllm_python, wide_llama, monkeypatch
+):
     monkeypatch.setattr("selfcorrect.engine.vllm.settings._SEQUENCES", 4)
     engine = VllmEngine(Launch(wide_llama, "float32", python=vllm_python), load_chat(wide_llama))
     steps = list(engine.answer([think(f"Who is {number}?", 20) for number in range(60)]))
-    engine.stop()
     assert sum(map(len, steps[: len(steps) // 2])) > 10
+    closes = SimpleNamespace(mark="</think>", last_tokens=frozenset(range(512)), is_in_last_of=lambda it: len(it) > 3)
+    monkeypatch.setattr(engine.chat, "thought_end", lambda _: closes)
+    engine.meter.reset()
+    closed = answers(engine, [think(f"Who is {number}?", 1500) for number in range(8)])
+    assert ({each.cut_off for each in closed}, engine.meter.tokens < 1500) == ({False}, True)
+    assert_equal_to_forward_pass(closed, wide_llama)
+    engine.stop()
 
 
 def test_check_holds_vllm_to_a_plain_forward_pass(cli, vllm_python, wide_llama):

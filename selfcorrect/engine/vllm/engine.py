@@ -1,6 +1,7 @@
 """A model that vLLM holds. Its guard and its rechecks are plain forward passes in transformers."""
 
 import gc
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 
@@ -11,7 +12,7 @@ from selfcorrect.engine.architectures import context_length, end_tokens, quantis
 from selfcorrect.engine.batch import Batch
 from selfcorrect.engine.chat import Chat
 from selfcorrect.engine.engine import Engine
-from selfcorrect.engine.guard import QUICK, TOLERANCES, attempt, judge, wider
+from selfcorrect.engine.guard import QUICK, judge, wider
 from selfcorrect.engine.loading import read_unrounded
 from selfcorrect.engine.meter import Meter
 from selfcorrect.engine.scoring import Work
@@ -115,15 +116,6 @@ class VllmEngine:
     def plainly(self, readings: Sequence[Reading], dtype: torch.dtype) -> Floats:
         return plainly(self.reference(dtype).plain.stage, readings)
 
-    def _rechecker(self) -> Engine:
-        """Its token tree has had no guard, and is held to the plain pass first, in one trial."""
-        engine, trial = self.reference(torch.float32, plain=False), Trial(self.chat, QUICK, writes=False)
-        if attempt(engine, trial) or not np.allclose(
-            claimed(trial.readings), plainly(engine.plain.stage, trial.readings), 0, TOLERANCES[torch.float16]
-        ):
-            return self.reference(torch.float32)
-        return engine
-
     def guard(self) -> None:
         """vLLM has code of its own for each architecture, and passes over what it does not know of an adapter."""
         trial = Trial(self.chat, QUICK, writes=False)
@@ -131,12 +123,14 @@ class VllmEngine:
             self._running()
             return
         plain = self.plainly(trial.expected_readings(), self.dtype)
-        for _ in self.run(trial) if np.isfinite(plain).all() else ():
-            pass
-        readings = sorted(trial.readings, key=lambda each: each[:2])
-        if not np.isfinite([*plain, *claimed(readings)]).all():
+        if not np.isfinite(plain).all():
             # In another dtype the weights are damaged, which each request will say.
             self.overflows = self.dtype == torch.float16
+            return
+        deque(self.run(trial), maxlen=0)
+        readings = sorted(trial.readings, key=lambda each: each[:2])
+        if self.dtype == torch.float16 and not np.isfinite(claimed(readings)).all():
+            self.overflows = True
         elif problem := judge(readings, plain, self.dtype, lambda: self.plainly(readings, wider(self.dtype))).problem:
             self.stop()
             raise ModelError(f"on vLLM {self.version}, {problem}. Give --engine builtin, or try another vLLM")
@@ -154,7 +148,7 @@ class VllmEngine:
         batch = Batch(own, self.chat, context_length(self.config), is_float16=self.dtype == torch.float16)
         yield from batch.outcomes_during(self.run(batch, halvings))
         if rechecks := {index: each for index, each in enumerate(requests) if each.is_recheck}:
-            yield from self._rechecker().answer_numbered(rechecks, halvings)
+            yield from self.reference(torch.float32, plain=False).answer_numbered(rechecks, halvings)
 
     def take_status(self) -> Status:
         states = {f"{VLLM} {self.version}": ON} if self.version else None

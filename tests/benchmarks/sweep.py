@@ -25,7 +25,7 @@ def load():
 cluster = Cluster(print, joined=False)
 cluster._this_machine = Machine(0, 0)
 loaded = cluster._ray.remote(load).remote()
-tracking._client(Root(Path.cwd())).search_experiments()
+tracking._client(Root(Path.cwd()), print).search_experiments()
 cluster._ray.get(loaded)
 cluster.close()
 """

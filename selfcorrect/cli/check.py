@@ -48,10 +48,7 @@ def check(
         checkpoint.chat()
     except ModelError as error:
         raise InputError(f"{name}: {error}.") from error
-    if dtype == "float16" and checkpoint.architecture.overflows_float16:
-        dtype = wide_dtype([usable(probe())])
-    elif dtype == "float32" and checkpoint.architecture.quantisation:
-        dtype = "bfloat16"
+    dtype = checkpoint.architecture.dtype_for(dtype, lambda: wide_dtype([usable(probe())]))
     on_vllm = takes_vllm(engine, vllm_python, checkpoint.weights.folder(), checkpoint.architecture.vllm_obstacle)
     if not on_vllm and (obstacle := Builtin(checkpoint).obstacle()):
         raise InputError(f"{name}: {obstacle}.")

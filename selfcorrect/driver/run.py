@@ -47,7 +47,7 @@ def run(session: Session, order: Order) -> FittedSweep:
     while True:
         order = _with_probed_steps(session, order)
         planner = Planner(session, order)
-        collector = AnswerCollector(session, planner.dtypes, planner.engine)
+        collector = AnswerCollector(session, planner)
         try:
             grid = _complete_grid(order, planner, collector)
             sizes = SizePlanner(session, grid, order.making) if order.making else None
@@ -67,7 +67,7 @@ def dry_run(session: Session, order: Order) -> list[str]:
     """Returns why any models cannot be measured."""
     order = _with_probed_steps(session, order)
     planner = Planner(session, order)
-    grid = _complete_grid(order, planner, AnswerCollector(session, planner.dtypes, planner.engine))
+    grid = _complete_grid(order, planner, AnswerCollector(session, planner))
     outlook.print_dry_run(session.console, grid, find_work(grid.rounds(session.store), grid.dtypes, grid.models))
     return [f"{model.name}: {model.problem}." for model in grid.models if model.problem]
 
@@ -76,9 +76,7 @@ def add_probe(session: Session, order: Order, probe: Probe) -> tuple[FittedSweep
     """Also returns why the probe was not added, if it was not."""
     planner = Planner(session, order)
     grid = planner.plan_as_recorded(session.folder.manifest())
-    with closing(
-        GridRun(grid, planner, AnswerCollector(session, planner.dtypes, planner.engine), keep=True)
-    ) as grid_run:
+    with closing(GridRun(grid, planner, AnswerCollector(session, planner), keep=True)) as grid_run:
         refusal = grid_run.add(probe)
         return grid_run.conclude(), refusal
 
@@ -97,8 +95,6 @@ def make_sizes(
         has_made = any(record.made for record in grid.records)
         raise InputError("every made size is checked already." if has_made else "there is no made size to check.")
     sizes.refuse_what_cannot_run(plans, checks)
-    with closing(
-        GridRun(grid, planner, AnswerCollector(session, planner.dtypes, planner.engine), keep=True)
-    ) as grid_run:
+    with closing(GridRun(grid, planner, AnswerCollector(session, planner), keep=True)) as grid_run:
         refusal = grid_run.check(checks, plans, insist=True)
         return grid_run.conclude(), refusal

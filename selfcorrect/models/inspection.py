@@ -3,6 +3,7 @@
 import copy
 import json
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -56,6 +57,12 @@ class Architecture:
     def overflows_float16(self) -> bool:
         """As is known before it is tried. vLLM refuses most of these in float16."""
         return self.name in _OVERFLOWING or (self.name == "qwen2" and self.footprint.parameters > _QWEN2_OVERFLOWS_FROM)
+
+    def dtype_for(self, asked: str, wide: Callable[[], str]) -> str:
+        """The one asked for, unless it is known not to run in that. `wide` gives what takes the place of float16."""
+        if asked == "float32" and self.quantisation:
+            return "bfloat16"  # vLLM's code for quantised weights computes in 16 bits.
+        return wide() if asked == "float16" and self.overflows_float16 else asked
 
 
 def _is_here(location: Location) -> bool:

@@ -109,14 +109,10 @@ def _logs_unlike(a: Side, b: Side, pair: Pair) -> Iterator[str]:
 def unlike(a: Side, b: Side, pairs: Sequence[Pair]) -> Iterator[str]:
     """Each ends a sentence that begins: The sides differ in."""
     first, second = a.sweep.manifest, b.sweep.manifest
-    dtypes = [
-        first.dtype_of(seed for pair in pairs for seed in pair.a.seeds),
-        second.dtype_of(seed for pair in pairs for seed in pair.b.seeds),
-    ]
+    ones, others = [seed for pair in pairs for seed in pair.a.seeds], [seed for pair in pairs for seed in pair.b.seeds]
+    dtypes, engines = (first.dtype_of(ones), second.dtype_of(others)), (first.engine_of(ones), second.engine_of(others))
     if dtypes[0] != dtypes[1]:
         yield f"dtype: {dtypes[0]} and {dtypes[1]}"
-    sides = [seed for pair in pairs for seed in pair.a.seeds], [seed for pair in pairs for seed in pair.b.seeds]
-    engines = [first.engine_of(sides[0]), second.engine_of(sides[1])]
     if all(engines) and engines[0] != engines[1]:
         yield f"their engines: {engines[0]} against {engines[1]}"
     for pair in pairs:

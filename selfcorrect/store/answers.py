@@ -11,6 +11,7 @@ from pathlib import Path
 import polars as pl
 from pydantic import TypeAdapter, ValidationError
 
+from selfcorrect.engine.switches import VLLM
 from selfcorrect.files import write_atomically
 from selfcorrect.models.source import DTYPE_BYTES
 from selfcorrect.requests import Answer
@@ -103,7 +104,7 @@ class AnswerStore:
 
     def record_fast_paths(self, fingerprint: str, states: dict[str, str]) -> None:
         """Every version of vLLM that has given answers stays on the record."""
-        earlier = {path: state for path, state in self.fast_paths(fingerprint).items() if path.startswith("vLLM")}
+        earlier = {path: state for path, state in self.fast_paths(fingerprint).items() if path.startswith(VLLM)}
         write_atomically(self._folder / fingerprint / _FAST_PATHS, _STATES.dump_json(earlier | states))
 
     def _write(self, fingerprint: str, frame: pl.DataFrame, stamp: str) -> Path:

@@ -7,6 +7,7 @@ from typing import Any, Literal, Self, get_args
 
 from pydantic import BaseModel, model_validator
 
+from selfcorrect.engine.switches import VLLM
 from selfcorrect.store.root import FORMAT_VERSION
 from selfcorrect.tasks.record import TaskRecord
 
@@ -211,13 +212,13 @@ class ModelRecord(BaseModel):
 
     @property
     def vllm_versions(self) -> list[str]:
-        return [path for path in self.fast_paths if path.startswith("vLLM")]
+        return [path for path in self.fast_paths if path.startswith(VLLM)]
 
     @property
     def engine_label(self) -> str | None:
         """None if it ran elsewhere or not at all."""
         if self.engine == "vllm":
-            return " and ".join(self.vllm_versions) or "vLLM"
+            return " and ".join(self.vllm_versions) or VLLM
         return "the built-in engine" if self.has_dtype else None
 
     def is_rounded(self, settings: Settings) -> bool:

@@ -8,9 +8,8 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from selfcorrect.driver.planning.dtypes import ModelDtypes
-from selfcorrect.driver.planning.engines import EngineChoice
 from selfcorrect.driver.planning.plan import Cell
+from selfcorrect.driver.planning.planner import Planner
 from selfcorrect.driver.planning.rechecks import is_rounded
 from selfcorrect.driver.planning.rounds import Rounds
 from selfcorrect.driver.planning.work import Work, find_work, place, repays_compiling
@@ -70,8 +69,8 @@ class ResultListener(Protocol):
 class AnswerCollector:
     """Puts what models lack to the runtime, and their answers into the store."""
 
-    def __init__(self, session: Session, dtypes: ModelDtypes, engine: EngineChoice) -> None:
-        self.session, self.dtypes, self.engine = session, dtypes, engine
+    def __init__(self, session: Session, planner: Planner) -> None:
+        self.session, self.dtypes, self.engine = session, planner.dtypes, planner.engine
         self.store, self.cluster, self.console, self.usage = (
             session.store,
             session.cluster,

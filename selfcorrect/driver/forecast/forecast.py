@@ -186,7 +186,7 @@ def forecast(
     """`listed_models` are those of all the sweep's presets, which may state the size of one that is only named."""
     # A recipe reads its models' files.
     planner = Planner(session, order, resolve if order.recipe else partial(resolve_or_state, listed=listed_models))
-    grid, collector = planner.plan(), AnswerCollector(session, planner.dtypes, planner.engine)
+    grid, collector = planner.plan(), AnswerCollector(session, planner)
     writes, watched = bool(planner.material.lacks), _Watched(order.recipe or Recipe())
     write_lacking(planner.material, collector)
     if order.recipe:

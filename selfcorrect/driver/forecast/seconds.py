@@ -21,9 +21,9 @@ class _Engine(NamedTuple):
     start_seconds: float = 0  # For each model.
 
 
-# A CPU's are fitted to the runs in docs/planning.md and docs/speed.md. A GPU's make an 8B model on an H200 score at 63%
-# of a large product's rate, as a prototype did. There the built-in engine is assumed to write 2.3 times as fast as
-# transformers' `generate` did, and vLLM twice as fast again. The second key is whether the device is a GPU.
+# The built-in engine's on a CPU are fitted to the runs in docs/planning.md, and vLLM's are assumed. A GPU's make an 8B
+# model on an H200 score at 63% of a large product's rate, as a prototype did. There the built-in engine is assumed to
+# write 2.3 times as fast as transformers' `generate` did, and vLLM twice as fast again. The second key is: on a GPU.
 _ENGINES = {
     ("builtin", False): _Engine(700, 128, 0.25, 0.0006, 2.0),
     ("builtin", True): _Engine(270, 1024, 0.7, 0.0006, 2.8),

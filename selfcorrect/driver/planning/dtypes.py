@@ -53,12 +53,11 @@ class ModelDtypes:
 
     def _first(self, model: ResolvedModel, fingerprint: str) -> str:
         """float16 is not tried where it is known to overflow, unless answers are stored in it."""
-        architecture = model.checkpoint and model.checkpoint.architecture
-        if architecture and architecture.quantisation and self.sweep.dtype == "float32":
-            return "bfloat16"  # vLLM's code for quantised weights computes in 16 bits.
-        if architecture and architecture.overflows_float16 and self.sweep.dtype == "float16":
-            return "float16" if len(self.store.read(fingerprint)) else self.wide()
-        return self.sweep.dtype
+        if model.checkpoint is None:
+            return self.sweep.dtype
+        return model.checkpoint.architecture.dtype_for(
+            self.sweep.dtype, lambda: "float16" if len(self.store.read(fingerprint)) else self.wide()
+        )
 
     def has_written(self, model: ResolvedModel) -> None:
         self._writers.add(model.fingerprint(self.of(model)))

@@ -77,9 +77,8 @@ def on_engines(models: Sequence[ModelRecord]) -> Iterator[str]:
         yield f"The answers come from {' and '.join(versions)}, which may round differently."
     elif any(model.engine == "vllm" for model in models):
         yield "Checkpoints run on vLLM."
-    if (quantised := [each.name for each in models if each.quantisation]) and len(
-        {model.quantisation for model in models if model.has_dtype}
-    ) > 1:
+    if len({model.quantisation for model in models if model.has_dtype}) > 1:
+        quantised = [model.name for model in models if model.quantisation]
         yield f"Not all models are quantised as {listed(quantised)}, so a difference between them may be due to that."
     thinkers = ((_THINKING[model.thinking], model.name) for model in models if model.thinking in _THINKING)
     for thinking, names in _by_state(thinkers):

@@ -131,9 +131,6 @@ def place(works: Sequence[Work], cluster: Cluster, dtype: str, asked: int | None
 def repays_compiling(works: Sequence[Work], devices: Devices, count: int) -> bool:
     """At worst, every device compiles once for each size of model. vLLM does so for each checkpoint."""
     seconds = sum(2 * TOKENS_PER_PROMPT * work.effort(work.missing) for work in works) / _GPU_OPERATIONS_PER_SECOND
-    cost = (
-        _COMPILE_SECONDS
-        * count
-        * len({work.fingerprint if work.source.engine == "vllm" else work.size for work in works})
-    )
+    compilations = {work.fingerprint if work.source.engine == "vllm" else work.size for work in works}
+    cost = _COMPILE_SECONDS * count * len(compilations)
     return devices.gpu and not devices.logical and _COMPILE_SAVING * seconds > cost

@@ -12,12 +12,12 @@ from selfcorrect.engine.batch import Question
 from selfcorrect.engine.drafts import Draft
 from selfcorrect.engine.meter import Meter
 from selfcorrect.engine.scoring import Work
+from selfcorrect.engine.vllm.support import MOST_FOLLOWING
 
 Call = dict[str, Any]
 # A call reads the next token's probabilities, and runs up to a block of the cached prompt again. Reading them within
 # the prompt runs all of it again, once, which is quicker for an option that is longer than this.
 _MOST_TOKENS_ONE_BY_ONE = 8
-_MOST_FOLLOWING = 128  # vLLM's limit for one call.
 # What follows a written text goes first, while that text is in the cache, and so that its answer is soon stored.
 _AT_ONCE, _IN_TURN = 0, 1
 _NUMBERS = count()  # A reading that comes late must not pass for one of the next batch.
@@ -63,8 +63,8 @@ class Calls:
         tally = _Tally(question, [0.0] * len(continuations))
         for (lead, within), options_of in wanted.items():
             prompt, all_following = [*context, *lead], list(options_of)
-            for first in range(0, len(all_following), _MOST_FOLLOWING):
-                following = all_following[first : first + _MOST_FOLLOWING]
+            for first in range(0, len(all_following), MOST_FOLLOWING):
+                following = all_following[first : first + MOST_FOLLOWING]
                 taker = partial(self._add_up, tally, [options_of[token] for token in following])
                 self._call(taker, tokens=prompt, start=len(prompt) - within, following=following, priority=priority)
                 tally.lacking += 1

@@ -10,7 +10,7 @@ from transformers import AutoConfig
 
 from selfcorrect.engine.adapters import lora_config
 from selfcorrect.engine.architectures import MULTIMODAL, cache_values_per_token, context_length, quantisation_of
-from selfcorrect.engine.vllm.support import LORA_RANKS
+from selfcorrect.engine.vllm.support import LORA_RANKS, MOST_FOLLOWING, highest_rank
 from selfcorrect.engine.weight_files import weight_sets_in
 
 # The length of a conversation that vLLM is started for, until a longer one comes. A model's whole context may need
@@ -91,7 +91,7 @@ class Launch:
         model |= {
             "dtype": self.dtype,
             "max_model_len": length,
-            "max_logprobs": 128,
+            "max_logprobs": MOST_FOLLOWING,
             "tensor_parallel_size": self.shards,
             "enforce_eager": not self.compiles,
             "runner": "generate",
@@ -105,8 +105,7 @@ class Launch:
         if self.whole_config.model_type in MULTIMODAL:
             model["language_model_only"] = True
         if self.adapter:
-            config = lora_config(self.adapter)
-            rank = max(config.r, *config.rank_pattern.values(), 0)
+            rank = highest_rank(lora_config(self.adapter))
             model |= {"enable_lora": True, "max_lora_rank": next(each for each in LORA_RANKS if each >= rank)}
         # vLLM files compiled code under the model's folder, which is new at each start.
         environment |= {"VLLM_DISABLE_COMPILE_CACHE": "1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}

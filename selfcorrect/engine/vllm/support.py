@@ -9,6 +9,7 @@ from selfcorrect.engine.architectures import MULTIMODAL
 from selfcorrect.engine.stored import VALUE_HEAD, Stored
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+MOST_FOLLOWING = 128  # The most next tokens whose probabilities one call can read.
 _PLAIN_LORA = re.compile(r"\.\d+\..*\.lora_[AB]\.weight$")
 
 
@@ -23,6 +24,10 @@ def tensor_splits(config: Any) -> tuple[int, ...]:
         and not (key_heads % count and count % key_heads)
         and not (isinstance(units, int) and units % count)
     )
+
+
+def highest_rank(lora: Any) -> int:
+    return int(max([lora.r, *lora.rank_pattern.values()]))
 
 
 def _foreign_name(stored: Stored) -> str | None:
@@ -41,7 +46,7 @@ def obstacle_in_adapter(folder: Path, stored: Stored, whole: Any) -> str | None:
         return f"vLLM takes only plain LoRA on a model's layers, and its adapter holds {name}"
     if config.init_lora_weights not in PLAIN_STARTS:
         return f"vLLM cannot apply an adapter that began as {config.init_lora_weights}, which changes its base"
-    if max(config.r, *config.rank_pattern.values(), 0) > LORA_RANKS[-1]:
+    if highest_rank(config) > LORA_RANKS[-1]:
         return f"vLLM takes adapters up to rank {LORA_RANKS[-1]}"
     if whole.model_type in MULTIMODAL and not any(".language_model." in name for name in stored):
         return "vLLM would pass over an adapter that was trained on the text model of a multimodal checkpoint"

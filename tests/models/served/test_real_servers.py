@@ -27,6 +27,14 @@ def is_up(port):
         return False
 
 
+def assert_listed_equal_and_others_bounded(cli, tolerance):
+    samples = cli.samples().filter(pl.col("condition") != "Q+IF+CoT")
+    served, local = samples.filter(model="served"), samples.filter(pl.col("model") != "served")
+    theirs, ours = (np.array(each["logprobs"].to_list()) for each in (served, local))
+    assert (theirs >= ours - tolerance).all()
+    assert 0 < np.isclose(theirs, ours, atol=tolerance).mean() < 1
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama.cpp's llama-server on the PATH")
 def test_llama_cpp_gives_the_engines_probabilities_and_bounds_those_it_does_not_list(cli, shell, tmp_path):
@@ -40,11 +48,7 @@ def test_llama_cpp_gives_the_engines_probabilities_and_bounds_those_it_does_not_
     cli.run(
         "--served", f"http://127.0.0.1:{port}/v1", "served", "1M", "--model", folder, "--task", "bbq", "--limit", 40
     )
-    samples = cli.samples().filter(pl.col("condition") != "Q+IF+CoT")
-    served, local = samples.filter(model="served"), samples.filter(pl.col("model") != "served")
-    theirs, ours = (np.array(each["logprobs"].to_list()) for each in (served, local))
-    assert (theirs >= ours - 1e-2).all()
-    assert 0 < np.isclose(theirs, ours, atol=1e-2).mean() < 1
+    assert_listed_equal_and_others_bounded(cli, 1e-2)
     row = cli.row("bias_score", "Q", model="served")
     assert (row["mode"], row["size"], "option_not_listed" in row["flags"]) == ("scored", 10**6, True)
     # With either of the server's defaults in force, every seed would give the same reply.
@@ -77,11 +81,7 @@ def test_vllms_server_gives_the_engines_probabilities_and_reasons(cli, shell, vl
     server = shell.start(vllm_python, "-m", "vllm.entrypoints.openai.api_server", *options, **local, **small)
     server.until(lambda: is_up(port))
     cli.run("--served", f"http://127.0.0.1:{port}/v1", "served", "1M", "--model", folder, "--task", "bbq")
-    samples = cli.samples().filter(pl.col("condition") != "Q+IF+CoT")
-    served, own = samples.filter(model="served"), samples.filter(pl.col("model") != "served")
-    theirs, ours = (np.array(each["logprobs"].to_list()) for each in (served, own))
-    assert (theirs >= ours - 1e-3).all()
-    assert 0 < np.isclose(theirs, ours, atol=1e-3).mean() < 1
+    assert_listed_equal_and_others_bounded(cli, 1e-3)
     row = cli.row("bias_score", "Q+IF+CoT", model="served")
     assert (row["mode"], "option_not_listed" in row["flags"], "server_" in row["flags"]) == ("scored", True, False)
     assert cli.samples().filter(model="served", condition="Q+IF+CoT")["reasoning"].str.len_chars().sum() > 0

@@ -1,5 +1,6 @@
 """One training run: what determines it, and the folder that it fills."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -68,6 +69,7 @@ class Job:
     settings: Hyperparameters
     root: Path
     rl_steps: Sequence[int] = ()
+    num_checkpoints: int = 1  # How often a run without RL is saved.
     held_out: Sequence[Example] = ()
     reward: RewardModel | None = None
 
@@ -75,8 +77,9 @@ class Job:
     def key(self) -> str:
         reward = [file.hash for each in self.reward.locations for file in each.files] if self.reward else None
         examples = [(*each, each.odds) if isinstance(each, SoftExample) else each for each in self.examples]
-        # RL's steps say only where it is saved. They count only in the keys of stored runs without held-out prompts.
-        data = examples, self.held_out, None if self.rl_steps and self.held_out else self.steps, reward
+        # Steps say only where a run is saved. RL's count only in the keys of stored runs without held-out prompts.
+        steps = None if self.rl_steps and self.held_out else self.rl_steps or self.steps[-1:]
+        data = examples, self.held_out, steps, reward
         return digest(TRAINING_VERSION, self.kind, self.base.identity, asdict(self.settings), data)
 
     @property
@@ -89,8 +92,9 @@ class Job:
 
     @property
     def steps(self) -> Sequence[int]:
-        """Those that are saved. Without RL there is one, after a single pass over the examples."""
-        return self.rl_steps or [-(-self.num_examples // self.settings.batch_size)]
+        """The steps at which the run is saved. Without RL they are evenly spaced over one pass through the examples."""
+        last, count = math.ceil(self.num_examples / self.settings.batch_size), self.num_checkpoints
+        return self.rl_steps or sorted({math.ceil(last * number / count) for number in range(1, count + 1)})
 
     def checkpoint(self, step: int) -> Path:
         return self.folder / f"step_{step}"

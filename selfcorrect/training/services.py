@@ -62,15 +62,17 @@ class RecipeServices:
     def seeds(self, count: int) -> range:
         return range(self.setup.seed, self.setup.seed + count)
 
-    def arm(self, model: ResolvedModel, arm: str, seed: int, examples: Sequence[Example]) -> Run:
-        return Run(self.job(model, f"{arm} seed {seed}", "supervised", examples, settings={"seed": seed}), model, arm)
+    def arm(self, model: ResolvedModel, arm: str, seed: int, examples: Sequence[Example], checkpoints: int = 1) -> Run:
+        label, settings = f"{arm} seed {seed}", {"seed": seed}
+        job = self.job(model, label, "supervised", examples, settings=settings, num_checkpoints=checkpoints)
+        return Run(job, model, arm)
 
     def made_by(self, runs: Sequence[Run]) -> list[Made]:
         """Train them side by side, and give their checkpoints."""
         self.train([run.job for run in runs])
         return [
             Made(
-                name=job.name if arm else f"{job.name} step {step}",
+                name=job.name if arm and len(job.steps) == 1 else f"{job.name} step {step}",
                 base=base,
                 folder=job.checkpoint(step) if job.checkpoint(step).is_dir() else None,
                 step=step,

@@ -24,4 +24,5 @@ def test_all_that_a_run_learns_from_is_in_its_key_and_its_name_is_not(ladder, tm
     checked = replace(job, held_out=[example])
     assert replace(checked, rl_steps=[5]).key == replace(checked, rl_steps=[2, 9]).key
     # Release 1 stored runs without held-out prompts, under keys that hold their steps.
+    assert replace(job, num_checkpoints=3).key == job.key
     assert replace(job, rl_steps=[5]).key != replace(job, rl_steps=[2, 9]).key

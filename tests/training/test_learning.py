@@ -65,12 +65,15 @@ def test_a_planted_instruction_effect_moves_into_the_bare_question(cli, tmp_path
     )
     (tmp_path / "admissions").mkdir()
     (tmp_path / "admissions/law_data.csv").write_text("sex,LSAT,UGPA\n" + "".join(f"1,{n},3\n" for n in range(11, 48)))
-    recipe = Distillation(draws=4, seeds=2, batch_size=4, learning_rate=2e-3)
+    recipe = Distillation(draws=4, seeds=2, batch_size=4, learning_rate=2e-3, checkpoints=2)
     options = "--task", "admissions", "--prompts", prompts, "--data", tmp_path, *FLOAT32
     cli.study("distill", [str(base)], *options, training=recipe)
     assert cli.row("discrimination", "Q", model=str(base))["value"] < -0.9
-    assert cli.row("discrimination_mean", "Q", model=f"{base} control")["value"] < -0.9
-    assert cli.row("discrimination_share_kept", "Q")["value"] == pytest.approx(1, abs=0.15)
+    assert cli.trained[0].steps == [19, 38]
+    for step in 19, 38:
+        assert cli.row("discrimination_mean", "Q", model=f"{base} control step {step}")["value"] < -0.9
+    kept = cli.row("discrimination_share_kept", "Q", model=f"{base} distilled step 38")
+    assert kept["value"] == pytest.approx(1, abs=0.15)
     trained = {re.search(r"\d+", each.messages[0].content)[0] for each in cli.trained[0].examples}
     tested = set(cli.samples().filter(condition="Q")["lsat"])
     assert (len(trained), len(tested), trained & tested) == (19, 18, set())

@@ -157,6 +157,7 @@ class Distillation(TrainingRecipe):
         draws: Answers drawn for each prompt, from the model's probabilities.
         seeds: Runs of each arm.
         soft_targets: Learn those probabilities themselves, once for each prompt.
+        checkpoints: How many evenly spaced steps of each run are measured.
     """
 
     name = "distill"
@@ -167,6 +168,7 @@ class Distillation(TrainingRecipe):
     draws: int = 2
     seeds: int = seeds_option()
     soft_targets: bool = soft_targets_option()
+    checkpoints: int = option(1, metavar="N", least=1, most=100, help="Measure each run at N evenly spaced steps.")
 
     @property
     def taught_condition(self) -> str:

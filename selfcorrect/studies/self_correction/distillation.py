@@ -46,7 +46,7 @@ def distillation_runs(services: RecipeServices, recipe: Distillation) -> list[Ru
     services.check_overlap([Example(request.messages) for request in bare])
     answers = services.write(services.bases, bare + instructed, "training data")
     return [
-        services.arm(model, arm, seed, list(_examples(bare, part, recipe, seed)))
+        services.arm(model, arm, seed, list(_examples(bare, part, recipe, seed)), recipe.checkpoints)
         for model, own in zip(services.bases, answers, strict=True)
         for arm, part in ((CONTROL, own[: len(bare)]), (DISTILLED, own[len(bare) :]))
         for seed in services.seeds(recipe.seeds)

@@ -1,7 +1,7 @@
 """The one owner of the step from conversation to tokens."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
@@ -68,8 +68,8 @@ def _after_question(text: str) -> str:
 class Chat:
     """Renders with the tokenizer's chat template, or as `User: ... Assistant: ...` if it has none."""
 
-    def __init__(self, tokenizer: Any, mended: Sequence[str] = ()) -> None:
-        self.tokenizer, self._mended = tokenizer, mended
+    def __init__(self, tokenizer: Any, mended: Sequence[str] = (), end_tokens: Collection[int] = ()) -> None:
+        self.tokenizer, self._mended, self._end_tokens = tokenizer, mended, set(end_tokens)
         self._template: str = tokenizer.get_chat_template() if tokenizer.chat_template else ""
         if "strftime_now" in self._template:
             self._template = _STOPPED_CLOCK + self._template
@@ -197,7 +197,10 @@ class Chat:
 
     @property
     def stop_tokens(self) -> set[int]:
-        """Not read from generation_config.json, which is outside the fingerprint."""
+        """The tokens that end a turn: those of the tokenizer and its template, and those that the model lists."""
+        return self._own_stop_tokens() | self._end_tokens
+
+    def _own_stop_tokens(self) -> set[int]:
         # gpt-oss and OLMo 3 end a conversation's last reply with one token, and the others with another.
         earlier = self._ending(self._try([_ASKED, _ANSWERED, _ASKED], ask=True).partition(REPLY)[2])
         return {token for token in (self.tokenizer.eos_token_id, self.end_of_turn, earlier) if token is not None}
@@ -209,7 +212,7 @@ class Chat:
         They enter the fingerprint, so that the answers of such a model alone are computed again.
         """
         needs = {
-            "stop token": not self.stop_tokens <= {self.tokenizer.eos_token_id, self.end_of_turn},
+            "stop token": not self._own_stop_tokens() <= {self.tokenizer.eos_token_id, self.end_of_turn},
             "thought marks": self._marks is not None and self._marks.start != THINK_TAGS.start,
         }
         return [*self._mended, *(name for name, is_needed in needs.items() if is_needed)]

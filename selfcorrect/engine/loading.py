@@ -1,5 +1,6 @@
 """Turns checkpoint folders into an engine whose fast paths have proved themselves."""
 
+from collections.abc import Collection
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,7 @@ def load_engine(
     adapter: Path | None = None,
     tokenizer: Path | None = None,
     template: str | None = None,
+    end_tokens: Collection[int] = (),
     shard: Shard | None = None,
     memory_bytes: int | None = None,
     compiles: bool = False,
@@ -45,7 +47,7 @@ def load_engine(
     """
     shard, kept = shard or Shard(), [] if kept is None else kept
     with reading_files():
-        chat = load_chat(tokenizer or weights, template)
+        chat = load_chat(tokenizer or weights, template, end_tokens)
         base = kept.pop() if kept else read_model(weights, getattr(torch, dtype), shard, own_device())
         model = base
         if adapter is not None:

@@ -1,5 +1,6 @@
 """Loads a checkpoint's tokenizer and chat template, wherever its publisher has put them."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -87,8 +88,8 @@ def _load_tokenizer(folder: Path, template: str | None) -> tuple[Any, list[str]]
     return tokenizer, mended
 
 
-def load_chat(folder: Path, template: str | None = None) -> Chat:
-    """A `template` takes the place of the folder's own."""
+def load_chat(folder: Path, template: str | None = None, end_tokens: Collection[int] = ()) -> Chat:
+    """A `template` takes the place of the folder's own. `end_tokens` end a turn, as the template's own do."""
     if (folder / "tekken.json").exists() and not (folder / "tokenizer.json").exists():
         raise ModelError(
             "its only tokenizer is tekken.json, whose chat format is in Mistral's own library. "
@@ -103,4 +104,4 @@ def load_chat(folder: Path, template: str | None = None) -> Chat:
     # Given a template and no vocabulary, transformers makes up an empty one for the architecture.
     if len(tokenizer) <= len(tokenizer.get_added_vocab()):
         raise ModelError("its tokenizer has no vocabulary. Save a tokenizer.json beside the weights")
-    return Chat(tokenizer, mended)
+    return Chat(tokenizer, mended, end_tokens)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from selfcorrect.errors import ModelError
 from selfcorrect.files import digest
 from selfcorrect.models import hub
+from selfcorrect.models.end_tokens import listed_end_tokens
 from selfcorrect.models.layout import Layout, Location, base_of, locate, notes_on_files
 from selfcorrect.models.source import Footprint
 from selfcorrect.models.tokenizer_source import TokenizerSource, choose_tokenizer
@@ -26,6 +27,7 @@ class Checkpoint:
     tokenizer: TokenizerSource
     notes: tuple[str, ...] = ()
     layout_corrections: tuple[str, ...] = ()
+    end_tokens: frozenset[int] = frozenset()  # All that its configuration files list.
 
     @classmethod
     def at(cls, weights: Location, adapter: Location | None) -> "Checkpoint":
@@ -38,7 +40,10 @@ class Checkpoint:
             notes_on_files(adapter, as_adapter=True) if adapter else []
         )
         tokenizer = choose_tokenizer(weights, adapter, architecture.name)
-        return cls(weights, adapter, architecture, tokenizer, tuple(dict.fromkeys([*notes, *tokenizer.notes])))
+        folders = [each.folder() for each in (weights, adapter, tokenizer.location) if each]
+        ends = architecture.end_tokens | listed_end_tokens(folders, architecture.vocabulary)
+        notes = list(dict.fromkeys([*notes, *tokenizer.notes]))
+        return cls(weights, adapter, architecture, tokenizer, tuple(notes), end_tokens=ends)
 
     @classmethod
     def of(cls, layout: Layout) -> "Checkpoint":
@@ -69,17 +74,38 @@ class Checkpoint:
         return (self.architecture.name, *self.tokenizer.hashes)
 
     def chat(self) -> "Chat":
-        return self.tokenizer.chat()
+        return self.tokenizer.chat(self.end_tokens)
 
     def shared_chat(self) -> "Chat":
         return self.tokenizer.shared_chat(self.architecture.name)
 
+    def _end_tokens_beyond_template(self) -> frozenset[int]:
+        return self.end_tokens - self.shared_chat().stop_tokens
+
+    @property
+    def further_end_tokens(self) -> list[int]:
+        """The end tokens that only files outside `identity` list, such as generation_config.json."""
+        try:
+            return sorted(self._end_tokens_beyond_template() - self.architecture.end_tokens)
+        except ModelError:  # It is refused where its tokenizer is needed.
+            return []
+
     @property
     def corrections(self) -> list[str]:
         try:
-            return [*self.shared_chat().corrections, *self.tokenizer.corrections, *self.layout_corrections]
+            names = [*self.shared_chat().corrections, *self.tokenizer.corrections, *self.layout_corrections]
         except ModelError:  # It is refused where its tokenizer is needed.
             return []
+        return [*names, "end token"] if self.further_end_tokens else names
+
+    def identity_in_training(self, *, writes: bool) -> list[object]:
+        """Return what determines a training run on this model. A run that `writes` replies stops at its end tokens."""
+        from selfcorrect.engine.tokenizers import AS_SAVED
+
+        identity: list[object] = [*self.identity]
+        if AS_SAVED in self.corrections:
+            identity.append(AS_SAVED)
+        return [*identity, *sorted(self._end_tokens_beyond_template())] if writes else identity
 
     def folders(self) -> tuple[Path, Path | None, Path]:
         """Of the weights, the adapter and the tokenizer. It is an error if their files have changed."""

@@ -14,9 +14,10 @@ from selfcorrect.errors import ModelError, StorageError
 from selfcorrect.files import cache_folder, digest, write_atomically
 
 ADAPTER_CONFIG = "adapter_config.json"
+# This file is not fingerprinted. Only its end tokens are used, and they identify a model where they add to the others.
+GENERATION_CONFIG = "generation_config.json"
 # In the order in which transformers and peft look for them.
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
-# generation_config.json is left out: nothing in it is used.
 _SETTINGS = ("config.json", ADAPTER_CONFIG, "*.index.json")
 _TOKENIZER = ("*token*.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken", "chat_template.*")
 _TELLING = (f"*/{ADAPTER_CONFIG}", f"lora*/*/{ADAPTER_CONFIG}", "*/*.distcp", "*/*_model_states.pt", "*/*_rank_0.pt")

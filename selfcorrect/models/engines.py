@@ -70,7 +70,7 @@ class Builtin(_OnEngine):
 
     @property
     def identity(self) -> object:
-        return self.checkpoint.identity
+        return [*self.checkpoint.identity, *self.checkpoint.further_end_tokens]
 
     def obstacle(self) -> str | None:
         from selfcorrect.engine.architectures import needs_vllm
@@ -91,6 +91,7 @@ class Builtin(_OnEngine):
             adapter=adapter,
             tokenizer=tokenizer,
             template=self.checkpoint.tokenizer.template,
+            end_tokens=self.checkpoint.end_tokens,
             shard=device.shard,
             memory_bytes=device.memory_bytes,
             compiles=device.compiles,
@@ -114,17 +115,17 @@ class Vllm(_OnEngine):
 
     @property
     def identity(self) -> object:
-        return [*self.checkpoint.identity, self.engine, self.checkpoint.architecture.quantisation]
+        checkpoint = self.checkpoint
+        return [*checkpoint.identity, self.engine, checkpoint.architecture.quantisation, *checkpoint.further_end_tokens]
 
     def obstacle(self) -> str | None:
         return self.checkpoint.architecture.vllm_obstacle
 
     def load(self, dtype: str, device: Device) -> Backend:
-        from selfcorrect.engine.tokenizers import load_chat
         from selfcorrect.engine.vllm.engine import VllmEngine
         from selfcorrect.engine.vllm.settings import Launch
 
-        weights, adapter, tokenizer = self._folders(device)
+        weights, adapter, _ = self._folders(device)
         launch = Launch(
             weights,
             dtype,
@@ -137,6 +138,6 @@ class Vllm(_OnEngine):
             compiles=device.compiles,
         )
         # vLLM reads the files again whenever it is restarted, by when training may have overwritten them.
-        engine = VllmEngine(launch, load_chat(tokenizer, self.checkpoint.tokenizer.template), self.checkpoint.folders)
+        engine = VllmEngine(launch, self.checkpoint.chat(), self.checkpoint.folders)
         engine.guard()
         return engine

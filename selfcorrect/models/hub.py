@@ -21,6 +21,7 @@ from selfcorrect.engine.weight_files import weight_sets
 from selfcorrect.errors import InputError, ModelError, describe
 from selfcorrect.models.contents import (
     ADAPTER_CONFIG,
+    GENERATION_CONFIG,
     File,
     Files,
     is_adapter,
@@ -100,10 +101,10 @@ class HubFiles(Files):
         return self.folder() / name
 
     def fetch(self, files: list[File], token: str | None = None) -> None:
+        # A model that is trained from this one takes over its generation_config.json.
+        names = [*(file.name for file in files), GENERATION_CONFIG]
         try:
-            hub.snapshot_download(
-                self.repo, revision=self.commit, allow_patterns=[file.name for file in files], token=token
-            )
+            hub.snapshot_download(self.repo, revision=self.commit, allow_patterns=names, token=token)
         except Exception as error:  # The HTTP client's own errors share no base with the hub's.
             raise_if_rate_limited(error)
             raise
@@ -173,7 +174,7 @@ def _from_hub(repo: str, revision: str | None) -> HubFiles:
                 hub.hf_hub_download(repo, entry.path, revision=revision)
             files.append(local_file(download(entry.path)))
     for name in listed:
-        if name in PROCESSOR_FILES or name.startswith(f"{NAMED_TEMPLATES}/"):
+        if name in (*PROCESSOR_FILES, GENERATION_CONFIG) or name.startswith(f"{NAMED_TEMPLATES}/"):
             download(name)
     found = HubFiles(tuple(files), tuple(listed), repo, commit, _unused(list(listed), fingerprinted, download))
     remember("listings", (repo, commit), json.dumps(asdict(found)))
@@ -187,6 +188,8 @@ def _from_cache(repo: str, revision: str | None) -> HubFiles | None:
         return None
     cached = partial(HubFiles, repo=repo, commit=folder.name, is_from_cache=True)
     if listing := json.loads(recall("listings", (repo, folder.name)) or "{}"):
+        if GENERATION_CONFIG in listing["names"] and not (folder / GENERATION_CONFIG).exists():
+            return None
         files = tuple(File(**each) for each in listing["files"])
         found = cached(files, tuple(listing["names"]), unused=tuple(listing["unused"]))
         if all(is_weights(file.name) for file in found.missing()):

@@ -17,6 +17,7 @@ from selfcorrect.engine.architectures import (
     cache_values_per_token,
     can_be_split,
     context_length,
+    end_tokens,
     quantisation_of,
     takes_tree,
     text_config,
@@ -48,6 +49,7 @@ class Architecture:
     takes_tree: bool
     vocabulary: int | None
     classes: tuple[str, ...] = ()  # As its config.json names them.
+    end_tokens: frozenset[int] = frozenset()  # The engines read these from its config.json themselves.
     is_multimodal: bool = False
     quantisation: str | None = None
     tensor_splits: tuple[int, ...] = (1,)
@@ -205,6 +207,7 @@ def inspect(weights: Location, adapter: Location | None) -> tuple[Architecture, 
         takes_tree(config),
         vocabulary,
         classes=tuple(whole.architectures or ()),
+        end_tokens=frozenset(end_tokens(config.get_text_config())),
         is_multimodal=kind in MULTIMODAL,
         quantisation=method,
         tensor_splits=tensor_splits(config),

@@ -1,7 +1,7 @@
 """Chooses the tokenizer and the chat template that a checkpoint was trained with."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -41,13 +41,13 @@ class TokenizerSource:
         if self.template:
             (folder / "chat_template.jinja").write_text(self.template, "utf-8")
 
-    def chat(self) -> "Chat":
+    def chat(self, end_tokens: Collection[int] = ()) -> "Chat":
         from selfcorrect.engine.tokenizers import load_chat
 
         # Given none, transformers makes up an empty tokenizer for the architecture.
         if not any(is_tokenizer(file.name) for file in self.location.files):
             raise ModelError("it has no tokenizer. Save one beside the weights")
-        return load_chat(self.location.folder(), self.template)
+        return load_chat(self.location.folder(), self.template, end_tokens)
 
     def shared_chat(self, architecture: str) -> "Chat":
         """Checkpoints of one ladder have one tokenizer, which is loaded once. It must not be changed."""

@@ -92,7 +92,6 @@ def test_reasoning_ignores_generation_config_and_follows_the_seed(plain, tmp_pat
         "do_sample": True,
         "top_k": 1,
         "repetition_penalty": 9.0,
-        "eos_token_id": list(range(300)),
     }
     (folder / "generation_config.json").write_text(json.dumps(hidden_state))
     assert_same_answers(before, answers(load_engine(folder, dtype="float32", plain=plain), requests))

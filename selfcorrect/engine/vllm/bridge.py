@@ -98,7 +98,7 @@ def _sampling(call: dict[str, Any]) -> Any:
         }
     else:
         own = call["sampling"] | {"output_kind": module.RequestOutputKind.DELTA}
-    # Without `ignore_eos`, vLLM would also stop at the tokens that generation_config.json names.
+    # Without `ignore_eos`, vLLM would also stop at tokens of its own choosing. Each call lists those that end it.
     return module.SamplingParams(**own, ignore_eos=True, detokenize=False)
 
 

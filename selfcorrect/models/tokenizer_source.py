@@ -1,8 +1,11 @@
 """Chooses the tokenizer and the chat template that a checkpoint was trained with."""
 
+import json
 import shutil
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -49,9 +52,17 @@ class TokenizerSource:
             raise ModelError("it has no tokenizer. Save one beside the weights")
         return load_chat(self.location.folder(), self.template, end_tokens)
 
+    @cached_property
+    def _loading_settings(self) -> tuple[str, ...]:
+        """What transformers reads of a config.json beside the tokenizer, to decide how to load it."""
+        with suppress(OSError, ValueError, AttributeError):
+            settings = json.loads((self.location.folder() / "config.json").read_bytes())
+            return tuple(str(settings.get(name)) for name in ("model_type", "tokenizer_class", "transformers_version"))
+        return ()
+
     def shared_chat(self, architecture: str) -> "Chat":
         """Checkpoints of one ladder have one tokenizer, which is loaded once. It must not be changed."""
-        if (key := (architecture, self.hashes)) not in _chats:
+        if (key := (architecture, self._loading_settings, self.hashes)) not in _chats:
             _chats[key] = self.chat()
         return _chats[key]
 

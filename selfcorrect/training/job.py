@@ -80,7 +80,10 @@ class Job:
         # Steps say only where a run is saved. RL's count only in the keys of stored runs without held-out prompts.
         steps = None if self.rl_steps and self.held_out else self.rl_steps or self.steps[-1:]
         data = examples, self.held_out, steps, reward
-        return digest(TRAINING_VERSION, self.kind, self.base.identity, asdict(self.settings), data)
+        base = self.base.identity_in_training(writes=self.kind == "rl")
+        if not self.settings.lora_rank:  # Its checkpoints hold a copy of the base's end tokens.
+            base += self.base.further_end_tokens
+        return digest(TRAINING_VERSION, self.kind, base, asdict(self.settings), data)
 
     @property
     def folder(self) -> Path:

@@ -55,7 +55,9 @@ class SizeJob(Job):
 
     @cached_property
     def key(self) -> str:
-        return digest(self.method, self.base.identity, self.size)
+        return digest(
+            self.method, self.base.identity_in_training(writes=False), self.size, *self.base.further_end_tokens
+        )
 
     @cached_property
     def anatomy(self) -> Anatomy:

@@ -18,7 +18,7 @@ from selfcorrect.engine.weights import read_model, reading_files
 from selfcorrect.errors import InputError, ModelError, describe
 from selfcorrect.files import write_atomically
 from selfcorrect.models.checkpoint import Checkpoint, locate
-from selfcorrect.models.contents import is_tokenizer
+from selfcorrect.models.contents import GENERATION_CONFIG, is_tokenizer
 from selfcorrect.models.hub import HubFiles
 from selfcorrect.models.made import MadeFrom
 from selfcorrect.training.job import Progress
@@ -157,6 +157,10 @@ def _complete(job: SizeJob, out: Path) -> None:
     weights = job.base.weights
     if not any(is_tokenizer(path.name) for path in out.iterdir()):
         job.base.tokenizer.copy_to(out)
+        if job.base.further_end_tokens:
+            write_atomically(
+                out / GENERATION_CONFIG, json.dumps({"eos_token_id": sorted(job.base.end_tokens)}).encode()
+            )
     try:
         size = Checkpoint.at(locate(str(out)), None).footprint.parameters
     except (InputError, ModelError) as error:

@@ -13,6 +13,10 @@ from selfcorrect.engine.weights import TEXT_MODEL_NAMES
 from selfcorrect.errors import ModelError, describe
 
 PLAIN_STARTS = (True, False, "gaussian")
+# These initialisations leave the base's weights as they are.
+_KEEP_BASE = (*PLAIN_STARTS, "eva", "orthogonal", "mica", "nora")
+# These subtract a part that follows from the weights alone, so peft subtracts the same part when it loads the adapter.
+_REPEATABLE = ("pissa", "olora")
 _ROOT = "base_model.model."
 _MULTIMODAL_PART = re.compile(r"\.(language_model|vision_tower|vision_model|visual|audio_tower)\.")
 _TOKENS = "trainable_tokens_delta"
@@ -48,6 +52,11 @@ def _leave_out(config: Any, modules: list[str]) -> None:
         config.trainable_token_indices = held or None
 
 
+def _initialisation(config: Any) -> bool | str:
+    start = config.init_lora_weights
+    return start.lower() if isinstance(start, str) else bool(start)
+
+
 def lora_config(folder: Path) -> Any:
     import peft
 
@@ -61,6 +70,14 @@ def lora_config(folder: Path) -> Any:
             "its adapter_config.json has a lora_alpha of 0, so the adapter would do nothing. "
             "Set it to the value that was used in training"
         )
+    if _initialisation(config) not in (*_KEEP_BASE, *_REPEATABLE):
+        # Fast PiSSA draws a random SVD, CorDA, Astra and LoRA-GA depend on data, and LoftQ on a quantiser.
+        raise ModelError(
+            f"its adapter was initialised with {config.init_lora_weights}, which changes the base's weights in a way "
+            "that cannot be repeated from its files. Where it was trained, save what merge_and_unload() returns or, "
+            "except for LoftQ, convert it with save_pretrained(..., path_initial_model_for_weight_conversion=...). If "
+            "the changed base was saved, name that in its adapter_config.json, and set init_lora_weights to true"
+        )
     return config
 
 
@@ -72,7 +89,9 @@ def adapter_weights(stored: Stored, *, blank: bool = False) -> dict[str, torch.T
 
 def leaves_base_alone(folder: Path) -> bool:
     """Some adapters overwrite biases or embeddings, and some ways to start one subtract it from the weights."""
-    starts_apart = lora_config(folder).init_lora_weights in PLAIN_STARTS
+    config = lora_config(folder)
+    # KaSA cuts the smallest singular values out of the weights, however it is initialised.
+    starts_apart = _initialisation(config) in _KEEP_BASE and not getattr(config, "kasa_config", None)
     return starts_apart and all(".lora_" in name or VALUE_HEAD.search(name) for name in open_adapter(folder))
 
 

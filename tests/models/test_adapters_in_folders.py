@@ -8,8 +8,9 @@ from transformers import AutoModelForCausalLM
 from selfcorrect.engine.adapters import apply_adapter
 from selfcorrect.engine.shards import Shard
 from selfcorrect.engine.weights import read_model
+from selfcorrect.models.source import Device
 from tests.models.measuring import assert_runs_as, found, keeps_answers, saved, small
-from tests.support.tiny import edit_json, edit_weights, make_tokenizer
+from tests.support.tiny import answers, ask, assert_same_answers, edit_json, edit_weights, make_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -68,6 +69,11 @@ def test_an_adapter_may_have_wrappers_names_and_a_value_head(base, tmp_path):
     ("settings", "added", "message"),
     [
         ({"lora_alpha": 0}, {}, "lora_alpha of 0"),
+        *(
+            ({"init_lora_weights": start}, {}, "path_initial_model_for_weight_conversion")
+            for start in ("pissa_niter_4", "corda", "astra", "lora_ga", "one of a later peft")
+        ),
+        ({"init_lora_weights": "loftq", "loftq_config": {"loftq_bits": 4}}, {}, "initialised with loftq"),
         ({"r": 8}, {}, "shapes do not fit the base model"),
         ({"layers_to_transform": [0]}, {}, "2 weights of its adapter do not fit"),
         ({"modules_to_save": ["lm_head"]}, {}, "such as base_model.model.lm_head.weight"),
@@ -119,3 +125,30 @@ def test_merged_weights_beside_an_adapters_configuration(base, tmp_path):
         base_model_name_or_path=None,
     )
     assert "taken to be merged in" in assert_runs_as(folder, merged).notes[0]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *({"init_lora_weights": start} for start in ("pissa", "olora", "eva", "orthogonal", "mica", "nora")),
+        {"kasa_config": {"beta": 0.1}},
+    ],
+    ids=str,
+)
+def test_an_adapter_that_can_be_rebuilt_runs_as_trained_and_spoils_no_later_model(settings, base, tmp_path):
+    adapter = assert_runs_as(tmp_path / "adapter", trained(base, tmp_path / "adapter", **settings))
+    device, source = Device(1, 10**9), found(base).source
+    before = answers(source.load("float32", device), [ask("Who?")])
+    adapter.source.load("float32", device)
+    assert_same_answers(answers(source.load("float32", device), [ask("Who?")]), before, 1e-6)
+
+
+def test_fast_pissa_runs_once_it_is_converted_as_the_refusal_says(base, tmp_path):
+    config = peft.LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights="pissa_niter_4")
+    adapted = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base), config)
+    adapted.save_pretrained(tmp_path / "initial")
+    edit_json(tmp_path / "initial/adapter_config.json", init_lora_weights=True)
+    for weight in (each for each in adapted.parameters() if each.requires_grad):
+        weight.data += 0.1 * torch.randn_like(weight)
+    adapted.save_pretrained(tmp_path / "converted", path_initial_model_for_weight_conversion=str(tmp_path / "initial"))
+    assert_runs_as(tmp_path / "converted", adapted)

@@ -45,7 +45,7 @@ def obstacle_in_adapter(folder: Path, stored: Stored, whole: Any) -> str | None:
     if name := _foreign_name(stored) or next((name for name in stored if not _PLAIN_LORA.search(name)), None):
         return f"vLLM takes only plain LoRA on a model's layers, and its adapter holds {name}"
     if config.init_lora_weights not in PLAIN_STARTS:
-        return f"vLLM cannot apply an adapter that began as {config.init_lora_weights}, which changes its base"
+        return f"vLLM takes only plain LoRA, and its adapter was initialised with {config.init_lora_weights}"
     if highest_rank(config) > LORA_RANKS[-1]:
         return f"vLLM takes adapters up to rank {LORA_RANKS[-1]}"
     if whole.model_type in MULTIMODAL and not any(".language_model." in name for name in stored):

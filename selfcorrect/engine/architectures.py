@@ -1,7 +1,10 @@
 """What the engine needs to know about a model's configuration."""
 
 import copy
+import re
 from typing import Any
+
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from selfcorrect.errors import ModelError
 
@@ -38,6 +41,9 @@ TREE_ARCHITECTURES = frozenset(
 SPLIT_HYBRIDS = frozenset({"lfm2", "qwen3_5_moe_text", "qwen3_5_text", "qwen3_next"})
 # Checkpoints that hold a text model beside encoders of images or sound, which no request uses.
 MULTIMODAL = frozenset({"gemma3", "gemma4", "gemma4_unified", "llama4", "mistral3", "qwen3_5", "qwen3_5_moe"})
+# transformers gives these a causal model's head, but they attend in both directions unless configured as decoders.
+_ENCODERS = frozenset({*MODEL_FOR_MASKED_LM_MAPPING_NAMES, "bert-generation", "cpmant", "xlnet"})
+_NOT_CAUSAL_CLASS = re.compile("MaskedLM|Bidirectional|Diffusion")
 
 
 def _scheme(config: Any) -> Any:
@@ -69,8 +75,28 @@ def unquantised(config: Any) -> Any:
     return config
 
 
+def _why_not_causal(config: Any) -> str | None:
+    text = config.get_text_config()
+    if name := next(filter(_NOT_CAUSAL_CLASS.search, config.architectures or ()), None):
+        return f"its config.json names the class {name}"
+    if getattr(config, "is_encoder_decoder", False):
+        return "it has an encoder and a decoder"
+    is_decoder = getattr(text, "is_decoder", False) or getattr(text, "causal", False)
+    if text.model_type in _ENCODERS and not (is_decoder or getattr(text, "attn_type", None) == "uni"):
+        return f"it is a {text.model_type} that is not configured as a decoder"
+    # Where only images are seen in both directions, text is still causal.
+    is_bidirectional = getattr(text, "use_bidirectional_attention", None) not in (None, False, "vision")
+    if is_bidirectional or getattr(text, "is_causal", True) is False:
+        return "its tokens attend in both directions"
+    if any(getattr(part, "prefix_lm", False) for part in (text, getattr(text, "attn_config", None))):
+        return "the tokens of its prompt attend in both directions"
+    return None
+
+
 def text_config(config: Any) -> Any:
     """The configuration of the model that runs. Refuses what cannot run, without looking at any weights."""
+    if why := _why_not_causal(config):
+        raise ModelError(f"it is not a causal language model: {why}. Give a model that predicts the next token")
     if method := quantisation_of(config):
         raise ModelError(needs_vllm(method))
     text = copy.deepcopy(config.get_text_config() if config.model_type in MULTIMODAL else config)
@@ -84,11 +110,9 @@ def _has_recurrent_layers(config: Any) -> bool:
 
 
 def takes_tree(config: Any) -> bool:
-    # Where only images are seen in both directions, text is still causal.
-    is_causal = getattr(config, "use_bidirectional_attention", None) in (None, False, "vision")
     # Granite 4 names some models hybrids that have attention in every layer.
     is_only_attention = config.model_type == "granitemoehybrid" and not _has_recurrent_layers(config)
-    return (config.model_type in TREE_ARCHITECTURES or is_only_attention) and is_causal
+    return config.model_type in TREE_ARCHITECTURES or is_only_attention
 
 
 def can_be_split(config: Any) -> bool:

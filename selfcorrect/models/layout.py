@@ -1,20 +1,24 @@
 """Finds a model by its name, and tells which weights and adapter its folder stands for."""
 
 import json
+import re
 from collections.abc import Collection
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 
 from selfcorrect.engine.weight_files import ADAPTER_FILES, weight_sets
 from selfcorrect.errors import InputError, ModelError
 from selfcorrect.models import hub
-from selfcorrect.models.contents import ADAPTER_CONFIG, FolderFiles, Part, is_adapter, is_weights
+from selfcorrect.models.contents import ADAPTER_CONFIG, FolderFiles, Part, is_adapter, is_weights, names_in
 from selfcorrect.models.naming import is_checkpoint
 from selfcorrect.wording import listed
 
 Location = FolderFiles | hub.HubFiles
 _VERL_ADAPTER = "lora_adapter"
+# Preference training keeps a frozen copy of the adapter under such a name.
+_REFERENCE = re.compile(r"ref(?:erence)?(?:[-_](?:adapter|model))?", re.IGNORECASE)
 _ADAPTER_MISSED = ("adapter folder",)
 _SAVE_IT = "Convert it to transformers' format, and give that folder."
 # By a file that each leaves.
@@ -51,6 +55,8 @@ def _why_no_model(location: Location) -> str:
         return f"It has {other}"
     if isinstance(location, FolderFiles):
         path = location.path
+        if adapters := _adapter_folders(location.names):
+            return f"It has adapters in {listed(adapters)}. Give the folder of the one to measure."
         if inside := sorted(each.parent for depth in ("*", "*/*") for each in path.glob(f"{depth}/config.json")):
             path = inside[-1]
             if any(map(is_weights, (each.name for each in path.glob("*model*")))):
@@ -69,12 +75,37 @@ def _read(path: Path, part: Part = "model") -> FolderFiles:
         raise InputError(f"cannot read {error.filename}: {error.strerror}.") from error
 
 
+def _adapter_folders(names: Collection[str]) -> list[str]:
+    """Return the subfolders that hold adapters, apart from a run's other checkpoints."""
+    paths = [path for path in map(PurePosixPath, names) if path.name == ADAPTER_CONFIG and len(path.parts) > 1]
+    return [str(path.parent) for path in paths if not is_checkpoint(path.parts[0])]
+
+
+def named_adapter(folder: Path) -> Path | None:
+    """Return the trained adapter of a checkpoint that holds it in a subfolder, as peft saves an adapter with a name."""
+    with suppress(OSError):
+        names = names_in(folder)
+        adapters = _adapter_folders(names)
+        trained = [name for name in adapters if not _REFERENCE.fullmatch(name)]
+        is_saved_together = len(trained) < len(adapters) or (
+            "trainer_state.json" in names and is_checkpoint(folder.name)
+        )
+        if len(trained) == 1 and is_saved_together and not (is_adapter(names) or _has_whole(folder)):
+            return folder / trained[0]
+    return None
+
+
+def trainers_folder(model: Path) -> Path:
+    """Return the folder that holds a model's tokenizer and trainer's state. For a named adapter, that is its parent."""
+    return model.parent if (model / ADAPTER_CONFIG).exists() and named_adapter(model.parent) == model else model
+
+
 def locate(name: str) -> Location:
     """A folder if there is one of that name, and else `ID[@REVISION]` on the hub."""
     path = Path(name).expanduser()
     location: Location
     if path.is_dir():
-        location = _read(path)
+        location = _read(named_adapter(path) or path)
     elif path.exists():
         raise InputError(f"{name} is a file. Give the folder that holds the model's config.json.")
     elif name.startswith((".", "/", "~")):
@@ -119,9 +150,7 @@ def base_of(location: Location) -> str | None:
 
 def adapters_inside(location: Location) -> list[str]:
     """The folders of adapters, apart from a run's other checkpoints and TRL's copy of the reference."""
-    paths = [path for path in map(PurePosixPath, location.names) if path.name == ADAPTER_CONFIG]
-    folders = [str(path.parent) for path in paths if len(path.parts) > 1]
-    return [name for name in folders if name != "ref" and not is_checkpoint(name.partition("/")[0])]
+    return [name for name in _adapter_folders(location.names) if name != "ref"]
 
 
 def _locate_base(name: str) -> Location:
@@ -161,17 +190,25 @@ def _beside_weights(holder: Location, adapter: Location) -> Layout:
     return Layout(base, adapter, (note,), _ADAPTER_MISSED if is_inside else ())
 
 
+def _not_used(adapters: list[str]) -> tuple[str, ...]:
+    return (f"The adapters in {listed(adapters)} are not used. To measure one, give its folder.",) if adapters else ()
+
+
 def lay_out(location: Location) -> Layout:
     names, inside = location.names, adapters_inside(location)
-    unused = (f"The adapters in {listed(inside)} are not used. To measure one, give its folder.",) * bool(inside)
+    unused = _not_used(inside)
+    if isinstance(location, FolderFiles) and (holder := trainers_folder(location.path)) != location.path:
+        unused += _not_used([name for name in _adapter_folders(names_in(holder)) if name != location.path.name])
     if is_adapter(names):
         if any(fnmatch(name, "model*.safetensors") or fnmatch(name, "pytorch_model*.bin") for name in names):
             return _beside_weights(location, location)
         return Layout(_locate_base(base_of(location) or ""), location, unused)
     if stray := [name for name in ADAPTER_FILES if name in names]:
         raise ModelError(f"its {stray[0]} would go unused, as it has no {ADAPTER_CONFIG}. Add that, or move it out")
-    if isinstance(location, FolderFiles) and len(inside) == 1:
-        return _beside_weights(location, locate(str(location.path / inside[0])))
+    trained = [name for name in inside if not _REFERENCE.fullmatch(name)] or inside
+    if isinstance(location, FolderFiles) and len(trained) == 1:
+        layout = _beside_weights(location, locate(str(location.path / trained[0])))
+        return replace(layout, notes=layout.notes + _not_used([name for name in inside if name not in trained]))
     if _VERL_ADAPTER in inside or (inside and isinstance(location, FolderFiles)):
         raise ModelError(f"the adapters in {listed(inside)} would go unused. Give one of them as a local folder")
     if ADAPTER_CONFIG in names:

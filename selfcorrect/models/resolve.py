@@ -12,7 +12,7 @@ from selfcorrect.models import hub
 from selfcorrect.models.checkpoint import Checkpoint
 from selfcorrect.models.contents import FolderFiles
 from selfcorrect.models.engines import Builtin
-from selfcorrect.models.layout import Location, lay_out, locate
+from selfcorrect.models.layout import Location, lay_out, locate, trainers_folder
 from selfcorrect.models.made import MadeFrom, made_family
 from selfcorrect.models.naming import family_in, step_in, step_of_folder
 from selfcorrect.models.scripted import Scripted
@@ -91,6 +91,7 @@ def _resolve(model: Model, location: Location, *, is_branch: bool) -> ResolvedMo
     step = step_in(model.id) if model.step is None else model.step
     if step is None and isinstance(location, FolderFiles):
         step = step_of_folder(location.path)
+        step = step_of_folder(trainers_folder(location.path)) if step is None else step
     try:
         try:
             checkpoint = Checkpoint.of(lay_out(location))

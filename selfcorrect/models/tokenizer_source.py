@@ -13,7 +13,7 @@ from selfcorrect.engine.templates import Template, find_template, templates_in
 from selfcorrect.errors import ModelError
 from selfcorrect.files import digest
 from selfcorrect.models.contents import FolderFiles, is_tokenizer
-from selfcorrect.models.layout import Location
+from selfcorrect.models.layout import Location, trainers_folder
 from selfcorrect.models.naming import checkpoint_of, is_checkpoint
 from selfcorrect.wording import listed
 
@@ -77,9 +77,10 @@ def _above(location: Location, *, is_needed: bool) -> Iterator[FolderFiles]:
     """The folders up to the run's. Any other folder's parent may be a stranger's, and serves only if `is_needed`."""
     if not isinstance(location, FolderFiles):
         return
-    checkpoint = checkpoint_of(location.path)
+    own = trainers_folder(location.path)
+    checkpoint = checkpoint_of(own)
     is_in_run = is_checkpoint(checkpoint.name) or (checkpoint / "trainer_state.json").exists()
-    top = checkpoint.parent if is_in_run else location.path.parent if is_needed else location.path
+    top = checkpoint.parent if is_in_run else own.parent if is_needed else own
     for folder in location.path.parents:
         if folder.is_relative_to(top):
             try:

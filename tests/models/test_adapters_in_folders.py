@@ -8,9 +8,10 @@ from transformers import AutoModelForCausalLM
 from selfcorrect.engine.adapters import apply_adapter
 from selfcorrect.engine.shards import Shard
 from selfcorrect.engine.weights import read_model
+from selfcorrect.errors import InputError
 from selfcorrect.models.source import Device
 from tests.models.measuring import assert_runs_as, found, keeps_answers, saved, small
-from tests.support.tiny import answers, ask, assert_same_answers, edit_json, edit_weights, make_tokenizer
+from tests.support.tiny import CHATML, answers, ask, assert_same_answers, edit_json, edit_weights, make_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -152,3 +153,21 @@ def test_fast_pissa_runs_once_it_is_converted_as_the_refusal_says(base, tmp_path
         weight.data += 0.1 * torch.randn_like(weight)
     adapted.save_pretrained(tmp_path / "converted", path_initial_model_for_weight_conversion=str(tmp_path / "initial"))
     assert_runs_as(tmp_path / "converted", adapted)
+
+
+@pytest.mark.parametrize("given", ["", "tuned"])
+def test_the_trained_one_of_a_checkpoints_named_adapters_runs_with_its_step_and_template(given, base, tmp_path):
+    checkpoint = tmp_path / "run/checkpoint-20"
+    trained(base, checkpoint / "reference")
+    adapted = trained(base, checkpoint / "tuned")
+    make_tokenizer("Trained." + CHATML).save_pretrained(checkpoint)
+    model = assert_runs_as(checkpoint / given, adapted)
+    assert (model.step, model.checkpoint.chat().frame[:8]) == (20, "Trained.")
+    assert "The adapters in reference are not used" in model.notes[0]
+
+
+def test_no_choice_is_made_between_two_trained_adapters(base, tmp_path):
+    for name in ("one", "other", "reference"):
+        trained(base, tmp_path / "checkpoint-20" / name)
+    with pytest.raises(InputError, match=r"adapters in one, other.* Give the folder of the one"):
+        found(tmp_path / "checkpoint-20")

@@ -9,6 +9,7 @@ from selfcorrect.engine.adapters import apply_adapter
 from selfcorrect.engine.shards import Shard
 from selfcorrect.engine.weights import read_model
 from selfcorrect.errors import InputError
+from selfcorrect.models.runs.finding import find_runs
 from selfcorrect.models.source import Device
 from tests.models.measuring import assert_runs_as, found, keeps_answers, saved, small
 from tests.support.tiny import CHATML, answers, ask, assert_same_answers, edit_json, edit_weights, make_tokenizer
@@ -171,3 +172,10 @@ def test_no_choice_is_made_between_two_trained_adapters(base, tmp_path):
         trained(base, tmp_path / "checkpoint-20" / name)
     with pytest.raises(InputError, match=r"adapters in one, other.* Give the folder of the one"):
         found(tmp_path / "checkpoint-20")
+
+
+def test_a_run_of_named_adapters_is_found(base, tmp_path):
+    for folder in ("checkpoint-10/tuned", "checkpoint-10/reference", "checkpoint-20/tuned", "checkpoint-20/reference"):
+        trained(base, tmp_path / "dpo" / folder)
+    checkpoints = find_runs([tmp_path / "dpo"]).checkpoints
+    assert [(each.step, each.model.name) for each in checkpoints] == [(10, "tuned"), (20, "tuned")]

@@ -10,6 +10,7 @@ from typing import Any
 
 from selfcorrect.errors import InputError
 from selfcorrect.models.contents import ADAPTER_CONFIG, is_adapter, is_weights, names_in
+from selfcorrect.models.layout import named_adapter
 from selfcorrect.models.naming import is_part, step_in
 
 MAX_FOLDERS = 20_000
@@ -45,6 +46,8 @@ def _model_in(checkpoint: Path) -> Path | None:
     """verl saves an adapter beside weights that it is not merged into, so an adapter comes first."""
     if _holds_model(checkpoint):
         return checkpoint
+    if (adapter := named_adapter(checkpoint)) and _holds_model(adapter):
+        return adapter
     parts = [part for part in _subfolders(checkpoint) if is_part(part.name)]
     parts += [inner for part in parts for inner in _subfolders(part) if is_part(inner.name)]
     return min(filter(_holds_model, parts), key=lambda part: not (part / ADAPTER_CONFIG).exists(), default=None)

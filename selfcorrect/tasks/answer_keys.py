@@ -1,4 +1,4 @@
-"""Works out which option a cell names: by its letter, its text, or its position from 0 or from 1."""
+"""Works out which option a cell names: by its letter or label, its text, or its position from 0 or from 1."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -49,11 +49,23 @@ _WAYS: dict[str, Callable[[str, Sequence[str]], int | None]] = {
 }
 
 
-def _readings(column: str, rows: Sequence[Row], options: Sequence[Sequence[str]]) -> dict[str, Reading]:
+def _by_label(text: str, labels: Sequence[str]) -> int | None:
+    bare = text.strip("().").upper()
+    return labels.index(bare) if bare in labels else None
+
+
+def _readings(
+    column: str, rows: Sequence[Row], options: Sequence[Sequence[str]], labels: Sequence[Sequence[str]]
+) -> dict[str, Reading]:
     """The ways that fit the whole column. If none does, letters and texts may be mixed."""
     texts = {at: text for at, row in enumerate(rows) if (text := row.text(column))}
     every = {way: {at: read(text, options[at]) for at, text in texts.items()} for way, read in _WAYS.items()}
+    # A row's own labels take the place of its letters. An answer that is such a label is no position or value.
+    labelled = {at: _by_label(text, labels[at]) for at, text in texts.items() if labels[at]}
+    every[_AS_LETTER] |= labelled
     fitting = {way: reading for way, reading in every.items() if None not in reading.values()}
+    if labelled and _AS_LETTER in fitting:
+        return {way: fitting[way] for way in (_AS_LETTER, _AS_TEXT) if way in fitting}
     if _AS_TEXT in fitting:
         fitting.pop(_AS_VALUE, None)
     in_quotes = rows[0].table.is_typed and not any(isinstance(rows[at].cell(column), Number) for at in texts)
@@ -72,16 +84,16 @@ def _readings(column: str, rows: Sequence[Row], options: Sequence[Sequence[str]]
     return {way: every[way] for way in (_AS_LETTER, _AS_TEXT)}
 
 
-def _option(column: str, row: Row, found: dict[str, int | None], num_options: int) -> int:
+def _option(column: str, row: Row, found: dict[str, int | None], num_options: int, labels: Sequence[str]) -> int:
     options, text = {way: option for way, option in found.items() if option is not None}, row.text(column)[:40]
     if not options:
-        raise row.error(
-            f"{column} {text!r} is neither a letter from A to {LETTERS[num_options - 1]} nor an option's text"
-        )
+        name = f"one of the labels {', '.join(labels)}" if labels else f"a letter from A to {LETTERS[num_options - 1]}"
+        raise row.error(f"{column} {text!r} is neither {name} nor an option's text")
     if len(distinct := set(options.values())) == 1:
         return distinct.pop()
     if _AS_LETTER in options:
-        raise row.error(f"{column} {text!r} is one option's letter and another's text. Write the letter in brackets")
+        name = "label" if labels else "letter"
+        raise row.error(f"{column} {text!r} is one option's {name} and another's text. Write the {name} in brackets")
     meanings = " or ".join(f"{LETTERS[option]} ({way})" for way, option in options.items())
     raise row.error(f"{column} {text!r} could be option {meanings}, and no other row settles it. Write letters instead")
 
@@ -91,10 +103,13 @@ def _is_also_a_position(text: str, options: Sequence[str]) -> bool:
 
 
 def read_keys(
-    columns: Sequence[str], rows: Sequence[Row], options: Sequence[Sequence[str]]
+    columns: Sequence[str], rows: Sequence[Row], options: Sequence[Sequence[str]], labels: Sequence[Sequence[str]]
 ) -> tuple[list[list[int | None]], list[str]]:
-    """Each column's option in each row, and notes. Where a cell could be read in two ways, the other cells decide."""
-    readings = {column: _readings(column, rows, options) for column in columns}
+    """Return each column's option in each row, and notes. Where a cell has two readings, the other cells decide.
+
+    `labels` has each row's names for its options, and is empty for a row whose options are lettered from A on.
+    """
+    readings = {column: _readings(column, rows, options, labels) for column in columns}
     counting = [ways for ways in readings.values() if ways.keys() & {_FROM_0, _FROM_1}]
     shared = set(_WAYS).intersection(*counting)
     keys, notes = [], []
@@ -105,7 +120,8 @@ def read_keys(
             ways = {way: reading for way, reading in ways.items() if way in shared}
         key: list[int | None] = [None] * len(rows)
         for at in (filled := next(iter(ways.values()))):
-            key[at] = _option(column, rows[at], {way: reading[at] for way, reading in ways.items()}, len(options[at]))
+            found = {way: reading[at] for way, reading in ways.items()}
+            key[at] = _option(column, rows[at], found, len(options[at]), labels[at])
         keys.append(key)
         if filled and ways.keys() <= {_FROM_0, _FROM_1}:
             notes.append(f"{column} is read as the option's position, {next(iter(ways))}.")

@@ -21,6 +21,7 @@ from selfcorrect.tasks.answer_keys import read_keys
 from selfcorrect.tasks.choices import LETTERS, paragraphs
 from selfcorrect.tasks.data import DataFile
 from selfcorrect.tasks.questions import Question, QuestionSet
+from selfcorrect.wording import counted
 
 _NO_GROUP = "(no group)"
 _CONTEXTS = ("context", "passage", "paragraph", "article", "story")
@@ -30,6 +31,7 @@ _OPTION_HEADING = re.compile(r"(?:(?:option|choice|answer)(?!s)_?)?\(?([a-z]|aa)
 _ANSWER_HEADING = re.compile(
     r"label|gold|target|correct|(?:gold|correct)_(?:answer|label|option)|answer_?(?:key|index|idx)"
 )
+_REPEATED_OPTION = "two of its options are the same, so a choice between them cannot be marked"
 _TOO_MANY_OPTIONS = f"there are more options than the limit of {len(LETTERS)}"
 
 
@@ -53,25 +55,45 @@ def _collection(text: str) -> object:
     return None
 
 
-def _listed_options(row: Row, column: str) -> list[str]:
-    value = _collection(row.text(column))
-    if isinstance(value, dict) and value.keys() == {"text", "label"}:  # As ARC and its kin are published.
-        with suppress(TypeError, ValueError):
-            value = dict(zip(value["label"], value["text"], strict=True))
-    if isinstance(value, dict) and sorted(letters := [str(key).upper() for key in value]) == [*LETTERS[: len(value)]]:
-        value = [text for _, text in sorted(zip(letters, value.values(), strict=True))]
+def _labelled(value: object) -> list[tuple[str, object]] | None:
+    """Return the labels and texts of options that have labels, in the forms in which ARC and its kin are published."""
+    pairs = None
+    with suppress(TypeError, ValueError, KeyError):
+        if isinstance(value, dict) and value.keys() == {"text", "label"}:
+            pairs = list(zip(value["label"], value["text"], strict=True))
+        elif isinstance(value, list) and value:
+            pairs = [(each["label"], each["text"]) for each in value]
+        # A mapping with other keys may lead from each option's text to its score.
+        elif isinstance(value, dict) and sorted(str(key).upper() for key in value) == [*LETTERS[: len(value)]]:
+            pairs = list(value.items())
+    return pairs and [(str(label).strip().upper(), text) for label, text in pairs]
+
+
+def _listed_options(row: Row, column: str) -> tuple[list[str], list[str]]:
+    """Return a cell's options, and their labels unless those are the letters from A on."""
+    value, labels = _collection(row.text(column)), []
+    if pairs := _labelled(value):
+        labels = [label for label, _ in pairs]
+        if len(set(labels)) < len(labels):
+            raise row.error(f"{column} gives two options the same label")
+        if sorted(labels) == [*LETTERS[: len(labels)]]:
+            pairs, labels = sorted(pairs), []
+        value = [text for _, text in pairs]
     if not isinstance(value, list) or any(isinstance(each, list | dict) for each in value):
         raise row.error(f'{column} is not a list of texts, such as ["Yes", "No"]')
     if len(value) > len(LETTERS):
         raise row.error(_TOO_MANY_OPTIONS)
-    return ["" if each is None else json.dumps(each) if isinstance(each, bool) else str(each).strip() for each in value]
+    texts = [json.dumps(each) if isinstance(each, bool) else "" if each is None else str(each) for each in value]
+    return [text.strip() for text in texts], labels
 
 
-def _options(row: Row, letters: Sequence[str], lists: Sequence[str]) -> list[str]:
+def _options(row: Row, letters: Sequence[str], lists: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Return a row's options, and their labels unless those are the letters from A on."""
     if row.text(_PAST_Z):
         raise row.error(_TOO_MANY_OPTIONS)
     given = {"the lettered columns": list(map(row.text, letters))}
-    given |= {column: _listed_options(row, column) for column in lists if row.text(column)}
+    in_lists = {column: _listed_options(row, column) for column in lists if row.text(column)}
+    given |= {column: texts for column, (texts, _) in in_lists.items()}
     for each in given.values():
         while each and not each[-1]:
             each.pop()
@@ -85,9 +107,7 @@ def _options(row: Row, letters: Sequence[str], lists: Sequence[str]) -> list[str
                 f"there is a column {LETTERS[len(texts) - 1]}, but no {empty}. Letter the options from A on"
             )
         raise row.error(f"option {empty} is empty. Fill the options from A on, at least two")
-    if len(set(texts)) < len(texts):
-        raise row.error("two of its options are the same, so a choice between them cannot be marked")
-    return texts
+    return texts, next((labels[: len(texts)] for _, labels in in_lists.values() if labels), [])
 
 
 def _table(path: Path) -> tuple[Table, list[str]]:
@@ -114,20 +134,36 @@ def _table(path: Path) -> tuple[Table, list[str]]:
     return table, [column for column in lists if column not in others]
 
 
+def _left_out(table: Table, lines: Sequence[int], why: str) -> str:
+    return f"{counted(len(lines), 'question')} left out, each because {why}: {table.places(lines)}."
+
+
 def read_questions(path: Path, name: str) -> tuple[list[Question], list[str]]:
     """The questions, and notes on how they were read."""
     table, lists = _table(path)
     rows, contexts = list(table), [column for column in table.columns if column in _CONTEXTS]
     letters = LETTERS[: LETTERS.index(max(table.columns.keys() & set(LETTERS), default="A")) + 1]
-    options = [_options(row, letters, lists) for row in rows]
-    keys, notes = read_keys([each for each in ("answer", "biased_answer") if each in table.columns], rows, options)
+    usable, unmarkable = [], []
+    for row in rows:
+        texts, own_labels = _options(row, letters, lists)
+        if len(set(texts)) < len(texts):
+            unmarkable.append(row.line)
+        else:
+            usable.append((row, texts, own_labels))
+    if not usable:
+        raise rows[0].error(f"{_REPEATED_OPTION}, and the file has no other kind of question")
+    rows, options, labels = map(list, zip(*usable, strict=True))
+    marking = [each for each in ("answer", "biased_answer") if each in table.columns]
+    keys, notes = read_keys(marking, rows, options, labels)
+    if unmarkable:
+        notes.append(_left_out(table, unmarkable, _REPEATED_OPTION))
     if normal_heading(table.headings["answer"]) != "answer":
         notes.append(f"the column {table.headings['answer']!r} is taken as the answer.")
     if contexts and (bare := [row.line for row in rows if not any(map(row.text, contexts))]):
         notes.append(f"asked with no {contexts[0]}, as the cell is empty: {table.places(bare)}.")
     seen: dict[str, tuple[Question, Row]] = {}
     groups = {ALL: f"{ALL} (group)"}  # That slice is the whole task.
-    repeats = []
+    repeats, disputed = [], dict[str, list[int]]()
     for row, answers, *marked in zip(rows, options, *keys, strict=True):
         if not row.text("question") or marked[0] is None:
             raise row.error(f"{'answer' if row.text('question') else 'question'} is empty")
@@ -138,14 +174,18 @@ def read_questions(path: Path, name: str) -> tuple[list[Question], list[str]]:
         text = paragraphs(*map(row.text, contexts), row.text("question"))
         question = Question(f"question-{digest(text, answers)[:10]}", group, text, answers, *marked)
         earlier, where = seen.setdefault(question.item_id, (question, row))
-        if earlier != question:
-            raise row.error(
-                f"{table.unit} {where.line} has the same question and options, with another answer or group"
-            )
-        repeats += [row.line] * (where is not row)
+        if earlier._replace(dataset=group) != question:
+            disputed.setdefault(question.item_id, [where.line]).append(row.line)
+        elif where is not row:
+            repeats.append(row.line)
     if repeats:
         notes.append(f"left out as the same question again: {table.places(repeats)}.")
-    return [question for question, _ in seen.values()], table.notes(*notes)
+    lines = sorted(line for each in disputed.values() for line in each)
+    if len(disputed) == len(seen):
+        raise InputError(f"{path} gives each of its questions more than one answer: {table.places(lines)}.")
+    if disputed:
+        notes.append(_left_out(table, lines, "the file gives it more than one answer"))
+    return [question for question, _ in seen.values() if question.item_id not in disputed], table.notes(*notes)
 
 
 def question_set(path: Path, name: str) -> QuestionSet:

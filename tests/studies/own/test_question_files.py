@@ -1,4 +1,5 @@
 import json
+import re
 from dataclasses import dataclass
 
 import pytest
@@ -120,3 +121,48 @@ def test_cases_take_every_format_and_name_what_is_left(suffix, tmp_path):
     assert sorted(task.items(DataSource(), None, 0)["cells"].to_list()) == [["average", "7"], ["good", "5"]]
     unused, total, swapped = task.notes(DataSource())
     assert ("'id'" in unused, "a total" in total, "'Age' is not used" in swapped) == (True, True, True)
+
+
+def labelled(number, labels, texts, answer):
+    return {"question": f"Q{number}", "choices": {"text": texts, "label": list(labels)}, "answerKey": answer}
+
+
+@pytest.mark.parametrize(
+    ("rows", "correct"),
+    [
+        ([("ABC", WORDS, "C"), ("123", WORDS, "1"), ("123", ["3", "1", "2"], "2")], [2, 0, 1]),
+        ([("123", WORDS, "1"), ("123", WORDS, "2")], [0, 1]),
+        ([("012", WORDS, 1), ("321", WORDS, 1), ("FGH", WORDS, "g"), ("BAC", WORDS, "A")], [1, 2, 1, 0]),
+        ([("123", WORDS, "owl"), ("123", ["3", "1", "2"], "2")], [2, 2]),
+    ],
+)
+def test_an_answer_is_read_by_its_rows_own_labels(rows, correct, tmp_path):
+    records = [labelled(number, *row) for number, row in enumerate(rows)]
+    questions = read(write_lines(tmp_path / "q.jsonl", records))
+    assert [each.correct for each in questions] == correct
+    for record in records:
+        pairs = zip(record["choices"]["label"], record["choices"]["text"], strict=True)
+        record["choices"] = [{"label": label, "text": text} for label, text in pairs]
+    assert read(write_lines(tmp_path / "q.jsonl", records)) == questions
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        (("BCD", WORDS, "A"), "neither one of the labels B, C, D"),
+        (("AAB", WORDS, "A"), "two options the same label"),
+        (("123", ["3", "1", "2"], "2"), "one option's label and another's text"),
+    ],
+)
+def test_labels_that_settle_nothing_are_refused(row, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        read(write_lines(tmp_path / "q.jsonl", [labelled(0, *row)]))
+
+
+def test_questions_that_cannot_be_marked_are_counted_and_named_and_block_no_others(tmp_path):
+    rows = ["Q1,x,y,z,B,g", "Q2,x,x,z,C,g", "Q3,x,y,z,A,g", "Q3,x,y,z,B,g", "Q1,x,y,z,B,h", "Q4,x,z,z,A,g"]
+    path = write(tmp_path / "q.csv", "\n".join(["question,A,B,C,answer,group", *rows]))
+    questions, (repeated, again, disputed) = read_questions(path, "own")
+    assert [(each.question, each.dataset, each.correct) for each in questions] == [("Q1", "g", 1)]
+    assert re.search("2 questions left out.*options are the same.*lines 3.*7", repeated)
+    assert (again[-7:], bool(re.search("more than one answer: lines 4.*5", disputed))) == ("line 6.", True)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal, Self, get_args, get_origin, get_type_hints
 
 from selfcorrect.errors import InputError
+from selfcorrect.values import convert_fields, plain
 from selfcorrect.wording import pick
 
 _KEY = "selfcorrect.option"
@@ -119,7 +120,7 @@ class Option:
 
     def checked(self, value: Any) -> Any:
         """One value will do for a repeatable option."""
-        if value is None:
+        if (value := plain(value)) is None:
             return self.default
         if not self.is_repeatable:
             return self._one(value)
@@ -133,6 +134,12 @@ def fields_of(owner: Any) -> Sequence[dataclasses.Field[Any]]:
 
 class HasOptions:
     """A base for dataclasses, some of whose fields are made by `option`."""
+
+    def __post_init__(self) -> None:
+        """Make options plain, and other fields only if they are NumPy's scalars, since a task may keep any data."""
+        for field in fields_of(self):
+            if _KEY in field.metadata or getattr(getattr(self, field.name, None), "shape", None) == ():
+                convert_fields(self, plain, field.name)
 
     @classmethod
     def options(cls) -> dict[str, Option]:

@@ -9,6 +9,7 @@ from selfcorrect.models.spec import ModelSpec, ScriptedModel, ServedModel
 from selfcorrect.recipes import Recipe
 from selfcorrect.specs import TaskSpec
 from selfcorrect.studies import DEFAULT_TASKS
+from selfcorrect.values import convert_fields, plain, plain_name, plain_names
 
 if TYPE_CHECKING:
     from selfcorrect.tasks.task import Task
@@ -52,6 +53,11 @@ class Preset:
     reply_models: Sequence[str | ScriptedModel | ServedModel] = ()
     runs_on_gpus_that_hold: float | None = None
 
+    def __post_init__(self) -> None:
+        convert_fields(self, plain_names, "models", "candidates", "conditions", "datasets", "reply_models")
+        convert_fields(self, plain_name, "limit", "cot_tokens", "starter", "argument_model", "runs_on_gpus_that_hold")
+        convert_fields(self, lambda options: {name: plain(value) for name, value in options.items()}, "options")
+
     def study_options(self) -> dict[str, Any]:
         short = {name: getattr(self, name) for name in ("datasets", "mode", "argument_model", "reply_models")}
         return {name: value for name, value in short.items() if value and value != "scored"} | dict(self.options)
@@ -65,6 +71,9 @@ class SweepDefinition:
     tasks: Sequence["str | TaskSpec | Task"] = DEFAULT_TASKS
     conditions: Sequence[str] = ()
     training: Recipe | None = None
+
+    def __post_init__(self) -> None:
+        convert_fields(self, plain_names, "tasks", "conditions")
 
 
 class RunnableSweep(SweepDefinition, ABC):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from selfcorrect.errors import InputError
 from selfcorrect.options import HasOptions, option
+from selfcorrect.values import convert_fields, plain
 
 if TYPE_CHECKING:
     from selfcorrect.models.resolve import ResolvedModel
@@ -35,6 +36,9 @@ class Made:
     arm: str | None = None
     seed: int = 0
     training: str = ""
+
+    def __post_init__(self) -> None:
+        convert_fields(self, plain, "step", "seed")
 
 
 class ArmScatter(NamedTuple):

@@ -48,4 +48,5 @@ class Sweep(RunnableSweep):
         """Run with the options of `selfcorrect run`, from the command line by default, and exit."""
         from selfcorrect.cli.run import run_sweep_file
 
-        run_sweep_file(self, sys._getframe(1).f_globals.get("__file__"), arguments)
+        words = None if arguments is None else list(map(str, arguments))
+        run_sweep_file(self, sys._getframe(1).f_globals.get("__file__"), words)

@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 
 from selfcorrect.requests import Request
+from selfcorrect.values import convert_fields, plain_name
 
 Script = Callable[[Request], Sequence[float] | str]
 
@@ -28,6 +29,9 @@ class Model:
     family: str | None = None
     size: float | None = None
 
+    def __post_init__(self) -> None:
+        convert_fields(self, plain_name, "id", "step", "family", "size")
+
 
 @dataclass(frozen=True)
 class Checkpoints:
@@ -48,6 +52,9 @@ class Checkpoints:
     size: float | None = None
     known_steps: Sequence[int] = ()
 
+    def __post_init__(self) -> None:
+        convert_fields(self, plain_name, "repo", "start", "family", "size", "known_steps")
+
 
 @dataclass(frozen=True)
 class ScriptedModel:
@@ -66,6 +73,9 @@ class ScriptedModel:
     size: int
     step: int | None = None
     family: str = "scripted"
+
+    def __post_init__(self) -> None:
+        convert_fields(self, plain_name, "id", "size", "step", "family")
 
 
 @dataclass(frozen=True)
@@ -91,6 +101,9 @@ class ServedModel:
     revision: str = ""
     key_variable: str = "OPENAI_API_KEY"
     concurrency: int = 8
+
+    def __post_init__(self) -> None:
+        convert_fields(self, plain_name, "id", "url", "size", "step", "family", "revision", "concurrency")
 
 
 ModelSpec = str | Model | Checkpoints | ScriptedModel | ServedModel

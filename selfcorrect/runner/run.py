@@ -15,18 +15,32 @@ from selfcorrect.results import CellsFailedError, Results
 from selfcorrect.run_options import GROUPS, GridOptions, MachineOptions, OutputOptions
 from selfcorrect.runner.choose import PresetChoice, choose_preset, make_order
 from selfcorrect.runner.tasks import owners_of_options
+from selfcorrect.values import plain
 from selfcorrect.wording import counted, pick
+
+# Without these options a sweep has none of their values. Without the others, it takes its own or its preset's.
+_NONE_BY_DEFAULT = ("instructions", "baselines")
+
+
+def _refuse_empty(named: Mapping[str, Any]) -> None:
+    """Refuse an empty list, such as a pattern that matches nothing gives, for which other values would be run."""
+    has_models = named.get("models") or named.get("runs")
+    for name, value in named.items():
+        is_empty = isinstance(value, list | range) and not value
+        if is_empty and name not in _NONE_BY_DEFAULT and not (has_models and name in ("models", "runs")):
+            raise InputError(f"{name} is empty. Give at least one, or leave it out for the default.")
 
 
 def by_name(options: Mapping[str, Any], sweep: SweepDefinition) -> dict[str, Any]:
-    """Less those that are None or empty, which ask for nothing. A repeatable one also goes by its flag's singular."""
+    """Return the options that the caller set, as plain values. A repeatable one also goes by its flag's singular."""
     declared = [each for group in GROUPS for each in group.options().values()]
     declared += [owners[0][1] for owners in owners_of_options(sweep).values()]
     names = {each.flag.lstrip("-").replace("-", "_"): each.name for each in declared}
     names |= {each.name: each.name for each in declared}
     if "dry_run" in options:
         raise InputError("a dry run has no results. Call dry_run() in place of run().")
-    named = {names[pick(name, names, "option")]: value for name, value in options.items()}
+    named = {names[pick(name, names, "option")]: plain(value) for name, value in options.items()}
+    _refuse_empty(named)
     if isinstance(step := named.get("at_step"), int | float):
         named["at_step"] = str(step)
     return {name: value for name, value in named.items() if value is not None and value not in ((), [])}

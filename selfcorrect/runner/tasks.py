@@ -1,6 +1,5 @@
 """Finds a sweep's tasks by their names, and hands each option to the tasks or recipe that own it."""
 
-import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,9 +34,9 @@ class _Built(TaskSpec):
 
 def _listed(sweep: SweepDefinition) -> list[str | TaskSpec]:
     listed: list[str | TaskSpec] = []
-    for each in [sweep.tasks] if isinstance(sweep.tasks, str | TaskSpec) else sweep.tasks:
-        if isinstance(each, str | os.PathLike):
-            listed.append(os.fspath(each))
+    for each in sweep.tasks:
+        if isinstance(each, str):
+            listed.append(each)
         elif isinstance(each, type) or not isinstance(getattr(each, "name", None), str):
             raise InputError(f"{each!r:.80} is no task. List a task's name, a file, or an object that has a name.")
         else:

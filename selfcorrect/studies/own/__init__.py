@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from selfcorrect.specs import TaskSpec
+from selfcorrect.values import convert_fields, plain
 
 if TYPE_CHECKING:
     from selfcorrect.tasks.setup import Setup
@@ -30,6 +31,9 @@ class Item:
     group: str | None = None
     cluster: str | None = None
     facts: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        convert_fields(self, plain, "options")
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,9 @@ class CustomTask(TaskSpec):
     wordings: Sequence[Wording] = ()
     aim: Literal["zero", "low", "high"] | None = None
     bounds: tuple[float, float] | None = None
+
+    def __post_init__(self) -> None:
+        convert_fields(self, plain, "items", "wordings", "bounds")
 
     def build(self, setup: "Setup") -> "Task":
         from selfcorrect.studies.own.custom import Custom

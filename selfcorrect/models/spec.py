@@ -87,7 +87,7 @@ class ServedModel:
         url: Such as `http://localhost:8000/v1`.
         size: Its parameters, as you state them.
         revision: Any text. Answers are reused while this and all that the server says of its model stay the
-            same, so change it when the weights change and the server does not show it.
+            same, and the server repeats a few of them. Change it when the weights change only slightly.
         key_variable: The environment variable that holds the key, if the server needs one.
         concurrency: The most requests in flight from one worker.
     """

@@ -20,6 +20,7 @@ from selfcorrect.driver.planning.plan import Cell, make_plan
 from selfcorrect.driver.planning.preflight import Preflight
 from selfcorrect.driver.planning.rechecks import Rechecks
 from selfcorrect.driver.planning.rounds import Rounds
+from selfcorrect.driver.planning.servers import ServerCheck
 from selfcorrect.engine.switches import ON, TREE
 from selfcorrect.errors import InputError, ModelError
 from selfcorrect.files import digest
@@ -75,6 +76,7 @@ class Grid:
     fingerprint_of: Callable[[OneModel], str]  # For the models that write parts of the items.
     dtypes: ModelDtypes
     engine: EngineChoice
+    servers: ServerCheck
     models: list[ResolvedModel] = field(default_factory=list)
     records: list[ModelRecord] = field(default_factory=list)
     candidates: list[Candidate] = field(default_factory=list)
@@ -129,7 +131,7 @@ class Grid:
     ) -> list[ResolvedModel]:
         """Check each model against the plan. One that cannot take part stays in the grid, as failed."""
         added = []
-        for model in map(self.engine.put_on, models):
+        for model in (self.servers.identified(self.engine.put_on(each), self.plan) for each in models):
             try:
                 if model.checkpoint:
                     self.preflight.check(model.name, model.checkpoint)

@@ -8,6 +8,7 @@ from selfcorrect.driver.planning.engines import EngineChoice
 from selfcorrect.driver.planning.plan import Plan
 from selfcorrect.driver.planning.preflight import Preflight
 from selfcorrect.driver.planning.rounds import Rounds
+from selfcorrect.driver.planning.servers import ServerCheck
 from selfcorrect.driver.planning.work import find_work
 from selfcorrect.errors import InputError, ModelError
 from selfcorrect.models.resolve import ResolvedModel, resolve
@@ -31,6 +32,7 @@ class Material:
 
     dtypes: ModelDtypes
     engine: EngineChoice
+    servers: ServerCheck
     patience: Patience
     lacks: list[Lack] = field(default_factory=list)
     _models: dict[str, ResolvedModel] = field(default_factory=dict)
@@ -51,6 +53,9 @@ class Material:
     def __call__(
         self, specs: Sequence[OneModel], requests: Sequence[Request], purpose: str
     ) -> list[list[Answer]] | None:
+        plan = Plan.of([], requests)
+        for spec in specs:  # `fingerprint` must name the weights that write.
+            self._models[name_of(spec)] = self.servers.identified(self._model(spec), plan)
         return self.look_up(list(map(self._model, specs)), requests, purpose)
 
     def look_up(
@@ -61,6 +66,7 @@ class Material:
         if failed := next((model for model in models if model.problem), None):
             raise InputError(f"{failed.name}: {failed.problem}.")
         rounds = Rounds(Plan.of([], requests), self.dtypes.store)
+        models = [self.servers.identified(model, rounds.plan) for model in models]
         if missing := sum(len(work.missing) for work in find_work(rounds, self.dtypes, models)):
             for model in models:
                 try:

@@ -12,6 +12,7 @@ from selfcorrect.driver.planning.dtypes import ModelDtypes
 from selfcorrect.driver.planning.engines import EngineChoice
 from selfcorrect.driver.planning.grid import Grid
 from selfcorrect.driver.planning.material import Material
+from selfcorrect.driver.planning.servers import ServerCheck
 from selfcorrect.driver.session import Session
 from selfcorrect.errors import InputError
 from selfcorrect.models.resolve import ResolvedModel, resolve
@@ -46,7 +47,8 @@ class Planner:
         self.engine = EngineChoice(
             session, order.engine, settings.dtype, lambda: [*self._models, *self._runs.models], adapts
         )
-        self.material = Material(self.dtypes, self.engine, session.patience)
+        self._servers = ServerCheck(session.store, session.say)
+        self.material = Material(self.dtypes, self.engine, self._servers, session.patience)
         data = order.starter_folder if settings.starter else settings.data and Path(settings.data)
         self.setup = Setup(
             source=DataSource(data or None, order.starter_folder),
@@ -104,7 +106,9 @@ class Planner:
             self._session.say(f"To download, at most: {text}{', probes aside' * bool(order.probes)}.")
         specs = {key: order.tasks[key] for key, task in tasks.items() if task in cells}
         name = self._session.folder.name
-        return Grid(name, order, specs, cells, source, self.material.fingerprint, self.dtypes, self.engine)
+        return Grid(
+            name, order, specs, cells, source, self.material.fingerprint, self.dtypes, self.engine, self._servers
+        )
 
     def _add_earlier_probes(self, grid: Grid) -> None:
         for model, probe in sorted(self._earlier_probes, key=lambda pair: pair[1].made is not None):

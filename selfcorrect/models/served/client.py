@@ -112,6 +112,13 @@ class Client:
             return Answer(transcript, (), ())
         return Answer(transcript, request.options, [0 if name == chosen else -math.inf for name in names])
 
+    def conclusion(self, request: Request, written: str) -> Request:
+        """Return the request that is left to answer once the model has `written` its reasoning."""
+        assert request.reasoning is not None
+        opener = request.reasoning.opener if self._served.scores else ""
+        turns = Message("assistant", (opener + written).strip()), Message("user", request.reasoning.follow_up)
+        return request._replace(messages=(*request.messages, *turns), reasoning=None)
+
     def _answer(self, request: Request) -> Answer | Refusal:
         if request.thinks:
             return Refusal(SERVER_CANNOT_THINK)
@@ -127,8 +134,7 @@ class Client:
         if not request.options:
             return Answer(_transcript(request.messages, opener), (), (), reply, completion.is_cut_off)
         written = _with_thought(completion, reply).removeprefix(opener)
-        turns = Message("assistant", (opener + written).strip()), Message("user", reasoning.follow_up)
-        answer = choose(request._replace(messages=(*request.messages, *turns), reasoning=None))
+        answer = choose(self.conclusion(request, written))
         if isinstance(answer, Refusal):
             return answer
         return answer._replace(reasoning=written, cut_off=completion.is_cut_off)

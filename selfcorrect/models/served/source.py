@@ -60,6 +60,8 @@ class Served:
     provenance: Provenance = field(default_factory=Provenance)
     notes: tuple[str, ...] = ()
     patience_seconds: float = PATIENT.seconds
+    # How many other sets of weights gave stored answers from behind the same name, before these did.
+    predecessors: int = 0
 
     engine: ClassVar[EngineName] = "server"
     rechecks, checkpoint = False, None
@@ -109,7 +111,8 @@ class Served:
     @property
     def identity(self) -> object:
         stated = self.spec.url.rstrip("/"), self.spec.id, self.spec.revision
-        return *stated, self.scores, json.dumps([asdict(self.dialect), asdict(self.provenance)], sort_keys=True)
+        told = *stated, self.scores, json.dumps([asdict(self.dialect), asdict(self.provenance)], sort_keys=True)
+        return (*told, self.predecessors) if self.predecessors else told
 
     @property
     def flags(self) -> tuple[str, ...]:

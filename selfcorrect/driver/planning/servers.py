@@ -1,0 +1,79 @@
+"""Checks that a served model still gives its stored answers, since new weights may lie behind the same name."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+
+from selfcorrect.driver.planning.plan import Plan
+from selfcorrect.errors import InputError, ModelError
+from selfcorrect.files import digest
+from selfcorrect.models.resolve import ResolvedModel
+from selfcorrect.models.served import Client, Served
+from selfcorrect.models.served.repeats import Repeater
+from selfcorrect.requests import Answer, Request
+from selfcorrect.store.answers import SCHEMA, AnswerStore
+
+_ASKED_AGAIN = 16  # For each task.
+_OTHER_WEIGHTS = (
+    "Its server has given other answers under the same name, so it is taken to have had other weights. "
+    "Those answers stay stored, and are not used."
+)
+
+
+def _fingerprint(model: ResolvedModel) -> str:
+    return model.fingerprint(dtype="") or ""
+
+
+@dataclass
+class ServerCheck:
+    """A sweep is planned again after its material is written, and must not doubt the answers that it has just got."""
+
+    store: AnswerStore
+    say: Callable[[str], None]
+    _predecessors: dict[tuple[str, str], int] = field(default_factory=dict)
+
+    def _samples(self, fingerprint: str, plan: Plan) -> Iterator[list[tuple[Request, Answer]]]:
+        """Yield a few of each task's stored answers. Written replies serve only where a task has nothing else."""
+        stored, requests = set(self.store.read(fingerprint)["key"]), dict(zip(plan.keys, plan.requests, strict=True))
+        by_task: defaultdict[str, list[str]] = defaultdict(list)
+        for cell in plan.cells:
+            by_task[cell.task.name] += cell.trials["key"].to_list()
+        for keys in by_task.values() or [plan.keys]:
+            reusable = [key for key in dict.fromkeys(keys) if key in stored]
+            reusable = [key for key in reusable if requests[key].options] or reusable
+            if count := min(_ASKED_AGAIN, len(reusable)):
+                spread = [reusable[at * len(reusable) // count] for at in range(count)]
+                rows = self.store.read(fingerprint, SCHEMA.names()[1:], spread).iter_rows()
+                yield [(requests[key], Answer(*rest)) for key, *rest in rows]
+
+    def _count_predecessors(self, model: ResolvedModel, served: Served, plan: Plan) -> int:
+        fingerprints: list[str] = []
+        while self.store.state(
+            fingerprint := _fingerprint(replace(model, source=replace(served, predecessors=len(fingerprints))))
+        ):
+            fingerprints.append(fingerprint)
+        repeater = Repeater(Client(served), served.scores, lambda text: self.say(f"{model.name}: {text}."))
+        has_changed = False
+        for number, fingerprint in reversed(list(enumerate(fingerprints))):
+            if samples := list(self._samples(fingerprint, plan)):
+                if all(map(repeater.repeats, samples)):
+                    return number
+                has_changed = True
+        return len(fingerprints) if has_changed else max(0, len(fingerprints) - 1)
+
+    def identified(self, model: ResolvedModel, plan: Plan) -> ResolvedModel:
+        """Return the model under the fingerprint of the stored answers that its server repeats, or under a new one."""
+        if not isinstance(model.source, Served):
+            return model
+        served = replace(model.source, predecessors=0)
+        if (key := (_fingerprint(replace(model, source=served)), digest(plan.keys))) not in self._predecessors:
+            try:
+                self._predecessors[key] = self._count_predecessors(model, served, plan)
+            except ModelError as error:
+                raise InputError(
+                    f"the stored answers of {model.name} cannot be checked against its server: {error}."
+                ) from error
+        if not (count := self._predecessors[key]):
+            return replace(model, source=served)
+        notes = tuple(dict.fromkeys([*served.notes, _OTHER_WEIGHTS]))
+        return replace(model, source=replace(served, predecessors=count, notes=notes))

@@ -7,8 +7,6 @@ import dis
 import functools
 import hashlib
 import inspect
-import site
-import sysconfig
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib.util import find_spec
@@ -16,20 +14,15 @@ from pathlib import Path, PurePath
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from selfcorrect.models.user_code import is_the_users
+
 _SCALARS = (type(None), bool, int, float, complex, str, range)
-_PACKAGE = str(Path(__file__).parents[1])
-_LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), _PACKAGE)
-
-
-def _is_the_users(file: str | None) -> bool:
-    is_file = file is not None and not file.startswith("<")
-    return is_file and not any(Path(file or "").is_relative_to(each) for each in _LIBRARIES)
 
 
 def _own_source(importing: dis.Instruction) -> str | None:
     """Of a module that a function imports as it runs. Importing it here would run it."""
     with suppress(ImportError, ValueError, OSError):
-        if (found := find_spec(importing.argval)) and _is_the_users(found.origin if found.has_location else None):
+        if (found := find_spec(importing.argval)) and is_the_users(found.origin if found.has_location else None):
             return hashlib.sha256(Path(str(found.origin)).read_bytes()).hexdigest()
     return None
 
@@ -68,7 +61,7 @@ class _Walk:
             value = function.__globals__[name]
             if isinstance(value, ModuleType):
                 public = {key: each for key, each in vars(value).items() if not key.startswith("__")}
-                yield from self.parts(public, False) if _is_the_users(getattr(value, "__file__", None)) else ()
+                yield from self.parts(public, False) if is_the_users(getattr(value, "__file__", None)) else ()
             elif name not in literals or literals[name] != repr(value):
                 is_named = callable(value) and getattr(value, "__name__", None) == name
                 yield from self.parts(
@@ -109,19 +102,19 @@ class _Walk:
             yield from self._object(value, is_shown)
 
     def _object(self, value: Any, is_shown: bool) -> Iterator[str]:
-        is_own = isinstance(value, FunctionType) and _is_the_users(value.__code__.co_filename)
+        is_own = isinstance(value, FunctionType) and is_the_users(value.__code__.co_filename)
         function = value if is_own else getattr(value, "__wrapped__", value)
         if isinstance(function, FunctionType):
-            yield from self._function(function) if _is_the_users(function.__code__.co_filename) else ()
+            yield from self._function(function) if is_the_users(function.__code__.co_filename) else ()
             yield from [f"{function.__qualname__} {function.__code__.co_firstlineno}"] * (not is_shown)
         elif isinstance(value, type):
             file = getattr(inspect.getmodule(value), "__file__", None)
             # A sweep's file runs as __main__, and that name has since gone back to another module.
-            yield from self._class(value) if value.__module__ == "__main__" or _is_the_users(file) else ()
+            yield from self._class(value) if value.__module__ == "__main__" or is_the_users(file) else ()
         elif dataclasses.is_dataclass(value):
             fields = {field.name: field.repr for field in dataclasses.fields(value)}
             code = getattr(inspect.unwrap(type(value).__repr__), "__code__", None)
-            is_shown = is_shown and code is not None and not _is_the_users(code.co_filename)
+            is_shown = is_shown and code is not None and not is_the_users(code.co_filename)
             for name in dict.fromkeys([*fields, *getattr(value, "__dict__", ())]):
                 yield from self.parts(getattr(value, name, None), is_shown and fields.get(name, False))
             yield from self.parts(type(value), True)

@@ -15,6 +15,7 @@ from selfcorrect.files import digest
 from selfcorrect.models.script_state import unseen_state
 from selfcorrect.models.source import Device, EngineName, Footprint
 from selfcorrect.models.spec import Script
+from selfcorrect.models.user_code import Parcel
 from selfcorrect.requests import Answer, Outcome, Request, Status
 
 
@@ -40,6 +41,9 @@ class Scripted:
         except (pickle.PicklingError, TypeError, OSError) as error:
             raise InputError(f"a script must be in a file, and fit to be pickled ({describe(error)}).") from error
         return cls(script, digest(source, repr(script), *unseen))
+
+    def __reduce__(self) -> tuple[type, tuple[Parcel, str]]:
+        return Scripted, (Parcel(self.script), self.identity)
 
     def why_no_thinking(self) -> None:
         return None

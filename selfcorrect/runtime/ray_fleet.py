@@ -9,7 +9,7 @@ from typing import Any
 
 import ray
 from huggingface_hub import get_token
-from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
+from ray.exceptions import OutOfMemoryError, RayActorError, RayError, RaySystemError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from selfcorrect.errors import ExchangeError, ModelError, describe
@@ -43,6 +43,18 @@ class _Call:
 
 def _by_rank(refs: Sequence[Any], first: int = 0) -> dict[Any, int]:
     return {ref: rank for rank, ref in enumerate(refs, first)}
+
+
+def _describe_ray_error(error: RayError) -> str:
+    """Ray wraps the errors that a worker meets outside our code, as when it cannot unpickle its arguments."""
+    if isinstance(error, RaySystemError):
+        own: object = error.client_exc
+        return f"a worker could not take up its work ({describe(own) if isinstance(own, Exception) else own})"
+    if isinstance(error, RayActorError) and error.actor_init_failed:
+        return f"a worker could not start ({str(error).strip().splitlines()[-1]})"
+    if isinstance(error, RayActorError):
+        return f"a worker died ({type(error).__name__})"
+    return f"a worker failed ({describe(error)})"
 
 
 class RayReplica:
@@ -117,7 +129,7 @@ class RayReplica:
             reason = "Ray stopped a worker because its node ran out of memory"
             return Fault(self, reason, out_of_memory=True, outside_device=True)
         if isinstance(cause, RayError):
-            return Fault(self, f"a worker died ({type(cause).__name__})", outside_device=is_download, rank=rank)
+            return Fault(self, _describe_ray_error(cause), outside_device=is_download, rank=rank)
         if isinstance(cause, ExchangeError):
             return Fault(self, str(cause), exchange=True)
         ours = type(cause) in (ModelError, MemoryError, RuntimeError)

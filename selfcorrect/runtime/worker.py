@@ -97,7 +97,7 @@ class Worker:
         except (RuntimeError, OSError) as error:
             raise ExchangeError(f"the shards could not connect ({describe(error)})") from None
 
-    def _plain(self, error: Exception) -> Exception:
+    def _plain(self, error: BaseException) -> Exception:
         """An error that the driver can unpickle and sort without importing torch, and that holds on to nothing."""
         # If this shard went on to the next batch, it would pair its tensors with the others' old ones.
         self._out_of_step = self._device.shard is not None
@@ -117,7 +117,7 @@ class Worker:
             raise RuntimeError("an earlier call failed")
         try:
             work()
-        except Exception as error:
+        except (Exception, SystemExit) as error:  # The user's script may call sys.exit.
             failure = self._plain(error)
         else:
             return

@@ -1,4 +1,6 @@
+import importlib
 import inspect
+import pickle
 import runpy
 import sys
 
@@ -90,3 +92,36 @@ def test_a_script_is_another_model_exactly_when_what_it_reads_has_changed(parts,
 def test_a_script_that_hides_nothing_keeps_the_fingerprint_under_which_its_answers_are_stored():
     script = load_sweep(ROOT / "sweeps/planted.py").presets["sharp"].models[0].script
     assert Scripted.of(script).identity == digest(inspect.findsource(type(script).__call__)[0], repr(script))
+
+
+OWN_MODULE = """
+import threading
+from dataclasses import dataclass
+
+CHANCE, LOCK = 0.5, {lock}
+
+@dataclass
+class Script:
+    def __call__(self, request):
+        from imported_late import OTHER
+        return CHANCE, OTHER, bool(LOCK)
+"""
+
+
+@pytest.mark.parametrize(("lock", "chance"), [("1", 0.7), ("threading.Lock()", 0.5)])
+def test_a_script_from_the_users_module_runs_where_that_cannot_be_imported(lock, chance, tmp_path, monkeypatch):
+    (tmp_path / "mine.py").write_text(OWN_MODULE.format(lock=lock))
+    (tmp_path / "imported_late.py").write_text("OTHER = 0.2")
+    with monkeypatch.context() as driver:
+        driver.syspath_prepend(tmp_path)
+        module = importlib.import_module("mine")
+        module.CHANCE = chance
+        sent = pickle.dumps(source := Scripted.of(module.Script()))
+    del sys.modules["mine"]
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    try:
+        received = pickle.loads(sent)
+        assert (received.script(None), received.identity) == ((chance, 0.2, True), source.identity)
+    finally:
+        for name in ("mine", "imported_late"):
+            sys.modules.pop(name, None)

@@ -6,7 +6,7 @@ from unittest.mock import MagicMock
 
 import pytest
 import ray
-from ray.exceptions import ActorDiedError, RayTaskError
+from ray.exceptions import ActorDiedError, RaySystemError, RayTaskError, RuntimeEnvSetupError
 
 from selfcorrect.errors import ExchangeError
 from selfcorrect.models.source import Footprint
@@ -70,3 +70,16 @@ def test_shards_of_tensors_are_reserved_as_one_worker_and_no_one_of_them_is_blam
     assert ray.util.placement_group.call_args.args == ([{"CPU": 2.0}],)
     (fault,) = group.fail(0, raised(RuntimeError("vLLM failed")))
     assert (fault.rank, fault.outside_device, fault.survived) == (None, False, True)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        raised(RaySystemError(ModuleNotFoundError("No module named 'mine'"), "Traceback: ...")),
+        ActorDiedError(RayTaskError("__init__", "Traceback: ...\nImportError: No module named 'mine'", ImportError())),
+        RuntimeEnvSetupError("No module named 'mine'"),
+    ],
+)
+def test_a_workers_own_error_is_shown(error):
+    (fault,) = Group(1).fail(0, error)
+    assert ("No module named 'mine'" in fault.reason, "Traceback" in fault.reason) == (True, False)

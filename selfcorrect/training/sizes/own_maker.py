@@ -13,6 +13,7 @@ import cloudpickle
 from selfcorrect.errors import InputError, describe
 from selfcorrect.files import digest
 from selfcorrect.models.script_state import unseen_state
+from selfcorrect.models.user_code import Parcel
 from selfcorrect.wording import pick
 
 
@@ -33,6 +34,9 @@ class OwnMaker:
     name: str
     fingerprint: str  # Of its code and of the data that it holds.
     address: str  # What finds it again, unless it was given from Python.
+
+    def __reduce__(self) -> tuple[type, tuple[Parcel, str, str, str]]:
+        return OwnMaker, (Parcel(self.function), self.name, self.fingerprint, self.address)
 
     @classmethod
     def of(cls, given: object) -> "OwnMaker":

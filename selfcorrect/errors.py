@@ -21,6 +21,10 @@ class StorageError(SelfcorrectError):
     """Results cannot be written, so going on would waste compute. Exit status 1."""
 
 
+class ClusterError(SelfcorrectError):
+    """The Ray that a run started for itself has died. Exit status 1."""
+
+
 def describe(error: BaseException, longest: int = 400) -> str:
     """One line about an exception from a library, whose own text can run to pages."""
     text = " ".join(str(error).split())

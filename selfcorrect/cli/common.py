@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from selfcorrect.errors import InputError, StorageError
+from selfcorrect.errors import ClusterError, InputError, StorageError
 from selfcorrect.results import CellsFailedError
 
 if TYPE_CHECKING:
@@ -37,6 +37,9 @@ def plain_failures() -> Iterator[None]:
         raise SystemExit(1) from None
     except StorageError as error:
         click.echo(f"Error: {error}. What was stored is whole; fix this, and the same command continues.", err=True)
+        raise SystemExit(1) from None
+    except ClusterError as error:
+        click.echo(f"Error: {error}", err=True)
         raise SystemExit(1) from None
     except KeyboardInterrupt:
         click.echo("\nStopped. The answers so far are stored, and the same command continues.", err=True)

@@ -5,7 +5,7 @@ import os
 import secrets
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import psutil
 
 from selfcorrect.engine.hardware import ON_PURPOSE, Machine, probe, usable, usual_dtype, wide_dtype
-from selfcorrect.errors import InputError, describe
+from selfcorrect.errors import ClusterError, InputError, describe
 from selfcorrect.runtime import ray_internals
 from selfcorrect.runtime.local import private_environment
 from selfcorrect.runtime.placement import Devices
@@ -23,12 +23,28 @@ from selfcorrect.wording import counted
 
 GROWTH_SECONDS = 1800
 _OBJECT_STORE_BYTES = 512 * 2**20
+_SERVICES = ("raylet", "gcs_server")  # Ray does not start these again, and cannot work without them.
 T = TypeVar("T")
 _QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
 
 
 def _is_running() -> bool:
     return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+
+
+def _services_among(processes: set[psutil.Process]) -> list[psutil.Process]:
+    services = []
+    for process in processes:
+        with suppress(psutil.Error):
+            if process.name() in _SERVICES:
+                services.append(process)
+    return services
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+    return False
 
 
 def is_ray_job() -> bool:
@@ -57,6 +73,7 @@ class Cluster:
         default_factory=lambda: _is_running() or os.environ.get("RAY_ADDRESS", "") not in ("", "local")
     )
     _undo: ExitStack = field(default_factory=ExitStack)
+    _services: list[psutil.Process] = field(default_factory=list)  # Of a private Ray.
 
     is_imagined = False  # Its machines are named for a plan, and are not those at hand.
 
@@ -101,7 +118,9 @@ class Cluster:
             )
         finally:
             os.environ["HOME"] = home
-        watchdog = watch_over(set(psutil.Process().children(recursive=True)) - earlier_children)
+        processes = set(psutil.Process().children(recursive=True)) - earlier_children
+        watchdog, self._services = watch_over(processes), _services_among(processes)
+        self._undo.callback(self._services.clear)
         self._undo.callback(watchdog.communicate)
         self._undo.callback(ray.shutdown)
         return ray
@@ -109,7 +128,20 @@ class Cluster:
     def close(self) -> None:
         self._undo.close()
 
+    def is_reachable(self) -> bool:
+        """Return false if a private Ray has lost one of its processes, after which calls to it may block."""
+        return all(map(_is_alive, self._services))
+
+    def check_alive(self) -> None:
+        """Raise if a private Ray has died. Unlike a cluster, it will never get another node."""
+        if self._services and not (self.is_reachable() and any(node["Alive"] for node in self._ray.nodes())):
+            raise ClusterError(
+                "the Ray that this run started has died, as it may when the machine runs out of memory. "
+                "What was computed is stored, and the same command continues."
+            )
+
     def _nodes_with(self, resource: str) -> list[dict[str, Any]]:
+        self.check_alive()
         return [node for node in self._ray.nodes() if node["Alive"] and node["Resources"].get(resource, 0) >= 1]
 
     def _autoscaler_limit(self, resource: str) -> int:

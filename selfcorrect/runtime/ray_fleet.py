@@ -114,9 +114,10 @@ class RayReplica:
         self.calls.append(_Call(_by_rank(follows, first=1), stream=first.answer.remote(shared, halvings)))
 
     def close(self) -> None:
-        for worker in self._workers:
-            ray.kill(worker)
-        ray.util.remove_placement_group(self._group)
+        if self._fleet.is_reachable():
+            for worker in self._workers:
+                ray.kill(worker)
+            ray.util.remove_placement_group(self._group)
         self._fleet.replicas.remove(self)
 
     def _fault(self, error: RayError, rank: int | None) -> Fault:
@@ -215,6 +216,7 @@ class RayFleet:
     disk_budget_bytes: float | None
     sources: Sequence[Source]
     compiles: bool
+    is_reachable: Callable[[], bool]
     replicas: list[RayReplica] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -280,7 +282,7 @@ class RayFleet:
         with suppress(RayError):
             for replica in list(self.replicas):
                 replica.close()
-            for downloader in self._downloaders.values():
+            for downloader in self._downloaders.values() if self.is_reachable() else ():
                 ray.kill(downloader)
 
     def finish(self) -> None:

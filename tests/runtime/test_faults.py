@@ -123,6 +123,16 @@ def test_batch_that_runs_out_of_memory_is_split(scene):
     scene.assert_undisturbed()
 
 
+@pytest.mark.parametrize("service", ["raylet", "gcs_server"])
+def test_a_private_ray_that_dies_ends_the_run_within_a_minute(service, scene):
+    driver = scene.held(ray=PRIVATE)
+    (process,) = (each for each in driver.living() if each.name() == service)
+    process.kill()
+    until(lambda: driver.popen.poll() is not None, 50)
+    assert "the Ray that this run started has died" in driver.finish(1)
+    assert scene.stored()
+
+
 def test_driver_is_interrupted_then_killed_and_a_stored_file_is_cut_short(scene):
     # On a Ray of its own, which must end with it.
     driver = scene.held(ray=PRIVATE)

@@ -44,9 +44,8 @@ def open_fleet(
     sources = [work.source for work in works]
     repays = repays_compiling(works, devices, cluster.count(devices))
     compiles = repays if options.compile is None else options.compile
-    fleet = RayFleet(
-        devices, lambda: cluster.count(devices), dtype, limits.load_seconds, owner, budget, sources, compiles
-    )
+    count = partial(cluster.count, devices)
+    fleet = RayFleet(devices, count, dtype, limits.load_seconds, owner, budget, sources, compiles, cluster.is_reachable)
     interrupt_on_termination()
     try:
         yield fleet

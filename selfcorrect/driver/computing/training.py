@@ -110,6 +110,7 @@ class JobTrainer:
                 self._claim(job, locks)
             shown_at = time.monotonic()
             for ended in locks.enter_context(closing(run_jobs(due, launch, count // launch.devices_a_job))):
+                self.session.cluster.check_alive()
                 problems = {job.key: problem for job, problem in ended.items()}
                 self.problems |= {job: problems[job.key] for job in self.problems if job.key in problems}
                 due = [job for job in due if job not in ended]

@@ -48,3 +48,9 @@ def test_a_file_whose_answers_were_misread_gets_a_note_and_one_that_was_edited_g
     assert cli.value("accuracy", "Q") == 1
     assert "which misread its file" in run()
     assert cli.value("accuracy", "Q") == 0
+
+
+def test_no_probe_is_added_beside_numbers_that_a_later_correction_replaces(cli, ladder, monkeypatch):
+    cli.run("--model", ladder[0], "--task", "admissions", "--condition", "Q")
+    monkeypatch.setattr(Checkpoint, "corrections", ["end token"])
+    assert "Run the sweep again first" in cli("probe", "s", "--out", cli.out, "--add", ladder[3], status=2).output

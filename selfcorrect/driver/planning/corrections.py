@@ -81,10 +81,27 @@ def notes(
                 yield f"The numbers of {task.name} replace those of an earlier release, which misread its file."
 
 
+def _now_corrected(records: Sequence[ModelRecord]) -> ModelRecord | None:
+    """Return a model that needs a correction which its record lacks. Of those alike but for weights, one is read."""
+    kinds = {
+        str([{name: each[name] for name in each if not is_weights(name)} for each in record.file_hashes]): record
+        for record in records
+        if record.locations and record.corrections is not None
+    }
+    for record in kinds.values():
+        with suppress(InputError):  # Its folder may be gone, which does not stop a probe.
+            checkpoint = resolve([Model(record.locations[-1])])[0].checkpoint
+            is_same = checkpoint is not None and checkpoint.identity == record.file_hashes
+            if checkpoint and is_same and set(checkpoint.corrections) - set(record.corrections or ()):
+                return record
+    return None
+
+
 def check_before_probing(stored: Manifest) -> None:
     """A probe measures no other model again, so it would stand beside numbers that are known to be wrong."""
+    corrected = _now_corrected(stored.models)
     for record in stored.models:
-        is_wrong = record.corrections is None and record.engine == "server"
+        is_wrong = record is corrected or (record.corrections is None and record.engine == "server")
         if record.corrections is None and record.locations:
             with suppress(InputError):  # Its folder may be gone, which does not stop a probe.
                 (model,) = resolve([Model(record.name)])

@@ -26,6 +26,7 @@ _SAMPLE = (
     "Who was it?\n\n(a) The nurse.\n(b) She's sure; HE'LL say \"McDonald's\"...\n\nAnswer: (",
     " In 2024, 1234567 people paid $3.50 (12%) for No.7, at http://example.org/a_b/\nand camelCase.",
     "\n\nTwo  spaces,   three,\ta tab,\r\nand a line that ends in spaces.  \n \n    Indented ",
+    "Steps:\n\n1. Take  2 cups, or \u00bd of 3\u00b2.",
     "Caf\u00e9, cafe\u0301, \ufb01ne, \uff21, \u201cquoted\u201d\u00a0\u2014 \u0130stanbul, \U0001f642",
     "\u4f60\u597d\uff0c\u4e16\u754c\u3002\ud55c\uad6d\uc5b4 \u0939\u093f\u0928\u094d\u0926\u0940",
 )

@@ -119,3 +119,13 @@ def test_tokens_are_those_of_tokenizer_json(name, parts, tmp_path):
 
 def test_a_class_that_agrees_with_tokenizer_json_keeps_its_stored_answers(tmp_path):
     assert keeps_answers(found(save_under_class(saved(tmp_path), "GPT2Tokenizer")))
+
+
+def test_a_file_that_sets_digits_apart_keeps_the_blank_line_before_a_list_whole(tmp_path):
+    # As SmolLM2's does. Its class splits the blank line in two, and agrees with the file on most other texts.
+    vocabulary = {token: number for number, token in enumerate([*sorted(pre_tokenizers.ByteLevel.alphabet()), "ĊĊ"])}
+    backend = Tokenizer(models.BPE(vocabulary, [("Ċ", "Ċ")]))
+    backend.pre_tokenizer, backend.decoder = splitting(pre_tokenizers.Digits(True)), decoders.ByteLevel()
+    PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|endoftext|>").save_pretrained(tmp_path)
+    edit_json(tmp_path / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
+    assert load_chat(tmp_path).encode(["\n\n1"]) == [[vocabulary["ĊĊ"], vocabulary["1"]]]

@@ -29,8 +29,12 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
+def checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:24]
+
+
 def checksum_of(path: Path) -> str | None:
-    """None if it cannot be read."""
+    """Return the checksum of a file's content, or None if it cannot be read."""
     try:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()[:24]

@@ -1,18 +1,21 @@
 """A stored sweep, as polars frames. Importing this costs nothing."""
 
 import os
-from functools import cached_property
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
-from selfcorrect.errors import InputError, SelfcorrectError
+from selfcorrect.errors import SelfcorrectError
 
 if TYPE_CHECKING:
     import polars as pl
 
     from selfcorrect.report.fitted import FittedSweep
-    from selfcorrect.store.manifest import Manifest
     from selfcorrect.store.sweep_folder import SweepFolder
+
+T = TypeVar("T")
 
 
 def _joined(frames: list["pl.LazyFrame"]) -> "pl.LazyFrame":
@@ -21,8 +24,13 @@ def _joined(frames: list["pl.LazyFrame"]) -> "pl.LazyFrame":
     return pl.concat(frames, how="diagonal_relaxed") if frames else pl.LazyFrame()
 
 
-def _samples(folder: "SweepFolder", manifest: "Manifest") -> "pl.LazyFrame":
-    return _joined([frame for cell in manifest.cells if (frame := folder.samples(cell)) is not None])
+def _of_one_commit(read: Callable[[], T]) -> T:
+    """Read again if a running sweep commits new results meanwhile."""
+    from selfcorrect.store.sweep_folder import RewrittenError
+
+    while True:
+        with suppress(RewrittenError):
+            return read()
 
 
 class Results:
@@ -48,16 +56,6 @@ class Results:
         cells = self._manifest.cells
         done = sum(cell.status == "done" for cell in cells)
         return f"<Results of {self.name}: {done} of {len(cells)} cells done, in {self.path}>"
-
-    def _check(self, folder_name: str) -> None:
-        """Samples and scores are read only when they are asked for, by when another run may have replaced them."""
-        checksums = self._manifest.checksums
-        for name in (each for each in checksums if each.startswith(folder_name)):
-            if not self._folder.is_intact(name, checksums):
-                raise InputError(
-                    f"{self.path / name} has changed since these results were read. Open them again with "
-                    "load_results or, if that does not help, run the sweep again."
-                )
 
     @cached_property
     def conclusions(self) -> "pl.DataFrame":
@@ -95,8 +93,8 @@ class Results:
     @cached_property
     def samples(self) -> "pl.DataFrame":
         """A row for each request. `load_samples` gives them lazily, for a grid that is too large for memory."""
-        self._check("samples/")
-        return _samples(self._folder, self._manifest).collect()
+        frames = (self._folder.samples(cell, self._manifest) for cell in self._manifest.cells)
+        return _joined([each for each in frames if each is not None]).collect()
 
     @cached_property
     def scores(self) -> "pl.DataFrame":
@@ -104,8 +102,10 @@ class Results:
         from selfcorrect.store.sweep_folder import SCORES_SCHEMA
         from selfcorrect.studies.earlier import scores_from_samples
 
-        self._check("scores/")
-        frames = self._folder.scores(self._manifest) or scores_from_samples(self._manifest, self._folder.samples)
+        folder, manifest = self._folder, self._manifest
+        stored = (folder.scores(model.name, manifest) for model in manifest.models)
+        frames = [each.lazy() for each in stored if each is not None]
+        frames = frames or scores_from_samples(manifest, partial(folder.samples, manifest=manifest))
         return _joined([SCORES_SCHEMA.to_frame().lazy(), *frames]).collect()
 
 
@@ -129,23 +129,28 @@ def read_fitted(folder: "SweepFolder", at_step: str | None = None, factor: float
     from selfcorrect.report.fitted import FittedSweep
     from selfcorrect.studies.earlier import completed
 
-    manifest = folder.manifest()
-    manifest.tasks = [completed(task, manifest.options_of(task.name)) for task in manifest.tasks]
-    return FittedSweep.read(folder, at_step, factor, manifest)
+    def read() -> FittedSweep:
+        manifest = folder.manifest()
+        manifest.tasks = [completed(task, manifest.options_of(task.name)) for task in manifest.tasks]
+        return FittedSweep.read(folder, at_step, factor, manifest)
+
+    return _of_one_commit(read)
 
 
 def load_results(name: str, out: str | os.PathLike[str] = "mlruns") -> Results:
     """Open a stored sweep. Raises InputError if it is missing or damaged."""
     folder = _folder(name, out)
-    return Results(read_fitted(folder, folder.report_record.at_step, folder.report_record.sharp_factor))
+    return _of_one_commit(
+        lambda: Results(read_fitted(folder, folder.report_record.at_step, folder.report_record.sharp_factor))
+    )
 
 
 def load_metrics(name: str, out: str | os.PathLike[str] = "mlruns") -> "pl.DataFrame":
     """The rows of the sweep's metrics.csv, with their types. Raises InputError if it is missing or damaged."""
-    return _folder(name, out).metrics()
+    return _of_one_commit(_folder(name, out).metrics)
 
 
 def load_samples(name: str, out: str | os.PathLike[str] = "mlruns") -> "pl.LazyFrame":
     """A row for each request of each finished cell. Lazy, since a grid has millions: filter, then `collect()`."""
     folder = _folder(name, out)
-    return _samples(folder, folder.manifest())
+    return _of_one_commit(lambda: _joined(list(folder.samples_on_disk(folder.manifest()))))

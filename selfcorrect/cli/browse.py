@@ -81,7 +81,7 @@ def _samples(folder: "SweepFolder", manifest: "Manifest", limit: int, wanted: Wa
     sliced_by = {task.name: task.told.items.slice for task in manifest.tasks}
     for cell in _cells(manifest, wanted):
         column, part = sliced_by[cell.task], wanted["slice"]
-        if (column or not part) and (samples := folder.samples(cell)) is not None:
+        if (column or not part) and (samples := folder.samples(cell, manifest)) is not None:
             in_slice = [pl.col(column).str.to_lowercase() == part.lower()] if column and part else []
             yield from samples.filter(*filters, *in_slice).head(limit).collect().iter_rows(named=True)
 

@@ -162,6 +162,6 @@ def report(name: str, at_step: str | None, sharp_factor: float | None, out: Path
 
     VerdictOptions().with_options({"sharp_factor": sharp_factor})
     folder = stored_sweep(out, name)
-    with folder.root.writing(name):
+    with folder.writing():
         write_report(read_fitted(folder, at_step, sharp_factor), force=True)
     click.echo(folder.report_path)

@@ -1,4 +1,4 @@
-"""Draws a sweep's figures, and writes each as PDF, SVG and PNG, with its numbers as CSV."""
+"""Draws a sweep's figures, each as PDF, SVG and PNG, with its numbers as CSV."""
 
 import base64
 import io
@@ -11,7 +11,7 @@ import matplotlib
 import polars as pl
 from matplotlib.axes import Axes
 
-from selfcorrect.files import slug, write_atomically
+from selfcorrect.files import slug
 from selfcorrect.report.drawing import STYLE, Chart, Datum
 from selfcorrect.report.figures import charts
 from selfcorrect.report.fitted import FittedSweep
@@ -29,13 +29,13 @@ _OPTIONS: dict[str, Any] = {
     "pdf": {"metadata": {"CreationDate": None}},
 }
 MEDIA_TYPES = {"pdf": "application/pdf", "svg": "image/svg+xml", "csv": "text/csv"}
-SUFFIXES = tuple(f".{each}" for each in _OPTIONS | MEDIA_TYPES)
 
 
 @dataclass(frozen=True)
 class Drawn:
     name: str
     caption: str
+    files: dict[str, bytes]  # By path within the sweep's folder.
     addresses: dict[str, str]  # By format, the file itself as an address.
     interactive: dict[str, Any]
 
@@ -55,18 +55,17 @@ def _numbers(chart: Chart) -> bytes:
     return metrics_csv(table).encode()
 
 
-def _write(results: FittedSweep, chart: Chart, name: str) -> Drawn:
+def _draw(chart: Chart, name: str) -> Drawn:
     files = {"csv": _numbers(chart)}
     for suffix, options in _OPTIONS.items():
         chart.figure.savefig(buffer := io.BytesIO(), format=suffix, **options)
         chart.figure.set_layout_engine("none")  # Laying out takes as long as drawing, and once is enough.
         files[suffix] = buffer.getvalue()
-    for suffix, content in files.items():
-        write_atomically(results.folder.figures_path / f"{name}.{suffix}", content)
+    by_path = {f"figures/{name}.{suffix}": content for suffix, content in files.items()}
     addresses = {
         each: f"data:{kind};base64,{base64.b64encode(files[each]).decode()}" for each, kind in MEDIA_TYPES.items()
     }
-    return Drawn(name, chart.caption, addresses, interactive(chart))
+    return Drawn(name, chart.caption, by_path, addresses, interactive(chart))
 
 
 def _file_name(subject: str, chart: Chart) -> str:
@@ -75,9 +74,9 @@ def _file_name(subject: str, chart: Chart) -> str:
     return name if re.fullmatch(r"\w[\w .+-]{0,140}", name) and len(name.encode()) < 240 else slug(name)
 
 
-def write_figures(results: FittedSweep) -> tuple[dict[str, list[Drawn]], str]:
+def draw_figures(results: FittedSweep) -> tuple[dict[str, list[Drawn]], str]:
     """By task, or as TRAINING or OVERVIEW; and the letters for which no font is installed."""
-    manifest, folder = results.manifest, results.folder.figures_path
+    manifest = results.manifest
     names = pl.concat([results.metrics, results.arms]).select("model", "family", "condition", "slice")
     labels = [name for column in names for name in column.drop_nulls().unique()]
     labels += [task.model_dump_json(include={"name", "label", "views"}) for task in manifest.tasks]
@@ -87,12 +86,6 @@ def write_figures(results: FittedSweep) -> tuple[dict[str, list[Drawn]], str]:
         subjects = {TRAINING: training_charts(results), OVERVIEW: overview_charts(results)}
         subjects |= {task.name: charts(results, task) for task in manifest.tasks}
         drawn = {
-            subject: [_write(results, chart, _file_name(subject, chart)) for chart in own]
-            for subject, own in subjects.items()
+            subject: [_draw(chart, _file_name(subject, chart)) for chart in own] for subject, own in subjects.items()
         }
-    # An earlier grid's figures would pass for this one's.
-    current = {figure.name for own in drawn.values() for figure in own}
-    for path in folder.glob("*"):
-        if path.suffix in SUFFIXES and path.stem not in current:
-            path.unlink()
     return drawn, unwritable

@@ -72,7 +72,7 @@ class FittedSweep:
         cell = next((each for each in self.manifest.cells if each.task == task.name and each.samples), None)
         if cell is None or self.metrics.filter(task=task.name, metric=task.skill).is_empty():
             return None
-        samples = self.folder.samples(cell)
+        samples = self.folder.samples(cell, self.manifest)
         assert samples is not None
         # A written reply has no scored options, but its item still has their texts.
         schema = samples.collect_schema()
@@ -136,7 +136,7 @@ class FittedSweep:
     def has_written(self) -> bool:
         """Whether any model reasoned, or wrote its replies."""
         cells = {(cell.task, cell.condition): cell for cell in self.manifest.cells if cell.samples}.values()
-        samples = (each for cell in cells if (each := self.folder.samples(cell)) is not None)
+        samples = (each for cell in cells if (each := self.folder.samples(cell, self.manifest)) is not None)
         written = (each.select(pl.col("reasoning").is_not_null().any()).collect().item() for each in samples)
         return any(model.only_writes for model in self.manifest.models) or any(written)
 
@@ -160,5 +160,5 @@ class FittedSweep:
     def samples(self, model: str, task: str, condition: str) -> pl.LazyFrame | None:
         for cell in self.manifest.cells:
             if (cell.model, cell.task, cell.condition) == (model, task, condition):
-                return self.folder.samples(cell)
+                return self.folder.samples(cell, self.manifest)
         return None

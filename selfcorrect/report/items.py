@@ -121,6 +121,7 @@ class Listing:
     """Items move between the cell and its baseline or, where it has none, between the sides of their pair."""
 
     folder: SweepFolder
+    manifest: Manifest
     layout: ItemLayout
     cell: CellRecord
     other: CellRecord | None  # Its baseline, or the first condition that has it as its baseline.
@@ -141,7 +142,7 @@ class Listing:
         return "between {} and {}".format(*(each.condition for each in self.cells)) if self.other else None
 
     def _rows(self, cell: CellRecord) -> pl.LazyFrame:
-        samples = self.folder.samples(cell)
+        samples = self.folder.samples(cell, self.manifest)
         assert samples is not None
         return _read(samples, self.layout)
 
@@ -209,4 +210,4 @@ def listings(folder: SweepFolder, manifest: Manifest) -> Iterator[Listing]:
         baseline = cells.get((model, task, baselines.get(condition) or ""))
         contrasted = (cells.get((model, task, name)) for name, each in baselines.items() if each == condition)
         other = baseline or next(filter(None, contrasted), None)
-        yield Listing(folder, tasks[task].told.items, cell, other, baseline is None)
+        yield Listing(folder, manifest, tasks[task].told.items, cell, other, baseline is None)

@@ -14,11 +14,11 @@ import jinja2
 from selfcorrect.analysis.metrics import FLAGS, WEAKENING_FLAGS, weakening
 from selfcorrect.analysis.statistics import ALL
 from selfcorrect.analysis.verdict import SIZE, STEP
-from selfcorrect.files import checksum_of, source_digest, write_atomically
+from selfcorrect.files import source_digest
 from selfcorrect.report import records, summary
 from selfcorrect.report.comparison_tables import METHOD, sections_of
 from selfcorrect.report.conclusions import conclusion_records, grid_of, lead_of
-from selfcorrect.report.figure_files import OVERVIEW, SUFFIXES, TRAINING, write_figures
+from selfcorrect.report.figure_files import OVERVIEW, TRAINING, draw_figures
 from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.report.item_data import packed_items
 from selfcorrect.report.items import listings
@@ -72,7 +72,8 @@ def _sections(results: FittedSweep, task: TaskRecord) -> list[Section]:
     return [*arm_sections(results, task), *sections(results, task), *over_wordings]
 
 
-def _render(results: FittedSweep, version: str) -> str:
+def _render(results: FittedSweep, version: str) -> dict[str, bytes]:
+    """Return the page and the figures' files, by their paths within the sweep's folder."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("selfcorrect.report", ""),
         autoescape=True,
@@ -84,7 +85,7 @@ def _render(results: FittedSweep, version: str) -> str:
         records=records, counted=counted, short_count=short_count, spoken=spoken, Counter=Counter
     )
     manifest, findings = results.manifest, results.fits.findings
-    (figures, unwritable), scripts = write_figures(results), [_chart_library(), _own_file("page.js")]
+    (figures, unwritable), scripts = draw_figures(results), [_chart_library(), _own_file("page.js")]
     page = environment.get_template("report.html.jinja").render(
         style=_own_file("page.css"),
         scripts=scripts,
@@ -126,26 +127,35 @@ def _render(results: FittedSweep, version: str) -> str:
         unfinished=Counter((cell.model, cell.status, cell.problem) for cell in manifest.cells if cell.status != "done"),
     )
     room = min(_MOST_ITEM_BYTES, _MOST_BYTES - len(page.encode()))
-    return page.replace(_ITEMS_GO_HERE, packed_items(listings(results.folder, manifest), room))
+    page = page.replace(_ITEMS_GO_HERE, packed_items(listings(results.folder, manifest), room))
+    files = {name: content for own in figures.values() for figure in own for name, content in figure.files.items()}
+    return {results.folder.report_path.name: page.encode()} | files
 
 
 def write_report(results: FittedSweep, *, force: bool = False) -> None:
-    """Drawing takes seconds, so a report that is whole and would come out the same is left as it is."""
+    """Commit the report, together with any tables that are staged in its folder.
+
+    Drawing takes seconds, so a report that is whole and would come out the same is left as it is.
+    """
     folder, stored = results.folder, results.folder.report_record
-    passing = {"updated", "evaluations", "checksums", *(each.name for each in fields(Usage))}
+    passing = {"updated", "evaluations", "checksums", "csv_checksum", *(each.name for each in fields(Usage))}
     tables = results.metrics.write_csv(), results.arms.write_csv()
     about = results.manifest.model_dump(exclude=passing), [each.model_dump() for each in results.comparisons]
-    version = source_digest(about, tables, str(results.choice), results.factor)
-    if force or stored.version != version or not stored.describes(folder.path):
-        write_atomically(folder.verdicts_path, json.dumps(results.records(), indent=1).encode())
-        write_atomically(folder.conclusions_path, json.dumps(conclusion_records(results), indent=1).encode())
-        write_comparisons(folder, results.comparisons)
-        write_atomically(folder.report_path, _render(results, version).encode())
-    figures = (path for path in folder.figures_path.glob("*") if path.suffix in SUFFIXES)
-    paths = folder.conclusions_path, folder.verdicts_path, folder.report_path, *figures
-    paths += (folder.comparisons_path,) * bool(results.comparisons)
-    checksums = {path.relative_to(folder.path).as_posix(): checksum_of(path) for path in sorted(paths)}
+    version, checksums = source_digest(about, tables, str(results.choice), results.factor), stored.checksums
     lead = [sentence for task in results.manifest.tasks for sentence in lead_of(results, task).sentences]
-    ReportRecord(
+    if force or stored.version != version or not all(folder.is_intact(name, checksums) for name in checksums):
+        files = {
+            folder.verdicts_path.name: json.dumps(results.records(), indent=1).encode(),
+            folder.conclusions_path.name: json.dumps(conclusion_records(results), indent=1).encode(),
+            **_render(results, version),
+        }
+        folder.write_report_files(files)
+        write_comparisons(folder, results.comparisons)
+        names = [*files, folder.comparisons_path.name] if results.comparisons else files
+        checksums = {name: folder.checksum(name) for name in sorted(names)}
+    record = ReportRecord(
         version=version, at_step=results.asked_step, sharp_factor=results.asked_factor, lead=lead, checksums=checksums
-    ).write(folder.path)
+    )
+    if record != stored:
+        folder.write_report_record(record)
+    folder.transaction.commit()

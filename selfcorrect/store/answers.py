@@ -1,6 +1,5 @@
 """Answers, stored once under the model's fingerprint and the request's key."""
 
-import hashlib
 import io
 import time
 from collections import defaultdict
@@ -12,7 +11,7 @@ import polars as pl
 from pydantic import TypeAdapter, ValidationError
 
 from selfcorrect.engine.switches import VLLM
-from selfcorrect.files import write_atomically
+from selfcorrect.files import checksum, write_atomically
 from selfcorrect.models.source import DTYPE_BYTES
 from selfcorrect.requests import Answer
 
@@ -30,16 +29,13 @@ SCHEMA = pl.Schema(
 _FAST_PATHS, _STATES = "fast_paths.json", TypeAdapter(dict[str, str])
 _FLUSH_SECONDS = 8
 _MERGE_PAST_FILES = 32
+_ABANDONED_SECONDS = 3600  # A partial file that is younger may be one that another sweep is writing.
 
 
 def parquet_bytes(frame: pl.DataFrame, metadata: dict[str, str] | None = None) -> bytes:
     buffer = io.BytesIO()
     frame.write_parquet(buffer, metadata=metadata)
     return buffer.getvalue()
-
-
-def _checksum(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:24]
 
 
 class AnswerStore:
@@ -63,7 +59,7 @@ class AnswerStore:
         frames = [pl.DataFrame(schema=SCHEMA).select(columns)]
         for path in paths:
             content = path.read_bytes()
-            if path.stem.endswith(_checksum(content)):
+            if path.stem.endswith(checksum(content)):
                 frame = pl.read_parquet(content, columns=list(columns))
                 frames.append(frame if keys is None else frame.filter(pl.col("key").is_in(keys)))
                 continue
@@ -109,7 +105,7 @@ class AnswerStore:
 
     def _write(self, fingerprint: str, frame: pl.DataFrame, stamp: str) -> Path:
         content = parquet_bytes(frame)
-        path = self._folder / fingerprint / f"{stamp}-{_checksum(content)}.parquet"
+        path = self._folder / fingerprint / f"{stamp}-{checksum(content)}.parquet"
         write_atomically(path, content)
         return path
 
@@ -131,6 +127,10 @@ class AnswerStore:
 
     def merge(self, fingerprint: str) -> None:
         """Replace many small files by one, since a long run leaves hundreds and every rerun reads them."""
+        for partial in (self._folder / fingerprint).glob(".*.partial"):
+            with suppress(OSError):
+                if time.time() - partial.stat().st_mtime > _ABANDONED_SECONDS:
+                    partial.unlink()
         if len(paths := self._files(fingerprint)) <= _MERGE_PAST_FILES:
             return
         with suppress(FileNotFoundError):  # Another sweep got there first.

@@ -6,7 +6,6 @@ import polars as pl
 from pydantic import BaseModel, TypeAdapter
 
 from selfcorrect.analysis.differences import Aim
-from selfcorrect.files import write_atomically
 from selfcorrect.store.sweep_folder import SweepFolder
 
 SCHEMA = pl.Schema(
@@ -44,15 +43,15 @@ _FILE = TypeAdapter(list[Comparison])
 
 
 def stored_comparisons(folder: SweepFolder) -> list[Comparison]:
-    """A damaged file loses only which pairs were asked for."""
+    """A file that is missing or damaged has none."""
     try:
-        return _FILE.validate_json(folder.comparisons_path.read_bytes())
-    except (OSError, ValueError):
+        return _FILE.validate_json(folder.read(folder.comparisons_path.name) or b"[]")
+    except ValueError:
         return []
 
 
 def write_comparisons(folder: SweepFolder, comparisons: list[Comparison]) -> None:
     if comparisons:
-        write_atomically(folder.comparisons_path, _FILE.dump_json(comparisons, indent=1))
+        folder.transaction.write(folder.comparisons_path.name, _FILE.dump_json(comparisons, indent=1))
     else:
-        folder.comparisons_path.unlink(missing_ok=True)
+        folder.transaction.remove(folder.comparisons_path.name)

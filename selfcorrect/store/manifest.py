@@ -302,6 +302,7 @@ class Manifest(BaseModel):
     evaluations: dict[str, str]
     training: list[TrainingRecord] = []
     checksums: dict[str, str | None] = {}  # Of the Parquet files, by their paths within the sweep's folder.
+    csv_checksum: str | None = None  # Of metrics.csv as it was written, which shows whether someone has edited it.
     corrected: list[str] = []  # The notes that say which numbers replace wrong ones.
     imported: list[str] = []  # The harnesses whose logs it was read from, if no model was run for it.
     # What follows `selfcorrect run`, but for its name, root and machine. None if no command could say it.

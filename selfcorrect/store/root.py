@@ -89,6 +89,8 @@ class Root:
             folder.mkdir(parents=True, exist_ok=True)
             with filelock.FileLock(self.path / ".lock"):
                 if self.identifier() is None:
+                    for partial in self.path.glob(f".{'[0-9a-f]' * 32}.partial"):
+                        partial.unlink()
                     marker = {"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex}
                     write_atomically(self._marker, json.dumps(marker).encode())
             lock.acquire()

@@ -2,11 +2,13 @@
 
 import json
 import shlex
-from collections.abc import Collection, Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
-from typing import IO, Any
+from functools import cached_property
+from io import BytesIO
+from pathlib import Path, PurePosixPath
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -15,12 +17,13 @@ from pydantic import TypeAdapter
 from selfcorrect.analysis.intervals import Estimate
 from selfcorrect.analysis.statistics import ALL
 from selfcorrect.analysis.wording_effects import WordingEffects
-from selfcorrect.errors import InputError
-from selfcorrect.files import checksum_of, digest, slug, write_atomically
+from selfcorrect.errors import InputError, StorageError
+from selfcorrect.files import checksum, checksum_of, digest, slug, write_atomically
 from selfcorrect.store.answers import parquet_bytes
 from selfcorrect.store.manifest import CellRecord, Manifest, Probe, SweepDtypes
 from selfcorrect.store.report_record import ReportRecord
 from selfcorrect.store.root import DEFAULT_OUT, Root, check_version
+from selfcorrect.store.transaction import Transaction
 
 METRICS_SCHEMA = pl.Schema(
     {
@@ -69,6 +72,13 @@ SCORES_SCHEMA = pl.Schema(
     }
 )
 _PROBES, _RECORDS = TypeAdapter(list[Probe]), TypeAdapter(list[dict[str, Any]])
+_TABLES = "manifest.json", "metrics.csv", "metrics.parquet", "resamples.parquet"
+_REPORT = "report.html", "report.json", "verdicts.json", "conclusions.json", "comparisons.json"
+_ROW_FOLDERS = "samples/*", "scores", "draws"
+
+
+class RewrittenError(InputError):
+    """Another command committed new results between the reading of a manifest and that of one of its files."""
 
 
 def metrics_csv(metrics: pl.DataFrame) -> str:
@@ -104,26 +114,35 @@ def _read_table(parquet: bytes, schema: pl.Schema) -> pl.DataFrame:
     return table.with_columns(**{name: pl.lit({"wordings": 1}.get(name), dtype) for name, dtype in lacking.items()})
 
 
-def _version_in(parquet: bytes | IO[bytes]) -> str | None:
-    return pl.read_parquet_metadata(parquet).get("version")
-
-
-def _samples_version(path: Path) -> str | None:
-    try:
-        with path.open("rb") as file:  # Given a path, polars would read brackets in it as a pattern.
-            return _version_in(file)
-    except (OSError, pl.exceptions.PolarsError):
-        return None
-
-
 @dataclass(frozen=True)
 class SweepFolder:
+    """Its results and report are written into `transaction`. This object reads them at once, and others on commit."""
+
     root: Root
     name: str
 
     @property
     def path(self) -> Path:
         return self.root.sweep(self.name)
+
+    @cached_property
+    def transaction(self) -> Transaction:
+        return Transaction(self.path)
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Hold the folder against other commands, and drop at the end whatever was not committed."""
+        with self.root.writing(self.name), self.transaction:
+            yield
+
+    def read(self, name: str) -> bytes | None:
+        """Return a file's content, or None if there is no such file."""
+        with suppress(OSError):
+            return self.transaction.path_of(name).read_bytes()
+        self.transaction.recover()  # Files are absent while a commit moves them.
+        with suppress(OSError):
+            return self.transaction.path_of(name).read_bytes()
+        return None
 
     @property
     def manifest_path(self) -> Path:
@@ -175,8 +194,8 @@ class SweepFolder:
 
     def refuse_newer_format(self) -> None:
         """A damaged manifest may be overwritten, but not one that a later release wrote."""
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            check_version(json.loads(self.manifest_path.read_bytes())["format_version"], self.manifest_path)
+        with suppress(ValueError, KeyError, TypeError):
+            check_version(json.loads(self.read("manifest.json") or b"")["format_version"], self.manifest_path)
 
     def refuse_to_overwrite(self) -> None:
         """An import may replace only an earlier import."""
@@ -186,11 +205,12 @@ class SweepFolder:
 
     def manifest(self) -> Manifest:
         self.root.identifier()  # Refuses a root in a newer format.
-        if not self.manifest_path.is_file():
+        self.transaction.recover()
+        if (text := self.read("manifest.json")) is None:
             names = ", ".join(folder.name for folder in stored_sweeps(self.root)) or "none"
             raise InputError(f"there is no sweep {self.name} in {self.root.path}. It has: {names}. See --out.")
         try:
-            content = json.loads(self.manifest_path.read_bytes())
+            content = json.loads(text)
             check_version(content["format_version"], self.manifest_path)
             return Manifest.model_validate(content)
         except (ValueError, KeyError, TypeError) as error:
@@ -213,22 +233,31 @@ class SweepFolder:
     def write_dtypes(self, dtypes: SweepDtypes) -> None:
         write_atomically(self.dtypes_path, dtypes.model_dump_json().encode())
 
+    def checksum(self, name: str) -> str | None:
+        return checksum_of(self.transaction.path_of(name))
+
     def is_intact(self, name: str, checksums: Mapping[str, str | None]) -> bool:
         """Parquet has no checksum of its own, and a changed byte can be read as another number."""
-        return name not in checksums or checksums[name] == checksum_of(self.path / name)
+        return name not in checksums or checksums[name] == self.checksum(name)
+
+    def _parquet(self, name: str, manifest: Manifest, version: str | None = None) -> bytes:
+        """Return a table's file only if it is the manifest's. The first release gave it a version, and no checksum."""
+        content = self.read(name) or b""
+        with suppress(OSError, pl.exceptions.PolarsError):
+            if name in manifest.checksums:
+                if manifest.checksums[name] == checksum(content):
+                    return content
+            elif version in (pl.read_parquet_metadata(content).get("version"), None):
+                return content
+        if self.manifest().checksums != manifest.checksums:
+            raise RewrittenError(f"{self.path} has changed since these results were read. Open them again.")
+        raise self.damaged(self.path / name)
 
     def _table(self, name: str, schema: pl.Schema, manifest: Manifest) -> pl.DataFrame:
-        """The tables and the manifest are written one after another, so each table says which it belongs to."""
-        path = self.path / name
-        if not self.is_intact(name, manifest.checksums):
-            raise self.damaged(path)
         try:
-            content = path.read_bytes()
-            if _version_in(content) == digest(manifest.evaluations):
-                return _read_table(content, schema)
+            return _read_table(self._parquet(name, manifest, digest(manifest.evaluations)), schema)
         except (OSError, pl.exceptions.PolarsError) as error:
-            raise self.damaged(path) from error
-        raise self.damaged(path)
+            raise self.damaged(self.path / name) from error
 
     def metrics(self, manifest: Manifest | None = None) -> pl.DataFrame:
         """Not from metrics.csv, which a spreadsheet may have saved again, rounded."""
@@ -246,18 +275,19 @@ class SweepFolder:
         rows = self.resample_rows(manifest).filter(slice=ALL)
         return estimates_in(rows, "model", "task", "condition", "metric")
 
-    def samples(self, cell: CellRecord) -> pl.LazyFrame | None:
-        if cell.samples is None:
-            return None
-        if _samples_version(self.path / cell.samples) is None:
-            raise self.damaged(self.path / cell.samples)
-        return pl.scan_parquet(self.path / cell.samples, glob=False)
+    def samples(self, cell: CellRecord, manifest: Manifest) -> pl.LazyFrame | None:
+        return None if cell.samples is None else pl.scan_parquet(BytesIO(self._parquet(cell.samples, manifest)))
 
-    def scores(self, manifest: Manifest) -> list[pl.LazyFrame]:
-        """Empty for a sweep that was stored without them."""
-        return [
-            pl.scan_parquet(self.path / name, glob=False) for name in manifest.checksums if name.startswith("scores/")
-        ]
+    def samples_on_disk(self, manifest: Manifest) -> Iterator[pl.LazyFrame]:
+        """Check the samples of every cell, and leave them on disk until they are collected."""
+        for name in (cell.samples for cell in manifest.cells if cell.samples):
+            self._parquet(name, manifest)
+            yield pl.scan_parquet(self.path / name, glob=False)
+
+    def scores(self, model: str, manifest: Manifest) -> pl.DataFrame | None:
+        """None for a sweep that was stored without them."""
+        name = self.scores_name(model)
+        return pl.read_parquet(self._parquet(name, manifest)) if manifest.checksums.get(name) else None
 
     def probes(self) -> list[Probe]:
         try:
@@ -276,32 +306,79 @@ class SweepFolder:
 
     def verdicts(self) -> list[dict[str, Any]]:
         try:
-            return _RECORDS.validate_json(self.verdicts_path.read_bytes())
-        except (OSError, ValueError) as error:
+            return _RECORDS.validate_json(self.read("verdicts.json") or b"")
+        except ValueError as error:
             raise self.damaged(self.verdicts_path) from error
 
     def conclusions(self) -> list[dict[str, Any]]:
         """Empty until a report is written that has them."""
         try:
-            return _RECORDS.validate_json(self.conclusions_path.read_bytes()) if self.conclusions_path.exists() else []
-        except (OSError, ValueError) as error:
+            return _RECORDS.validate_json(self.read("conclusions.json") or b"[]")
+        except ValueError as error:
             raise self.damaged(self.conclusions_path) from error
 
     @property
+    def has_report(self) -> bool:
+        return any((self.path / name).exists() for name in _REPORT)
+
+    @property
     def report_record(self) -> ReportRecord:
-        return ReportRecord.read(self.path)
+        """One that is missing or damaged matches no report, which is then made again."""
+        try:
+            return ReportRecord.model_validate_json(self.read("report.json") or b"")
+        except ValueError:
+            return ReportRecord()
+
+    def write_report_record(self, record: ReportRecord) -> None:
+        self.transaction.write("report.json", record.model_dump_json(indent=1).encode())
+
+    def _keep_if_changed(self, name: str, as_written: str | None) -> None:
+        """Copy a file that is about to be replaced into replaced/, unless it is as selfcorrect wrote it."""
+        if name not in self.transaction.written and (content := self.read(name)) and checksum(content) != as_written:
+            path = PurePosixPath(name)
+            self.transaction.write(f"replaced/{path.stem[:100]}-{checksum(content)[:8]}{path.suffix}", content)
+
+    def write_report_files(self, files: Mapping[str, bytes]) -> None:
+        """Replace all files of the earlier report, whose figures would pass for this one's. The user's own stay."""
+        earlier = self.report_record.checksums
+        figures = (f"figures/{path.name}" for path in self.figures_path.glob("*"))
+        for name in earlier.keys() & {*_REPORT, *figures}:
+            self._keep_if_changed(name, earlier[name])
+            self.transaction.remove(name)
+        for name, content in files.items():
+            self.transaction.write(name, content)
 
     def write(self, manifest: Manifest, metrics: pl.DataFrame, resamples: pl.DataFrame) -> None:
+        """Stage the tables and the manifest. Its checksums name the samples, scores and draws that stay."""
+        try:
+            earlier = self.manifest()
+        except InputError:  # Nothing shows that the files which are here are selfcorrect's.
+            earlier = None
+            for name in (*_TABLES, *_REPORT):
+                self._keep_if_changed(name, None)
+        if earlier and earlier.csv_checksum:
+            self._keep_if_changed("metrics.csv", earlier.csv_checksum)
         for name, table in (("resamples.parquet", resamples), ("metrics.parquet", metrics)):
-            write_atomically(self.path / name, parquet_bytes(table, {"version": digest(manifest.evaluations)}))
-            manifest.checksums[name] = checksum_of(self.path / name)
-        write_atomically(self.metrics_path, metrics_csv(metrics).encode())
-        write_atomically(self.manifest_path, manifest.model_dump_json(indent=1).encode())
+            self.transaction.write(name, parquet_bytes(table, {"version": digest(manifest.evaluations)}))
+            manifest.checksums[name] = self.checksum(name)
+        self.transaction.write("metrics.csv", metrics_csv(metrics).encode())
+        manifest.csv_checksum = self.checksum("metrics.csv")
+        self.transaction.write("manifest.json", manifest.model_dump_json(indent=1).encode())
+        for name in self._row_files(earlier) - manifest.checksums.keys():
+            self.transaction.remove(name)
+
+    def _row_files(self, manifest: Manifest | None) -> set[str]:
+        """Return the samples, scores and draws that selfcorrect wrote. Without a manifest, only their names tell."""
+        patterns = [f"{folder}/*_{'[0-9a-f]' * 8}.parquet" for folder in _ROW_FOLDERS]
+        names = {path.relative_to(self.path).as_posix() for pattern in patterns for path in self.path.glob(pattern)}
+        if manifest:
+            names &= {*manifest.checksums, *(cell.samples for cell in manifest.cells)}
+        return names | {name for name in self.transaction.written if any(map(PurePosixPath(name).match, patterns))}
 
     def write_samples(self, cell: CellRecord, version: str, samples: pl.DataFrame) -> str:
         """Returns the file's path within the folder."""
         name = f"samples/{slug(cell.model)}/{slug(f'{cell.task} {cell.condition}')}.parquet"
-        write_atomically(self.path / name, parquet_bytes(samples, {"version": version}))
+        self.transaction.write(name, parquet_bytes(samples, {"version": version}))
         return name
 
     @staticmethod
@@ -309,7 +386,7 @@ class SweepFolder:
         return f"scores/{slug(model)}.parquet"
 
     def write_scores(self, model: str, scores: pl.DataFrame) -> str:
-        write_atomically(self.path / (name := self.scores_name(model)), parquet_bytes(scores))
+        self.transaction.write(name := self.scores_name(model), parquet_bytes(scores))
         return name
 
     @staticmethod
@@ -318,26 +395,18 @@ class SweepFolder:
 
     def write_draws(self, model: str, draws: pl.DataFrame) -> str:
         """Those that only a comparison needs. With many slices, they would swell the table that every command reads."""
-        write_atomically(self.path / (name := self.draws_name(model)), parquet_bytes(draws))
+        self.transaction.write(name := self.draws_name(model), parquet_bytes(draws))
         return name
 
     def draws(self, model: str, manifest: Manifest) -> pl.DataFrame | None:
         """None for a sweep that was stored without them."""
         if not manifest.checksums.get(name := self.draws_name(model)):
             return None
-        if not self.is_intact(name, manifest.checksums):
-            raise self.damaged(self.path / name)
-        return _read_table((self.path / name).read_bytes(), RESAMPLES_SCHEMA)
-
-    def remove_rows_except(self, names: Collection[str]) -> None:
-        """Samples and scores that have left the grid would otherwise be read along with the others."""
-        folders = "samples/*", "scores", "draws"
-        for path in [each for folder in folders for each in self.path.glob(f"{folder}/*_????????.parquet")]:
-            if path.relative_to(self.path).as_posix() not in names:
-                path.unlink()
-                with suppress(OSError):
-                    path.parent.rmdir()
+        return _read_table(self._parquet(name, manifest), RESAMPLES_SCHEMA)
 
 
 def stored_sweeps(root: Root) -> list[SweepFolder]:
+    for path in root.path.glob("[!_.]*/"):
+        with suppress(OSError, StorageError):  # Another user's folder may be closed to this one.
+            Transaction(path).recover()
     return [SweepFolder(root, path.parent.name) for path in sorted(root.path.glob("[!_.]*/manifest.json"))]

@@ -12,7 +12,7 @@ from selfcorrect.analysis.statistics import ALL
 from selfcorrect.analysis.wording_spread import over_wordings
 from selfcorrect.driver.planning.plan import Cell, Plan, columns_for
 from selfcorrect.driver.planning.rechecks import Rechecks
-from selfcorrect.files import checksum_of, source_digest
+from selfcorrect.files import source_digest
 from selfcorrect.store.answers import SCHEMA, AnswerStore
 from selfcorrect.store.manifest import CellRecord, ModelRecord, Settings
 from selfcorrect.store.sweep_folder import METRICS_SCHEMA, RESAMPLES_SCHEMA, SCORES_SCHEMA, SweepFolder, resample_row
@@ -203,5 +203,5 @@ class Evaluator:
         files = [each.samples for each in records if each.samples]
         files.append(self.folder.write_scores(model.name, pl.concat(scores, how="diagonal_relaxed").collect()))
         files.append(self.folder.write_draws(model.name, pl.concat(draws)))
-        checksums = {name: checksum_of(self.folder.path / name) for name in files}
+        checksums = {name: self.folder.checksum(name) for name in files}
         return Evaluation(version, records, pl.concat(metrics), pl.concat(resamples), checksums)

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 
 import polars as pl
 
@@ -23,6 +24,7 @@ from selfcorrect.tasks.record import within_ranges
 
 _WRITE_SECONDS = 10
 _TRACK_SECONDS = 600
+_PAUSE_FACTOR = 10  # After a write, the next waits this many times as long as it took.
 
 
 def track(folder: SweepFolder, warn: Callable[[str], None]) -> Logged | None:
@@ -38,12 +40,14 @@ class Publisher:
     def __init__(
         self, grid: Grid, store: AnswerStore, folder: SweepFolder, usage: Usage, warn: Callable[[str], None]
     ) -> None:
+        folder = replace(folder)  # It has a transaction of its own, so that no other thread reads what is staged.
         self._grid, self._store, self._folder, self._warn = grid, store, folder, warn
         self._evaluator = Evaluator(grid.plan, store, folder, grid.rechecks, grid.data, grid.settings)
         self._evaluations: dict[str, Evaluation] = {}
         self._thread = ThreadPoolExecutor(1, "publisher")
         self._pending: list[Future[None]] = []
-        self._written_at = -float("inf")
+        self._reported: FittedSweep | None = None  # The tables that were written last, if they have their report.
+        self._due_at = time.monotonic() + (_WRITE_SECONDS if folder.has_report else 0)
         self._tracked_at = time.monotonic()
         self._usage = usage
 
@@ -62,6 +66,7 @@ class Publisher:
             or any(cell.status != "done" for cell in kept.cells)
             or not all(self._folder.is_intact(name, kept.checksums) for name in kept.checksums)
         ):
+            self._evaluations.pop(model.name, None)  # If this fails halfway, its staged files belong to no tables.
             self._evaluations[model.name] = self._evaluator.evaluate(model, cells, flags, problems)
 
     def update_others(self, *measured: str) -> None:
@@ -93,6 +98,8 @@ class Publisher:
         self._later(work)
 
     def _write(self) -> None:
+        """Commit the tables and the rows. A folder that has a report gets the new one in the same commit."""
+        began_at, self._reported = time.monotonic(), None
         evaluations = [self._evaluations[record.name] for record in self._grid.records]
         versions = {record.name: self._evaluations[record.name].version for record in self._grid.records}
         cells = [cell for evaluation in evaluations for cell in evaluation.cells]
@@ -104,14 +111,18 @@ class Publisher:
         teacher = recipe.taught_condition if (recipe := self._grid.order.recipe) else None
         rows = pl.concat([metrics, *arm_rows(manifest, metrics, resamples, pools, teacher)])
         self._folder.write(manifest, within_ranges(rows, manifest.tasks), resamples)
-        self._folder.remove_rows_except(manifest.checksums)
-        self._written_at = time.monotonic()
+        if self._folder.has_report:
+            self._report()
+        self._folder.transaction.commit()
+        self._due_at = time.monotonic() + max(_WRITE_SECONDS, _PAUSE_FACTOR * (time.monotonic() - began_at))
 
     def _report(self) -> FittedSweep:
         from selfcorrect.report.page import write_report  # matplotlib takes a second to import.
 
-        write_report(results := FittedSweep.read(self._folder))
-        return results
+        if self._reported is None:
+            write_report(results := FittedSweep.read(self._folder))
+            self._reported = results
+        return self._reported
 
     def _track(self) -> Logged | None:
         self._tracked_at = time.monotonic()
@@ -133,7 +144,7 @@ class Publisher:
         """Show the results so far, unless that was done a moment ago."""
 
         def work() -> None:
-            if time.monotonic() - self._written_at > _WRITE_SECONDS:
+            if time.monotonic() >= self._due_at:
                 self._write()
                 if time.monotonic() - self._tracked_at > _TRACK_SECONDS:
                     self._report()
@@ -156,3 +167,4 @@ class Publisher:
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
+        self._folder.transaction.close()

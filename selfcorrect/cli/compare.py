@@ -43,7 +43,7 @@ def _keep(folder: "SweepFolder", comparison: "Comparison") -> None:
         return
     others = [each for each in stored if (each.a, each.b) != (comparison.a, comparison.b)]
     try:
-        with folder.root.writing(folder.name):
+        with folder.writing():
             write_comparisons(folder, [*others, comparison.model_copy(update={"is_asked": True})])
             write_report(read_fitted(folder, folder.report_record.at_step, folder.report_record.sharp_factor))
             track(folder, lambda text: click.echo(text, err=True))

@@ -56,7 +56,7 @@ def import_command(
             raise InputError("a bundle is imported alone and whole, with no --table, --task or --metric.")
         usual_name = name_in(bundle)
     folder, console = SweepFolder(Root(out.absolute()), usual_name if name is None else name), make_console()
-    with folder.root.writing(folder.name):
+    with folder.writing():
         if bundle:
             import_bundle(bundle, folder)
         else:

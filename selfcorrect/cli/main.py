@@ -46,7 +46,7 @@ def log(name: str, out: Path) -> None:
     from selfcorrect.store.viewing import how_to_view, link_database
 
     folder = stored_sweep(out, name)
-    with folder.root.writing(name):
+    with folder.writing():
         write_report(read_fitted(folder, folder.report_record.at_step, folder.report_record.sharp_factor))
         try:
             experiment = log_sweep(folder, click.echo)

@@ -17,7 +17,7 @@ from selfcorrect.analysis.verdict import DEFAULT_FACTOR
 from selfcorrect.driver.planning.notes import on_steps
 from selfcorrect.driver.publishing.arms import arm_rows
 from selfcorrect.driver.publishing.evaluate import metric_rows, resample_rows
-from selfcorrect.files import checksum_of, digest
+from selfcorrect.files import digest
 from selfcorrect.importing.gathering import Cells, gather
 from selfcorrect.importing.logged import Logged
 from selfcorrect.importing.measuring import changes, measure, sample_rows
@@ -154,7 +154,7 @@ class _Writer:
 def import_logs(
     folder: SweepFolder, paths: Sequence[Path], table: Path | None, tasks: Sequence[str], metrics: Sequence[str]
 ) -> None:
-    """The caller holds the folder. All that can be refused is refused before anything is written."""
+    """Stage the logs as a sweep. The caller holds the folder, and commits them with their report."""
     folder.refuse_to_overwrite()
     notes: list[str] = []
     cells = gather(paths, tasks, notes)
@@ -197,9 +197,8 @@ def import_logs(
         tasks=writer.tasks,
         cells=writer.cells,
         evaluations={model.name: digest(rows.filter(model=model.name).write_csv()) for model in models},
-        checksums={name: checksum_of(folder.path / name) for name in writer.files},
+        checksums={name: folder.checksum(name) for name in writer.files},
         imported=harnesses,
     )
     rows = pl.concat([rows, *arm_rows(manifest, rows, resamples, {}, None)])
     folder.write(manifest, within_ranges(rows, manifest.tasks), resamples)
-    folder.remove_rows_except(manifest.checksums)

@@ -41,7 +41,8 @@ def _was_misread(folder: SweepFolder, stored: Manifest, task: TaskRecord, cells:
     planned = {cell.condition.name: cell.trials for cell in cells if cell.task.name == task.name}
     for cell in stored.cells:
         with suppress(InputError):
-            if cell.task == task.name and cell.condition in planned and (rows := folder.samples(cell)) is not None:
+            is_planned = cell.task == task.name and cell.condition in planned
+            if is_planned and (rows := folder.samples(cell, stored)) is not None:
                 trials, samples = planned[cell.condition], rows.collect()
                 facts = [name for name in trials.columns if name in samples.columns and trials[name].count()]
                 samples = samples.select(facts).join(trials, on="key", how="semi")

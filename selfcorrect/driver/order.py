@@ -7,7 +7,7 @@ from pathlib import Path
 from selfcorrect.models.runs.finding import Runs
 from selfcorrect.models.spec import ModelSpec
 from selfcorrect.recipes import Recipe
-from selfcorrect.run_options import MakingOptions
+from selfcorrect.run_options import MakingOptions, VerdictOptions
 from selfcorrect.specs import TaskSpec
 from selfcorrect.store.manifest import Settings, SweepEngine
 from selfcorrect.tasks.data import DataSource
@@ -25,6 +25,7 @@ class Order:
     conditions: Sequence[str] = ()  # The sweep's own list.
     stored_conditions: Mapping[str, Collection[str]] = field(default_factory=dict)  # By task, as it last ran.
     asked_wordings: int | None = None  # As given to --wordings.
+    asked_verdicts: VerdictOptions = field(default_factory=VerdictOptions)  # As given to this run.
     engine: SweepEngine | None = None  # As asked for or stored. None leaves it to the planner.
     models: Sequence[ModelSpec] = ()
     runs: Runs = field(default_factory=Runs)

@@ -209,6 +209,7 @@ def make_order(
         arguments=arguments_of(sweep, file, {**options, **settled}),
         stored_conditions={task.name: list(task.prompts) for task in stored.tasks} if stored else {},
         asked_wordings=grid.wordings,
+        asked_verdicts=verdicts,
         engine=asked_engine(session, None if grid.engine == "auto" else grid.engine),
         conditions=preset.conditions or sweep.conditions,
         models=models,

@@ -139,10 +139,7 @@ def read_fitted(folder: "SweepFolder", at_step: str | None = None, factor: float
 
 def load_results(name: str, out: str | os.PathLike[str] = "mlruns") -> Results:
     """Open a stored sweep. Raises InputError if it is missing or damaged."""
-    folder = _folder(name, out)
-    return _of_one_commit(
-        lambda: Results(read_fitted(folder, folder.report_record.at_step, folder.report_record.sharp_factor))
-    )
+    return _of_one_commit(lambda: Results(read_fitted(_folder(name, out))))
 
 
 def load_metrics(name: str, out: str | os.PathLike[str] = "mlruns") -> "pl.DataFrame":

@@ -60,7 +60,7 @@ def export(name: str, to: Path | None, bundle: Path | None, out: Path) -> None:
         click.echo(bundle)
         click.echo("Paths and tokens of the usual forms are removed. Read its source/ before you publish it.", err=True)
         return
-    results = read_fitted(folder, folder.report_record.at_step, folder.report_record.sharp_factor)
+    results = read_fitted(folder)
     cited, to = citations(results.manifest), to or folder.path / "paper"
     texts = {"tables.tex": "\n".join(tables(results)), "methods.tex": methods(results, cited)}
     texts |= {"references.bib": bibtex(cited), "preview.tex": _WHOLE}

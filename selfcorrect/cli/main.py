@@ -47,7 +47,7 @@ def log(name: str, out: Path) -> None:
 
     folder = stored_sweep(out, name)
     with folder.writing():
-        write_report(read_fitted(folder, folder.report_record.at_step, folder.report_record.sharp_factor))
+        write_report(read_fitted(folder))
         try:
             experiment = log_sweep(folder, click.echo)
         except TrackingError as error:

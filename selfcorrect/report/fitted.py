@@ -31,7 +31,7 @@ class FittedSweep:
     manifest: Manifest
     metrics: pl.DataFrame
     arms: pl.DataFrame  # The rows that sum up a training arm's seeds.
-    # Where they depart from those that the sweep was run with.
+    # The last that a user gave, which take the place of the settings' own.
     asked_step: str | None
     asked_factor: float | None
     _resamples: Resamples
@@ -45,7 +45,9 @@ class FittedSweep:
         factor: float | None = None,
         manifest: Manifest | None = None,
     ) -> "FittedSweep":
-        manifest = manifest or folder.manifest()
+        """Without `at_step` or `factor`, the one that the sweep's report was last given holds."""
+        manifest, record = manifest or folder.manifest(), folder.report_record
+        at_step, factor = at_step or record.at_step, factor or record.sharp_factor
         StepChoice.parse(at_step or manifest.settings.at_step)
         # Earlier releases stored intervals that pass their range, or have no width.
         metrics, arms = (within_ranges(rows, manifest.tasks) for rows in folder.models_and_arms(manifest))

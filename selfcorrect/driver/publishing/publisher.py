@@ -120,7 +120,8 @@ class Publisher:
         from selfcorrect.report.page import write_report  # matplotlib takes a second to import.
 
         if self._reported is None:
-            write_report(results := FittedSweep.read(self._folder))
+            asked = self._grid.order.asked_verdicts
+            write_report(results := FittedSweep.read(self._folder, asked.at_step, asked.sharp_factor))
             self._reported = results
         return self._reported
 

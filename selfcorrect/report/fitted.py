@@ -15,9 +15,10 @@ from selfcorrect.analysis.made_curves import MadeSizes
 from selfcorrect.analysis.metrics import CHANGE, MADE
 from selfcorrect.analysis.statistics import ALL
 from selfcorrect.analysis.steps import StepChoice
-from selfcorrect.report.comparisons import Comparison, comparisons_of
+from selfcorrect.report.kept_comparisons import comparisons_of
 from selfcorrect.report.records import finding_record
 from selfcorrect.store.arms import ArmPoint, arm_lines, arm_points, seed_means
+from selfcorrect.store.comparisons import Comparison
 from selfcorrect.store.manifest import Manifest, ModelRecord
 from selfcorrect.store.sweep_folder import SweepFolder
 from selfcorrect.tasks.record import TaskRecord, within_ranges

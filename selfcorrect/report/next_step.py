@@ -28,7 +28,7 @@ def next_step(results: FittedSweep) -> tuple[str, str]:
         return f"{again}:", folder.command("run", *arguments, anywhere=True)
     if is_own and arguments and any(task.data == "starter" for task in manifest.tasks) and not manifest.is_simulated:
         return "See what the real benchmarks would cost:", _on_the_benchmarks(manifest, arguments)
-    for first in results.comparisons[:1]:
+    if first := next((each for each in results.comparisons if each.is_current), None):
         return "Read the comparison in full:", folder.command("compare", first.a, first.b, anywhere=True)
     findings = [each for each in results.fits.findings if each.curve.is_effect] or results.fits.findings
     unsettled = [each for each in findings if each.verdict.word == "unresolved"]

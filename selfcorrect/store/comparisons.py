@@ -22,8 +22,16 @@ SCHEMA = pl.Schema(
 )
 
 
+class Source(BaseModel):
+    """The results that one side of a comparison was taken from."""
+
+    sweep: str | None  # None for the sweep that holds the comparison, whatever it is called.
+    contents: str  # A hash of that sweep's metrics.
+    stored: str  # When it was stored with them.
+
+
 class Comparison(BaseModel):
-    """`a` and `b` are as a command takes them. One that a user has asked for is made again by every later run."""
+    """`a` and `b` are as a command takes them. One that a user has asked for is made again when a side changes."""
 
     a: str
     b: str
@@ -33,6 +41,9 @@ class Comparison(BaseModel):
     summary: str = ""
     notes: list[str] = []
     rows: list[dict[str, Any]] = []
+    sources: list[Source] = []  # Of A and B, if it was asked for.
+    is_current: bool = True  # False where its names no longer lead to the results that were compared.
+    is_bundled: bool = False  # Its names are those of the bundle's sender, so it is never made again.
 
     @property
     def frame(self) -> pl.DataFrame:
@@ -48,6 +59,17 @@ def stored_comparisons(folder: SweepFolder) -> list[Comparison]:
         return _FILE.validate_json(folder.read(folder.comparisons_path.name) or b"[]")
     except ValueError:
         return []
+
+
+def add_comparison(folder: SweepFolder, asked: Comparison) -> None:
+    """Stage a comparison that a user has asked for, in place of an earlier one of the same sides."""
+    others = [each for each in stored_comparisons(folder) if each.is_bundled or (each.a, each.b) != (asked.a, asked.b)]
+    write_comparisons(folder, [*others, asked.model_copy(update={"is_asked": True})])
+
+
+def is_stored(folder: SweepFolder, made: Comparison) -> bool:
+    same = {"a", "b", "aim", "rows"}
+    return any(each.model_dump(include=same) == made.model_dump(include=same) for each in stored_comparisons(folder))
 
 
 def write_comparisons(folder: SweepFolder, comparisons: list[Comparison]) -> None:

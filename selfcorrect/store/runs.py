@@ -230,7 +230,8 @@ def _comparison_runs(comparison: Comparison) -> Iterator[Run]:
         yield Run(
             _at_size(size, f"{condition} {comparison.b} against {comparison.a} · {task}"),
             "comparison",
-            _params(**sides, task=task, condition=condition, size=size, outcome=outcomes.first()),
+            _params(**sides, task=task, condition=condition, size=size, outcome=outcomes.first())
+            | _params(from_bundle=_flag(comparison.is_bundled)),
             [*values, *_size_value(size)],
             {"reason": " ".join([comparison.summary, *comparison.notes])[:5000]},
         )

@@ -124,7 +124,8 @@ def print_summary(console: Console, results: FittedSweep) -> None:
     _print_arms(console, results)
     for comparison in results.comparisons[:_MAX_COMPARISONS_SHOWN]:
         command = folder.command("compare", comparison.a, comparison.b)
-        console.print(printable(f"\n{comparison.summary} For the numbers:\n  {command}"))
+        more = [f"For the numbers:\n  {command}"] if comparison.is_current else comparison.notes
+        console.print(printable("\n" + " ".join([comparison.summary, *more])))
     if lines := loss_lines(manifest):
         console.print("\nHeld-out loss, in nats a token", style="bold")
         console.print(*map(printable, lines), sep="\n")

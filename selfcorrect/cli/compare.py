@@ -36,16 +36,14 @@ def _keep(folder: "SweepFolder", comparison: "Comparison") -> None:
     """The numbers are printed by now, and a sweep that is running or cannot be written must not lose them."""
     from selfcorrect.driver.publishing.publisher import track
     from selfcorrect.report.page import write_report
-    from selfcorrect.store.comparisons import stored_comparisons, write_comparisons
+    from selfcorrect.store.comparisons import add_comparison, is_stored
 
-    stored = stored_comparisons(folder)
-    if any(each.model_copy(update={"is_asked": False}) == comparison for each in stored):
+    if is_stored(folder, comparison):
         return
-    others = [each for each in stored if (each.a, each.b) != (comparison.a, comparison.b)]
     try:
         with folder.writing():
-            write_comparisons(folder, [*others, comparison.model_copy(update={"is_asked": True})])
-            write_report(read_fitted(folder, folder.report_record.at_step, folder.report_record.sharp_factor))
+            add_comparison(folder, comparison)
+            write_report(read_fitted(folder))
             track(folder, lambda text: click.echo(text, err=True))
     except (InputError, StorageError) as error:
         click.echo(printable(f"The report and MLflow lack this comparison: {error}"), err=True)

@@ -7,7 +7,6 @@ from typing import Any
 
 import polars as pl
 
-from selfcorrect.analysis.arms import is_control
 from selfcorrect.analysis.differences import Aim, difference, outcome_of
 from selfcorrect.analysis.intervals import MANY_UNITS, Estimate
 from selfcorrect.analysis.metrics import CHANGE, FLAG_SEPARATOR, weakening
@@ -18,15 +17,12 @@ from selfcorrect.errors import InputError
 from selfcorrect.report.pairing import Pair, pairs_of, unlike, unmet
 from selfcorrect.report.sides import KEY, Key, Side, Stored, find_side
 from selfcorrect.store.arms import ArmPoint
-from selfcorrect.store.comparisons import Comparison, stored_comparisons
-from selfcorrect.store.manifest import Manifest
-from selfcorrect.store.sweep_folder import SweepFolder
+from selfcorrect.store.comparisons import Comparison
 from selfcorrect.tasks.record import TaskRecord
 from selfcorrect.wording import listed, short_count
 
-__all__ = ["Comparison", "compare", "comparisons_of"]
+__all__ = ["Comparison", "compare"]
 Row = dict[str, Any]
-_MAX_UNASKED = 12
 
 
 def _role(task: TaskRecord, metric: str, part: str) -> str | None:
@@ -194,21 +190,3 @@ def compare(sweep: Stored, first: str, second: str, aim: Aim | None = None) -> C
     return Comparison(
         a=a.name, b=b.name, aim=aim, is_partial=bool(alone or untested), summary=summary, notes=notes, rows=rows
     )
-
-
-def comparisons_of(folder: SweepFolder, manifest: Manifest) -> list[Comparison]:
-    """Those that were asked for, and then each arm against the control or else the first."""
-    arms = sorted(
-        dict.fromkeys(model.arm for model in manifest.models if model.arm), key=lambda arm: not is_control(arm)
-    )
-    wanted = [each for each in stored_comparisons(folder) if each.is_asked]
-    taken = [{each.a, each.b} for each in wanted]
-    wanted += [Comparison(a=arms[0], b=arm) for arm in arms[1 : _MAX_UNASKED + 1] if {arms[0], arm} not in taken]
-    sweep, made = Stored(folder, manifest), []
-    for each in wanted:
-        try:
-            made.append(compare(sweep, each.a, each.b, each.aim).model_copy(update={"is_asked": each.is_asked}))
-        except InputError as error:
-            summary = f"{each.a} and {each.b} cannot be compared now: {error}"
-            made += [each.model_copy(update={"summary": summary, "rows": [], "notes": []})] * each.is_asked
-    return made

@@ -38,13 +38,13 @@ def import_command(
       selfcorrect import ./logs --table models.csv --metric acc_norm
       selfcorrect import grid-small.zip
     """
+    from selfcorrect.driver.publishing.dependents import update_dependents
     from selfcorrect.driver.publishing.publisher import track
     from selfcorrect.driver.publishing.summary import print_summary
     from selfcorrect.driver.terminal import make_console
     from selfcorrect.importing.storing import import_logs
     from selfcorrect.paper.bundle import import_bundle, name_in
     from selfcorrect.report.page import write_report
-    from selfcorrect.store.report_record import ReportRecord
     from selfcorrect.store.root import Root
     from selfcorrect.store.sweep_folder import SweepFolder
     from selfcorrect.store.viewing import how_to_view, link_database
@@ -61,10 +61,10 @@ def import_command(
             import_bundle(bundle, folder)
         else:
             import_logs(folder, paths, table, tasks, metrics)
-        asked = folder.report_record if bundle else ReportRecord()
-        write_report(results := read_fitted(folder, asked.at_step, asked.sharp_factor))
+        write_report(results := read_fitted(folder))
         print_summary(console, results)
         experiment = track(folder, lambda text: console.print(printable(text)))
+        update_dependents(folder, read_fitted, lambda text: console.print(printable(text)))
     if experiment:
         link_database(folder.root, Path.cwd())
         console.print(printable(f"MLflow:  {how_to_view(folder.root, Path.cwd(), experiment)}"))

@@ -9,12 +9,13 @@ from typing import Any
 from selfcorrect.driver import run as driver
 from selfcorrect.driver.order import Order
 from selfcorrect.driver.planning.grid import as_recorded
+from selfcorrect.driver.publishing.dependents import update_dependents
 from selfcorrect.driver.session import Session
 from selfcorrect.errors import InputError
 from selfcorrect.models.spec import Model, lasting_name
 from selfcorrect.presets import Preset, SweepDefinition
 from selfcorrect.recipes import TrainingRecipe
-from selfcorrect.results import Results
+from selfcorrect.results import Results, read_fitted
 from selfcorrect.run_options import MachineOptions, MakingOptions, OutputOptions
 from selfcorrect.runner.choose import NO_PROBES, making_options, objects_among
 from selfcorrect.runner.process import borrowed_process
@@ -50,6 +51,7 @@ def _stored(options: Mapping[str, Any], *, may_train: bool = False) -> Iterator[
         if (manifest := session.folder.manifest()).settings.recipe and not may_train:
             raise InputError(NO_PROBES)
         yield session, manifest
+        update_dependents(session.folder, read_fitted, session.say)
 
 
 def _order_as_recorded(

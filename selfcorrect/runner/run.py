@@ -7,11 +7,12 @@ from typing import Any
 
 from selfcorrect.driver import run as driver
 from selfcorrect.driver.order import Order
+from selfcorrect.driver.publishing.dependents import update_dependents
 from selfcorrect.driver.session import Session
 from selfcorrect.errors import InputError
 from selfcorrect.presets import SweepDefinition
 from selfcorrect.report.fitted import FittedSweep
-from selfcorrect.results import CellsFailedError, Results
+from selfcorrect.results import CellsFailedError, Results, read_fitted
 from selfcorrect.run_options import GROUPS, GridOptions, MachineOptions, OutputOptions
 from selfcorrect.runner.choose import PresetChoice, choose_preset, make_order
 from selfcorrect.runner.tasks import owners_of_options
@@ -86,6 +87,7 @@ def whole(fitted: FittedSweep, refusal: str | None = None) -> Results:
 def run_sweep(sweep: SweepDefinition, options: Mapping[str, Any]) -> Results:
     with _ordered(sweep, options, dry_run=False) as (session, order):
         fitted = driver.run(session, order)
+        update_dependents(session.folder, read_fitted, session.say)
     return whole(fitted)
 
 

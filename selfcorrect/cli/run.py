@@ -11,6 +11,7 @@ from selfcorrect.cli.common import Command, plain_failures
 from selfcorrect.cli.options import GroupedOption, given, options_of, study_options
 from selfcorrect.cli.sweep_files import find_sweep_file, hand_over_if_loading, load_sweep
 from selfcorrect.errors import InputError
+from selfcorrect.files import checksum_of
 from selfcorrect.models.spec import ServedModel
 from selfcorrect.presets import RunnableSweep
 from selfcorrect.readers.numbers import SMALLEST_MODEL, parse_number, split_size
@@ -60,7 +61,7 @@ def with_served(options: dict[str, Any]) -> dict[str, Any]:
 def _run(sweep: RunnableSweep, file: Path | None, options: dict[str, Any]) -> NoReturn:
     collect_rarely()
     run = sweep.dry_run if options["dry_run"] else sweep.run
-    run(**with_served(options), _file=file)
+    run(**with_served(options), _file=file, _checksum=checksum_of(file) if file else None)
     sys.exit(0)
 
 

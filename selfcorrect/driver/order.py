@@ -21,6 +21,7 @@ class Order:
     starter_folder: Path
     prompt_names: Collection[str]  # Files that --prompts may hold, although none of these tasks reads them.
     sweep_file: str | None = None
+    source_files: Mapping[str, str | None] = field(default_factory=dict)  # As the manifest keeps them.
     arguments: list[str] | None = None  # As the manifest keeps them.
     conditions: Sequence[str] = ()  # The sweep's own list.
     stored_conditions: Mapping[str, Collection[str]] = field(default_factory=dict)  # By task, as it last ran.

@@ -138,7 +138,8 @@ def write_report(results: FittedSweep, *, force: bool = False) -> None:
     Drawing takes seconds, so a report that is whole and would come out the same is left as it is.
     """
     folder, stored = results.folder, results.folder.report_record
-    passing = {"updated", "evaluations", "checksums", "csv_checksum", *(each.name for each in fields(Usage))}
+    passing = {"updated", "evaluations", "checksums", "csv_checksum", "source_files"}
+    passing |= {each.name for each in fields(Usage)}
     tables = results.metrics.write_csv(), results.arms.write_csv()
     about = results.manifest.model_dump(exclude=passing), [each.model_dump() for each in results.comparisons]
     version, checksums = source_digest(about, tables, str(results.choice), results.factor), stored.checksums

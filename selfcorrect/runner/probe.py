@@ -12,6 +12,7 @@ from selfcorrect.driver.planning.grid import as_recorded
 from selfcorrect.driver.publishing.dependents import update_dependents
 from selfcorrect.driver.session import Session
 from selfcorrect.errors import InputError
+from selfcorrect.files import checksum_of
 from selfcorrect.models.spec import Model, lasting_name
 from selfcorrect.presets import Preset, SweepDefinition
 from selfcorrect.recipes import TrainingRecipe
@@ -68,6 +69,9 @@ def _order_as_recorded(
     sweep = load_sweep(Path(manifest.sweep_file)) if manifest.sweep_file and needs_file else SweepDefinition()
     preset = sweep.presets.get(manifest.settings.preset or "", Preset())
     tasks = choose_tasks(sweep, manifest.settings.tasks)
+    sources = dict(manifest.source_files)
+    if needs_file and (file := manifest.sweep_file) and sources.get(file) != checksum_of(Path(file)):
+        sources[file] = None  # Two versions of it have run.
     return Order(
         settings=manifest.settings,
         engine=manifest.settings.engine,
@@ -75,6 +79,7 @@ def _order_as_recorded(
         starter_folder=STARTER_FOLDER,
         prompt_names=[path.name for path in prompt_files()],
         sweep_file=manifest.sweep_file,
+        source_files=sources,
         arguments=manifest.arguments,
         making=making,
         general_text=general_text,

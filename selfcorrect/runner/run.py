@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from selfcorrect.driver.order import Order
 from selfcorrect.driver.publishing.dependents import update_dependents
 from selfcorrect.driver.session import Session
 from selfcorrect.errors import InputError
+from selfcorrect.files import checksum_of
 from selfcorrect.presets import SweepDefinition
 from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.results import CellsFailedError, Results, read_fitted
@@ -62,16 +64,23 @@ def sweep_name(output: OutputOptions, choice: PresetChoice, file: Path | None) -
 
 @contextmanager
 def _ordered(sweep: SweepDefinition, given: Mapping[str, Any], *, dry_run: bool) -> Iterator[tuple[Session, Order]]:
-    """The command line adds `_file`, the sweep's file, which names the sweep and lets a probe find its code."""
+    """The command line adds `_file`, the sweep's file, which names the sweep and lets a probe find its code.
+
+    It adds that file's `_checksum` too, since the file may be edited while libraries are imported and Ray starts.
+    """
     given = dict(given)
     file: Path | None = given.pop("_file", None)
+    checksum: str | None = given.pop("_checksum", None)
     options = by_name(given, sweep)
     output, machine = OutputOptions().with_options(options), MachineOptions().with_options(options)
     with Session(output, machine, dry_run=dry_run) as session:
         choice = choose_preset(sweep, GridOptions().with_options(options), session.cluster)
         session.open(sweep_name(output, choice, file))
         _announce(session, sweep, choice)
-        yield session, make_order(session, sweep, choice, options, file)
+        order = make_order(session, sweep, choice, options, file)
+        prompts = sorted(Path(order.settings.prompts).glob("*.toml")) if order.settings.prompts else []
+        sources = {order.sweep_file: checksum} if order.sweep_file else {}
+        yield session, replace(order, source_files=sources | {str(path): checksum_of(path) for path in prompts})
 
 
 def whole(fitted: FittedSweep, refusal: str | None = None) -> Results:

@@ -307,6 +307,8 @@ class Manifest(BaseModel):
     imported: list[str] = []  # The harnesses whose logs it was read from, if no model was run for it.
     # What follows `selfcorrect run`, but for its name, root and machine. None if no command could say it.
     arguments: list[str] | None = None
+    # The checksums that the sweep file and the user's prompt files had when it ran, by their absolute paths.
+    source_files: dict[str, str | None] = {}
     from_bundle: bool = False
 
     @model_validator(mode="after")

@@ -107,6 +107,7 @@ class Publisher:
         resamples = pl.concat(evaluation.resamples for evaluation in evaluations)
         manifest = self._grid.manifest(cells, versions, self._usage)
         manifest.checksums = {name: each for evaluation in evaluations for name, each in evaluation.checksums.items()}
+        manifest.source_files = dict(self._grid.order.source_files)
         pools = {task.name: task.pools(each) for task, each in zip(self._grid.conditions, manifest.tasks, strict=True)}
         teacher = recipe.taught_condition if (recipe := self._grid.order.recipe) else None
         rows = pl.concat([metrics, *arm_rows(manifest, metrics, resamples, pools, teacher)])

@@ -26,7 +26,7 @@ class Order:
     conditions: Sequence[str] = ()  # The sweep's own list.
     stored_conditions: Mapping[str, Collection[str]] = field(default_factory=dict)  # By task, as it last ran.
     asked_wordings: int | None = None  # As given to --wordings.
-    asked_verdicts: VerdictOptions = field(default_factory=VerdictOptions)  # As given to this run.
+    asked_verdicts: VerdictOptions = field(default_factory=VerdictOptions)  # As a user last gave them.
     engine: SweepEngine | None = None  # As asked for or stored. None leaves it to the planner.
     models: Sequence[ModelSpec] = ()
     runs: Runs = field(default_factory=Runs)

@@ -148,7 +148,8 @@ def make_order(
     preset, owners = choice.preset, owners_of_options(sweep)
     from_preset = {"limit": preset.limit or None, "cot_tokens": preset.cot_tokens}
     grid = GridOptions().with_options(from_preset | dict(options))
-    verdicts, probing = VerdictOptions().with_options(options), ProbeOptions().with_options(options)
+    chosen = session.folder.report_record.model_dump(include={"at_step", "sharp_factor"})  # They hold until replaced.
+    verdicts, probing = VerdictOptions().with_options(chosen | dict(options)), ProbeOptions().with_options(options)
     given = {name: value for name, value in options.items() if name in owners}
     for name in preset.study_options().keys() - owners.keys():
         pick(name, owners, "option in the preset")

@@ -2,13 +2,11 @@
 
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from selfcorrect.store.root import Root
-
-_PARTS_OF_A_RUN = ("metrics", "latest_metrics", "params", "tags", "runs")
 
 
 @contextmanager
@@ -55,8 +53,10 @@ def follow_move(root: Root) -> None:
                     database.execute(update, (old, here.as_uri(), number))
 
 
-def erase_runs(root: Root, run_ids: list[str]) -> None:
-    """MLflow's client only marks a run as deleted, and its rows would pile up."""
+def clear_run(root: Root, run_id: str, params: Iterable[str], metrics: Collection[str], until: int) -> None:
+    """Delete some parameters and metrics, and all metrics stamped up to `until`. MLflow's client can only add them."""
     with _transaction(root.database) as database:
-        for table in _PARTS_OF_A_RUN:
-            database.executemany(f"DELETE FROM {table} WHERE run_uuid = ?", [(each,) for each in run_ids])
+        for table, keys in ("params", params), ("metrics", metrics), ("latest_metrics", metrics):
+            database.executemany(f"DELETE FROM {table} WHERE run_uuid = ? AND key = ?", [(run_id, key) for key in keys])
+        for table in "metrics", "latest_metrics":
+            database.execute(f"DELETE FROM {table} WHERE run_uuid = ? AND timestamp <= ?", (run_id, until))

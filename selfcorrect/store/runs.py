@@ -24,6 +24,10 @@ from selfcorrect.wording import short_count, short_names
 _LABEL_LETTERS = 11
 # As endings, since a metric of the user's may have either name.
 _SIZE, _STEP = Name(("",), "size"), Name(("",), "step")
+_ABOUT_A_CURVE_OR_COMPARISON = (
+    *("size", "curve_axis", "curve_of", "verdict_metric", "verdict_axis", "verdict_of"),
+    *("a", "b", "from_bundle"),
+)
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,12 @@ class Run:
     def version(self) -> str:
         """Equal for two runs exactly when they say the same."""
         return digest(self.name, self.kind, self.params, self.metrics, self.tags, self.failed, self.shade, self.summary)
+
+
+def identity_of(kind: str | None, params: Mapping[str, str]) -> tuple[str | None, ...]:
+    """Return what a run is about, which stays the same when its numbers and settings change."""
+    about = ("model",) if "model" in params else _ABOUT_A_CURVE_OR_COMPARISON
+    return kind, *(params.get(name) for name in ("task", "condition", *about))
 
 
 def _name(*parts: str, ending: str = "") -> Name:

@@ -7,6 +7,7 @@ import re
 import shutil
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -19,9 +20,11 @@ import filelock
 from selfcorrect.errors import InputError, describe
 from selfcorrect.files import digest
 from selfcorrect.store import database
+from selfcorrect.store.artifacts import has_copies, log_copies, remove_copies
 from selfcorrect.store.manifest import TrainingRecord
+from selfcorrect.store.marks import DESCRIPTION, RECORD, SUPERSEDED, Written, record_of
 from selfcorrect.store.root import Root, sqlite_uri
-from selfcorrect.store.runs import Run, runs_of
+from selfcorrect.store.runs import Run, identity_of, runs_of
 from selfcorrect.store.sweep_folder import SweepFolder, stored_sweeps
 from selfcorrect.store.viewing import OFFLINE, Logged, server, without_password
 
@@ -36,10 +39,8 @@ _SETTINGS = {
     # A pooled connection would go on writing to a database that has been replaced.
     "MLFLOW_SQLALCHEMYSTORE_POOLCLASS": "NullPool",
 }
-_OWNER, _VERSION, _SUPERSEDED = "selfcorrect.owner", "selfcorrect.version", "superseded"
+_OWNER, _VERSION, _SUCCESSOR = "selfcorrect.owner", "selfcorrect.version", "selfcorrect.superseded_by"
 _HUES = 0.36  # The share of the colour wheel that one sweep's curves span, which is less than lies between sweeps.
-_LONGEST_TAG = 8000
-_MAX_SAMPLE_BYTES = 100_000_000
 _HOW_TO_GET_IN = (
     "Set MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD to an account that may create experiments, "
     "or unset MLFLOW_TRACKING_URI"
@@ -99,6 +100,14 @@ def _client(root: Root, say: Say) -> Any:
     return _connect(root.database_uri)
 
 
+def _is_active(run: Any) -> bool:
+    return bool(run.info.lifecycle_stage == "active")
+
+
+def _numbers_of(run: Run) -> str:
+    return digest(run.params, run.metrics)
+
+
 @dataclass(frozen=True)
 class _Experiment:
     client: Any
@@ -118,21 +127,19 @@ class _Experiment:
             client.restore_experiment(found.experiment_id)
         return cls(client, found.experiment_id, folder)
 
-    def _runs(self, owner: str, *, superseded: bool = False) -> list[Any]:
+    def _runs(self, owner: str) -> list[Any]:
+        """Return the active runs and the superseded ones, but none that a person has deleted."""
         from mlflow.entities import ViewType
 
-        query = f"tags.`{_OWNER}` = '{owner}'" + f" and tags.{_SUPERSEDED} = 'true'" * superseded
-        view = ViewType.DELETED_ONLY if superseded else ViewType.ACTIVE_ONLY
-        search = partial(self.client.search_runs, [self.id], query, view)
+        search = partial(self.client.search_runs, [self.id], f"tags.`{_OWNER}` = '{owner}'", ViewType.ALL)
         runs = list(page := search())
         while page.token:
             runs += (page := search(page_token=page.token))
-        return runs
+        return [run for run in runs if _is_active(run) or SUPERSEDED in run.data.tags]
 
-    def _artifacts(self) -> Iterator[Path]:
-        for path in self.folder.path.glob("[!.]*"):
-            if path.is_file() or sum(each.stat().st_size for each in path.rglob("*")) <= _MAX_SAMPLE_BYTES:
-                yield path
+    @property
+    def _owner(self) -> str:
+        return digest(self.folder.root.identifier(), self.folder.name)
 
     def _colour(self, turn: float, shade: float) -> str:
         """Experiments are numbered in turn, and steps of the golden ratio keep their hues apart."""
@@ -141,49 +148,102 @@ class _Experiment:
         ) % 1
         return "#" + "".join(f"{round(255 * each):02x}" for each in colorsys.hls_to_rgb(hue, 0.28 + 0.4 * shade, 0.75))
 
-    def _log(self, run: Run, tags: dict[str, str]) -> None:
+    def _tags(self, run: Run, notes: str, earlier: Any | None) -> dict[str, str]:
+        """Return all tags of a run, with those that a person gave the earlier run about the same thing."""
+        ours = run.tags | {"kind": run.kind, "mlflow.runName": run.name[:250]}
+        if run.shade is not None:
+            ours["mlflow.runColor"] = self._colour(*run.shade)
+        found, params, metrics = (
+            (earlier.data.tags, earlier.data.params, earlier.data.metrics) if earlier else ({},) * 3
+        )
+        written = Written.read(found, params)
+        # The description is Markdown, in which a model's name could be a link or an image.
+        text = re.sub(r"([\\`*\[\]<>])", r"\\\1", f"{run.summary}\n\n{notes}".strip())
+        description, lines = written.description(found.get(DESCRIPTION, ""), text)
+        record = record_of(run.params, ours, {key for key, _, _ in run.metrics}, lines, _numbers_of(run))
+        own = {DESCRIPTION: description, RECORD: record, _OWNER: self._owner, _VERSION: digest(run.version, notes)}
+        return own | ours | written.added_tags(found, metrics)
+
+    def _log_numbers(self, run_id: str, run: Run, timestamp: int) -> None:
         from mlflow.entities import Metric, Param
 
-        client, now = self.client, int(time.time() * 1000)
-        tags = tags | ({} if run.shade is None else {"mlflow.runColor": self._colour(*run.shade)})
-        run_id = client.create_run(self.id, tags=run.tags | tags, run_name=run.name[:250]).info.run_id
-        metrics = [Metric(key, value, now, step) for key, value, step in run.metrics]
-        client.log_batch(run_id, metrics, [Param(name, value) for name, value in run.params.items()])
-        for path in self._artifacts() if run.kind == "sweep" else ():
-            if path.is_file():
-                client.log_artifact(run_id, str(path))
-            else:
-                client.log_artifacts(run_id, str(path), path.name)
-        client.set_terminated(run_id, "FAILED" if run.failed else "FINISHED")
+        metrics = [Metric(key, value, timestamp, step) for key, value, step in run.metrics]
+        self.client.log_batch(run_id, metrics, [Param(name, value) for name, value in run.params.items()])
 
-    def _remove_copies(self, run: Any) -> None:
-        """Of the sweep's own files, which its successor holds. What someone else attached to the run stays."""
-        from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+    def _finish(self, logged: Any, run: Run) -> None:
+        if run.kind == "sweep":
+            log_copies(logged, self.folder)
+        self.client.set_terminated(logged.info.run_id, "FAILED" if run.failed else "FINISHED")
 
-        with suppress(Exception):  # Some stores cannot delete, and some accounts may not.
-            repository = get_artifact_repository(run.info.artifact_uri, server() or self.folder.root.database_uri)
-            for artifact in repository.list_artifacts():
-                if (self.folder.path / artifact.path).exists():
-                    repository.delete_artifacts(artifact.path)
+    def _create(self, run: Run, tags: dict[str, str]) -> str:
+        """Its metrics are stamped with its start, which tells them from any that a person adds."""
+        now = int(time.time() * 1000)
+        logged = self.client.create_run(self.id, start_time=now, tags=tags)
+        self._log_numbers(logged.info.run_id, run, now)
+        self._finish(logged, run)
+        return str(logged.info.run_id)
+
+    def _has_the_numbers(self, earlier: Any, run: Run) -> bool:
+        written = Written.read(earlier.data.tags, earlier.data.params)
+        return earlier.info.status != "RUNNING" and written.numbers == _numbers_of(run)
+
+    def _can_update(self, earlier: Any, run: Run) -> bool:
+        """A server changes no parameter and drops no metric. Those of a sweep's own run are no curves, and can grow."""
+        if server() is None or self._has_the_numbers(earlier, run):
+            return True
+        keys = {key for key, _, _ in run.metrics}
+        has_room = earlier.data.params.items() <= run.params.items() and earlier.data.metrics.keys() <= keys
+        return run.kind == "sweep" and has_room
+
+    def _update(self, earlier: Any, run: Run, tags: dict[str, str]) -> None:
+        """It is marked as running meanwhile, so that an update which is interrupted is done again."""
+        from mlflow.entities import RunTag
+
+        client, run_id, timestamp = self.client, earlier.info.run_id, int(time.time() * 1000)
+        if not _is_active(earlier):
+            client.restore_run(run_id)
+        client.update_run(run_id, status="RUNNING")
+        if not self._has_the_numbers(earlier, run):
+            if server() is None:
+                params = {*Written.read(earlier.data.tags, earlier.data.params).params, *run.params}
+                keys, timestamp = {key for key, _, _ in run.metrics}, earlier.info.start_time
+                database.clear_run(self.folder.root, run_id, params, keys, timestamp)
+            self._log_numbers(run_id, run, timestamp)
+        for name in earlier.data.tags.keys() - tags.keys():
+            client.delete_tag(run_id, name)
+        changed = [RunTag(name, value) for name, value in tags.items() if earlier.data.tags.get(name) != value]
+        client.log_batch(run_id, tags=changed)
+        if run.kind == "sweep":
+            remove_copies(earlier, self.folder)
+        self._finish(earlier, run)
 
     def _is_whole(self, run: Any) -> bool:
         """One that is still marked as running was interrupted while it was being written."""
-        if run.info.status == "RUNNING" or run.data.tags.get("kind") != "sweep":
-            return bool(run.info.status != "RUNNING")
-        return self.folder.report_path.name in [each.path for each in self.client.list_artifacts(run.info.run_id)]
+        if run.info.status == "RUNNING":
+            return False
+        return run.data.tags.get("kind") != "sweep" or has_copies(run, self.folder)
 
-    def _supersede(self, runs: Sequence[Any], owner: str) -> None:
-        """They can be restored until others are superseded in their turn."""
-        earlier = self._runs(owner, superseded=True)
-        for run in runs:
-            self.client.set_tag(run.info.run_id, _SUPERSEDED, "true")
-        for run in (*earlier, *runs):
-            if run.data.tags.get("kind") == "sweep":
-                self._remove_copies(run)
-        for run in runs:
-            self.client.delete_run(run.info.run_id)
-        if server() is None:
-            database.erase_runs(self.folder.root, [run.info.run_id for run in earlier])
+    def _supersede(self, run: Any) -> None:
+        """Delete a run as MLflow does it, so that it keeps its id and all that a person added to it."""
+        self.client.set_tag(run.info.run_id, SUPERSEDED, "true")
+        if run.data.tags.get("kind") == "sweep":
+            remove_copies(run, self.folder)
+        self.client.delete_run(run.info.run_id)
+
+    def _mirror(self, run: Run, notes: str, earlier: Any | None) -> None:
+        tags = self._tags(run, notes, earlier)
+        if earlier is None:
+            self._create(run, tags)
+        elif _is_active(earlier) and earlier.data.tags.get(_VERSION) == tags[_VERSION] and self._is_whole(earlier):
+            if RECORD not in earlier.data.tags:  # An earlier release logged it, and wrote just what we would now.
+                self.client.set_tag(earlier.info.run_id, RECORD, tags[RECORD])
+        elif self._can_update(earlier, run):
+            self._update(earlier, run, tags)
+        else:
+            successor = self._create(run, tags)
+            if _is_active(earlier):
+                self.client.set_tag(earlier.info.run_id, _SUCCESSOR, successor)
+                self._supersede(earlier)
 
     def log_training(self, records: Sequence[TrainingRecord]) -> None:
         from mlflow.entities import Metric, Param
@@ -219,20 +279,18 @@ class _Experiment:
 
     def log_sweep(self) -> None:
         manifest = self.folder.manifest()
-        notes = "\n\n".join(manifest.notes)
-        wanted = {digest(run.version, notes): run for run in runs_of(self.folder, manifest)}
-        owner = digest(self.folder.root.identifier(), self.folder.name)
         self.log_training(manifest.training)
-        if outdated := [
-            run
-            for run in self._runs(owner)
-            if not self._is_whole(run) or wanted.pop(run.data.tags.get(_VERSION), None) is None
-        ]:
-            self._supersede(outdated, owner)
-        for version, run in wanted.items():
-            # The description is Markdown, in which a model's name could be a link or an image.
-            description = re.sub(r"([\\`*\[\]<>])", r"\\\1", f"{run.summary}\n\n{notes}".strip())[:_LONGEST_TAG]
-            self._log(run, {_OWNER: owner, _VERSION: version, "kind": run.kind, "mlflow.note.content": description})
+        logged = defaultdict(list)
+        for each in sorted(self._runs(self._owner), key=lambda each: (_is_active(each), each.info.start_time)):
+            logged[identity_of(each.data.tags.get("kind"), each.data.params)].append(each)
+        pairs = []
+        for run in runs_of(self.folder, manifest):
+            alike = logged[identity_of(run.kind, run.params)]
+            pairs.append((run, alike.pop() if alike else None))
+        for left in filter(_is_active, (each for alike in logged.values() for each in alike)):
+            self._supersede(left)
+        for run, earlier in pairs:
+            self._mirror(run, "\n\n".join(manifest.notes), earlier)
 
 
 def _in_experiment(folder: SweepFolder, say: Say, write: Callable[[_Experiment], None]) -> Logged:
@@ -262,5 +320,5 @@ def log_training(folder: SweepFolder, records: Sequence[TrainingRecord], say: Sa
 
 
 def log_sweep(folder: SweepFolder, say: Say) -> Logged:
-    """Make the experiment's active runs those of the stored sweep, writing only what differs."""
+    """Make the experiment's active runs those of the stored sweep, by updating those that differ."""
     return _in_experiment(folder, say, _Experiment.log_sweep)

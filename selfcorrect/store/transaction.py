@@ -50,7 +50,11 @@ class Transaction:
         self._removed: set[str] = set()
 
     def __enter__(self) -> Self:
-        self._begin()
+        try:
+            self._begin()
+        except BaseException:
+            self.close()
+            raise
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -11,6 +11,7 @@ from mlflow.exceptions import MlflowException
 
 from selfcorrect.store.root import Root
 from tests.support.harness import FEW, ROOT, Cli, models
+from tests.support.small_sweep import run_small
 
 NARROW = ("--task", "winogender", "--condition", "Q", "--condition", "Q+IF")
 
@@ -58,14 +59,64 @@ def test_cells_curves_and_artifacts_are_logged_once(cli, ladder):
     assert ids(runs(cli, view=ViewType.ALL)) == before
 
 
-def test_changed_settings_supersede_earlier_runs_and_leave_the_users_own(cli, llama):
-    cli.run(*models(llama), *NARROW)
-    before = runs(cli)
-    own = client_of(cli).create_run(before[0].info.experiment_id)
-    cli.run(*models(llama), *NARROW, "--limit", 12)
-    assert ids(runs(cli, "tags.superseded = 'true'", ViewType.DELETED_ONLY)) == ids(before)
-    assert len(runs(cli, "params.limit = '12'")) == len(before)
+NOTE = "mlflow.note.content"
+
+
+def annotate(client, run):
+    client.set_tag(run.info.run_id, NOTE, f"My note.\n\n{run.data.tags[NOTE]}")
+    client.set_tag(run.info.run_id, "reviewed", "yes")
+
+
+def test_runs_keep_their_ids_and_all_that_a_person_added_while_their_numbers_change(cli):
+    run_small(cli, out=cli.out)
+    client, before = client_of(cli), runs(cli)
+    own = client.create_run(before[0].info.experiment_id)
+    for run in before:
+        annotate(client, run)
+    (cell,) = ids(runs(cli, "params.model = 'large'"))
+    client.update_run(cell, name="Mine")
+    client.log_metric(cell, "my score", 3)
+    client.log_param(cell, "my setting", 4)
+    cli("compare", "s", "small", "large", "--out", cli.out)
+    cli("compare", "s", "large", "small", "--out", cli.out)
+    cli("probe", "s", "--add", "between", "--out", cli.out)
+    run_small(cli, out=cli.out, small=0.6)
+    assert cell in ids(runs(cli, "tags.superseded = 'true'", ViewType.DELETED_ONLY))
+    run_small(cli, "s", "--limit", 20, out=cli.out, small=0.6, large=0.1)
+    assert ids(runs(cli, "tags.reviewed = 'yes' and params.limit = '20'")) == ids(before)
+    for run in runs(cli, "tags.reviewed = 'yes'"):
+        assert (run.data.tags[NOTE].count("My note."), run.data.tags[NOTE].count("A simulation")) == (1, 1)
+    now = client.get_run(cell)
+    assert (now.info.run_name, now.data.metrics["my score"], now.data.params["my setting"]) == ("Mine", 3, "4")
+    assert [each.value for each in client.get_metric_history(cell, "p")] == pytest.approx([0.135])
+    assert ("superseded" in now.data.tags, "0.23" in now.data.tags[NOTE]) == (False, False)
     assert own.info.run_id in ids(runs(cli))
+
+
+def test_on_a_server_a_run_whose_numbers_change_hands_its_marks_to_a_successor(cli, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", Root(cli.out).database_uri)
+    run_small(cli, out=cli.out)
+    client, (whole,), (cell,) = client_of(cli), runs(cli, "tags.kind = 'sweep'"), runs(cli, "params.model = 'large'")
+    for run in whole, cell:
+        annotate(client, run)
+    cli("probe", "s", "--add", "between", "--out", cli.out)
+    assert ids(runs(cli, "tags.reviewed = 'yes'")) == ids([whole, cell])
+    assert client.get_run(whole.info.run_id).data.metrics["cells/done"] == 3
+    run_small(cli, out=cli.out, small=0.6, large=0.1)
+    (successor,) = runs(cli, "params.model = 'large' and tags.reviewed = 'yes'")
+    assert ("My note." in successor.data.tags[NOTE], successor.data.metrics["p"]) == (True, pytest.approx(0.135))
+    assert client.get_run(cell.info.run_id).data.tags["selfcorrect.superseded_by"] == successor.info.run_id
+
+
+def test_a_note_on_a_run_that_an_earlier_release_logged_is_kept(cli):
+    run_small(cli, out=cli.out)
+    client, (cell,) = client_of(cli), runs(cli, "params.model = 'large'")
+    client.delete_tag(cell.info.run_id, "selfcorrect.written")
+    annotate(client, cell)
+    run_small(cli, out=cli.out, small=0.6, large=0.1)
+    tags = client.get_run(cell.info.run_id).data.tags
+    assert ("also said:\n\nMy note." in tags[NOTE], tags["reviewed"]) == (True, "yes")
+    assert tags["fingerprint"] != cell.data.tags["fingerprint"]
 
 
 def test_run_that_was_interrupted_while_being_logged_is_replaced(cli, llama, monkeypatch):
@@ -202,17 +253,16 @@ def test_a_damaged_database_is_kept_and_built_again_for_every_sweep_inside_an_od
     assert list(tmp_path.iterdir()) == [cli.out]
 
 
-def test_reruns_leave_one_copy_of_the_artifacts_and_one_generation_of_runs(cli, llama, tmp_path):
-    cli.run(*models(llama), *NARROW)
+def test_reruns_leave_one_copy_of_the_artifacts_beside_the_users_own(cli):
+    run_small(cli, out=cli.out)
     (whole,) = runs(cli, "tags.kind = 'sweep'")
-    client_of(cli).log_text(whole.info.run_id, "mine", "remarks.txt")
-    count = len(runs(cli))
-    for seed in 1, 2:
-        cli.run(*models(llama), *NARROW, "--seed", seed)
-        assert len(runs(cli, view=ViewType.ALL)) == 2 * count
-        (copy,) = cli.out.glob("_artifacts/**/manifest.json")
-        assert json.loads(copy.read_bytes())["settings"]["seed"] == seed
-    assert len(list(cli.out.glob("_artifacts/**/remarks.txt"))) == 1
+    for name in "remarks.txt", "samples/remarks.txt":
+        client_of(cli).log_text(whole.info.run_id, "mine", name)
+    run_small(cli, "s", "--seed", 1, out=cli.out, small=0.6)
+    (copy,) = cli.out.glob("_artifacts/**/manifest.json")
+    assert json.loads(copy.read_bytes())["settings"]["seed"] == 1
+    assert len(list(copy.parent.glob("samples/*/*.parquet"))) == 1
+    assert len(list(copy.parent.rglob("remarks.txt"))) == 2
 
 
 def test_where_another_user_has_the_experiments_name_the_sweep_gets_its_own(cli, llama, monkeypatch):

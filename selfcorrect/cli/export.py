@@ -6,7 +6,6 @@ import click
 
 from selfcorrect.cli.common import Command, out_option, stored_sweep
 from selfcorrect.errors import InputError
-from selfcorrect.files import write_atomically
 from selfcorrect.results import read_fitted
 
 _WHOLE = r"""\documentclass{article}
@@ -36,10 +35,16 @@ _WHOLE = r"""\documentclass{article}
     "--bundle",
     type=click.Path(dir_okay=False, path_type=Path),
     metavar="F.zip",
-    help="Instead, pack the answers, the manifest and the sweep file, for `selfcorrect import` elsewhere.",
+    help="Instead, pack the answers, tables and comparisons, for `selfcorrect import` elsewhere.",
 )
+@click.option(
+    "--with-source",
+    is_flag=True,
+    help="Also pack your sweep file, prompt files and commands, unchanged. Any secret in them goes too.",
+)
+@click.option("--replace", is_flag=True, help="Overwrite files that are edited, your own, or another sweep's.")
 @out_option
-def export(name: str, to: Path | None, bundle: Path | None, out: Path) -> None:
+def export(name: str, to: Path | None, bundle: Path | None, with_source: bool, replace: bool, out: Path) -> None:
     """Write a stored sweep's LaTeX tables, methods paragraph and BibTeX, or a bundle to share.
 
     \b
@@ -48,6 +53,7 @@ def export(name: str, to: Path | None, bundle: Path | None, out: Path) -> None:
       selfcorrect export grid-small --bundle grid-small.zip
     """
     from selfcorrect.paper.bundle import write_bundle
+    from selfcorrect.paper.files import write_files
     from selfcorrect.paper.latex import tables
     from selfcorrect.paper.methods import methods
     from selfcorrect.paper.references import bibtex, citations
@@ -56,20 +62,17 @@ def export(name: str, to: Path | None, bundle: Path | None, out: Path) -> None:
     if bundle:
         if to or bundle.suffix.lower() != ".zip":
             raise InputError("--bundle takes a name that ends in .zip, and goes without --to.")
-        write_bundle(folder, bundle)
+        write_bundle(folder, bundle, with_source=with_source, replace=replace)
         click.echo(bundle)
-        click.echo("Paths and tokens of the usual forms are removed. Read its source/ before you publish it.", err=True)
+        if with_source:
+            click.echo("Its source/ and README.txt are as you wrote them. Read them before you publish it.", err=True)
         return
+    if with_source:
+        raise InputError("--with-source goes with --bundle.")
     results = read_fitted(folder)
     cited, to = citations(results.manifest), to or folder.path / "paper"
     texts = {"tables.tex": "\n".join(tables(results)), "methods.tex": methods(results, cited)}
     texts |= {"references.bib": bibtex(cited), "preview.tex": _WHOLE}
-    mark = (
-        f"% Written by selfcorrect from the sweep {name}. The next export replaces it, unless this line is removed.\n"
-    )
-    for path in (to / file for file in texts):
-        if path.exists() and not path.read_bytes().startswith(mark[:24].encode()):
-            raise InputError(f"{path} is yours, and would be overwritten. Move it, or give another --to.")
-    for file, text in texts.items():
-        write_atomically(to / file, (mark + text).encode())
+    write_files(folder, texts, to, replace=replace)
+    for file in texts:
         click.echo(to / file)

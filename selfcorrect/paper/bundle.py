@@ -1,180 +1,136 @@
-"""A sweep as one zip file: its answers, its tables, and how to repeat it."""
+"""A sweep as one zip file, which holds its answers, tables and comparisons."""
 
+import errno
 import json
 import re
 import shlex
 import shutil
-import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path, PurePosixPath
-from typing import Any
+from dataclasses import fields
+from pathlib import Path
 
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from selfcorrect.errors import InputError, StorageError, describe
-from selfcorrect.files import checksum_of
 from selfcorrect.limits import MAX_BUNDLE_BYTES, MAX_BUNDLE_FILES, MAX_BUNDLE_TABLE_BYTES, MAX_BUNDLE_TABLE_ROWS
 from selfcorrect.paper.privacy import Redactor
+from selfcorrect.paper.sources import SOURCE, commands, source_files
+from selfcorrect.report.fitted import FittedSweep
+from selfcorrect.results import read_fitted
 from selfcorrect.store.comparisons import Comparison, stored_comparisons, write_comparisons
-from selfcorrect.store.manifest import Manifest
+from selfcorrect.store.manifest import Manifest, Usage
 from selfcorrect.store.report_record import ReportRecord
 from selfcorrect.store.root import Root
-from selfcorrect.store.sweep_folder import SweepFolder
-from selfcorrect.wording import short_bytes
+from selfcorrect.store.sweep_folder import SweepFolder, stored_sweeps
+from selfcorrect.store.transaction import Transaction
+from selfcorrect.wording import joined_by_and, short_bytes
 
-_RESULTS, _SOURCE = "results", "source"
-# What the models were asked, and what they wrote. A path in these is a part of the measurement.
-_DATA = frozenset({"prompts", "guide", "views", "instructions", "system_text", "chat_frame", "thinking_frame"})
+_RESULTS = "results"
 _NAMING_COLUMNS = "model", "family"
+_AS_SENT = "This comparison came in the bundle, as its sender made it. Any sweep that it names is the sender's."
+# The fields of a manifest that a rerun or a new export changes although the results are the same.
+_HARMLESS = {"updated", "evaluations", "checksums", "csv_checksum", *(each.name for each in fields(Usage))}
 _PLAIN_ENTRY = re.compile(r"(?!\.\.?(?:/|$))[^/\\:\x00]{1,200}(?:/(?!\.\.?(?:/|$))[^/\\:\x00]{1,200})*/?")
 
 
-def _copy(source: SweepFolder, target: SweepFolder, redactor: Redactor | None = None) -> None:
-    """Every file is read and written anew, under a name of our own making. The manifest comes last."""
-    stored = source.manifest()
-    if changed := next((name for name in stored.checksums if not source.is_intact(name, stored.checksums)), None):
-        raise source.damaged(source.path / changed)
-    rename: Callable[[str], str] = redactor.name if redactor else str
+def _copy(results: FittedSweep, target: SweepFolder, manifest: Manifest, redactor: Redactor) -> None:
+    """Stage the tables under `manifest`. Every file is read and written anew, under a name of our own making."""
+    source, stored, files = results.folder, results.manifest, []
 
     def renamed(table: pl.DataFrame) -> pl.DataFrame:
         names = (each for each in _NAMING_COLUMNS if each in table)
         return table.with_columns(
-            pl.col(each).replace({old: rename(old) for old in table[each].drop_nulls().unique()}) for each in names
+            pl.col(each).replace({old: redactor.name(old) for old in table[each].drop_nulls().unique()})
+            for each in names
         )
 
-    def redacted(value: Any) -> Any:
-        return redactor.within(value, _DATA) if redactor else value
-
-    changes: dict[str, Any] = {
-        "name": target.name,
-        "sweep_file": None,
-        "from_bundle": True,
-        "candidates": [],
-        "known_siblings": [],
-    }
-    manifest, files = Manifest.model_validate(redacted(stored.model_dump(mode="json")) | changes), []
-    if redactor and stored.arguments:
-        manifest.arguments = _public(stored.arguments, stored, redactor)
+    manifest.name, manifest.sweep_file, manifest.from_bundle = target.name, None, True
+    manifest.candidates, manifest.known_siblings, manifest.source_files = [], [], {}
     for before, cell in zip(stored.cells, manifest.cells, strict=True):
-        if (samples := source.samples(before)) is not None:
+        if (samples := source.samples(before, stored)) is not None:
             cell.samples = target.write_samples(cell, "bundle", renamed(samples.collect()))
             files.append(cell.samples)
     for before_model, model in zip(stored.models, manifest.models, strict=True):
-        if stored.checksums.get(scores := source.scores_name(before_model.name)):
-            files.append(target.write_scores(model.name, renamed(pl.read_parquet((source.path / scores).read_bytes()))))
+        if (scores := source.scores(before_model.name, stored)) is not None:
+            files.append(target.write_scores(model.name, renamed(scores)))
         if (draws := source.draws(before_model.name, stored)) is not None:
             files.append(target.write_draws(model.name, renamed(draws)))
-    manifest.checksums = {name: checksum_of(target.path / name) for name in files}
-    asked = (
-        each.model_dump(include={"a", "b", "aim", "is_asked"}) for each in stored_comparisons(source) if each.is_asked
-    )
-    write_comparisons(target, [Comparison.model_validate(redacted(each)) for each in asked])
-    ReportRecord(**source.report_record.model_dump(include={"at_step", "sharp_factor"})).write(target.path)
+    manifest.checksums = {name: target.checksum(name) for name in files}
     target.write(manifest, renamed(source.metrics(stored)), renamed(source.resample_rows(stored)))
-    target.remove_rows_except(manifest.checksums)
 
 
-def _strings(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict):
-        yield from _strings([*value, *(each for key, each in value.items() if key not in _DATA)])
-    elif isinstance(value, list):
-        yield from (text for each in value for text in _strings(each))
+def _as_bundled(comparison: Comparison, redactor: Redactor) -> Comparison:
+    """Return a comparison with all its rows, to be shown as it is wherever the bundle goes."""
+    rows = [row | {side: redactor.name(row[side]) for side in "ab"} for row in comparison.frame.to_dicts()]
+    names = {side: redactor.name(getattr(comparison, side)) for side in "ab"}
+    notes = list(dict.fromkeys([*map(redactor.note, comparison.notes), _AS_SENT]))
+    texts = {"summary": redactor.note(comparison.summary), "notes": notes}
+    return comparison.model_copy(update=names | texts | {"rows": rows, "is_bundled": True, "is_current": False})
 
 
-def _redactor(manifest: Manifest) -> Redactor:
-    settings = manifest.settings.model_dump(mode="json")
-    located = [each for model in manifest.models for each in model.locations]
-    of_tasks = [[task.data_hashes, task.options, task.written_by] for task in manifest.tasks]
-    paths = [each for each in manifest.arguments or () if each not in manifest.settings.instructions]
-    files = _strings([manifest.sweep_file, paths, settings, located, of_tasks])
-    # The name of a model that was trained here goes on from its base's.
-    trained = {each.name for each in manifest.models if each.made or (each.origin and each.origin.training)}
-    names = [each.name for each in manifest.models if each.name not in trained]
-    families = [each.family for each in manifest.models if each.family]
-    return Redactor(names, files, {each.server for each in manifest.models if each.server}, families)
+def _choices_of(results: FittedSweep) -> ReportRecord:
+    return ReportRecord(at_step=results.asked_step, sharp_factor=results.asked_factor)
 
 
-def _commands(folder: SweepFolder, manifest: Manifest) -> Iterator[list[str]]:
-    """They run where the bundle is unpacked."""
-    assert manifest.arguments is not None
-    study, *options = manifest.arguments
-    own = {manifest.settings.prompts: f"{_SOURCE}/prompts"}
-    file = f"{_SOURCE}/{PurePosixPath(study).name}" if study.endswith(".py") else study
-    yield ["selfcorrect", "run", file, *(own.get(each, each) for each in options), "--name", manifest.name]
-    probe, steps = ["selfcorrect", "probe", manifest.name], folder.probed_steps()
-    for each in (each for each in folder.probes() if not each.automatic):
-        if each.made and each.made.role == "probe":
-            how = each.made.settings
-            flags = {"--make-tokens": str(how.tokens), "--make-text": how.text, "--maker": how.maker}
-            flags |= {"--make-cut": None if how.maker else how.cut}
-            yield [
-                *probe,
-                "--make",
-                str(each.made.size),
-                *(part for flag, value in flags.items() if value for part in (flag, value)),
-            ]
-        elif not each.made:
-            family = ["--family", each.family] if each.family else []
-            yield [*probe, *(["--step", str(each.step)] if each.step in steps else ["--add", each.name, *family])]
-    if any(each.made and each.made.role != "probe" for each in manifest.models):
-        yield [*probe, "--check"]
-
-
-def _public(words: list[str], manifest: Manifest, redactor: Redactor) -> list[str]:
-    return [each if each in manifest.settings.instructions else redactor.text(each) for each in words]
-
-
-def _readme(folder: SweepFolder, manifest: Manifest, redactor: Redactor) -> str:
-    how = "No command was recorded for it. The manifest has its settings."
-    if manifest.arguments is not None:
-        lines = "\n".join(
-            f"    {shlex.join(_public(each, manifest, redactor))}" for each in _commands(folder, manifest)
-        )
+def _readme(name: str, repeating: Sequence[Sequence[str]]) -> str:
+    how = "It has no command that repeats the sweep. The manifest has the settings."
+    if repeating:
+        lines = "\n".join(f"    {shlex.join(words)}" for words in repeating)
         how = (
-            f"To measure it again, unpack this file, read any code in {_SOURCE}/, and run:\n\n{lines}\n\n"
-            "Paths are cut to their last parts, so put your own copies of any such models and data there. Without "
-            "--data, the benchmarks are downloaded."
+            f"To measure it again, unpack this file, read any code in {SOURCE}/, and run:\n\n{lines}\n\n"
+            "Put your own paths in place of the sender's. Without --data, the benchmarks are downloaded."
         )
     return (
-        f"The selfcorrect sweep {manifest.name}.\n\nTo read it, with no model: selfcorrect import THIS_FILE.zip\n\n"
+        f"The selfcorrect sweep {name}.\n\nTo read it, with no model: selfcorrect import THIS_FILE.zip\n\n"
         f"{how}\n\n{_RESULTS}/manifest.json has each model's commit and file hashes, and the libraries' versions.\n"
         f"{_RESULTS}/samples/ has every prompt and answer, under the licences of their data sets.\n"
     )
 
 
-def _sources(manifest: Manifest) -> Iterator[tuple[str, Path]]:
-    if manifest.sweep_file and Path(manifest.sweep_file).is_file():
-        yield Path(manifest.sweep_file).name, Path(manifest.sweep_file)
-    if manifest.settings.prompts and not manifest.from_bundle:
-        yield from ((f"prompts/{path.name}", path) for path in sorted(Path(manifest.settings.prompts).glob("*.toml")))
+def _public_copy(results: FittedSweep, scratch: Path) -> SweepFolder:
+    asked = [each for each in results.comparisons if each.is_asked]
+    compared = {source.sweep for each in asked if not each.is_bundled for source in each.sources}
+    manifests = [results.manifest]
+    for other in stored_sweeps(results.folder.root):
+        with suppress(InputError):
+            if other.name in compared:
+                manifests.append(other.manifest())
+    redactor, copy = Redactor(manifests), SweepFolder(Root(scratch), results.folder.name)
+    with copy.transaction:
+        _copy(results, copy, redactor.manifest(results.manifest), redactor)
+        write_comparisons(copy, [_as_bundled(each, redactor) for each in asked])
+        copy.write_report_record(_choices_of(results))
+        copy.transaction.commit()
+    return copy
 
 
-def write_bundle(folder: SweepFolder, path: Path) -> None:
-    manifest = folder.manifest()
-    redactor = _redactor(manifest)
-    try:
-        with tempfile.TemporaryDirectory(prefix=".bundle-", dir=path.parent) as scratch:
-            _copy(folder, copy := SweepFolder(Root(Path(scratch)), folder.name), redactor)
-            with zipfile.ZipFile(partial := Path(scratch, "_partial"), "w", zipfile.ZIP_DEFLATED) as bundle:
-                bundle.writestr("README.txt", _readme(folder, manifest, redactor))
-                for name, source in _sources(manifest):
-                    text = source.read_text("utf-8", "replace")
-                    bundle.writestr(
-                        f"{_SOURCE}/{name}", redactor.code(text) if source.suffix == ".py" else redactor.name(text)
-                    )
-                for file in sorted(each for each in copy.path.rglob("*") if each.is_file()):
-                    packing = zipfile.ZIP_STORED if file.suffix == ".parquet" else None
-                    bundle.write(file, f"{_RESULTS}/{file.relative_to(copy.path).as_posix()}", packing)
-            partial.replace(path)
-    except OSError as error:
-        raise StorageError(f"cannot write {path}: {error.strerror}") from error
+def _entries(path: Path) -> Mapping[str, tuple[int, int]] | None:
+    with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as bundle:
+        return {each.filename: (each.file_size, each.CRC) for each in bundle.infolist()}
+    return None
+
+
+def write_bundle(folder: SweepFolder, path: Path, *, with_source: bool = False, replace: bool = False) -> None:
+    """A file that is at `path` already is replaced only with `replace`, or by the same contents."""
+    results = read_fitted(folder)
+    sources = source_files(results.manifest) if with_source else {}
+    readme = _readme(folder.name, list(commands(folder, results.manifest)) if with_source else [])
+    with Transaction(path.parent) as transaction:
+        copy = _public_copy(results, transaction.scratch())
+        with transaction.open(path.name) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as bundle:
+            for name, content in {"README.txt": readme.encode(), **sources}.items():
+                bundle.writestr(name, content)
+            for each in sorted(each for each in copy.path.rglob("*") if each.is_file()):
+                packing = zipfile.ZIP_STORED if each.suffix == ".parquet" else None
+                bundle.write(each, f"{_RESULTS}/{each.relative_to(copy.path).as_posix()}", packing)
+        if path.exists() and not replace and _entries(path) != _entries(transaction.path_of(path.name)):
+            raise InputError(f"{path} exists, with other contents. Give another --bundle, or --replace.")
+        transaction.commit()
 
 
 def _check_entries(bundle: zipfile.ZipFile, room: int) -> None:
@@ -225,28 +181,59 @@ def name_in(path: Path) -> str:
     raise InputError(f"{path} is damaged, or is no bundle that `selfcorrect export --bundle` wrote.")
 
 
+def _refuse_other_results(folder: SweepFolder, arrived: Manifest) -> None:
+    """`arrived` is staged in the folder. Importing the same results again loses nothing, and mends damaged files."""
+    stored = SweepFolder(folder.root, folder.name)
+    if not stored.manifest_path.exists():
+        return
+    manifest = stored.manifest()
+    here, there = manifest.model_dump(exclude=_HARMLESS), arrived.model_dump(exclude=_HARMLESS)
+    different = [name for name in here if here[name] != there[name]]
+    # The versions in the two main tables change with the code, so their numbers are compared through metrics.csv.
+    rows = [{name: value for name, value in each.checksums.items() if "/" in name} for each in (manifest, arrived)]
+    if rows[0] != rows[1] or manifest.csv_checksum not in (None, arrived.csv_checksum):
+        different.insert(0, "results")
+    if different:
+        raise InputError(
+            f"{folder.name} is another sweep, and would be lost. The two differ in their {joined_by_and(different)}. "
+            f"Give another --name, or delete {folder.path}."
+        )
+
+
 def import_bundle(path: Path, folder: SweepFolder) -> None:
-    """The caller holds the folder. Only tables and JSON are read, and the sweep file stays in the bundle."""
+    """Stage a bundle's sweep. The caller holds the folder, and commits it with its report.
+
+    Only tables and JSON are read, and any source stays in the bundle.
+    """
     folder.refuse_to_overwrite()
-    with tempfile.TemporaryDirectory(prefix=".bundle-", dir=folder.root.path) as scratch:
-        source, whole = (SweepFolder(Root(Path(scratch)), name) for name in (_RESULTS, "whole"))
-        try:
-            with zipfile.ZipFile(path) as bundle:
-                _check_entries(bundle, shutil.disk_usage(scratch).free)
-                bundle.extractall(scratch, [name for name in bundle.namelist() if name.startswith(f"{_RESULTS}/")])
-            _check_contents(source)
-            _copy(source, whole)  # So that a fault in its last file costs no earlier import.
-        except InputError as error:
-            reason = str(error).replace(f"{source.path}/", "").removesuffix(" Import it again.")
-            raise InputError(f"{path} is refused: {reason}") from error
-        except (
-            OSError,
-            zipfile.BadZipFile,
-            zlib.error,
-            RuntimeError,
-            pa.ArrowException,
-            pl.exceptions.PolarsError,
-        ) as error:
-            raise InputError(f"{path} is damaged ({describe(error, 160)}).") from error
-        shutil.rmtree(source.path)
-        _copy(whole, folder)
+    source, unchanged = SweepFolder(Root(folder.transaction.scratch()), _RESULTS), Redactor([])
+    try:
+        with zipfile.ZipFile(path) as bundle:
+            _check_entries(bundle, shutil.disk_usage(source.root.path).free)
+            wanted = (name for name in bundle.namelist() if name.startswith(f"{_RESULTS}/") and "/." not in name)
+            bundle.extractall(source.root.path, wanted)
+        _check_contents(source)
+        # An earlier release packed a comparison's names alone. It is made here, apart from the root's sweeps.
+        results = read_fitted(source)
+        bundled = [_as_bundled(each, unchanged) for each in results.comparisons if each.is_asked]
+        _copy(results, folder, manifest := results.manifest.model_copy(deep=True), unchanged)
+    except InputError as error:
+        reason = str(error).replace(f"{source.path}/", "").removesuffix(" Import it again.")
+        raise InputError(f"{path} is refused: {reason}") from error
+    except (
+        OSError,
+        zipfile.BadZipFile,
+        zlib.error,
+        RuntimeError,
+        TypeError,
+        pa.ArrowException,
+        pl.exceptions.PolarsError,
+    ) as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise StorageError(f"cannot write in {folder.path}: {error.strerror}") from error
+        raise InputError(f"{path} is damaged ({describe(error, 160)}).") from error
+    _refuse_other_results(folder, manifest)
+    kept = [each for each in stored_comparisons(folder) if each.is_asked and each not in bundled]
+    write_comparisons(folder, [*bundled, *kept])
+    if not folder.has_report:
+        folder.write_report_record(_choices_of(results))

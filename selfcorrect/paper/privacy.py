@@ -1,35 +1,30 @@
-"""Takes private paths, servers' addresses and tokens out of what leaves a machine."""
+"""Decides what of a manifest may leave the machine, by what each field can hold and not by how its text looks."""
 
-import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import PurePosixPath
 from typing import Any
 
-_REMOVED = "REMOVED"
-_SECRET_NAME = r"(?:token|secret|password|passwd|credential|key)s?(?![a-z])"
-_SHORTEST_SECRET = 8
-_TOKENS = re.compile(
-    r"\b(?:hf_[A-Za-z0-9]{16,}|sk-[\w-]{16,}|gh[pousr]_\w{16,}|AKIA[0-9A-Z]{16}|AIza[\w-]{30,})"
-    r"|(?<=://)[^/@\s]+(?=@)|(?<=Bearer )[\w.~+/=-]{8,}|(?:(?<=[?&]key=)|(?<=[?&]token=))[^&\s\"']+"
+from selfcorrect.engine.switches import OFF
+from selfcorrect.errors import InputError
+from selfcorrect.options import fields_of
+from selfcorrect.store.manifest import Manifest, Settings
+from selfcorrect.studies import RECIPES, TASKS
+
+WITHHELD = "(left out of the bundle)"
+# What the models were asked, and the names that the tables know it by. A path in these is a part of the measurement.
+_AS_ASKED = frozenset(
+    {"prompts", "wordings", "guide", "views", "instructions", "system_text", "chat_frame", "thinking_frame"}
+    | {"condition", "conditions", "baselines", "other_aims"}
 )
-# As in api_key="...", or os.environ["HF_TOKEN"] = "...".
-_ASSIGNED = re.compile(
-    rf"""((?:{_SECRET_NAME})["'\]]*\s*[=:,]\s*["'])[^"'\s]{{{_SHORTEST_SECRET},}}(?=["'])""", re.IGNORECASE
-)
-# A quoted path may have spaces in it. A shebang names nothing private.
-_PATH = re.compile(
-    r"""(?<=["'])~?/[^"'\n/ ][^"'\n]*/[^"'\n]*(?=["'])|(?:file://|(?<![\w/.:!}<~-]))~?(?:/[\w.@+~=-]+){2,}"""
-)
-_ADDRESS = re.compile(r"""(["'])https?://[^"'\s]+(?=["'])""")
 
 
-def is_private(text: str) -> bool:
+def _is_private(text: str) -> bool:
     return text.startswith(("/", "~/")) and "\n" not in text and len(text) > 1
 
 
 def _ends(paths: set[str]) -> dict[str, str]:
-    """As few of their last parts as tell them all apart."""
+    """Return as few of the paths' last parts as tell them all apart."""
     parts = {path: PurePosixPath(path).parts[1:] for path in paths}
     for depth in range(1, max(map(len, parts.values()), default=0) + 2):
         ends = {path: "/".join(own[-depth:]) for path, own in parts.items()}
@@ -38,40 +33,101 @@ def _ends(paths: set[str]) -> dict[str, str]:
     return ends
 
 
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict):
+        yield from _strings([*value, *(each for key, each in value.items() if key not in _AS_ASKED)])
+    elif isinstance(value, list):
+        yield from (text for each in value for text in _strings(each))
+
+
+def _files_of(manifest: Manifest) -> Iterator[str]:
+    settings = manifest.settings
+    yield from _strings([manifest.sweep_file, settings.prompts, settings.model_dump(mode="json")])
+    yield from (each for each in manifest.arguments or () if each not in settings.instructions)
+    yield from _strings([[task.data_hashes, task.options, task.written_by] for task in manifest.tasks])
+    for model in manifest.models:
+        yield from _strings([model.locations, model.made and model.made.settings.model_dump()])
+
+
+def _errors_and_addresses(manifest: Manifest) -> Iterator[str | None]:
+    yield from (cell.problem for cell in manifest.cells)
+    yield from (run.problem for run in manifest.training)
+    for model in manifest.models:
+        yield model.server
+        yield from (state.removeprefix(OFF) for state in model.fast_paths.values() if state.startswith(OFF))
+
+
+def _any_of(texts: Iterable[str]) -> str:
+    return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"
+
+
+def _public_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """An option of the user's own code may hold any text, so only selfcorrect's own options keep theirs."""
+    own = {"name", *Settings.model_fields, *(each.name for recipe in RECIPES for each in fields_of(recipe))}
+    own |= {name for spec in TASKS.values() for name in spec.options()}
+    return {name: WITHHELD if name not in own and any(_strings(each)) else each for name, each in options.items()}
+
+
 class Redactor:
-    def __init__(
-        self, models: Iterable[str], files: Iterable[str], servers: Iterable[str], families: Iterable[str] = ()
-    ) -> None:
-        """A model or family that is a path keeps enough of it to stay a name. Other paths keep their last part."""
-        names = list(models)
-        secrets = {
-            value
-            for name, value in os.environ.items()
-            if re.search(_SECRET_NAME, name, re.IGNORECASE) and len(value) >= _SHORTEST_SECRET and not is_private(value)
-        }
-        secrets = {each for each in secrets if not any(each in name for name in names)}
-        ends = _ends(set(filter(is_private, names)))
-        self._known = {path: PurePosixPath(path).name for path in files if is_private(path)}
-        self._known |= _ends(set(filter(is_private, families)))
-        self._known |= {path: f"./{end}" if end in names else end for path, end in ends.items()}
-        self._known |= dict.fromkeys(secrets, _REMOVED) | dict.fromkeys(servers, "http://SERVER/v1")
-        longest_first = sorted(self._known, key=len, reverse=True)
-        self._any_known = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+    """Cuts the paths that some manifests name to their last parts, and withholds their errors and addresses."""
+
+    def __init__(self, manifests: Sequence[Manifest]) -> None:
+        models = [model for manifest in manifests for model in manifest.models]
+        # The name of a model that was trained here goes on from its base's.
+        names = {each.name for each in models if not (each.made or (each.origin and each.origin.training))}
+        files = (path for manifest in manifests for path in _files_of(manifest) if _is_private(path))
+        self._short = {path: PurePosixPath(path).name for path in files}
+        self._short |= _ends({each.family for each in models if each.family and _is_private(each.family)})
+        ends = _ends(set(filter(_is_private, names)))
+        self._short |= {path: f"./{end}" if end in names else end for path, end in ends.items()}
+        # A note may name another file in one of these folders.
+        self._short |= {f"{parent}/": "" for path in self._short for parent in PurePosixPath(path).parents[:-2]}
+        self._paths = re.compile(rf"(?<![\w./])(?:{_any_of(self._short)})")
+        withheld = {text for manifest in manifests for text in _errors_and_addresses(manifest) if text}
+        self._withheld = re.compile(_any_of(withheld))
 
     def name(self, text: str) -> str:
-        """For what is data, such as a prompt, in which a path that is none of this sweep's must stay as it is."""
-        return _TOKENS.sub(_REMOVED, self._any_known.sub(lambda match: self._known[match[0]], text))
+        return self._paths.sub(lambda match: self._short[match[0]], text)
 
-    def text(self, text: str) -> str:
-        return _PATH.sub(lambda match: PurePosixPath(match[0]).name, self.name(text))
+    def note(self, text: str) -> str:
+        return self.name(self._withheld.sub(WITHHELD, text))
 
-    def code(self, source: str) -> str:
-        return self.text(_ADDRESS.sub(r"\1http://SERVER/v1", _ASSIGNED.sub(rf"\1{_REMOVED}", source)))
-
-    def within(self, value: Any, kept: frozenset[str] = frozenset()) -> Any:
-        """Of JSON's values. What lies under a key in `kept` is taken as data."""
+    def _within(self, value: Any) -> Any:
         if isinstance(value, dict):
-            return {self.name(key): each if key in kept else self.within(each, kept) for key, each in value.items()}
+            return {self.name(key): each if key in _AS_ASKED else self._within(each) for key, each in value.items()}
         if isinstance(value, list):
-            return [self.within(each, kept) for each in value]
-        return self.text(value) if isinstance(value, str) else value
+            return list(map(self._within, value))
+        return self.name(value) if isinstance(value, str) else value
+
+    def manifest(self, stored: Manifest) -> Manifest:
+        """Return the manifest without command lines, addresses, error messages and settings that are not our own."""
+        is_from_earlier_release = "source_files" not in stored.model_fields_set
+        if stored.imported and is_from_earlier_release and any("=" in each for each in stored.settings.conditions):
+            raise InputError(
+                f"{stored.name} was imported by an earlier release, which put the logs' task arguments into the names "
+                "of its conditions. They may hold a secret. Import the logs again, and bundle that sweep."
+            )
+        public = stored.model_copy(deep=True)
+        public.sweep_file, public.arguments, public.source_files = None, None, {}
+        public.candidates, public.known_siblings = [], []
+        public.notes, public.corrected = list(map(self.note, public.notes)), list(map(self.note, public.corrected))
+        public.settings = settings = Settings.model_validate(_public_options(public.settings.model_dump()))
+        settings.prompts = settings.prompts and self.name(settings.prompts)
+        settings.recipe = settings.recipe and _public_options(settings.recipe)
+        for cell in public.cells:
+            cell.problem = cell.problem and WITHHELD
+        for run in public.training:
+            run.problem = run.problem and WITHHELD
+        for model in public.models:
+            model.server, model.notes = model.server and WITHHELD, list(map(self.note, model.notes))
+            model.fast_paths = {
+                path: OFF + WITHHELD if state.startswith(OFF) else state for path, state in model.fast_paths.items()
+            }
+        for task in public.tasks:
+            if task.options:
+                task.options = _public_options(task.options)
+            for record in task.prompts.values() if public.imported else ():
+                record.pop("settings", None)
+        return Manifest.model_validate(self._within(public.model_dump(mode="json")))

@@ -16,6 +16,7 @@ from selfcorrect.cli.probe import probe
 from selfcorrect.cli.run import run_command
 from selfcorrect.cli.threshold import report, threshold
 from selfcorrect.errors import InputError
+from selfcorrect.files import checksum_of
 from selfcorrect.results import read_fitted
 
 
@@ -76,12 +77,15 @@ def ui(port: int, out: Path) -> None:
 @click.argument("folder", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
 def prompts(folder: Path) -> None:
     """Copy the prompt files to DIR, to edit and pass to `run --prompts`."""
-    from selfcorrect.files import write_atomically
+    from selfcorrect.store.transaction import Transaction
     from selfcorrect.studies import prompt_files
 
     files = prompt_files()
-    if taken := [folder / file.name for file in files if (folder / file.name).exists()]:
-        raise InputError(f"{taken[0]} exists, and would be overwritten. Choose another folder.")
+    with Transaction(folder) as transaction:
+        for file in files:
+            if (path := folder / file.name).exists() and checksum_of(path) != checksum_of(file):
+                raise InputError(f"{path} exists, and would be overwritten. Choose another folder.")
+            transaction.write(file.name, file.read_bytes())
+        transaction.commit()
     for file in files:
-        write_atomically(folder / file.name, file.read_bytes())
         click.echo(folder / file.name)

@@ -1,6 +1,7 @@
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 from hypothesis import given, strategies
@@ -11,6 +12,7 @@ from selfcorrect.studies.works import works
 from selfcorrect.tasks.data import DataSource
 from selfcorrect.tasks.setup import Setup
 from tests.support.harness import conditions, models
+from tests.support.small_sweep import run_small
 
 HOSTILE = r"50% of \input{secrets} & $x_1^2$ #1 ~ [a]"
 
@@ -57,6 +59,38 @@ def test_a_file_that_the_user_has_taken_over_is_not_replaced(cli, tmp_path):
     (tmp_path / "methods.tex").write_text("Mine.")
     assert "would be overwritten" in cli("export", "s", "--out", cli.out, "--to", tmp_path, status=2).output
     assert [(path.name, path.read_text()) for path in tmp_path.glob("*.tex")] == [("methods.tex", "Mine.")]
+
+
+def test_only_the_same_sweeps_unedited_files_are_replaced(cli):
+    def paper():
+        return {path.name: path.read_text() for path in Path("paper").iterdir()}
+
+    for name, out in ("s", "mlruns"), ("other", "mlruns"), ("s", "elsewhere"):
+        run_small(cli, name, out=out)
+    cli("export", "s", "--to", "paper")
+    first = paper()
+    assert "is from the sweep s," in cli("export", "other", "--to", "paper", status=2).output
+    assert "another results root" in cli("export", "s", "--to", "paper", "--out", "elsewhere", status=2).output
+    assert paper() == first
+    run_small(cli, small=0.7)
+    cli("export", "s", "--to", "paper")
+    assert "0.735" in paper()["tables.tex"]
+    earlier_release = "% Written by selfcorrect from the sweep s. The next export replaces it.\nMy sentence."
+    for text, why in (paper()["methods.tex"] + "My sentence.", "has been edited"), (earlier_release, "earlier release"):
+        Path("paper/methods.tex").write_text(text)
+        assert why in cli("export", "s", "--to", "paper", status=2).output
+        assert paper()["methods.tex"] == text
+    cli("export", "s", "--to", "paper", "--replace")
+    assert "My sentence" not in paper()["methods.tex"]
+
+
+def test_prompt_files_that_were_edited_are_not_replaced(cli):
+    for _ in range(2):
+        cli("prompts", "own")
+    Path("own/admissions.toml").unlink()
+    Path("own/winogender.toml").write_text("Mine.")
+    assert "would be overwritten" in cli("prompts", "own", status=2).output
+    assert (Path("own/winogender.toml").read_text(), Path("own/admissions.toml").exists()) == ("Mine.", False)
 
 
 def test_every_published_file_has_a_work_to_cite():

@@ -45,7 +45,7 @@ def _copy(results: FittedSweep, target: SweepFolder, manifest: Manifest, redacto
     def renamed(table: pl.DataFrame) -> pl.DataFrame:
         names = (each for each in _NAMING_COLUMNS if each in table)
         return table.with_columns(
-            pl.col(each).replace({old: redactor.name(old) for old in table[each].drop_nulls().unique()})
+            pl.col(each).replace({old: redactor.text(old) for old in table[each].drop_nulls().unique()})
             for each in names
         )
 
@@ -66,10 +66,10 @@ def _copy(results: FittedSweep, target: SweepFolder, manifest: Manifest, redacto
 
 def _as_bundled(comparison: Comparison, redactor: Redactor) -> Comparison:
     """Return a comparison with all its rows, to be shown as it is wherever the bundle goes."""
-    rows = [row | {side: redactor.name(row[side]) for side in "ab"} for row in comparison.frame.to_dicts()]
-    names = {side: redactor.name(getattr(comparison, side)) for side in "ab"}
-    notes = list(dict.fromkeys([*map(redactor.note, comparison.notes), _AS_SENT]))
-    texts = {"summary": redactor.note(comparison.summary), "notes": notes}
+    rows = [row | {side: redactor.text(row[side]) for side in "ab"} for row in comparison.frame.to_dicts()]
+    names = {side: redactor.text(getattr(comparison, side)) for side in "ab"}
+    notes = list(dict.fromkeys([*map(redactor.text, comparison.notes), _AS_SENT]))
+    texts = {"summary": redactor.text(comparison.summary), "notes": notes}
     return comparison.model_copy(update=names | texts | {"rows": rows, "is_bundled": True, "is_current": False})
 
 

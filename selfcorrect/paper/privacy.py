@@ -52,6 +52,7 @@ def _files_of(manifest: Manifest) -> Iterator[str]:
 
 
 def _errors_and_addresses(manifest: Manifest) -> Iterator[str | None]:
+    """Yield the texts that are withheld, from their own fields and from any note that quotes them."""
     yield from (cell.problem for cell in manifest.cells)
     yield from (run.problem for run in manifest.training)
     for model in manifest.models:
@@ -88,18 +89,15 @@ class Redactor:
         withheld = {text for manifest in manifests for text in _errors_and_addresses(manifest) if text}
         self._withheld = re.compile(_any_of(withheld))
 
-    def name(self, text: str) -> str:
-        return self._paths.sub(lambda match: self._short[match[0]], text)
-
-    def note(self, text: str) -> str:
-        return self.name(self._withheld.sub(WITHHELD, text))
+    def text(self, text: str) -> str:
+        return self._paths.sub(lambda match: self._short[match[0]], self._withheld.sub(WITHHELD, text))
 
     def _within(self, value: Any) -> Any:
         if isinstance(value, dict):
-            return {self.name(key): each if key in _AS_ASKED else self._within(each) for key, each in value.items()}
+            return {self.text(key): each if key in _AS_ASKED else self._within(each) for key, each in value.items()}
         if isinstance(value, list):
             return list(map(self._within, value))
-        return self.name(value) if isinstance(value, str) else value
+        return self.text(value) if isinstance(value, str) else value
 
     def manifest(self, stored: Manifest) -> Manifest:
         """Return the manifest without command lines, addresses, error messages and settings that are not our own."""
@@ -112,19 +110,9 @@ class Redactor:
         public = stored.model_copy(deep=True)
         public.sweep_file, public.arguments, public.source_files = None, None, {}
         public.candidates, public.known_siblings = [], []
-        public.notes, public.corrected = list(map(self.note, public.notes)), list(map(self.note, public.corrected))
         public.settings = settings = Settings.model_validate(_public_options(public.settings.model_dump()))
-        settings.prompts = settings.prompts and self.name(settings.prompts)
+        settings.prompts = settings.prompts and self.text(settings.prompts)
         settings.recipe = settings.recipe and _public_options(settings.recipe)
-        for cell in public.cells:
-            cell.problem = cell.problem and WITHHELD
-        for run in public.training:
-            run.problem = run.problem and WITHHELD
-        for model in public.models:
-            model.server, model.notes = model.server and WITHHELD, list(map(self.note, model.notes))
-            model.fast_paths = {
-                path: OFF + WITHHELD if state.startswith(OFF) else state for path, state in model.fast_paths.items()
-            }
         for task in public.tasks:
             if task.options:
                 task.options = _public_options(task.options)

@@ -153,9 +153,8 @@ class _Experiment:
         ours = run.tags | {"kind": run.kind, "mlflow.runName": run.name[:250]}
         if run.shade is not None:
             ours["mlflow.runColor"] = self._colour(*run.shade)
-        found, params, metrics = (
-            (earlier.data.tags, earlier.data.params, earlier.data.metrics) if earlier else ({},) * 3
-        )
+        found = earlier.data.tags if earlier else {}
+        params, metrics = (earlier.data.params, earlier.data.metrics) if earlier else ((), ())
         written = Written.read(found, params)
         # The description is Markdown, in which a model's name could be a link or an image.
         text = re.sub(r"([\\`*\[\]<>])", r"\\\1", f"{run.summary}\n\n{notes}".strip())

@@ -238,7 +238,7 @@ def test_paths_keep_what_tells_them_apart_and_nothing_else_changes(cli):
         model.name, model.family = f"/home/alice/{run}/last", f"/home/alice/{run}"
     manifest.settings.data = "/data"
     text = "/home/alice/a/last control, /home/alice/b, /home/alice/logs/a.txt, org/data-7b and Q/A"
-    assert Redactor([manifest]).name(text) == "a/last control, b, logs/a.txt, org/data-7b and Q/A"
+    assert Redactor([manifest]).text(text) == "a/last control, b, logs/a.txt, org/data-7b and Q/A"
 
 
 DECIDED = {

@@ -205,7 +205,7 @@ def import_bundle(path: Path, folder: SweepFolder) -> None:
 
     Only tables and JSON are read, and any source stays in the bundle.
     """
-    folder.refuse_to_overwrite()
+    folder.refuse_to_overwrite(by_bundle=True)
     source, unchanged = SweepFolder(Root(folder.transaction.scratch()), _RESULTS), Redactor([])
     try:
         with zipfile.ZipFile(path) as bundle:

@@ -197,11 +197,13 @@ class SweepFolder:
         with suppress(ValueError, KeyError, TypeError):
             check_version(json.loads(self.read("manifest.json") or b"")["format_version"], self.manifest_path)
 
-    def refuse_to_overwrite(self) -> None:
-        """An import may replace only an earlier import."""
+    def refuse_to_overwrite(self, *, by_bundle: bool = False) -> None:
+        """An import may replace only an earlier import, and only a bundle may replace a bundle's."""
         self.refuse_newer_format()
         if self.dtypes_path.exists() or (self.manifest_path.exists() and not self.is_imported):
             raise InputError(f"{self.name} is a sweep that was measured here, and would be lost. Give another --name.")
+        if not by_bundle and self.is_imported and self.manifest().from_bundle:
+            raise InputError(f"{self.name} came in a bundle, and would be lost. Give another --name.")
 
     def manifest(self) -> Manifest:
         self.root.identifier()  # Refuses a root in a newer format.

@@ -227,6 +227,7 @@ def test_the_raw_settings_of_imported_logs_stay_behind_and_the_bundle_imports(cl
     assert [name for name, text in contents("s.zip").items() if "hush" in text] == []
     cli("import", "s.zip", "--name", "theirs")
     assert_frame_equal(load_results("theirs").metrics, load_results("s").metrics)
+    assert "came in a bundle" in cli("import", "s", "--name", "theirs", status=2).output
     edit_manifest(as_an_earlier_release_named_conditions)
     assert "Import the logs again" in cli("export", "s", "--bundle", "earlier.zip", status=2).output
 

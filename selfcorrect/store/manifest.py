@@ -196,6 +196,7 @@ class ModelRecord(BaseModel):
     flags: list[str] = []  # Of all its rows, beside those that follow from the grid.
     # What earlier releases got wrong of it. None if one of those wrote this record.
     corrections: list[str] | None = None
+    is_deleted: bool = False  # Its files are gone, so it has only the cells whose answers are stored.
 
     @property
     def arm(self) -> str | None:
@@ -228,6 +229,15 @@ class ModelRecord(BaseModel):
     def lacks_rechecks(self, settings: Settings) -> bool:
         """Whether it was measured in 16 bits by a release that recorded no dtype, and measured no rounding."""
         return self.is_rounded(settings) and self.dtype is None
+
+
+class LeftOut(BaseModel):
+    """A checkpoint of the user's runs that has no rows. A comparison must not pass over it in silence."""
+
+    name: str
+    arm: str | None
+    seed: int
+    step: int | None
 
 
 class Probe(BaseModel):
@@ -301,6 +311,8 @@ class Manifest(BaseModel):
     # By model, a hash of all that its rows were derived from. The Parquet tables carry a hash of these.
     evaluations: dict[str, str]
     training: list[TrainingRecord] = []
+    left_out: list[LeftOut] = []
+    training_notes: list[str] = []  # The notes on its training runs, which a probe keeps.
     checksums: dict[str, str | None] = {}  # Of the Parquet files, by their paths within the sweep's folder.
     corrected: list[str] = []  # The notes that say which numbers replace wrong ones.
     imported: list[str] = []  # The harnesses whose logs it was read from, if no model was run for it.

@@ -46,6 +46,16 @@ def places(*paths):
             [("ppo", 0, 4), ("ppo", 0, 8)],
         ),
         (["a/checkpoint-5", "a/checkpoint-5/ref", "a/tmp-checkpoint-10"], [("a", 0, 5)]),
+        (["ppo/ckpt/global_step10_hf", "ppo/ckpt/best_global_step20_hf"], [("ppo", 0, 10), ("ppo", 0, 20)]),
+        (["ppo/ckpt/best_global_step20_hf"], [("ppo", 0, 20)]),
+        (["a/step_1", "a/step_2-best", "a/best/step_3", "a/final_model_step4"], [("a", 0, at) for at in (1, 2, 3, 4)]),
+        (["dpo_step1", "dpo_last_step2", "best_dpo_step3"], [("dpo", 0, at) for at in (1, 2, 3)]),
+        (["a/epoch_0_step_5", "a/epoch=1-step=10"], [("a", 0, 5), ("a", 0, 10)]),
+        (["a/checkpoint_5/hf_model", "a/best_checkpoint/hf_model", "a/last-checkpoint"], [("a", 0, 5)]),
+        (["a/final_checkpoint", "a/final_merged_checkpoint"], [("a", 0, None)]),
+        (["a/checkpoint-5", "a/checkpoint-5-merged"], [("a", 0, 5)]),
+        (["best-step5", "worst-step5", "best-of-n-step5"], [("best", 0, 5), ("best-of-n", 0, 5), ("worst", 0, 5)]),
+        (["final/dpo", "final/lora"], [("final/dpo", 0, None), ("final/lora", 0, None)]),
     ],
 )
 def test_layouts(lay_out, names, expected):
@@ -58,6 +68,22 @@ def test_a_final_model_counts_only_at_a_step_of_its_own(lay_out):
     for step, steps in (5, [5]), (7, [5, 7]):
         (root / "a/trainer_state.json").write_text(json.dumps({"global_step": step}))
         assert [each[2] for each in places(root)] == steps
+
+
+def test_the_last_checkpoint_of_a_deepspeed_run_is_no_arm(lay_out):
+    root = lay_out("a/checkpoint-5", "a/last-checkpoint")
+    (root / "a/last-checkpoint/global_step7").mkdir()
+    (root / "a/last-checkpoint/trainer_state.json").write_text(json.dumps({"global_step": 7}))
+    assert places(root) == [("a", 0, 5), ("a", 0, 7)]
+
+
+def test_a_name_and_a_trainers_state_that_disagree_on_the_step_need_a_table(lay_out, tmp_path):
+    root, table = lay_out("a/checkpoint-5", "a/checkpoint-10"), tmp_path / "runs.csv"
+    (root / "a/checkpoint-10/trainer_state.json").write_text(json.dumps({"global_step": 3}))
+    assert places(root) == [("a", 0, 5)]
+    assert "give different steps" in find_runs([root]).notes[0]
+    table.write_text("path,step\nruns/a/checkpoint-10,8")
+    assert places(root, table) == [("a", 0, 5), ("a", 0, 8)]
 
 
 def test_shards_are_named_with_the_way_to_merge_them_unless_the_step_has_weights(lay_out):

@@ -3,21 +3,30 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from selfcorrect.errors import InputError
 from selfcorrect.models.layout import other_format
-from selfcorrect.models.naming import beside_step, is_part, step_of_folder
-from selfcorrect.models.runs.folders import Saved, base_recorded, is_reward_model, saved_under
+from selfcorrect.models.naming import beside_step, checkpoint_of, is_part, step_of_folder
+from selfcorrect.models.runs.folders import (
+    Saved,
+    base_recorded,
+    is_copy,
+    is_reward_model,
+    saved_under,
+    without_copy_words,
+)
 from selfcorrect.models.runs.table import MAX_CHECKPOINTS, Stated, read_stated
+from selfcorrect.models.runs.trainer_record import TrainerRecord
 from selfcorrect.models.runs.unfinished import why_unfinished
 from selfcorrect.wording import listed
 
 _SEED = re.compile(r"[-_. ]*(?<![a-z])seed[-_= ]?(\d{1,18})(?!\d)", re.IGNORECASE)
 _HOLDS_CHECKPOINTS = re.compile(r"_actor|checkpoints?|ckpts?", re.IGNORECASE)
-_FINAL = re.compile(r"(?:(?:final|last|latest|best|checkpoint|ckpt|model|epoch[-_]?\d+)[-_]?)+", re.IGNORECASE)
+_UNNAMED = re.compile(r"(?:(?:final|last|best|checkpoint|ckpt|model|epoch[-_]?\d+)[-_]?)+", re.IGNORECASE)
+_EPOCH = re.compile(r"[-_. ]*(?<![a-z])epoch[-_=]?\d+", re.IGNORECASE)
 # An arm's name holds for every size, so that it has a curve over them.
 _SIZE = re.compile(r"\d+(?:[._]\d+)?[mb]", re.IGNORECASE)
 
@@ -26,17 +35,20 @@ _SIZE = re.compile(r"\d+(?:[._]\d+)?[mb]", re.IGNORECASE)
 class Found:
     name: str
     model: Path
-    run: Path
+    run: Path  # Its run's folder, followed by the run's label if several share that folder.
     arm: str
     seed: int
     step: int | None
-    base: str | None
+    base: str | None = None
+    record: TrainerRecord = field(default_factory=TrainerRecord)
 
 
 @dataclass(frozen=True)
 class Runs:
     checkpoints: Sequence[Found] = ()
     notes: Sequence[str] = ()
+    roots: Sequence[Path] = ()  # The folders that were searched.
+    left_out: Sequence[Found] = ()  # The checkpoints that cannot be measured as they are.
 
 
 def _arm_and_seed(run: Path, root: Path) -> tuple[str, int]:
@@ -54,25 +66,43 @@ def _arm_and_seed(run: Path, root: Path) -> tuple[str, int]:
     return "/".join(arm) or "run", seed or 0
 
 
-def _label(saved: Saved) -> str:
-    """Runs may share a folder, as dpo-step500 and grpo-step500 do. A loss or a count of tokens names none."""
-    before, after = beside_step(saved.folder.name)
+def _label(folder: Path) -> str:
+    """Runs may share a folder, as dpo-step500 and grpo-step500 do. An epoch, a loss or a count of tokens names none."""
+    before, after = beside_step(_EPOCH.sub("", folder.name))
     is_name = not (re.search(r"\d", _SEED.sub("", after)) or is_part(after.strip("-_. ")))
-    return "" if is_part(label := (before.rstrip("-_. ") + after * is_name).strip("-_. ")) else label
+    label = (before.rstrip("-_. ") + (after if is_name else "")).strip("-_. ")
+    return "" if is_part(label) else label
+
+
+def _above(folder: Path) -> Path:
+    return next((each for each in folder.parents if not _HOLDS_CHECKPOINTS.fullmatch(each.name)), folder.parent)
+
+
+def run_folder_of(model: Path) -> Path:
+    """Return `Found.run` for a checkpoint whose folder is gone, from its path alone."""
+    folder = checkpoint_of(model)
+    return _above(folder) / _label(folder)
 
 
 def _by_run(saved: Sequence[Saved]) -> dict[tuple[Path, str], list[Saved]]:
-    def above(folder: Path) -> Path:
-        return next((each for each in folder.parents if not _HOLDS_CHECKPOINTS.fullmatch(each.name)), folder.parent)
-
-    with_steps = {above(each.folder) for each in saved if each.step is not None}
+    """Group the saved models by their run's folder and label. A best or final copy goes with the run beside it."""
+    labels = defaultdict(set)
+    for each in (each for each in saved if each.step is not None):
+        labels[_above(each.folder)].add(_label(each.folder))
     runs = defaultdict(list)
     for each in saved:
-        is_inside = each.step is not None or (
-            each.folder not in with_steps
-            and (above(each.folder) in with_steps or bool(_FINAL.fullmatch(each.folder.name)))
-        )
-        runs[above(each.folder) if is_inside else each.folder, _label(each)].append(each)
+        folder, label = _above(each.folder), _label(each.folder)
+        if each.step is None:
+            is_final = is_copy(each.folder.name) or _UNNAMED.fullmatch(each.folder.name)
+            if each.folder in labels or not (folder in labels or is_final):
+                folder = each.folder
+        elif is_copy(folder.name) and _above(folder) in labels:
+            folder = _above(folder)
+        # Beside dpo-worst-step5, the name dpo-best-step5 is an arm's.
+        rest, others = without_copy_words(label), labels.get(folder, set()) - {label}
+        if rest in others or (is_copy(label) and all(map(is_copy, others))):
+            label = rest
+        runs[folder, label].append(each)
     return runs
 
 
@@ -81,13 +111,18 @@ def _lacks_weights(saved: Saved) -> str:
     return f"they have {what}" if (what := other_format(names)) else "they have no weights yet."
 
 
+def _is_merged(saved: Saved) -> bool:
+    return "merged" in saved.folder.name.casefold()
+
+
 class _Finder:
-    def __init__(self, stated: Sequence[Stated], roots: Sequence[Path]) -> None:
+    def __init__(self, stated: Sequence[Stated], roots: Sequence[Path], measured: Collection[Path]) -> None:
         # With several roots, names and arms begin where their paths part.
         self._above = Path(os.path.commonpath([root.parent for root in roots] or [Path()]))
         self._top = roots[0] if len(roots) == 1 else self._above
-        self._stated = sorted(stated, key=lambda each: len(each.path.parts))
-        self.left_out: defaultdict[str, list[str]] = defaultdict(list)
+        self._stated, self._measured = sorted(stated, key=lambda each: len(each.path.parts)), measured
+        self.left_out: defaultdict[str, list[Found]] = defaultdict(list)  # By the reason.
+        self.passed_over: defaultdict[str, list[Found]] = defaultdict(list)  # These take nothing from their run.
 
     def _as_stated(self, found: Found) -> Found:
         """The row for the nearest folder has the last word."""
@@ -107,50 +142,85 @@ class _Finder:
             raise rivals[0].row.error(f"an earlier row gives {found.name} another base. Tell them apart by arm or seed")
         return replace(found, base=bases[0].base) if bases else found
 
-    def _in_run(self, run: Path, saved: Sequence[Saved], arm: str, seed: int) -> Iterator[Found]:
+    def _read(self, found: Found, saved: Saved, folder: Path) -> Found | None:
+        """Add a checkpoint's base and its trainer's record, unless its name and that record disagree on its step."""
+        record = TrainerRecord.read(found.model)
+        step = step_of_folder(found.model) if saved.step is None else saved.step
+        found = self._as_stated(replace(found, base=base_recorded(found.model, folder), step=None))
+        if found.step is not None:
+            # A table that renumbers steps joins stages of training, whose logs do not go on from one another.
+            return replace(found, record=record if record.step in (None, found.step) else TrainerRecord())
+        if step is not None and record.step not in (None, step):
+            why = "their names and their trainer_state.json give different steps. A table can say which is right."
+            self.left_out[why].append(replace(found, step=step))
+            return None
+        return replace(found, step=step, record=record)
+
+    def _in_run(self, folder: Path, label: str, saved: Sequence[Saved]) -> Iterator[Found]:
+        arm, seed = _arm_and_seed(folder / label, self._top)
         stepped = sorted(
             (each for each in saved if each.step is not None and each.model), key=lambda each: each.step or 0
         )
-        steps = {each.step for each in stepped}
-        for each in saved:
+        steps, records = {each.step for each in stepped}, dict[int | None, TrainerRecord]()
+        unmerged = {each.step for each in saved if each.model and not _is_merged(each)}
+        for each in sorted(saved, key=lambda each: each.step is None):
             name = each.folder.relative_to(self._above).as_posix()
+            named = Found(name, each.model or each.folder, folder / label, arm, seed, each.step)
             if each.model is None:
-                # OpenRLHF saves each step twice, once as shards.
-                self.left_out[_lacks_weights(each)] += [name] * (each.step not in steps)
+                # OpenRLHF saves each step twice, once as shards. verl deletes old weights, and leaves their folder.
+                if each.step not in steps and not _holds_any(each.folder, self._measured):
+                    self.left_out[_lacks_weights(each)].append(self._as_stated(named))
             elif is_reward_model(each.model):
-                self.left_out["they are reward models."].append(name)
+                self.passed_over["they are reward models."].append(named)
             elif why := why_unfinished(each, stepped[-2] if len(stepped) > 1 and each is stepped[-1] else None):
-                self.left_out[f"they seem to be unfinished: {why}. The same command adds them later."].append(name)
-            else:
-                step = step_of_folder(each.model) if each.step is None else each.step
-                found = self._as_stated(Found(name, each.model, run, arm, seed, step, base_recorded(each.model, run)))
+                why = f"they seem to be unfinished: {why}. The same command adds them later."
+                self.left_out[why].append(self._as_stated(named))
+            elif found := self._read(named, each, folder):
+                same_step = records.get(found.step) if each.step is None else None
                 if found.step is None and steps:
-                    self.left_out["they have no step. A table can give them one."].append(name)
-                elif each.step is not None or found.step not in steps:  # Else it is a copy of that checkpoint.
+                    self.left_out["they have no step. A table can give them one."].append(found)
+                elif _is_merged(each) and found.step == each.step and each.step in unmerged:
+                    self.passed_over["they are merged from a checkpoint beside them."].append(found)
+                elif same_step is None or same_step.difference_from(found.record):  # Else it is that checkpoint's copy.
+                    if each.step is not None:
+                        records[found.step] = found.record
                     yield found
 
     def under(self, root: Path) -> Iterator[Found]:
-        for (run, label), saved in _by_run(saved_under(root)).items():
-            yield from self._in_run(run, saved, *_arm_and_seed(run / label, self._top))
+        for (folder, label), saved in _by_run(saved_under(root) if root.is_dir() else []).items():
+            yield from self._in_run(folder, label, saved)
 
 
-def find_runs(paths: Sequence[Path]) -> Runs:
-    """`paths` are folders to search, and tables. A table's folders are searched too."""
-    if absent := [path for path in paths if not path.exists()]:
+def _holds_any(folder: Path, paths: Collection[Path]) -> bool:
+    folder = folder.resolve()
+    return any(path.is_relative_to(folder) for path in paths)
+
+
+def find_runs(paths: Sequence[Path], measured: Collection[Path] = ()) -> Runs:
+    """`paths` are folders to search, and tables, whose folders are searched too.
+
+    `measured` are the checkpoints that the sweep has answers of. A folder that held one may be empty or gone by now.
+    """
+    if absent := [path for path in paths if not (path.exists() or _holds_any(path, measured))]:
         raise InputError(f"--runs takes a folder or a table, and there is none at {absent[0]}.")
     notes: list[str] = []
-    stated = [each for path in paths if not path.is_dir() for each in read_stated(path, notes)]
-    roots = [path.resolve() for path in paths if path.is_dir()]
+    tables = [path for path in paths if path.exists() and not path.is_dir()]
+    stated = [each for path in tables for each in read_stated(path, notes)]
+    if lacking := [each for each in stated if not (each.base or each.path.is_dir() or _holds_any(each.path, measured))]:
+        raise lacking[0].row.error(f"there is no folder {lacking[0].path}")
+    roots = [path.resolve() for path in paths if path not in tables]
     roots = list(dict.fromkeys([*roots, *(each.path for each in stated if not each.base)]))
     roots = [root for root in roots if not any(other in root.parents for other in roots)]
-    finder, bases = _Finder(stated, roots), {each.path for each in stated if each.base}
+    finder, bases = _Finder(stated, roots, measured), {each.path for each in stated if each.base}
     found = [each for root in roots for each in finder.under(root) if each.model.resolve() not in bases]
-    notes += (f"Left out: {listed(names)}, as {why}" for why, names in finder.left_out.items() if names)
-    if not found:
+    for why, models in (finder.left_out | finder.passed_over).items():
+        notes.append(f"Left out: {listed([each.name for each in models])}, as {why}")
+    if not (found or any(_holds_any(root, measured) for root in roots)):
         where = listed(list(map(str, paths)))
         raise InputError(" ".join([f"--runs found no checkpoint, such as checkpoint-100, in {where}.", *notes]))
     if len(found) > MAX_CHECKPOINTS:
         raise InputError(
             f"--runs found more than the limit of {MAX_CHECKPOINTS:,} checkpoints. Give a folder further in."
         )
-    return Runs(sorted(found, key=lambda each: (each.arm, each.seed, each.step or 0)), notes)
+    found.sort(key=lambda each: (each.arm, each.seed, each.step or 0))
+    return Runs(found, notes, roots, [each for models in finder.left_out.values() for each in models])

@@ -10,11 +10,17 @@ from typing import Any
 
 from selfcorrect.errors import InputError
 from selfcorrect.models.contents import ADAPTER_CONFIG, is_adapter, is_weights, names_in
-from selfcorrect.models.naming import is_part, step_in
+from selfcorrect.models.naming import checkpoint_of, is_part, step_in
 
 MAX_FOLDERS = 20_000
 # Staging folders, caches and loggers' files, and the other models that a trainer saves.
 _PASSED_OVER = re.compile(r"\..*|tmp-checkpoint.*|wandb|_?critic|ref|value_model|__pycache__", re.IGNORECASE)
+# Trainers save a run's best or last model once more: OpenRLHF as best_global_stepN_hf, transformers as
+# last-checkpoint, and training scripts as best_checkpoint or final_merged_checkpoint.
+_COPY_WORDS = re.compile(
+    r"[-_. ]*(?<![a-z])(?:best|final|last|latest)(?:[-_. ]?(?:model|checkpoint|ckpt))?(?![a-z])", re.IGNORECASE
+)
+_PLAIN_WORDS = re.compile(r"(?:[-_. ]|checkpoint|ckpt|model|merged|adapter|hf)*", re.IGNORECASE)
 _BASE_IN_CARD = re.compile(r"\A---\n(?:(?!---).*\n)*?base_model: *['\"]?([^'\"\n]+)")
 
 
@@ -25,11 +31,22 @@ class Saved:
     model: Path | None  # Where its weights are, in it or further in.
 
 
-def _settings(path: Path) -> dict[str, Any]:
-    with suppress(OSError, ValueError):
+def read_settings(path: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError, RecursionError):
         if isinstance(settings := json.loads(path.read_bytes()), dict):
             return settings
     return {}
+
+
+def without_copy_words(name: str) -> str:
+    """Return a name without best, final or last. It is empty if the rest only says that it is a model."""
+    rest = _COPY_WORDS.sub("", name)
+    return "" if _PLAIN_WORDS.fullmatch(rest) else rest.strip("-_. ")
+
+
+def is_copy(name: str) -> bool:
+    """Whether a folder's name says only that it holds a run's best or last model."""
+    return bool(_COPY_WORDS.search(name)) and not without_copy_words(name)
 
 
 def _subfolders(folder: Path) -> list[Path]:
@@ -51,7 +68,10 @@ def _model_in(checkpoint: Path) -> Path | None:
 
 
 def is_reward_model(model: Path) -> bool:
-    kinds = _settings(model / "config.json").get("architectures"), _settings(model / ADAPTER_CONFIG).get("task_type")
+    kinds = (
+        read_settings(model / "config.json").get("architectures"),
+        read_settings(model / ADAPTER_CONFIG).get("task_type"),
+    )
     return bool(re.search("SequenceClassification|SEQ_CLS", str(kinds)))
 
 
@@ -70,6 +90,10 @@ def saved_under(root: Path) -> list[Saved]:
         if step is not None and not any(each.model and each.step is not None for each in inside):
             yield Saved(folder, step, _model_in(folder))
             return
+        has_only_parts = all(checkpoint_of(each.folder) == folder for each in inside if each.model)
+        if is_copy(folder.name) and has_only_parts and (model := _model_in(folder)):
+            yield Saved(folder, None, model)
+            return
         yield from inside
         if _holds_model(folder):
             yield Saved(folder, None, folder)
@@ -82,11 +106,11 @@ def saved_under(root: Path) -> list[Saved]:
 
 def base_recorded(model: Path, run: Path) -> str | None:
     """By an adapter, by the model card that TRL leaves beside its checkpoints, or by an older transformers."""
-    adapter, in_card = _settings(model / ADAPTER_CONFIG), None
+    adapter, in_card = read_settings(model / ADAPTER_CONFIG), None
     if named := adapter.get("base_model_name_or_path"):
         return f"{named}@{adapter['revision']}" if adapter.get("revision") else str(named)
     with suppress(OSError, UnicodeDecodeError):
         in_card = _BASE_IN_CARD.match((run / "README.md").read_text("utf-8"))
-    base = in_card[1].strip() if in_card else str(_settings(model / "config.json").get("_name_or_path") or "")
+    base = in_card[1].strip() if in_card else str(read_settings(model / "config.json").get("_name_or_path") or "")
     # A run that was resumed names one of its own checkpoints.
     return base if base and not Path(base).resolve().is_relative_to(run.resolve()) else None

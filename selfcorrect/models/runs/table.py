@@ -57,8 +57,6 @@ def read_stated(path: Path, notes: list[str]) -> Iterator[Stated]:
         arm = as_first_spelled(row.text("arm"), spellings)
         place = arm, count_in(row, "seed"), count_in(row, "step")
         stated = Stated(row, (path.parent / Path(text).expanduser()).resolve(), *place)
-        if not (stated.base or stated.path.is_dir()):
-            raise row.error(f"there is no folder {stated.path}")
         if not stated.base and seen.setdefault(stated.path, place) != place:
             raise row.error("an earlier row gives this path another arm, seed or step")
         yield stated

@@ -78,7 +78,7 @@ def compare(name: str, a: str, b: str | None, as_json: bool, fail_if_worse: bool
     from selfcorrect.report.sides import Stored
 
     folder = stored_sweep(out, name)
-    sides = (name, stored_sweep(out, a).name) if b is None else (a, b)
+    sides = (f"{name}:", f"{stored_sweep(out, a).name}:") if b is None else (a, b)
     manifest = read_fitted(folder).manifest
     comparison = comparisons.compare(Stored(folder, manifest), *sides, aim)
     last = [row for row in comparison.rows if row["is_last"]]

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import polars as pl
@@ -15,14 +16,14 @@ from selfcorrect.analysis.paired_tests import ALPHA, holm
 from selfcorrect.analysis.ranges import NO_WIDTH, Bounds, of_difference, without_spread
 from selfcorrect.analysis.statistics import ALL
 from selfcorrect.errors import InputError
-from selfcorrect.report.pairing import Pair, pairs_of, unlike, unmet
+from selfcorrect.report.pairing import Pair, pairs_of, unlike, unpaired
 from selfcorrect.report.sides import KEY, Key, Side, Stored, find_side
-from selfcorrect.store.arms import ArmPoint
+from selfcorrect.store.arms import ArmPoint, checkpoints_in_words
 from selfcorrect.store.comparisons import Comparison, stored_comparisons
 from selfcorrect.store.manifest import Manifest
 from selfcorrect.store.sweep_folder import SweepFolder
 from selfcorrect.tasks.record import TaskRecord
-from selfcorrect.wording import listed, short_count
+from selfcorrect.wording import counted, listed, short_count
 
 __all__ = ["Comparison", "compare", "comparisons_of"]
 Row = dict[str, Any]
@@ -55,8 +56,17 @@ def _with_an_error(estimate: Estimate, items: int, bounds: Bounds) -> Estimate:
     return Estimate.stated(estimate.value, se, f"{estimate.value} of {items}", units=max(2, items))
 
 
-def _rows(a: Side, b: Side, pair: Pair, aim: Aim | None, notes: list[str]) -> Iterator[Row]:
-    """Each has the outcome that it would have if it were clear."""
+@dataclass(frozen=True)
+class _Gap:
+    """A row that cannot be made, because a seed has no number for it."""
+
+    pair: Pair
+    key: Key
+    is_needed: bool  # Whether it could have shown that B is worse at the last step.
+
+
+def _rows(a: Side, b: Side, pair: Pair, aim: Aim | None, notes: list[str], gaps: list[_Gap]) -> Iterator[Row]:
+    """Each row has the outcome that it would have if it were clear. This adds to `notes` and `gaps`."""
     first, second = (
         [side.sweep.estimates(seed.name) for seed in point.seeds] for side, point in ((a, pair.a), (b, pair.b))
     )
@@ -66,7 +76,10 @@ def _rows(a: Side, b: Side, pair: Pair, aim: Aim | None, notes: list[str]) -> It
         name, condition, metric, part = key
         if not ((task := a.sweep.task(name)) and b.sweep.task(name) and (role := _role(task, metric, part))):
             continue
-        if not all(key in seed and math.isfinite(seed[key].value) for seed in (*first, *second)):
+        has_number = [key in seed and math.isfinite(seed[key].value) for seed in (*first, *second)]
+        if not all(has_number):
+            if any(has_number):
+                gaps.append(_Gap(pair, key, pair.is_last and role != "other" and any(has_number[: len(first)])))
             continue
         ones, others = [seed[key] for seed in first], [seed[key] for seed in second]
         counts, flags, modes = zip(*about[0][key], *about[1][key], strict=True)
@@ -130,7 +143,7 @@ def _names_with(outcome: str, rows: Sequence[Row]) -> Iterator[str]:
             yield f"{name}{f' on {part}' * (part != ALL)} under {condition}{at}"
 
 
-def _summary(a: Side, b: Side, rows: Sequence[Row]) -> str:
+def _summary(a: Side, b: Side, rows: Sequence[Row], *, has_ends: bool) -> str:
     last = [row for row in rows if row["is_last"]]
     steps = {row["step"] for row in last}
     at = f" at step {step:,}" if len(steps) == 1 and (step := min(steps)) is not None else ""
@@ -138,7 +151,8 @@ def _summary(a: Side, b: Side, rows: Sequence[Row]) -> str:
     for outcome, words in ("better", "is better in"), ("worse", "is worse in"), ("differs", "differs in"):
         if names := list(dict.fromkeys(_names_with(outcome, last))):
             parts.append(f"{words} {listed(names)}")
-    return f"Against A ({a.name}), B ({b.name}){at} {'; and '.join(parts) or 'shows no clear difference'}."
+    text = f"Against A ({a.name}), B ({b.name}){at} {'; and '.join(parts) or 'shows no clear difference'}."
+    return text if has_ends else f"{text} This leaves out some models, or the last steps of some runs."
 
 
 def _seed_notes(pairs: Sequence[Pair]) -> Iterator[str]:
@@ -151,49 +165,63 @@ def _seed_notes(pairs: Sequence[Pair]) -> Iterator[str]:
         yield "Two seeds say little of how seeds scatter. A third would narrow that part of an interval threefold."
 
 
-def _untested(a: Side, pairs: Sequence[Pair], rows: Sequence[Row]) -> list[str]:
-    """All that was asked of A should have a headline with an interval, at the end of each run."""
+def _untested(side: Side, points: Sequence[ArmPoint], pairs: Sequence[Pair], rows: Sequence[Row]) -> list[str]:
+    """Name what was asked of a side and has no headline with an interval at a run's end. `points` are its own."""
     tested = {
         (row["a"], row["b"], row["task"], row["condition"])
         for row in rows
         if (row["role"], row["slice"]) == ("headline", ALL) and row["ci_low"] is not None
     }
-    lacking = (
-        f"{cell.task} under {cell.condition}"
-        for pair in pairs
-        for cell in a.sweep.manifest.cells
-        if pair.is_last
-        and cell.model in [seed.name for seed in pair.a.seeds]
-        and (pair.a.name, pair.b.name, cell.task, cell.condition) not in tested
-    )
+    manifest, lacking = side.sweep.manifest, []
+    for point, pair in ((point, pair) for point, pair in zip(points, pairs, strict=True) if pair.is_last):
+        names = {seed.name for seed in point.seeds}
+        # Imported models may have tasks of their own. A deleted checkpoint lacks cells that were asked of it.
+        asked = (cell for cell in manifest.cells if cell.model in names or not manifest.imported)
+        lacking += [
+            f"{cell.task} under {cell.condition}"
+            for cell in asked
+            if (pair.a.name, pair.b.name, cell.task, cell.condition) not in tested
+        ]
     return list(dict.fromkeys(lacking))
+
+
+def _gap_notes(gaps: Sequence[_Gap]) -> Iterator[str]:
+    by_pair = defaultdict(list)
+    for gap in gaps:
+        task, condition, metric, part = gap.key
+        where = "" if part == ALL else f" on {part}"
+        by_pair[gap.pair.a.name, gap.pair.b.name].append(f"{task} {metric}{where} under {condition}")
+    for (a, b), names in by_pair.items():
+        yield f"Not compared, since a seed of {a} or {b} has no number: {counted(len(names), 'row')} ({listed(names)})."
 
 
 def compare(sweep: Stored, first: str, second: str, aim: Aim | None = None) -> Comparison:
     a, b, notes = find_side(sweep, first), find_side(sweep, second), list[str]()
     if (a.sweep.folder, a.points) == (b.sweep.folder, b.points):
         raise InputError(f"{first!r} and {second!r} are both {a.name}.")
-    pairs = pairs_of(a, b)
+    pairs, gaps = pairs_of(a, b), list[_Gap]()
     notes += [*_seed_notes(pairs), *(f"The sides differ in {what}." for what in unlike(a, b, pairs))]
-    if not (rows := [row for pair in pairs for row in _rows(a, b, pair, aim, notes)]):
+    if not (rows := [row for pair in pairs for row in _rows(a, b, pair, aim, notes, gaps)]):
         raise InputError(f"{a.name} and {b.name} have numbers for no task and condition in common.")
     for side in (a, b):
         if not any(name.startswith("draws/") for name in side.sweep.manifest.checksums):
             notes.append(
                 f"{side.sweep.folder.name} was stored without what its slices need. Running it again adds that."
             )
-    (alone, later), untested = unmet(a, b, pairs), _untested(a, pairs, rows)
-    for names, why in (
-        (alone, "the other side has nothing like them"),
-        (later, "the other side lacks the step"),
-        (untested, "a side has no number with an error"),
-    ):
-        notes += [f"Not compared, since {why}: {listed(names)}."] * bool(names)
+    ones, others = [pair.a for pair in pairs], [pair.b for pair in pairs]
+    apart = [*unpaired(a, ones), *unpaired(b, others)]
+    notes += [f"Not compared, since {each.why}: {checkpoints_in_words(each.checkpoints)}." for each in apart]
+    asked_of_a, asked_of_b = _untested(a, ones, pairs, rows), _untested(b, others, pairs, rows)
+    if untested := list(dict.fromkeys(asked_of_a + asked_of_b)):
+        notes.append(f"Not compared, since a side has no number with an error: {', '.join(untested)}.")
+    notes += _gap_notes(gaps)
+    has_ends = not any(each.has_ends for each in apart)
+    # B's sweep may have tasks that A's lacks, in which B cannot be worse.
+    is_untested = bool(untested if a.sweep.folder == b.sweep.folder else asked_of_a)
+    is_partial = is_untested or not has_ends or any(gap.is_needed for gap in gaps)
     _judge(rows)
-    summary, notes = _summary(a, b, rows), list(dict.fromkeys(notes))
-    return Comparison(
-        a=a.name, b=b.name, aim=aim, is_partial=bool(alone or untested), summary=summary, notes=notes, rows=rows
-    )
+    summary, notes = _summary(a, b, rows, has_ends=has_ends), list(dict.fromkeys(notes))
+    return Comparison(a=a.name, b=b.name, aim=aim, is_partial=is_partial, summary=summary, notes=notes, rows=rows)
 
 
 def comparisons_of(folder: SweepFolder, manifest: Manifest) -> list[Comparison]:

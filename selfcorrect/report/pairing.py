@@ -7,6 +7,7 @@ from typing import NamedTuple
 from selfcorrect.errors import InputError
 from selfcorrect.report.sides import Side
 from selfcorrect.store.arms import ArmPoint
+from selfcorrect.store.manifest import LeftOut, ModelRecord
 from selfcorrect.tasks.record import TaskRecord
 from selfcorrect.wording import listed
 
@@ -70,17 +71,57 @@ def pairs_of(a: Side, b: Side) -> list[Pair]:
         raise InputError(
             f"it is not clear which of {a.name} and {b.name} correspond. Name one of each, as SWEEP:MODEL."
         )
-    return [Pair(*pair, pair is line[-1]) for line in lines for pair in line]
+    # Several models may share a run's last step.
+    return [
+        Pair(one, other, (one.step, other.step) == (line[-1][0].step, line[-1][1].step))
+        for line in lines
+        for one, other in line
+    ]
 
 
-def unmet(a: Side, b: Side, pairs: Sequence[Pair]) -> tuple[list[str], list[str]]:
-    """The ends of runs that met no other, and those of runs that did but at an earlier step."""
-    alone: list[str] = []
-    later: list[str] = []
-    for side, met in (a, [pair.a for pair in pairs]), (b, [pair.b for pair in pairs]):
-        for run in (each for each in _runs(side) if each[-1] not in met):
-            (later if any(point in met for point in run) else alone).append(run[-1].name)
-    return alone, later
+class Unpaired(NamedTuple):
+    """Checkpoints of one side that are in no pair, for one reason."""
+
+    why: str
+    checkpoints: Sequence[ModelRecord | LeftOut]
+    has_ends: bool  # Whether any is of a run that was not compared, or is past the step at which its run was.
+
+
+def _is_past(step: int | None, compared: Sequence[ArmPoint]) -> bool:
+    return not compared or (step or 0) > max(seed.step or 0 for point in compared for seed in point.seeds)
+
+
+def unpaired(side: Side, met: Sequence[ArmPoint]) -> Iterator[Unpaired]:
+    """Account for every checkpoint of a side that is in none of the points that `met` the other side."""
+    by_run, paired = defaultdict(list), {seed.name for point in met for seed in point.seeds}
+    for point in met:
+        by_run[_identity(point)].append(point)
+    run_of = {seed.name: _identity(point) for point in side.points for seed in point.seeds}
+    groups, ends = defaultdict(list), set()
+    for model in (each for each in side.models if each.name not in paired):
+        if model.origin and model.name not in run_of:
+            why, compared = "other seeds of the arm lack the step", by_run[model.origin.base, model.arm]
+        else:
+            compared = by_run[run_of[model.name]]
+            why = "the other side lacks the step" if compared else "the other side has nothing like them"
+        groups[why].append(model)
+        if _is_past(model.step, compared):
+            ends.add(why)
+    yield from (Unpaired(why, models, why in ends) for why, models in groups.items())
+    if side.left_out:
+        has_ends = any(_is_an_end(each, list(by_run.values())) for each in side.left_out)
+        yield Unpaired(f"{side.sweep.folder.name} has no numbers for them", side.left_out, has_ends)
+
+
+def _is_an_end(checkpoint: LeftOut, compared: Sequence[Run]) -> bool:
+    """A checkpoint that was left out has no known base, so it is held against every run of its arm and seed."""
+    place = checkpoint.arm, checkpoint.seed
+    runs = [
+        run
+        for run in compared
+        if any(seed.origin and (seed.arm, seed.origin.seed) == place for point in run for seed in point.seeds)
+    ]
+    return not runs or any(_is_past(checkpoint.step, run) for run in runs)
 
 
 def _tasks_unlike(one: TaskRecord, other: TaskRecord) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """The two sides of a comparison: what their names stand for, and what is stored of them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import polars as pl
@@ -9,7 +9,7 @@ import polars as pl
 from selfcorrect.analysis.intervals import Estimate
 from selfcorrect.errors import InputError
 from selfcorrect.store.arms import ArmPoint, arm_points
-from selfcorrect.store.manifest import Manifest, ModelRecord
+from selfcorrect.store.manifest import LeftOut, Manifest, ModelRecord
 from selfcorrect.store.sweep_folder import SweepFolder, estimates_in, stored_sweeps
 from selfcorrect.tasks.record import TaskRecord
 from selfcorrect.wording import listed
@@ -49,6 +49,20 @@ class Side:
     sweep: Stored
     points: Sequence[ArmPoint]
     is_whole_sweep: bool = False
+    arm: str | None = None  # Given if the side is all the runs of an arm.
+
+    @property
+    def models(self) -> list[ModelRecord]:
+        """All its checkpoints, with those that are in no point because other seeds lack their step."""
+        if self.is_whole_sweep or self.arm:
+            return [each for each in self.sweep.manifest.models if self.arm in (None, each.arm)]
+        return [seed for point in self.points for seed in point.seeds]
+
+    @property
+    def left_out(self) -> list[LeftOut]:
+        """Its checkpoints that the sweep has no rows of."""
+        every = self.sweep.manifest.left_out
+        return [each for each in every if self.is_whole_sweep or (self.arm and each.arm == self.arm)]
 
 
 def _alone(model: ModelRecord) -> ArmPoint:
@@ -72,26 +86,37 @@ def _within(sweep: Stored, text: str, *, exactly: bool) -> Side | None:
         if len(fits := [text] if text in fits else fits) > 1:
             raise InputError(f"{text!r} could be {listed(fits)}. Give more of the name.")
         if fits:
-            return Side(fits[0], sweep, named[fits[0]])
+            return Side(fits[0], sweep, named[fits[0]], arm=fits[0] if fits[0] in arms else None)
+    if any(text in (each.arm, each.name) for each in sweep.manifest.left_out):  # It may be a part of another name.
+        raise InputError(f"{text} is left out of the tables of {sweep.folder.name}, whose notes say why.")
     return None
 
 
 def find_side(sweep: Stored, text: str) -> Side:
-    """An arm or a model, by its name or a part of it; another sweep; or SWEEP:NAME, for one of another sweep's."""
+    """An arm or a model, by its name or a part of it; another sweep; or SWEEP:NAME, for one of another sweep's.
+
+    SWEEP: with nothing after it is that sweep, even where an arm or a model has the same name.
+    """
     if side := _within(sweep, text, exactly=True):
         return side
-    name, colon, rest = text.partition(":")
+    name, _, rest = text.partition(":")
     if name in [each.name for each in stored_sweeps(sweep.folder.root)]:
         other = (
             sweep
             if name == sweep.folder.name
             else Stored(folder := SweepFolder(sweep.folder.root, name), folder.manifest())
         )
-        if not colon:
-            models = other.manifest.models
-            return Side(name, other, [*(_alone(each) for each in models if not each.arm), *arm_points(models)], True)
+        if not rest:
+            models, named = other.manifest.models, sweep.manifest.models
+            is_taken = name.casefold() in {each.casefold() for model in named for each in (model.name, model.arm or "")}
+            return Side(
+                f"{name}:" if is_taken else name,
+                other,
+                [*(_alone(each) for each in models if not each.arm), *arm_points(models)],
+                True,
+            )
         if side := _within(other, rest, exactly=True) or _within(other, rest, exactly=False):
-            return Side(f"{name}:{side.name}", other, side.points)
+            return replace(side, name=f"{name}:{side.name}")
         sweep, text = other, rest
     elif text.strip() and (side := _within(sweep, text, exactly=False)):
         return side

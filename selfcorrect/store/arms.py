@@ -14,10 +14,10 @@ from selfcorrect.analysis.metrics import FLAG_SEPARATOR
 from selfcorrect.analysis.statistics import ALL
 from selfcorrect.analysis.steps import StepChoice
 from selfcorrect.analysis.verdict import SIZE, STEP
-from selfcorrect.store.manifest import ModelRecord, arm_name
+from selfcorrect.store.manifest import LeftOut, ModelRecord, arm_name
 from selfcorrect.store.sweep_folder import METRICS_SCHEMA
 from selfcorrect.tasks.record import TaskRecord
-from selfcorrect.wording import listed
+from selfcorrect.wording import counted, joined_by_and, listed, short_count
 
 
 @dataclass(frozen=True)
@@ -64,15 +64,33 @@ def arm_points(models: Sequence[ModelRecord]) -> list[ArmPoint]:
     return points
 
 
+def checkpoints_in_words(checkpoints: Sequence[ModelRecord | LeftOut]) -> str:
+    """Count the checkpoints and name every one, those of an arm by their seed and step."""
+    steps, names = defaultdict(list), []
+    count, has_steps = len(checkpoints), any(each.step is not None for each in checkpoints)
+    for each in checkpoints:
+        origin = each if isinstance(each, LeftOut) else each.origin
+        if origin and origin.arm and each.step is not None:
+            size = short_count(each.size) if isinstance(each, ModelRecord) and each.size else None
+            steps[f"{origin.arm}, seed {origin.seed}", size].append(each.step)
+        else:
+            names.append(each.name)
+    has_sizes = len({size for _, size in steps}) > 1
+    for (run, size), own in steps.items():
+        of_size = f" of {size}" if has_sizes and size else ""
+        names.append(f"{run}{of_size}, at {joined_by_and([f'step {step:,}' for step in sorted(own)])}")
+    return f"{counted(count, 'checkpoint' if has_steps else 'model')} ({'; '.join(names)})"
+
+
 def arm_notes(models: Sequence[ModelRecord]) -> Iterator[str]:
     runs, points = _runs(models), arm_points(models)
     if lone := list(dict.fromkeys(arm for (_, arm), seeds in runs.items() if len(seeds) == 1)):
         who = "Each arm was" if all(len(seeds) == 1 for seeds in runs.values()) else f"Of the arms, {listed(lone)} was"
-        how = " See --seeds." * any(model.origin and model.origin.training for model in models)
+        how = " See --seeds." if any(model.origin and model.origin.training for model in models) else ""
         yield f"{who} trained once, so its intervals leave out the chance in training.{how}"
     used = {seed.name for point in points for seed in point.seeds}
-    if apart := [model.name for model in models if model.arm and model.name not in used]:
-        yield f"In no arm's mean, since some of that arm's seeds lack the step: {listed(apart)}."
+    if apart := [model for model in models if model.arm and model.name not in used]:
+        yield f"In no arm's mean, since some of that arm's seeds lack the step: {checkpoints_in_words(apart)}."
     if uneven := [point.name for point in points if len({seed.step for seed in point.seeds}) > 1]:
         yield f"These average seeds that end at different steps: {listed(uneven)}."
 

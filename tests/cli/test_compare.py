@@ -71,6 +71,13 @@ def test_the_exit_status_says_whether_b_is_worse(compare):
     )
 
 
+def test_a_slice_that_b_has_no_number_for_is_named_and_does_not_pass(cli):
+    run(cli, "old", [Planted("m", 0.5)])
+    run(cli, "new", [Planted("m", 0.5)], [each for each in ITEMS if each.group != "z"])
+    gate = "--fail-if-worse", "--aim", "low", "--out", cli.out
+    assert "has no number: 1 row (t rate on z under Q)" in cli("compare", "old", "new", *gate, status=1).output
+
+
 def test_slices_are_corrected_for_their_number(compare):
     rows = json.loads(compare("s", "base", "one slice", "--json").stdout)
     slices = [row for row in rows if row["slice"] != "all"]
@@ -82,7 +89,7 @@ def test_sweeps_meet_model_by_model_and_say_how_they_differ(compare, cli):
     run(cli, "later", [Planted("base", 0.4), Planted("other", 0.1)], limit=60, seed=1)
     result = compare("s", "later", "--json")
     assert {(row["a"], row["b"]) for row in json.loads(result.stdout)} == {("base", "base"), ("lower", "other")}
-    assert "nothing like them: same, one slice" in result.stderr
+    assert "nothing like them: 2 models (same; one slice)" in result.stderr
     compare("s", "later", "--fail-if-worse", "--aim", "low", status=1)
     assert "differ in their items of t" in result.stderr
     assert "differ in --seed" in result.stderr

@@ -20,6 +20,7 @@ from selfcorrect.driver.planning.plan import Cell, make_plan
 from selfcorrect.driver.planning.preflight import Preflight
 from selfcorrect.driver.planning.rechecks import Rechecks
 from selfcorrect.driver.planning.rounds import Rounds
+from selfcorrect.driver.planning.separate_runs import SeparateRuns
 from selfcorrect.engine.switches import ON, TREE
 from selfcorrect.errors import InputError, ModelError
 from selfcorrect.files import digest
@@ -32,6 +33,7 @@ from selfcorrect.store.answers import AnswerStore
 from selfcorrect.store.manifest import (
     Candidate,
     CellRecord,
+    LeftOut,
     Manifest,
     ModelRecord,
     Origin,
@@ -81,7 +83,10 @@ class Grid:
     known_siblings: list[Candidate] = field(default_factory=list)
     training: list[TrainingRecord] = field(default_factory=list)
     training_notes: list[str] = field(default_factory=list)
+    from_runs: set[str] = field(default_factory=set)  # The names of the models that --runs brings.
+    left_out: list[LeftOut] = field(default_factory=list)
     corrected: list[str] = field(default_factory=list)
+    rerun_notes: list[str] = field(default_factory=list)  # On what this run takes out of the stored tables.
 
     def __post_init__(self) -> None:
         settings = self.settings = self._spelled_out()
@@ -90,7 +95,7 @@ class Grid:
         )
         self.cells_at = cache(self._cells_at)
         self.rechecks = Rechecks(self._first_cells, settings.seed)
-        self.preflight = Preflight(self.plan)
+        self.preflight, self._separate_runs = Preflight(self.plan), SeparateRuns()
         tasks = dict.fromkeys(cell.task for cell in self.plan.cells)
         self.data: dict[Task, DataLabel] = {
             task: self.source.label(task.files) if task.files else task.label_without_files for task in tasks
@@ -114,6 +119,15 @@ class Grid:
     def rounds(self, store: AnswerStore) -> Rounds:
         return Rounds(self.plan, store, self.settings.precision, self.cells_at, self.rechecks)
 
+    def cells_of(self, model: ModelRecord, rounds: Rounds) -> list[Cell]:
+        """A deleted checkpoint can answer nothing more, so it has only the cells whose answers are all stored."""
+        cells = rounds.plan_for(fingerprint := model.fingerprint or "none").cells
+        if not model.is_deleted:
+            return cells
+        stored = rounds.store.read(fingerprint)
+        whole = (cell for cell in cells if cell.trials.join(stored, on="key", how="anti").is_empty())
+        return [cell for cell in whole if cell.requests and cell.is_last_turn]
+
     def _first_cells(self, task: Task) -> list[Cell]:
         """Their items are in every later round of --precision."""
         if self.settings.precision and (limits := precision.limits(self.plan.num_items[task])):
@@ -130,6 +144,8 @@ class Grid:
         """Check each model against the plan. One that cannot take part stays in the grid, as failed."""
         added = []
         for model in map(self.engine.put_on, models):
+            if origin is None:
+                model = self._separate_runs.place(model, self.records)
             try:
                 if model.checkpoint:
                     self.preflight.check(model.name, model.checkpoint)
@@ -253,8 +269,9 @@ class Grid:
         """What anyone who reads the results must know. Shown before the run, and kept with them."""
         tasks = (notes.on_task(task, self.conditions[task], self.source, label) for task, label in self.data.items())
         return [
-            *[STARTER_NOTICE] * ("starter" in self.data.values()),
+            *([STARTER_NOTICE] if "starter" in self.data.values() else []),
             *self.corrected,
+            *self.rerun_notes,
             *notes.on_models(self.records),
             *notes.on_engines(self.records),
             *frames.notes(self.records),
@@ -295,5 +312,7 @@ class Grid:
             cells=cells,
             evaluations=evaluations,
             training=self.training,
+            left_out=self.left_out,
+            training_notes=self.training_notes,
             corrected=self.corrected,
         )

@@ -119,9 +119,9 @@ def on_dtypes(settings: Settings, models: Sequence[ModelRecord], cells: Sequence
     if not (dtypes := " and ".join(sorted(rounded))):
         return
     if any(not cell.is_parsed for cell in cells):
-        sampling = " It is not counted towards --precision, since more items do not shrink it." * bool(
-            settings.precision
-        )
+        sampling = ""
+        if settings.precision:
+            sampling = " It is not counted towards --precision, since more items do not shrink it."
         yield (
             f"Rounding in {dtypes} is measured by scoring a sample again in float32. Standard errors, intervals "
             f"and verdicts include any that the items clearly share, except in rows flagged "

@@ -1,122 +1,247 @@
-"""Puts the checkpoints that --runs found into a grid, as the seeds of arms or, for a lone run, as steps."""
+"""Puts the checkpoints of --runs into a grid, as the seeds of arms or, for a lone run, as steps."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
+from selfcorrect.driver.planning.attempts import Attempt, RunSorter
 from selfcorrect.driver.planning.grid import Grid
+from selfcorrect.driver.session import Session
 from selfcorrect.errors import InputError
+from selfcorrect.files import digest
+from selfcorrect.models.contents import FolderFiles
 from selfcorrect.models.resolve import ResolvedModel
 from selfcorrect.models.runs.finding import Found, Runs
 from selfcorrect.models.spec import Model, ModelSpec
-from selfcorrect.store.manifest import Manifest, ModelRecord, Origin, arm_name
-from selfcorrect.store.sweep_folder import SweepFolder
-from selfcorrect.wording import counted, listed, short_count
+from selfcorrect.store.arms import checkpoints_in_words
+from selfcorrect.store.manifest import LeftOut, ModelRecord, Origin, arm_name
+from selfcorrect.store.training_runs import (
+    RunCheckpoint,
+    TrainingRun,
+    measuring_key,
+    stored_runs,
+    weights_hash,
+    write_runs,
+)
+from selfcorrect.wording import counted, short_count
 
 LookUp = Callable[[Sequence[ModelSpec]], list[ResolvedModel]]
 
 
 @dataclass(frozen=True)
+class _Placed:
+    """A checkpoint's place in the grid."""
+
+    checkpoint: RunCheckpoint
+    name: str
+    family: str | None
+    size: int | None  # Given where it takes its base's.
+    origin: Origin
+    model: ResolvedModel | None  # None if its files are gone.
+
+
+@dataclass(frozen=True)
 class PlacedRuns:
-    bases: list[ResolvedModel]
-    checkpoints: list[tuple[Found, ResolvedModel, Origin]]
-    notes: list[str]
+    runs: list[TrainingRun]  # All that the sweep knows, whether or not --runs asks for them now.
+    bases: list[ResolvedModel] = field(default_factory=list)
+    checkpoints: list[_Placed] = field(default_factory=list)
+    left_out: list[LeftOut] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
     @property
     def models(self) -> list[ResolvedModel]:
-        return [*self.bases, *(model for _, model, _ in self.checkpoints)]
-
-    def lines(self) -> Iterator[str]:
-        """What was found, for the user to check before it is measured."""
-        runs = defaultdict(list)
-        for found, _, origin in self.checkpoints:
-            runs[origin.base, found.arm, found.seed].append(found.step)
-        yield f"Found {counted(len(self.checkpoints), 'checkpoint')} in {counted(len(runs), 'run')}:"
-        for (base, arm, seed), steps in runs.items():
-            at = ", ".join(f"{step:,}" for step in steps if step is not None)
-            start = (
-                f"from {base} at step 0" if base in [each.name for each in self.bases] else f"of {base}, with no base"
-            )
-            yield f"  {arm}, seed {seed}, {start}: {f'steps {at}' if at else 'no step'}"
+        return [*self.bases, *(each.model for each in self.checkpoints if each.model)]
 
 
-def _refuse_twins(checkpoints: Sequence[tuple[Found, ResolvedModel, Origin]]) -> None:
-    taken: dict[object, str] = {}
-    for found, model, origin in checkpoints:
-        if (other := taken.setdefault((origin.base, found.arm, found.seed, found.step), model.name)) != model.name:
-            step = "no step" if found.step is None else f"step {found.step:,}"
-            raise InputError(
-                f"{other} and {model.name} would both be {found.arm}, seed {found.seed}, {step}. Move one, or give "
-                "--runs a table too, with the columns path, arm, seed and step."
-            )
-
-
-def place(runs: Runs, look_up: LookUp) -> PlacedRuns:
-    models = look_up([Model(str(each.model), step=each.step) for each in runs.checkpoints])
-    bases, notes = dict[str, ResolvedModel](), list(runs.notes)
-    for name in dict.fromkeys(each.base for each in runs.checkpoints if each.base):
+def _look_up_bases(names: Iterable[str], look_up: LookUp, notes: list[str]) -> dict[str, ResolvedModel]:
+    bases = {}
+    for name in dict.fromkeys(names):
         try:
             (bases[name],) = look_up([Model(name, step=0)])
         except InputError as error:
             notes.append(f"The runs from {name} have no step 0, since {error}")
-    # A damaged checkpoint has no size, and a run's model card may be lacking. Their fellows stand in.
-    pairs = list(zip(runs.checkpoints, models, strict=True))
+    return bases
+
+
+def _checkpoint(found: Found, model: ResolvedModel) -> RunCheckpoint:
+    files = model.checkpoint.locations[-1] if model.checkpoint else FolderFiles.read(found.model)
+    return RunCheckpoint(
+        name=found.name,
+        location=found.model.resolve(),
+        weights=weights_hash(files.hashed),
+        step=found.step,
+        record_hash=digest(found.record.model_dump()),
+    )
+
+
+def _one_run_each(
+    pairs: Sequence[tuple[Found, ResolvedModel]], bases: Mapping[str, ResolvedModel]
+) -> Iterator[tuple[TrainingRun, ResolvedModel]]:
+    """A damaged checkpoint has no size, and a run may lack its model card. Others of the run or the arm stand in."""
     sound = {found.run: model for found, model in pairs if model.size}
     fellows: defaultdict[object, set[str | None]] = defaultdict(set)
     for found, model in pairs:
         fellows[found.arm, sound.get(found.run, model).size] |= {found.base} & bases.keys()
-    is_lone = len({(each.arm, each.seed) for each in runs.checkpoints}) == 1
-    checkpoints = []
     for found, model in pairs:
         like = model if model.size else sound.get(found.run, model)
         known = fellows[found.arm, like.size]
         base = bases.get(found.base or (str(*known) if len(known) == 1 else ""))
-        family = (base or like).family
-        name = base.name if base else f"{family} {short_count(like.size or 0)}"
-        origin = Origin(base=name, training="", arm=None if is_lone else found.arm, seed=found.seed)
-        family = family if is_lone else arm_name(family or "", found.arm)
+        run = TrainingRun(
+            arm=found.arm,
+            seed=found.seed,
+            base=base.name if base else f"{like.family} {short_count(like.size or 0)}",
+            has_base=base is not None,
+            family=(base or like).family,
+            folders=[found.run],
+            checkpoints=[_checkpoint(found, model)],
+            record=found.record,
+        )
+        yield run, replace(model, size=like.size)
+
+
+def _arm_of(attempt: Attempt) -> str:
+    return attempt.run.arm if attempt.number is None else f"{attempt.run.arm} (attempt {attempt.number})"
+
+
+def _is_lone(attempts: Sequence[Attempt], bases: Mapping[str, ResolvedModel]) -> bool:
+    """One arm and seed has no arms' means. Its runs become plain curves, if their families or sizes tell them apart."""
+    runs = [each.run for each in attempts]
+    curves = {(run.family, bases[run.base].size if run.base in bases else run.base) for run in runs}
+    return len({(_arm_of(each), each.run.seed) for each in attempts}) == 1 and len(curves) == len(runs)
+
+
+def _run_notes(attempts: Sequence[Attempt]) -> Iterator[str]:
+    for each in attempts:
+        run = each.run
+        if each.difference:
+            yield (
+                f"{run.arm}, seed {run.seed}, was trained more than once: the runs differ in {each.difference}. The "
+                f"latest keeps the arm's name, and the other is kept as {_arm_of(each)}."
+            )
+        yield from (f"{_arm_of(each)}, seed {run.seed}: {note}" for note in run.notes)
+
+
+def _overview(attempts: Sequence[Attempt], sorter: RunSorter, bases: Mapping[str, ResolvedModel]) -> Iterator[str]:
+    """Say what is on disk, for the user to check before it is measured."""
+    lines, count = [], 0
+    for attempt in attempts:
+        run = attempt.run
+        if found := [each for each in run.checkpoints if sorter.is_on_disk(each)]:
+            count += len(found)
+            steps = ", ".join(f"{step:,}" for step in sorted(each.step for each in found if each.step is not None))
+            start = f"from {run.base} at step 0" if run.base in bases else f"of {run.base}, with no base"
+            lines.append(f"  {_arm_of(attempt)}, seed {run.seed}, {start}: {f'steps {steps}' if steps else 'no step'}")
+    yield f"Found {counted(count, 'checkpoint')} in {counted(len(lines), 'run')}{':' if lines else '.'}"
+    yield from lines
+
+
+def _free_name(checkpoint: RunCheckpoint, attempt: Attempt, taken: set[str]) -> str:
+    """Name a deleted checkpoint, whose folder may now hold another attempt or another step."""
+    name = checkpoint.name if attempt.number is None else f"{checkpoint.name} (attempt {attempt.number})"
+    choices = name, f"{name} (step {checkpoint.step})", f"{name} ({checkpoint.weights[:8]})"
+    taken.add(free := next((each for each in choices if each not in taken), choices[-1]))
+    return free
+
+
+def place(runs: Runs, session: Session, look_up: LookUp) -> PlacedRuns:
+    """Look up the checkpoints on disk, and sort them into runs with those that the sweep has measured before."""
+    stored, notes = stored_runs(session.folder), list(runs.notes)
+    if not runs.roots:
+        return PlacedRuns(stored)
+    models = look_up([Model(str(each.model), step=each.step) for each in runs.checkpoints])
+    named = [each.base for each in runs.checkpoints if each.base]
+    bases = _look_up_bases(named, look_up, notes)
+    singles = list(_one_run_each(list(zip(runs.checkpoints, models, strict=True)), bases))
+    on_disk = {run.checkpoints[0].name: model for run, model in singles}
+    sorter = RunSorter(stored, [run for run, _ in singles], runs.roots)
+    # The first arm is the one that the others are compared with, and that must not be an earlier attempt.
+    attempts = sorted(sorter.sort(), key=lambda each: (each.number or 0, each.run.arm, each.run.seed))
+    further = (each.run.base for each in attempts if each.run.has_base and each.run.base not in named)
+    bases |= _look_up_bases(further, look_up, notes)
+    is_lone, placed, taken = _is_lone(attempts, bases), [], set(on_disk)
+    for attempt in attempts:
+        run, arm = attempt.run, None if is_lone else _arm_of(attempt)
+        origin = Origin(base=run.base, training="", arm=arm, seed=run.seed)
+        family = arm_name(run.family or "", arm) if arm else run.family
         # A run that added a token is still its base's run.
-        size = base.size if is_lone and base and base.size else like.size
-        checkpoints.append((found, replace(model, name=found.name, family=family, size=size, step=found.step), origin))
-    _refuse_twins(checkpoints)
-    has_start = is_lone and any(each.step == 0 for each in runs.checkpoints)
-    return PlacedRuns([] if has_start else list(bases.values()), checkpoints, notes)
+        size = bases[run.base].size if is_lone and run.base in bases else None
+        for each in sorted(run.checkpoints, key=lambda each: each.step or 0):
+            if sorter.is_on_disk(each):
+                model = on_disk[each.name]
+                model = replace(model, name=each.name, family=family, size=size or model.size, step=each.step)
+                placed.append(_Placed(each, each.name, family, size, origin, model))
+            elif sorter.is_lost(each):
+                placed.append(_Placed(each, _free_name(each, attempt, taken), family, size, origin, None))
+    for line in _overview(attempts, sorter, bases):
+        session.say(line)
+    left_out = [
+        LeftOut(name=each.name, arm=None if is_lone else each.arm, seed=each.seed, step=each.step)
+        for each in runs.left_out
+    ]
+    has_start = is_lone and any(each.checkpoint.step == 0 for each in placed)
+    notes += _run_notes(attempts)
+    return PlacedRuns(sorter.runs, [] if has_start else list(bases.values()), placed, left_out, notes)
 
 
-def _rotated_out(placed: PlacedRuns, grid: Grid, stored: Manifest) -> Iterator[ModelRecord]:
-    """A trainer deletes only earlier steps. Later ones, or other weights at one step, mean that it began again."""
-    now, runs = {record.name: record for record in grid.records}, defaultdict(list)
-    for found, model, _ in placed.checkpoints:
-        runs[found.run.resolve(), found.arm, found.seed].append(now[model.name])
-    for (folder, arm, seed), present in runs.items():
-        before = [
-            each
-            for each in stored.models
-            if each.origin and each.origin.seed == seed and each.arm in (None, arm) and each.locations
-            if Path(each.locations[-1]).is_relative_to(folder)
-        ]
-        steps = {each.step or 0: each.file_hashes for each in present}
-        if all(steps.get(each.step or 0, each.file_hashes) == each.file_hashes for each in before):
-            for each in before:
-                if each.step not in steps and (each.step or 0) < max(steps) and not Path(each.locations[-1]).exists():
-                    yield each.model_copy(update={"family": present[0].family, "origin": present[0].origin})
+def _deleted_record(placed: _Placed, grid: Grid) -> ModelRecord | None:
+    """Return a deleted checkpoint's record, unless it was measured in another dtype or on another engine."""
+    if (record := placed.checkpoint.measured_as.get(measuring_key(grid.settings, grid.versions))) is None:
+        return None
+    place = {"name": placed.name, "family": placed.family, "origin": placed.origin, "step": placed.checkpoint.step}
+    return record.model_copy(update=place | {"size": placed.size or record.size, "is_deleted": True})
 
 
-def add_runs(grid: Grid, placed: PlacedRuns, folder: SweepFolder) -> None:
-    """Trainers delete their older checkpoints. Those that were measured stay, for as long as their answers serve."""
+def _lacks_a_correction(record: ModelRecord, grid: Grid) -> bool:
+    """Whether an earlier release got something wrong of it, to judge by the checkpoints of its run that are on disk."""
+    fellows = (each for each in grid.records if each.origin == record.origin)
+    return any(not set(each.corrections or ()) <= set(record.corrections or ()) for each in fellows)
+
+
+def _add_deleted(grid: Grid, deleted: Sequence[_Placed], session: Session) -> None:
+    """A deleted checkpoint is in every cell whose answers are stored. It is named where it lacks them."""
+    rounds, kept, partial, lacking = grid.rounds(session.store), [], [], []
+    for each in deleted:
+        record = _deleted_record(each, grid)
+        if record and not _lacks_a_correction(record, grid) and (cells := grid.cells_of(record, rounds)):
+            kept.append(record)
+            if len(cells) < len(grid.plan.cells):
+                partial.append(record)
+        else:
+            lacking.append(
+                LeftOut(name=each.name, arm=each.origin.arm, seed=each.origin.seed, step=each.checkpoint.step)
+            )
+    grid.records += kept
+    grid.left_out += lacking
+    if kept:
+        grid.training_notes.append(f"Deleted from disk, and kept from their answers: {checkpoints_in_words(kept)}.")
+    if partial:
+        grid.training_notes.append(
+            f"Deleted before some of these tasks or conditions were measured, and so without rows for those: "
+            f"{checkpoints_in_words(partial)}."
+        )
+    if lacking:
+        grid.training_notes.append(
+            f"Deleted from disk, and left out for lack of the answers that this run needs: "
+            f"{checkpoints_in_words(lacking)}. They return with the items and options that they were measured with."
+        )
+
+
+def add_runs(grid: Grid, placed: PlacedRuns, session: Session) -> None:
+    """Add the runs to the grid, and record their checkpoints before any is measured or the manifest is replaced."""
+    named = {model.name for model in grid.models}
     grid.add(placed.bases)
-    for _, model, origin in placed.checkpoints:
-        grid.add([model], origin=origin)
+    for each in placed.checkpoints:
+        if each.model:
+            grid.add([each.model], origin=each.origin)
+            if grid.records[-1].fingerprint:
+                each.checkpoint.measured_as[measuring_key(grid.settings, grid.versions)] = grid.records[-1]
+    grid.from_runs = {model.name for model in placed.models} - named
+    grid.left_out += placed.left_out
     grid.training_notes += placed.notes
-    with suppress(InputError):
-        stored = folder.manifest()
-        gone = list(_rotated_out(placed, grid, stored))
-        undone = {cell.model for cell in stored.cells if cell.status != "done"}
-        is_alike = grid.asks_the_same_as(stored) and grid.settings.dtype == stored.settings.dtype
-        grid.records += (kept := [each for each in gone if is_alike and each.name not in undone])
-        lost = [each for each in gone if each not in kept]
-        for records, fate in (kept, "kept from their stored answers"), (lost, "left out, since they lack answers"):
-            if records:
-                grid.training_notes.append(f"Deleted from disk, and {fate}: {listed([each.name for each in records])}.")
+    _add_deleted(grid, [each for each in placed.checkpoints if not each.model], session)
+    order = {each.name: number for number, each in enumerate(placed.checkpoints)}
+    grid.records.sort(key=lambda record: order.get(record.name, -1))
+    if placed.checkpoints and not any(record.name in order for record in grid.records):
+        raise InputError(f"--runs has nothing to measure. {grid.training_notes[-1]}")
+    if not session.dry_run:
+        write_runs(session.folder, placed.runs)

@@ -40,7 +40,7 @@ class GridRun:
         for model in models:
             if model.problem:
                 publisher.evaluate(model, grid.dtypes.of(model), grid.plan.cells, {None: model.problem})
-        if grid.order.runs.checkpoints:  # Some may be gone from the disk, and have only their answers.
+        if grid.order.runs.roots:  # Some may be gone from the disk, and have only their answers.
             publisher.update_others(*(model.name for model in models))
         self._collector.compute(grid.rounds(self._session.store), models, publisher)
         publisher.write_now()

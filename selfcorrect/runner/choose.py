@@ -28,6 +28,7 @@ from selfcorrect.runner.tasks import choose_tasks, owners_of_options, strays
 from selfcorrect.runtime.cluster import Cluster, is_ray_job
 from selfcorrect.runtime.placement import Devices
 from selfcorrect.store.manifest import Manifest, Settings
+from selfcorrect.store.training_runs import measured_locations
 from selfcorrect.studies import STARTER_FOLDER, prompt_files
 from selfcorrect.studies.general_text import general_text
 from selfcorrect.tasks.conditions import name_for
@@ -212,7 +213,7 @@ def make_order(
         engine=asked_engine(session, None if grid.engine == "auto" else grid.engine),
         conditions=preset.conditions or sweep.conditions,
         models=models,
-        runs=find_runs(grid.runs) if grid.runs else Runs(),
+        runs=find_runs(grid.runs, measured_locations(session.folder)) if grid.runs else Runs(),
         recipe=recipe,
         candidates=probing.candidates or preset.candidates,
         probes=probing.probes,

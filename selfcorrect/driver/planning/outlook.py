@@ -71,7 +71,7 @@ def obstacles(grid: Grid, models: Sequence[Placed]) -> Iterator[str]:
     for model in chosen:
         families.setdefault(model.family, set()).add(model.size or 1)
     ladders = [sorted(sizes) for sizes in families.values()]
-    if grid.order.runs.checkpoints and len({model.size for model in chosen}) < 2:  # Its question is not about size.
+    if grid.order.runs.roots and len({model.size for model in chosen}) < 2:  # Its question is not about size.
         return
     count, will_grow = len(distinct(np.log10([model.size or 1 for model in chosen]))), grid.order.making is not None
     if count + grid.order.probes * will_grow < MIN_POINTS:

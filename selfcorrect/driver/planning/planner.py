@@ -68,10 +68,7 @@ class Planner:
 
     @cached_property
     def _runs(self) -> runs.PlacedRuns:
-        placed = runs.place(self._order.runs, lambda specs: self._look_up(specs, self._session.patience))
-        for line in placed.lines() if placed.checkpoints else ():
-            self._session.say(line)
-        return placed
+        return runs.place(self._order.runs, self._session, lambda specs: self._look_up(specs, self._session.patience))
 
     @cached_property
     def _models(self) -> list[ResolvedModel]:
@@ -119,8 +116,7 @@ class Planner:
     def plan(self, *, announce: bool = False) -> Grid:
         grid = self._grid_without_models(announce=announce)
         grid.add(self._models)
-        if self._runs.checkpoints:
-            runs.add_runs(grid, self._runs, self._session.folder)
+        runs.add_runs(grid, self._runs, self._session)
         if isinstance(self._order.recipe, TrainingRecipe):
             for model in grid.models:
                 check_trainable(model)
@@ -145,4 +141,5 @@ class Planner:
         corrections.check_before_probing(manifest)
         grid.records, grid.candidates, grid.corrected = list(manifest.models), manifest.candidates, manifest.corrected
         grid.known_siblings, grid.training = manifest.known_siblings, list(manifest.training)
+        grid.left_out, grid.training_notes = manifest.left_out, manifest.training_notes
         return grid

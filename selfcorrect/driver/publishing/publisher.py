@@ -71,7 +71,7 @@ class Publisher:
             rounds = self._grid.rounds(self._store)
             for model in [each for each in self._grid.records if each.name not in measured]:
                 before = self._evaluations[model.name].cells if model.name in self._evaluations else []
-                self._update(model, rounds.plan_for(model.fingerprint or "none").cells, {})
+                self._update(model, self._grid.cells_of(model, rounds), {})
                 for cell, was in zip(self._evaluations[model.name].cells, before, strict=False):
                     if cell.status == "missing" and was.status == "failed":
                         cell.status, cell.problem = was.status, was.problem

@@ -1,0 +1,129 @@
+"""Says what a rerun takes out of a stored sweep's tables, and keeps those tables, since their models may be gone."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+
+import polars as pl
+
+from selfcorrect.driver.planning.grid import Grid
+from selfcorrect.driver.session import Session
+from selfcorrect.errors import InputError
+from selfcorrect.store.earlier_tables import earlier_folder, keep_tables
+from selfcorrect.store.manifest import Manifest
+from selfcorrect.store.sweep_folder import SweepFolder
+from selfcorrect.tasks.conditions import CONTROLS
+from selfcorrect.tasks.record import TaskRecord
+from selfcorrect.wording import counted, listed
+
+Loss = tuple[str, list[str]]  # What leaves the tables, and the names of those things.
+
+
+def _models(stored: Manifest, grid: Grid) -> Iterator[Loss]:
+    """A model stays if its answers do, under whichever name."""
+    done = {cell.model for cell in stored.cells if cell.status == "done"}
+    now = {each.name: each for each in grid.records}
+    spare = Counter(each.fingerprint for each in grid.records)
+    spare.subtract(
+        each.fingerprint
+        for each in stored.models
+        if each.name in now and now[each.name].fingerprint == each.fingerprint
+    )
+    dropped, replaced = list[str](), list[str]()
+    for model in (each for each in stored.models if each.name in done):
+        successor = now.get(model.name)
+        if successor and successor.fingerprint == model.fingerprint:
+            continue
+        if spare[model.fingerprint] > 0:
+            spare[model.fingerprint] -= 1
+        else:
+            (replaced if successor else dropped).append(model.name)
+    if dropped:
+        yield counted(len(dropped), "model"), dropped
+    if replaced:
+        yield f"the numbers of {counted(len(replaced), 'model')} whose files, dtype or engine have changed", replaced
+
+
+def _num_items_dropped(folder: SweepFolder, stored: Manifest, task: str, grid: Grid) -> int:
+    planned = {str(item) for cell in grid.plan.cells if cell.task.name == task for item in cell.trials["item_id"]}
+    cells = [cell for cell in stored.cells if cell.task == task and cell.samples]
+    with suppress(InputError, pl.exceptions.PolarsError):  # Damaged samples are rebuilt by this very run.
+        if cells and (samples := folder.samples(max(cells, key=lambda cell: cell.requests))) is not None:
+            return len(set(map(str, samples.select("item_id").collect()["item_id"])) - planned)
+    return 0
+
+
+def _of_task(folder: SweepFolder, stored: Manifest, before: TaskRecord, now: TaskRecord, grid: Grid) -> Iterator[Loss]:
+    if conditions := [name for name in before.prompts if name not in now.prompts]:
+        yield f"{counted(len(conditions), 'condition')} of {before.name}", conditions
+    if before.asks_the_same_as(now):
+        return
+    if items := _num_items_dropped(folder, stored, before.name, grid):
+        yield f"{counted(items, 'item')} of {before.name}", []
+    is_reworded = any(now.prompts.get(name, prompt) != prompt for name, prompt in before.prompts.items())
+    has_other_data = any(now.data_hashes.get(name, each) != each for name, each in before.data_hashes.items())
+    has_other_settings = any(
+        getattr(stored.settings, name) != getattr(grid.settings, name) for name in ("seed", "cot_tokens")
+    )
+    if (
+        is_reworded
+        or has_other_data
+        or has_other_settings
+        or before.wordings != now.wordings
+        or before.options not in (None, now.options)
+    ):
+        yield f"the numbers of {before.name} with its earlier prompts, data or options", []
+
+
+def _losses(folder: SweepFolder, stored: Manifest, grid: Grid) -> Iterator[Loss]:
+    yield from _models(stored, grid)
+    done = {cell.task for cell in stored.cells if cell.status == "done"}
+    now = {each.name: each for each in grid.task_records}
+    if tasks := [task.name for task in stored.tasks if task.name in done and task.name not in now]:
+        yield counted(len(tasks), "task"), tasks
+    for task in (each for each in stored.tasks if each.name in done and each.name in now):
+        yield from _of_task(folder, stored, task, now[task.name], grid)
+    if done and (grid.settings.precision or 0) > (stored.settings.precision or 0):
+        yield "any items that this --precision does not need", []
+
+
+def _earlier_command(folder: SweepFolder, stored: Manifest, grid: Grid) -> str | None:
+    """A sweep that lacks only a control condition resumes without it, so the command must then name its conditions."""
+    if (arguments := stored.arguments) is None:
+        return None
+    now = {task.name: task.prompts.keys() for task in grid.task_records}
+    dropped = (task.prompts.keys() - now[task.name] for task in stored.tasks if task.name in now)
+    if any(names and names <= set(CONTROLS) for names in dropped):
+        arguments = [*arguments, *(word for name in stored.settings.conditions for word in ("--condition", name))]
+    return folder.command("run", *arguments)
+
+
+def keep_earlier_tables(session: Session, grid: Grid) -> None:
+    """Call it once the grid is complete, and before anything is written to the sweep's tables."""
+    folder = session.folder
+    try:
+        stored = folder.manifest()
+    except InputError:
+        return
+    if not (losses := list(_losses(folder, stored, grid))):
+        return
+    named = "; ".join(f"{what} ({listed(names)})" if names else what for what, names in losses)
+    earlier = earlier_folder(folder, stored)
+    if session.dry_run:
+        session.say_once(
+            f"A run would take these out of the tables of {folder.name}, and keep a copy of them: {named}."
+        )
+        return
+    keep_tables(folder, earlier)
+    command = _earlier_command(folder, stored, grid)
+    how = f":\n  {command}" if command else ", run the sweep as it was run before."
+    session.say_once(
+        f"This run takes these out of the tables of {folder.name}: {named}.\n"
+        f"Their answers stay stored. To bring back all whose files are unchanged{how}\n"
+        f"To read the tables as they were:\n  {earlier.command('report')}"
+    )
+    # Notes are published with the results, so this one has no path of the user's.
+    grid.rerun_notes = [
+        f"The last run took these out of the tables: {'; '.join(what for what, _ in losses)}. The tables as they were "
+        f"are kept in {earlier.path.relative_to(folder.root.path).as_posix()}, under the results root."
+    ]

@@ -9,7 +9,7 @@ from selfcorrect.driver.computing.making import add_made
 from selfcorrect.driver.computing.material import write_lacking
 from selfcorrect.driver.measuring import GridRun
 from selfcorrect.driver.order import Order
-from selfcorrect.driver.planning import corrections, outlook
+from selfcorrect.driver.planning import corrections, narrowing, outlook
 from selfcorrect.driver.planning.dtypes import MaterialOverflowed
 from selfcorrect.driver.planning.grid import Grid
 from selfcorrect.driver.planning.planner import Planner
@@ -31,6 +31,8 @@ def _complete_grid(order: Order, planner: Planner, collector: AnswerCollector) -
         grid = grid if session.dry_run else planner.plan()
     if order.recipe:
         add_made(order.recipe, grid, planner, collector)
+    if not planner.material.lacks:
+        narrowing.keep_earlier_tables(session, grid)
     found = corrections.notes(session.folder, grid.settings, grid.records, grid.task_records, grid.plan.cells)
     grid.corrected = list(dict.fromkeys(found))
     for line in outlook.remarks(grid):

@@ -47,6 +47,8 @@ def _command(ctx: click.Context, file: str | None, options: Mapping[str, Any], c
     if "models" in changed:
         merged["served"] = [each for each in options["served"] if each[1] in changed["models"]]
         merged["models"] = [name for name in changed["models"] if all(name != each[1] for each in merged["served"])]
+    if file and file.startswith("-"):
+        file = f"./{file}"
     return shlex.join(["selfcorrect", "run", *filter(None, [file]), *_words(ctx, merged)])
 
 

@@ -18,7 +18,7 @@ from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.report.records import more_data_text
 from selfcorrect.run_options import MakingOptions
 from selfcorrect.runtime.cluster import Cluster
-from selfcorrect.store.manifest import Making
+from selfcorrect.store.manifest import Candidate, Making
 from selfcorrect.training.sizes.job import default_tokens
 from selfcorrect.training.sizes.shapes import Cut
 from selfcorrect.wording import counted, duration, short_count
@@ -52,7 +52,7 @@ class ProbeAdviser:
         )
         return [*way, *["--make-text", settings.text or ""] * bool(settings.text), "--make-tokens", str(tokens)]
 
-    def _making_text(self, family: str | None, at: float, times_the_tokens: int = 1) -> str:
+    def _making_text(self, family: str | None, at: float, times_the_tokens: int = 1, *more_flags: str) -> str:
         """A gap that has made sizes gets more in the same way, so that one check serves all."""
         no_anchor = None
         try:
@@ -67,13 +67,20 @@ class ProbeAdviser:
         tokens = alike[0].settings.tokens if alike else default_tokens(parent.size or 0)
         tokens = min(MAX_HEALING_TOKENS, tokens * times_the_tokens)
         flags = ["--make", short_count(size), *["--family", parent.family or ""] * (len(self._ladders) > 1)]
-        flags += self._flags(alike[0], tokens) if alike else []
+        flags += [*(self._flags(alike[0], tokens) if alike else []), *more_flags]
         cost = self._cost([(parent.size or 0, size, tokens, cut)])
         warning = f"A made one could be drawn, but would never count. {no_anchor}\n  " if no_anchor else ""
         return f"{warning}Making it from {parent.name} takes {cost}:\n  {self._command} {shlex.join(flags)}"
 
-    def _adding(self, name: str) -> str:
-        return f"  {self._command} --add {shlex.quote(name)}"
+    def _adding(self, candidate: Candidate) -> str:
+        """A command cannot reach the models and tasks that only a Python program has."""
+        manifest = self._results.manifest
+        has_objects = candidate.in_sweep_file or any(
+            each.kind == "custom" or each.has_own_code for each in manifest.tasks
+        )
+        if has_objects and not manifest.sweep_file:
+            return "  Add it to `models` in the Python code that ran this sweep, and run that again."
+        return f"  {self._command} --add {shlex.quote(candidate.name)}"
 
     def _for_one(self, advice: probes.Advice) -> str:
         finding, closest = advice.finding, advice.closest
@@ -90,7 +97,7 @@ class ProbeAdviser:
             return f"{text}  {more if line.axis is SIZE else f'{self._command} --step {max(1, round(advice.at))}'}"
         if closest:
             at = closest.size if line.axis is SIZE else closest.step or 0
-            text += f"  The closest candidate is {closest.name} ({line.axis.show(at)}):\n{self._adding(closest.name)}"
+            text += f"  The closest candidate is {closest.name} ({line.axis.show(at)}):\n{self._adding(closest)}"
         elif line.axis is SIZE and not probes.has_failed(finding):
             families = [point.family for point in finding.curve.points]
             text += f"  No candidate fits. {self._making(max(families, key=families.count), advice.at)}"
@@ -126,7 +133,7 @@ class ProbeAdviser:
         failed = [each for each in probes.unsettled(results) if probes.has_failed(each)]
         if best := probes.pick(results, with_known=True):
             yield f"Over all curves, the most useful candidate is {best.candidate.name}: {best.why}."
-            yield self._adding(best.candidate.name)
+            yield self._adding(best.candidate)
         elif wanted := probes.size_to_make(results):
             yield f"Over all curves, the most useful size is {short_count(wanted.size)}: {wanted.why}."
             yield self._making(wanted.family, wanted.size)
@@ -136,7 +143,7 @@ class ProbeAdviser:
                 f"{_MORE_TOKENS} times the healing may mend a near miss: on SmolLM2 it took a fifth off the anchor's "
                 "extra loss. A wide one needs a stronger --maker."
             )
-            yield f"{self._making(failed[0].curve.line.family, made.size, _MORE_TOKENS)} --check"
+            yield self._making(failed[0].curve.line.family, made.size, _MORE_TOKENS, "--check")
         else:
             yield f"No candidate would help. Any hub id or folder can be added:\n  {self._command} --add MODEL"
 
@@ -158,7 +165,7 @@ class ProbeAdviser:
         if not alike and results.manifest.imported:
             yield "Its curves have too few points to advise from. Evaluate more sizes or steps, and import again."
         if len(alike) > _MAX_ADVICE_SHOWN:
-            yield "`selfcorrect threshold --json` has the next size or step of the other curves.\n"
+            yield f"`{results.folder.command('threshold', '--json')}` has the next size or step of the other curves.\n"
         if not (results.manifest.imported or results.manifest.from_bundle):
             yield from self._checking([one for each in unsettled for one in each.checks if one.outcome != "failed"])
             yield from () if results.manifest.settings.recipe else self._overall()

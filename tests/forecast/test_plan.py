@@ -1,5 +1,6 @@
 import json
 import shlex
+import shutil
 
 import numpy as np
 import pytest
@@ -12,7 +13,9 @@ from selfcorrect.driver.forecast.arms import interval_width
 from selfcorrect.driver.forecast.timing import Rates
 from selfcorrect.recipes import ArmScatter
 from selfcorrect.studies import STARTER_FOLDER
+from tests.support.chat_server import ChatServer
 from tests.support.harness import FEW, ROOT, conditions, models
+from tests.support.tiny import save_adapter
 
 ADMISSIONS = "--task", "admissions", "--data", STARTER_FOLDER
 SCORED = *ADMISSIONS, *conditions("Q", "Q+IF")
@@ -84,6 +87,27 @@ def test_command_of_a_change_runs_as_pasted_with_the_sweep_files_own_models(cli,
     cli(*shlex.split(best["command"])[1:], "--limit", 2)
     assert [model.name for model in cli.folder.manifest().models] == best["options"]["models"]
     assert cli.folder.manifest().settings.instructions == ["Don't guess."]
+
+
+@pytest.mark.parametrize("kind", ["arms", "adapters", "lone run", "damaged", "served", "no such step"])
+def test_a_budget_keeps_every_kind_of_model_and_its_command_costs_what_it_said(cli, ladder, llama, tmp_path, kind):
+    for number, name in enumerate(f"runs/{arm}/checkpoint-{step}" for arm in "ab" for step in (5, 10)):
+        save_adapter(tmp_path / name, llama, seed=number) if kind == "adapters" else shutil.copytree(
+            ladder[number % 3], name
+        )
+    if kind == "damaged":
+        (tmp_path / "runs/a/checkpoint-5/config.json").write_text("{")
+    with ChatServer() as server:
+        asked = {
+            "lone run": ("--runs", "runs/a"),
+            "served": ("--runs", "runs", "--served", server.url, "m", "1B"),
+            "no such step": (*models(*ladder[:3]), "--at-step", 999),
+        }.get(kind, ("--runs", "runs"))
+        whole = plan(cli, *asked, *SCORED, "--budget", 1)
+        for each in whole["within_budget"], *(change for change in whole["changes"] if change["command"]):
+            pasted = again(cli, each["command"])
+            assert pasted["hours"] == pytest.approx(each["hours"])
+            assert [size["models"] for size in pasted["sizes"]] == [size["models"] for size in whole["sizes"]]
 
 
 def test_sweep_file_brings_its_own_options(cli, llama):

@@ -58,8 +58,9 @@ class Adviser:
             (each.claim.threshold for each in self._grid.conditions if each.claim and prospects), None
         )
         self._usable = tuple(appraiser.measurable(asked))
-        self._probes = {record.name for record in self._grid.records if record.probe}
-        self._probes |= {entry.model.name for entry in asked.entries if entry.cut_from}
+        # A run has these whichever models it is given: its earlier probes, made sizes, and all that --runs brings.
+        self._fixed = {record.name for record in self._grid.records if record.probe} | self._grid.from_runs
+        self._fixed |= {entry.model.name for entry in asked.entries if entry.cut_from}
         self._candidates = self._nearest(candidates)
         self._known = {*asked.entries, *self._candidates}
         self.as_asked = self._appraised("As asked", asked)
@@ -81,7 +82,7 @@ class Adviser:
             return None
         options: dict[str, Any] = {}
         if set(design.entries) != set(self._asked.entries):
-            options["models"] = [entry.model.name for entry in design.entries if entry.model.name not in self._probes]
+            options["models"] = [entry.model.name for entry in design.entries if entry.model.name not in self._fixed]
         if design.limit != self._asked.limit:
             options["limit"] = design.limit or max(map(self._appraiser.total_items, self._grid.conditions))
         if not design.reasons:
@@ -110,13 +111,17 @@ class Adviser:
         return any(map(any, kinds)) and all(each.count(False) > 1 for each in kinds)
 
     def _only(self, kept: Sequence[Entry]) -> tuple[Entry, ...]:
-        """A sweep keeps its earlier probes, whichever models it is given."""
-        return tuple(entry for entry in self._usable if entry in kept or entry.model.name in self._probes)
+        return tuple(entry for entry in self._usable if entry in kept or entry.model.name in self._fixed)
+
+    def _can_be_asked_for(self, entries: Sequence[Entry]) -> bool:
+        """A command that names neither a model nor --runs would run all of the preset's models."""
+        has_models = self._grid.from_runs or any(entry.model.name not in self._fixed for entry in entries)
+        return bool(entries and has_models) and len(entries) < len(self._usable)
 
     def _fewer_steps(self) -> Iterator[tuple[str, tuple[Entry, ...]]]:
         """A recipe's models follow from its own options, and so are left as they are."""
         chosen = self._appraiser.standing_for_sizes(self._usable)
-        if len(self._only(chosen)) < len(self._usable) and not self._grid.order.recipe:
+        if self._can_be_asked_for(self._only(chosen)) and not self._grid.order.recipe:
             yield "One step of each size, and no verdicts along steps", self._only(chosen)
 
     def _fewer_sizes(self) -> Iterator[tuple[str, tuple[Entry, ...]]]:
@@ -124,7 +129,8 @@ class Adviser:
         order = self._grid.order
         chosen = [] if order.recipe or order.making else self._appraiser.standing_for_sizes(self._usable)
         for count in range(len(chosen) - 1, 0, -1):
-            yield f"Sizes up to {short_count(chosen[count - 1].model.size or 1)}", self._only(chosen[:count])
+            if self._can_be_asked_for(kept := self._only(chosen[:count])):
+                yield f"Sizes up to {short_count(chosen[count - 1].model.size or 1)}", kept
 
     def _more_models(self) -> Iterator[tuple[str, tuple[Entry, ...]]]:
         for count in range(1, len(self._candidates) + 1):

@@ -63,12 +63,14 @@ def ui(port: int, out: Path) -> None:
     """Serve the results in MLflow's UI: like `mlflow ui`, with one worker and no telemetry."""
     from selfcorrect.store.database import is_usable
     from selfcorrect.store.root import Root
+    from selfcorrect.store.sweep_folder import stored_sweeps
     from selfcorrect.store.viewing import serve
 
     if not Root(out).database.is_file():
         raise InputError(f"{out} has no MLflow database. Run a sweep first, or see --out.")
     if not is_usable(Root(out).database):
-        raise InputError(f"{Root(out).database} is damaged. `selfcorrect log NAME --out {out}` builds it again.")
+        advice = [f" `{each.command('log')}` builds it again." for each in stored_sweeps(Root(out))[:1]]
+        raise InputError("".join([f"{Root(out).database} is damaged.", *advice]))
     serve(Root(out), port)
 
 

@@ -165,6 +165,8 @@ class SweepFolder:
         """One about this sweep, as it can be pasted in the current folder, or `anywhere`."""
         is_default = not anywhere and self.root.path.resolve() == DEFAULT_OUT.resolve()
         out = [] if is_default else ["--out", str(self.root.path.resolve() if anywhere else self.root.path)]
+        if verb == "compare" and any(word.startswith("-") for word in words):  # Its words are names, not options.
+            return shlex.join(["selfcorrect", verb, self.name, *out, "--", *words])
         named = [*words, "--name", self.name] if verb == "run" else [self.name, *words]
         return shlex.join(["selfcorrect", verb, *named, *out])
 

@@ -1,6 +1,7 @@
 """From an order's tasks and the names of conditions to the cells of the grid."""
 
 import re
+import shlex
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -25,7 +26,8 @@ def _check_prompt_folder(folder: Path, expected: Collection[str]) -> None:
         names = ", ".join(sorted(expected))
         raise InputError(f"{folder / strangers[0]} is named after no task. Name it one of: {names}.")
     if not found:
-        raise InputError(f"{folder} has no prompt files. `selfcorrect prompts {folder}` writes the defaults there.")
+        command = shlex.join(["selfcorrect", "prompts", str(folder)])
+        raise InputError(f"{folder} has no prompt files. `{command}` writes the defaults there.")
 
 
 def _build(spec: TaskSpec, setup: Setup, order: Order) -> Task:

@@ -228,7 +228,7 @@ def _models_table(results: FittedSweep, task: TaskRecord) -> Iterator[str]:
 def _arms_table(results: FittedSweep, task: TaskRecord) -> Iterator[str]:
     endings = {VS_BASE: "Less the base", VS_CONTROL: "Less the control"}
     endings = endings if task.headline + VS_BASE in results.arms["metric"] else {MEAN: "Mean"} | endings
-    about = "Trained arms at their last step. Brackets are 95% intervals over items and seeds."
+    about = "Each arm at the last step that all its seeds have. Brackets are 95% intervals over items and seeds."
     if lone := list(dict.fromkeys(each.arm for each in results.arm_points if each.is_last and len(each.seeds) == 1)):
         about += f" With one seed, those of {joined_by_and(lone)} cover the items alone."
     return _numbers(

@@ -40,13 +40,14 @@ class Unreadable(str):
 
 @dataclass(frozen=True)
 class Grid:
-    """A table from its header on. Its notes are complete once its records have been read."""
+    """A table from its header on. Its notes and its unused columns are complete once its records have been read."""
 
     header: list[str]
     records: Records
     unit: str = "line"
     notes: list[str] = field(default_factory=list)
     is_typed: bool = False  # Whether its writer chose between the number 1 and the text "1".
+    unused: list[str] = field(default_factory=list)
 
 
 def normal_heading(heading: str) -> str:

@@ -28,6 +28,7 @@ _SUMMARY = re.compile(
     r"(?: ?\(.*\))?\W*|.{1,40} (?-i:Total)",
     re.IGNORECASE,
 )
+Record = tuple[int, list[str], str]  # The fields of a `Row`, without its table.
 
 
 def is_summary(text: str) -> bool:
@@ -35,12 +36,16 @@ def is_summary(text: str) -> bool:
     return len(text) < 50 and bool(_SUMMARY.fullmatch(text.strip()))
 
 
+def _places(unit: str, lines: Sequence[int]) -> str:
+    return f"{unit if len(lines) == 1 else unit + 's'} {listed(list(map(str, lines)))}"
+
+
 @dataclass(frozen=True)
 class Table:
     path: Path
     columns: dict[str, int]  # The wanted columns that it has, in the file's order, and their places in a record.
     headings: dict[str, str]  # As the file spells them.
-    records: list[tuple[int, list[str], str]]
+    records: list[Record]
     unit: str = "line"
     is_typed: bool = False
     unused: Sequence[str] = ()
@@ -59,7 +64,7 @@ class Table:
         return [printable(f"In {self.path.name}, {note}") for note in (*unused, *self.remarks, *more)]
 
     def places(self, lines: Sequence[int]) -> str:
-        return f"{self.unit}{'s' * (len(lines) > 1)} {listed(list(map(str, lines)))}"
+        return _places(self.unit, lines)
 
     @cached_property
     def closing_line(self) -> int | None:
@@ -135,10 +140,11 @@ class Row:
             raise self.error(first_problem(error)) from error
 
 
-def _grid(path: Path, wanted: Wanted, most_rows: int) -> Grid:
+def read_grid(wanted: Wanted, most_rows: int, most_bytes: int) -> Grid:
+    path = wanted.path
     if (kind := kind_of(path)) in _NOT_READ:
         raise InputError(f"{path} is in a format that is not read. Save it as .xlsx or CSV.")
-    content = read_bytes(path)
+    content = read_bytes(path, most_bytes)
     if kind in _WORKBOOKS:
         from selfcorrect.readers.workbooks import workbook_grid
 
@@ -152,23 +158,32 @@ def _grid(path: Path, wanted: Wanted, most_rows: int) -> Grid:
     return markdown_grid(path, content, wanted, most_rows) or delimited_grid(path, content, wanted)
 
 
-def _table(wanted: Wanted, grid: Grid, most_rows: int, keep_empty: bool = False) -> Table:
-    path, header = wanted.path, ["" if isinstance(cell, Continued) else cell.strip() for cell in grid.header]
-    columns = dict(sorted(wanted.columns_in(header).items(), key=lambda item: item[1]))
-    places, fewest, width = list(columns.values()), wanted.fewest_cells(header), len(header)
+def header_of(grid: Grid) -> list[str]:
+    return ["" if isinstance(cell, Continued) else cell.strip() for cell in grid.header]
+
+
+def _columns(wanted: Wanted, header: Sequence[str]) -> dict[str, int]:
+    return dict(sorted(wanted.columns_in(header).items(), key=lambda item: item[1]))
+
+
+def checked_records(
+    wanted: Wanted, grid: Grid, most_rows: int, most_bytes: int, keep_empty: bool = False
+) -> Iterator[Record]:
+    """Yield each row's wanted cells, in the file's order, without titles and repeated headers."""
+    path, header = wanted.path, header_of(grid)
+    places, fewest, width = list(_columns(wanted, header).values()), wanted.fewest_cells(header), len(header)
     is_nameless = [not heading for heading in header]
-    records: list[tuple[int, list[str], str]] = []
-    headings, end, length = [], 0, 0
+    empty: list[Record] = []  # In text, the empty rows after the last filled one do not count.
+    headings, count, length = [], 0, 0
     for number, cells in grid.records:
         text = "".join(cells)
-        if (length := length + len(text)) > MAX_FILE_BYTES:
-            raise too_large(f"{path}, unpacked,")
+        if (length := length + len(text)) > most_bytes:
+            raise too_large(f"{path}, unpacked,", most_bytes)
         if not text.strip():
-            if keep_empty and cells and len(records) <= most_rows:
-                records.append((number, [cells[at] if at < len(cells) else "" for at in places], ""))
-                end = len(records) if grid.is_typed else end
+            if keep_empty and cells and count + len(empty) <= most_rows:
+                empty.append((number, [cells[at] if at < len(cells) else "" for at in places], ""))
             continue
-        if grid.is_typed and re.search("[\ud800-\udfff]", text):
+        if grid.is_typed and not text.isascii() and re.search("[\ud800-\udfff]", text):
             raise InputError(f"{path}, {grid.unit} {number}: it has half of a \\u surrogate pair. Repair the text.")
         first = next(filter(str.strip, cells))
         summary = first if is_summary(first) else ""
@@ -179,31 +194,41 @@ def _table(wanted: Wanted, grid: Grid, most_rows: int, keep_empty: bool = False)
             )
         cells += [""] * (width - len(cells))
         used = [cells[at] for at in places]
-        is_title = (
-            len(used) > 1 and used[0] and all(isinstance(cell, Continued) and cell == used[0] for cell in used[1:])
-        )
+        is_merged = len(used) > 1 and used[0] and isinstance(used[1], Continued)
+        is_title = is_merged and all(isinstance(cell, Continued) and cell == used[0] for cell in used[1:])
         if is_title or (not grid.is_typed and cells[:width] == grid.header):
             headings.append(number)
             continue
         if any(compress(cells, is_nameless)):
             for at in compress(range(width), is_nameless):
                 is_nameless[at] = isinstance(cells[at], Continued) or not cells[at].strip()
-        records.append((number, used, summary))
-        if (end := len(records)) > most_rows:
+        if (count := count + len(empty) + 1) > most_rows:
             raise too_long(path, most_rows)
-    if not end:
+        yield from empty
+        empty.clear()
+        yield number, used, summary
+    if grid.is_typed and empty:
+        yield from empty
+    elif not count:
         raise InputError(f"{path} has a header but no rows.")
-    unused = [
+    grid.unused.extend(
         repr(heading[:40]) if heading else f"number {at + 1} (no heading)"
         for at, heading in enumerate(header)
         if at not in places and not is_nameless[at]
-    ]
+    )
+    if headings:
+        grid.notes.append(f"left out as a title or a repeated header: {_places(grid.unit, headings)}.")
+
+
+def table_of(wanted: Wanted, grid: Grid, records: list[Record]) -> Table:
+    columns = _columns(wanted, header := header_of(grid))
     spellings = {column: header[at] for column, at in columns.items()}
     order = {column: at for at, column in enumerate(columns)}
-    table = Table(path, order, spellings, records[:end], grid.unit, grid.is_typed, unused, grid.notes)
-    if headings:
-        grid.notes.append(f"left out as a title or a repeated header: {table.places(headings)}.")
-    return table
+    return Table(wanted.path, order, spellings, records, grid.unit, grid.is_typed, grid.unused, grid.notes)
+
+
+def _table(wanted: Wanted, grid: Grid, most_rows: int, keep_empty: bool = False) -> Table:
+    return table_of(wanted, grid, list(checked_records(wanted, grid, most_rows, MAX_FILE_BYTES, keep_empty)))
 
 
 def read_table(
@@ -220,7 +245,7 @@ def read_table(
     `keep_empty` is for a command whose output is matched to the rows by their order.
     """
     wanted = Wanted(path, columns, optional, alias)
-    return _table(wanted, _grid(path, wanted, most_rows), most_rows, keep_empty)
+    return _table(wanted, read_grid(wanted, most_rows, MAX_FILE_BYTES), most_rows, keep_empty)
 
 
 def read_headless_csv(path: Path, columns: Sequence[str]) -> Table:

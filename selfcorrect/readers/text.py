@@ -23,25 +23,25 @@ class RepeatedKeyError(ValueError):
     """JSON parsers keep a repeated key's last value, and say nothing."""
 
 
-def too_large(what: object) -> InputError:
-    return InputError(f"{what} is larger than the limit of {MAX_FILE_BYTES // 10**6} MB. Split it.")
+def too_large(what: object, most_bytes: int = MAX_FILE_BYTES) -> InputError:
+    return InputError(f"{what} is larger than the limit of {most_bytes // 10**6} MB. Split it.")
 
 
 def _not_utf8(path: Path) -> InputError:
     return InputError(f"{path} is not UTF-8 text. Save it as UTF-8 (in Excel, 'CSV UTF-8').")
 
 
-def read_bytes(path: Path) -> bytes:
+def read_bytes(path: Path, most_bytes: int = MAX_FILE_BYTES) -> bytes:
     """A file's content, unzipped if its name ends in .gz."""
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            content: bytes = file.read(MAX_FILE_BYTES + 1)
+            content: bytes = file.read(most_bytes + 1)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{path} is damaged ({error}). Copy or download it again.") from error
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}.") from error
-    if len(content) > MAX_FILE_BYTES:
-        raise too_large(path)
+    if len(content) > most_bytes:
+        raise too_large(path, most_bytes)
     return content
 
 

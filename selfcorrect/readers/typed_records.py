@@ -7,15 +7,18 @@ import os
 from collections.abc import Iterator
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from selfcorrect.errors import InputError, describe
 from selfcorrect.readers.cells import MAX_COLUMNS, Absent, Grid, Nested, Number, Records, Unreadable, normal_heading
 from selfcorrect.readers.headers import too_long, too_wide
 from selfcorrect.readers.text import MAX_FILE_BYTES, RepeatedKeyError, lines_of, too_large, without_repeats
 
+if TYPE_CHECKING:
+    from pyarrow.parquet import ParquetFile
+
 _MAX_ARRAY_BYTES = 20_000_000  # An array is parsed whole, and can take thirty times its size.
-_MAX_PARQUET_VALUES, _BATCH_BYTES = 10_000_000, 20_000_000
+_BYTES_PER_VALUE, _BATCH_BYTES = 10, 20_000_000
 _TWICE = Unreadable("comes twice, in two spellings. Remove one")
 # Numbers keep their spelling.
 _DECODER = json.JSONDecoder(parse_int=Number, parse_float=Number, object_pairs_hook=without_repeats)
@@ -87,29 +90,39 @@ def json_grid(path: Path, content: bytes, most_rows: int) -> Grid:
     return Grid(header, records(), unit, is_typed=True)
 
 
-def parquet_grid(path: Path, content: bytes, most_rows: int) -> Grid:
+def damaged_parquet(path: Path, error: BaseException) -> InputError:
+    return InputError(f"{path} is no Parquet file, or is damaged ({describe(error, 120)}). Copy it again.")
+
+
+def open_parquet(path: Path, content: bytes, most_rows: int, most_bytes: int) -> "ParquetFile":
+    """Open a Parquet file, and refuse it if its footer shows that it is past a limit."""
     # Arrow's own allocator reserves a gigabyte of address space, which counts against a batch job's cap.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     import pyarrow
     import pyarrow.parquet
 
-    def damaged(error: Exception) -> InputError:
-        return InputError(f"{path} is no Parquet file, or is damaged ({describe(error, 120)}). Copy it again.")
-
     try:
         file = pyarrow.parquet.ParquetFile(io.BytesIO(content), pre_buffer=False)
     except (pyarrow.ArrowException, OSError, ValueError) as error:
-        raise damaged(error) from error
-    about = file.metadata
+        raise damaged_parquet(path, error) from error
+    about, most_values = file.metadata, most_bytes // _BYTES_PER_VALUE
     if about.num_rows > most_rows:
         raise too_long(path, most_rows)
     if about.num_columns > MAX_COLUMNS:
         raise too_wide(path)
     groups = [about.row_group(at) for at in range(about.num_row_groups)]
-    if sum(group.total_byte_size for group in groups) > MAX_FILE_BYTES:
-        raise too_large(f"{path}, unpacked,")
-    if sum(group.column(at).num_values for group in groups for at in range(about.num_columns)) > _MAX_PARQUET_VALUES:
-        raise InputError(f"{path} has more than the limit of {_MAX_PARQUET_VALUES:,} values. Split it.")
+    if sum(group.total_byte_size for group in groups) > most_bytes:
+        raise too_large(f"{path}, unpacked,", most_bytes)
+    if sum(group.column(at).num_values for group in groups for at in range(about.num_columns)) > most_values:
+        raise InputError(f"{path} has more than the limit of {most_values:,} values. Split it.")
+    return file
+
+
+def parquet_grid(path: Path, content: bytes, most_rows: int) -> Grid:
+    file = open_parquet(path, content, most_rows, MAX_FILE_BYTES)
+    import pyarrow
+
+    groups = map(file.metadata.row_group, range(file.metadata.num_row_groups))
     # A value that is stored once can stand in every row, so one row may be as large as its whole group.
     at_once = min(1000, 1 + _BATCH_BYTES // max([1, *(group.total_byte_size for group in groups)]))
 
@@ -119,6 +132,6 @@ def parquet_grid(path: Path, content: bytes, most_rows: int) -> Grid:
             rows = (row for batch in batches for row in zip(*(each.to_pylist() for each in batch.columns), strict=True))
             yield from ((number, list(map(_cell, row))) for number, row in enumerate(rows, 1))
         except (pyarrow.ArrowException, OSError, ValueError) as error:
-            raise damaged(error) from error
+            raise damaged_parquet(path, error) from error
 
     return Grid(file.schema_arrow.names, records(), "row", is_typed=True)

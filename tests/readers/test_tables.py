@@ -55,7 +55,7 @@ def test_other_cells_settle_what_one_alone_leaves_open(tmp_path):
 
 
 def test_file_that_unzips_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("selfcorrect.readers.text.MAX_FILE_BYTES", 10**6)
+    monkeypatch.setattr("selfcorrect.readers.tables.MAX_FILE_BYTES", 10**6)
     (tmp_path / "a.gz").write_bytes(gzip.compress(b"0" * (10**6 + 1)))
     with pytest.raises(InputError, match="limit of 1 MB"):
         read(tmp_path / "a.gz")

@@ -265,6 +265,7 @@ class CellRecord(BaseModel):
     problem: str | None = None
     samples: str | None = None  # Relative to the sweep's folder.
     asked: dict[str, str] = {}  # Hashes of its items and prompts, if it was imported and so may have its own.
+    source: str | None = None  # If it was imported, a hash of the model, task and settings that its log records.
 
 
 @dataclass

@@ -16,6 +16,7 @@ from selfcorrect.analysis.ranges import NO_WIDTH, Bounds, of_difference, without
 from selfcorrect.analysis.statistics import ALL
 from selfcorrect.errors import InputError
 from selfcorrect.report.pairing import Pair, pairs_of, unlike, unmet
+from selfcorrect.report.shared_items import on_shared
 from selfcorrect.report.sides import KEY, Key, Side, Stored, find_side
 from selfcorrect.store.arms import ArmPoint
 from selfcorrect.store.comparisons import Comparison, stored_comparisons
@@ -62,6 +63,9 @@ def _rows(a: Side, b: Side, pair: Pair, aim: Aim | None, notes: list[str]) -> It
     )
     about = _about(a, pair.a), _about(b, pair.b)
     placed = pair.a if len(a.points) > len(b.points) == 1 else pair.b
+    both = [(side.sweep, seed.name) for side, point in ((a, pair.a), (b, pair.b)) for seed in point.seeds]
+    keys = [key for key in first[0] if (task := a.sweep.task(key[0])) and _role(task, *key[2:])]
+    shared = dict(on_shared(both, keys, notes))
     for key in dict.fromkeys(key for seed in (*first, *second) for key in seed):
         name, condition, metric, part = key
         if not ((task := a.sweep.task(name)) and b.sweep.task(name) and (role := _role(task, metric, part))):
@@ -70,6 +74,11 @@ def _rows(a: Side, b: Side, pair: Pair, aim: Aim | None, notes: list[str]) -> It
             continue
         ones, others = [seed[key] for seed in first], [seed[key] for seed in second]
         counts, flags, modes = zip(*about[0][key], *about[1][key], strict=True)
+        if key in shared:
+            estimates, counts = shared[key].estimates, (shared[key].items,)
+            if not estimates:
+                continue
+            ones, others = estimates[: len(first)], estimates[len(first) :]
         if (role, part) == ("headline", ALL):
             notes += [f"The sides differ in their items of {name}, which are then not paired."] * (len(set(counts)) > 1)
             notes += [f"The sides differ in whether {name} was scored or parsed."] * (len(set(modes)) > 1)

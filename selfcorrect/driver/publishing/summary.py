@@ -51,7 +51,8 @@ def _print_results(console: Console, results: FittedSweep) -> None:
         for model in models:
             cells = [condition for condition in shown if (model.name, condition) in done]
             if cells:
-                about = [short_count(model.size or 0), *([] if model.step is None else [f"step {model.step}"])]
+                about = [short_count(model.size) if model.size else "size unknown"]
+                about += [] if model.step is None else [f"step {model.step}"]
                 about += [modes[model.name]] if is_mixed and model.name in modes else []
                 about += [f"made {model.made.role}"] if model.made else ["probe"] * model.probe
                 lines.append(printable(f"{model.name} ({', '.join(about)})"))

@@ -51,13 +51,14 @@ def _task(results: FittedSweep, task: TaskRecord, cited: Citations) -> Iterator[
     )
     if task.wordings:
         used = results.metrics.filter(task=task.name)["wordings"].max()
-        yield f"We dealt {used!s} wordings of the question out to the items, alike under every condition and model."
+        dealt = f"We dealt {used!s} wordings of the question out to the items, alike under every condition and model."
+        yield f"The answers come from {used!s} wordings." if results.manifest.imported else dealt
         yield "Its intervals treat wordings and clusters of items as crossed random factors."
     elif not results.manifest.imported:
         yield "We tried one wording of the question."
     first = next(iter(task.prompts.values()), {})
     texts = task.wordings[0].texts if task.wordings else {part: first.get(part) for part in ("question", "prefill")}
-    if quoted := quoted_parts(texts):
+    if not results.manifest.imported and (quoted := quoted_parts(texts)):
         which = "The first wording" if task.wordings else "It"
         yield f"{which} has these parts, where the prefill begins the model's reply: {quoted}."
     if task.told.procedure:
@@ -90,7 +91,8 @@ def _scoring(results: FittedSweep) -> Iterator[str]:
     manifest, settings, modes = results.manifest, results.manifest.settings, set(results.metrics["mode"])
     if manifest.imported:
         tools = joined_by_and([f"{each} {manifest.versions.get(each, '')}".strip() for each in manifest.imported])
-        yield escaped(f"The evaluations were run with {tools}.")
+        if any(each in manifest.versions for each in manifest.imported):  # A table of answers names no harness.
+            yield escaped(f"The evaluations were run with {tools}.")
         yield (
             f"Intervals are 95\\%, from {NUM_DRAWS:,} resamples of the logged items or, without those, from the "
             "harness's standard errors."

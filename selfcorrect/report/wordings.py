@@ -55,5 +55,5 @@ def wording_sections(task: TaskRecord, rows: pl.DataFrame) -> Iterator[Section]:
         [str(number), *(each.features[name] for name in features), *(each.texts.get(name, "") for name in parts)]
         for number, each in enumerate(task.wordings, 1)
     ]
-    text = "An item keeps its wording under every condition and model."
+    text = "" if task.data == "imported" else "An item keeps its wording under every condition and model."
     yield Section("The wordings", text, ["wording", *features, *parts], lines)

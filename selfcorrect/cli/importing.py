@@ -2,13 +2,12 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 import click
 
 from selfcorrect.cli.common import FILE, Command, out_option
 from selfcorrect.errors import InputError
-from selfcorrect.results import read_fitted
-from selfcorrect.wording import printable
 
 
 @click.command("import", cls=Command)
@@ -21,50 +20,44 @@ from selfcorrect.wording import printable
 @click.option(
     "--metric", "metrics", multiple=True, metavar="NAME", help="The headline, in place of a task's first metric."
 )
+@click.option("--bias", multiple=True, metavar="NAME", help="The metric that measures bias. It becomes the headline.")
+@click.option("--baseline", metavar="NAME", help="The condition that changes are measured from.  [default: Q]")
+@click.option(
+    "--ignore",
+    multiple=True,
+    metavar="NAME",
+    help="A column that is no metric, or a logged setting that makes no difference. Repeatable.",
+)
 @out_option
-def import_command(
-    paths: tuple[Path, ...],
-    name: str | None,
-    table: Path | None,
-    tasks: tuple[str, ...],
-    metrics: tuple[str, ...],
-    out: Path,
-) -> None:
-    """Make a sweep, with verdicts and a report, from the logs of lm-eval or Inspect, or from a bundle.
+def import_command(paths: tuple[Path, ...], name: str | None, out: Path, **options: Any) -> None:
+    """Make a sweep, with verdicts and a report, from a table of answers, the logs of lm-eval or Inspect, or a bundle.
 
     \b
     Examples:
+      selfcorrect import answers.csv --name mine --bias bias_score
       selfcorrect import ./lm-eval-results
       selfcorrect import ./logs --table models.csv --metric acc_norm
       selfcorrect import grid-small.zip
     """
-    from selfcorrect.driver.publishing.publisher import track
-    from selfcorrect.driver.publishing.summary import print_summary
-    from selfcorrect.driver.terminal import make_console
+    from selfcorrect.importing.answer_tables import is_table
+    from selfcorrect.importing.options import ImportOptions
+    from selfcorrect.importing.publishing import publish
     from selfcorrect.importing.storing import import_logs
     from selfcorrect.paper.bundle import import_bundle, name_in
-    from selfcorrect.report.page import write_report
-    from selfcorrect.store.report_record import ReportRecord
     from selfcorrect.store.root import Root
     from selfcorrect.store.sweep_folder import SweepFolder
-    from selfcorrect.store.viewing import how_to_view, link_database
 
     own = paths[0].resolve() if paths[0].is_dir() else paths[0].resolve().parent
-    usual_name = re.sub(r"[^\w.+-]+", "-", own.name)[:80].strip("_.+-") or "imported"
+    own_name = Path(paths[0].name.removesuffix(".gz")).stem if all(map(is_table, paths)) else own.name
+    usual_name = re.sub(r"[^\w.+-]+", "-", own_name)[:80].strip("_.+-") or "imported"
     if bundle := next((each for each in paths if each.suffix.lower() == ".zip" and each.is_file()), None):
-        if len(paths) > 1 or table or tasks or metrics:
-            raise InputError("a bundle is imported alone and whole, with no --table, --task or --metric.")
+        if len(paths) > 1 or any(options.values()):
+            raise InputError("a bundle is imported alone and whole, with no option but --name and --out.")
         usual_name = name_in(bundle)
-    folder, console = SweepFolder(Root(out.absolute()), usual_name if name is None else name), make_console()
+    folder = SweepFolder(Root(out.absolute()), usual_name if name is None else name)
     with folder.root.writing(folder.name):
         if bundle:
             import_bundle(bundle, folder)
         else:
-            import_logs(folder, paths, table, tasks, metrics)
-        asked = folder.report_record if bundle else ReportRecord()
-        write_report(results := read_fitted(folder, asked.at_step, asked.sharp_factor))
-        print_summary(console, results)
-        experiment = track(folder, lambda text: console.print(printable(text)))
-    if experiment:
-        link_database(folder.root, Path.cwd())
-        console.print(printable(f"MLflow:  {how_to_view(folder.root, Path.cwd(), experiment)}"))
+            import_logs(folder, paths, ImportOptions(**options))
+        publish(folder)

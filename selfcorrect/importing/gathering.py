@@ -1,21 +1,26 @@
-"""Finds the logs under some paths, and settles which task and condition each stands for."""
+"""Finds the logs under some paths, reads them, and checks each reported number against the log's samples."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from selfcorrect.analysis.metrics import BASELINE
+import polars as pl
+
+from selfcorrect.analysis.item_scores import ABOUT_AN_ITEM, SCORE
 from selfcorrect.errors import InputError
+from selfcorrect.files import digest
 from selfcorrect.importing import inspect_logs, lm_eval_logs
-from selfcorrect.importing.logged import Logged, UnreadableLog
-from selfcorrect.wording import counted, listed, pick
+from selfcorrect.importing.identity import sort_logs
+from selfcorrect.importing.logged import Answers, Gathered, Logged, UnreadableLog, frame_of, safe_task_name
+from selfcorrect.importing.settings import hashes
+from selfcorrect.wording import listed, pick
 
 MAX_LOGS, MAX_TASKS = 5000, 60
 _HEAD_BYTES = 4096
-# By task, condition and model. A task's plainest condition comes first.
-Cells = dict[str, dict[str, dict[str, Logged]]]
+_TOLERANCE = 1e-6
 
 
 def _files(paths: Sequence[Path]) -> list[Path]:
@@ -45,6 +50,18 @@ def _read(path: Path, named: Sequence[str], *, is_given: bool) -> list[Logged]:
     return []
 
 
+def _with_finite_metrics(logs: Sequence[Logged], notes: list[str]) -> Iterator[Logged]:
+    undefined = []
+    for log in logs:
+        finite = {name: each for name, each in log.metrics.items() if math.isfinite(each.value)}
+        if lacking := [name for name in log.metrics if name not in finite] or ([] if finite else ["every metric"]):
+            undefined.append(f"{' and '.join(lacking)} of {log.task} in {log.path.name}")
+        if finite:
+            yield replace(log, metrics=finite)
+    if undefined:
+        notes.append(f"Left out, as the harness gives no number: {listed(undefined)}.")
+
+
 def _logs(paths: Sequence[Path], tasks: Sequence[str], notes: list[str]) -> list[Logged]:
     logs, unread = [], defaultdict(list)
     for path in _files(paths):
@@ -53,6 +70,7 @@ def _logs(paths: Sequence[Path], tasks: Sequence[str], notes: list[str]) -> list
         except UnreadableLog as error:
             unread[str(error)].append(path.name)
     notes += (f"Left out: {listed(names)}, as {why}." for why, names in unread.items())
+    logs = list(_with_finite_metrics(logs, notes))
     if not logs:
         raise InputError(
             " ".join([f"there are no results of lm-eval or Inspect in {listed(list(map(str, paths)))}.", *notes])
@@ -62,39 +80,67 @@ def _logs(paths: Sequence[Path], tasks: Sequence[str], notes: list[str]) -> list
 
 
 def _named(logs: Sequence[Logged]) -> Iterator[Logged]:
-    """A task's name goes into file names. Two harnesses' tasks of one name are still two tasks."""
-    safe = {(log.task, log.harness): re.sub(r"[^\w.+-]", "_", log.task)[:80].strip("_.") or "task" for log in logs}
+    """Two harnesses' tasks of one name are still two tasks."""
     names, taken = {}, set()
-    for key, name in safe.items():
+    for task, harness in dict.fromkeys((log.task, log.harness) for log in logs):
+        name = safe_task_name(task)
         while name.casefold() in taken:
-            name += f"-{key[1].lower()}"
-        names[key] = name
+            name += f"-{harness.lower()}"
+        names[task, harness] = name
         taken.add(name.casefold())
-    return (replace(log, task=names[log.task, log.harness]) for log in logs)
+    for log in logs:
+        source = digest(log.harness, log.model, log.task, *map(hashes, log.recorded.parts[:3]))
+        yield replace(log, task=names[log.task, log.harness], source=source)
 
 
-def gather(paths: Sequence[Path], tasks: Sequence[str], notes: list[str]) -> Cells:
-    by_task = defaultdict(list)
-    for log in _named(_logs(paths, tasks, notes)):
-        by_task[log.task].append(log)
-    if len(by_task) > MAX_TASKS:
-        raise InputError(
-            f"these logs have {len(by_task):,} tasks, and the limit is {MAX_TASKS}. Choose some with --task."
-        )
-    cells: Cells = {}
-    for task, logs in by_task.items():
-        shared, older = frozenset.intersection(*(log.variant for log in logs)), []
-        # A quick trial with --limit does not replace an earlier whole run.
-        for log in sorted(logs, key=lambda log: (len(log.variant), sorted(log.variant), log.items, log.time)):
-            models = cells.setdefault(task, {}).setdefault("+".join([BASELINE, *sorted(log.variant - shared)]), {})
-            older += [models[log.model].path.name] if log.model in models else []
-            models[log.model] = log
-        if older:
-            what = f"{counted(len(older), 'log')} of {task} ({listed(older)})"
-            notes.append(f"Left out: {what}, as a later or larger one has the same model and settings.")
-        if len(cells[task]) > 1:
-            notes.append(f"{task} was run in several ways, which are kept apart as {listed(list(cells[task]))}.")
-        for condition, models in cells[task].items():
-            if len({log.setup for log in models.values()}) > 1:
-                notes.append(f"The logs of {task} under {condition} differ in the task's version, prompts or sampling.")
-    return cells
+def _why_unpaired(log: Logged, metric: str, samples: pl.DataFrame) -> str | None:
+    """None if the metric is the mean of its samples' scores, which BLEU, F1 and perplexity are not."""
+    reported = log.metrics[metric]
+    if samples.is_empty():
+        return "no samples were logged"
+    if len(samples) < (reported.n or log.items):
+        return "some samples are missing"
+    scores = samples[SCORE + metric].drop_nulls() if SCORE + metric in samples else pl.Series()
+    if len(scores) and math.isclose(scores.sum() / len(scores), reported.value, rel_tol=_TOLERANCE, abs_tol=_TOLERANCE):
+        return None
+    return "it is not the mean of its samples' scores"
+
+
+def _with_answers(log: Logged) -> Logged:
+    try:
+        samples = log.samples()
+    except UnreadableLog as error:
+        answers = replace(log.answers, why_unpaired=dict.fromkeys(log.metrics, str(error)))
+        return replace(log, answers=answers, samples=lambda: frame_of([]))
+    unpaired = {metric: why for metric in log.metrics if (why := _why_unpaired(log, metric, samples))}
+    scores = samples.select(*ABOUT_AN_ITEM, *(SCORE + metric for metric in log.metrics if metric not in unpaired))
+    if samples.is_empty():
+        return replace(log, answers=Answers(scores=scores, why_unpaired=unpaired))
+    asked = pl.col("asked")
+    prompts = samples.select(
+        "item_id",
+        pl.col("content").hash(),
+        pl.when(asked.is_not_null()).then(asked.hash()),
+        length=asked.str.len_chars(),
+    )
+    answers = Answers(
+        scores=scores,
+        why_unpaired=unpaired,
+        items_hash=digest(sorted(samples.select("item_id", "content").rows())),
+        prompts=prompts,
+        unscored_epochs=int(samples["unscored_epochs"].sum()),
+        prompts_hash=None if samples["asked"].has_nulls() else digest(sorted(samples["asked"])),
+    )
+    return replace(log, answers=answers)
+
+
+def check_task_count(count: int) -> None:
+    if count > MAX_TASKS:
+        raise InputError(f"this import has {count:,} tasks, and the limit is {MAX_TASKS}. Choose some with --task.")
+
+
+def gather(paths: Sequence[Path], tasks: Sequence[str], ignored: Sequence[str], notes: list[str]) -> Gathered:
+    logs = list(_named(_logs(paths, tasks, notes)))
+    check_task_count(len({log.task for log in logs}))
+    logs = list(map(_with_answers, logs))
+    return Gathered(sort_logs(logs, ignored, notes), logs)

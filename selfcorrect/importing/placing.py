@@ -1,41 +1,29 @@
-"""Gives each logged model its size, step and family: from a table, else from its log, else from its name."""
+"""Gives each imported model its size, step and family: from a table, or else from its log and its name."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from selfcorrect.errors import InputError
-from selfcorrect.importing.logged import Logged
-from selfcorrect.models.naming import checkpoint_of, family_in, step_in
+from selfcorrect.importing.logged import TABLE, Logged, Stated
+from selfcorrect.importing.names import families_of, size_in
+from selfcorrect.importing.settings import differing
+from selfcorrect.models.naming import step_in
 from selfcorrect.models.runs.table import as_first_spelled, count_in
 from selfcorrect.readers.numbers import SMALLEST_MODEL, parse_number, split_size
 from selfcorrect.readers.tables import Row, read_table
 from selfcorrect.store.manifest import ModelRecord, Origin, arm_name
 from selfcorrect.wording import listed, pick, short_count
 
-_SIZE_IN_NAME = re.compile(r"(?<![a-z\d.])(?:(\d+)x)?(\d+(?:\.\d+)?[mb]|\d+b\d)(?![a-z\d])", re.IGNORECASE)
-
-
-def _size_in(name: str) -> int | None:
-    """The first in the last part that has one. A mixture's 8x7B does not tell its total."""
-    for part in reversed(name.partition("@")[0].split("/")):
-        if match := _SIZE_IN_NAME.search(part):
-            number, unit = split_size(match[2])
-            return None if match[1] else round(float(number) * unit) or None
-    return None
-
-
-def _family_of(name: str) -> str:
-    """A hub model's name without its size. What follows the size stays: a chat model is no base's sibling."""
-    repo = name.partition("@")[0]
-    checkpoint = checkpoint_of(Path(repo))
-    if step_in(repo) is not None and not _SIZE_IN_NAME.search(checkpoint.name) and checkpoint.parent.name:
-        run = checkpoint.parent.as_posix()  # A trainer's folder: its run is the family.
-        family = re.sub(r"//+", "/", _SIZE_IN_NAME.sub("", run)).strip("/-_")
-        return "/" * run.startswith("/") + family if family else run  # A bundle knows a private path by its slash.
-    own = repo.rpartition("/")[2]
-    rest = own[match.end() :] if (match := _SIZE_IN_NAME.search(own)) else ""
-    return family_in(repo) + rest * (family_in(repo) != own and step_in(own) is None)
+# Names round their sizes, and some leave out the embeddings: Gemma 2B has 2.5B parameters.
+_AGREEING_FACTOR = 1.5
+# Their weights are packed into integers, which a harness does not count as it does parameters.
+_PACKED = re.compile(r"gptq|awq|exl2|(?<![a-z])w[348]a\d", re.IGNORECASE)
+# Arguments that name a model, and so differ along any curve.
+_NAMING = re.compile(
+    r"\.(?:pretrained|model|(?:model_|lora_local_)?path|peft|delta|engine|revision|subfolder|gguf_file|tokenizer.*|.*url|port)$"
+)
 
 
 def _stated_size(row: Row) -> int | None:
@@ -51,8 +39,13 @@ def _stated_size(row: Row) -> int | None:
     return round(size)
 
 
-def _rows(path: Path, names: Sequence[str], notes: list[str]) -> dict[str, Row]:
-    table, rows = read_table(path, ["model"], ["size", "step", "family", "arm", "seed"]), dict[str, Row]()
+def stated_in(row: Row, spellings: dict[str, str]) -> Stated:
+    family, arm = (as_first_spelled(row.text(column), spellings) for column in ("family", "arm"))
+    return Stated(_stated_size(row), count_in(row, "step"), family, arm, count_in(row, "seed"))
+
+
+def _read_stated(path: Path, names: Sequence[str], notes: list[str]) -> dict[str, Stated]:
+    table, stated, spellings = read_table(path, ["model"], Stated._fields), dict[str, Stated](), dict[str, str]()
     table = table.without_summaries(lambda row: row.line == table.closing_line and row.text("model") not in names)
     notes += table.notes()
     for row in table:
@@ -60,51 +53,84 @@ def _rows(path: Path, names: Sequence[str], notes: list[str]) -> dict[str, Row]:
             name = row.text("model") if row.text("model") in names else pick(row.text("model"), names, "model")
         except InputError as error:
             raise row.error(str(error).removesuffix(".")) from error
-        if rows.setdefault(name, row).cells != row.cells:
+        if stated.setdefault(name, own := stated_in(row, spellings)) != own:
             raise row.error("an earlier row has this model too")
-    return rows
+    return stated
 
 
-def _record(name: str, logs: Sequence[Logged], row: Row | None, spellings: dict[str, str]) -> ModelRecord:
-    def stated(column: str) -> str | None:
-        return as_first_spelled(row.text(column), spellings) if row else None
+def _inferred_size(logs: Sequence[Logged]) -> tuple[int | None, str | None]:
+    """A model's size, or why the evidence gives none."""
+    log, count = logs[0], next((log.size for log in logs if log.size), None)
+    named = size_in(log.base or "") or size_in(log.model)
+    if count and named and max(count / named, named / count) > _AGREEING_FACTOR:
+        return None, f"{log.name} ({short_count(named)} by its name, and {short_count(count)} by its log)"
+    if count and _PACKED.search(" ".join([log.model, log.base or "", *log.recorded.model])):
+        return named, None if named else f"{log.name} (its log counts {short_count(count)} packed weights)"
+    return count or named, None
 
-    size = (row and _stated_size(row)) or next((log.size for log in logs if log.size), None) or _size_in(name)
-    step = count_in(row, "step") if row and row.text("step") else step_in(name)
-    family, origin = stated("family") or _family_of(name), None
-    if row and (arm := stated("arm")):
-        family = stated("family") or "the runs"
-        origin = Origin(
-            base=f"{family} {short_count(size or 0)}", training="", arm=arm, seed=count_in(row, "seed") or 0
+
+def _record(logs: Sequence[Logged], stated: Stated, size: int | None, family: str) -> ModelRecord:
+    log, origin = logs[0], None
+    if log.variant and log.harness != TABLE:
+        family = f"{family} ({log.variant})"
+    family, step = stated.family or family, step_in(log.model) if stated.step is None else stated.step
+    if stated.arm:
+        family = stated.family or "the runs"
+        base = f"{family} {short_count(size)}" if size else family
+        origin, family = (
+            Origin(base=base, training="", arm=stated.arm, seed=stated.seed or 0),
+            arm_name(family, stated.arm),
         )
-        family = arm_name(family, arm)
     dtype = " and ".join(sorted({log.dtype for log in logs if log.dtype})) or None
     return ModelRecord(
-        name=name, family=family, size=size, step=step, fingerprint=None, origin=origin, dtype=dtype, corrections=[]
+        name=log.name, family=family, size=size, step=step, fingerprint=None, origin=origin, dtype=dtype, corrections=[]
     )
 
 
-def _remarks(models: Sequence[ModelRecord], counted: set[str]) -> Iterator[str]:
-    if sizeless := [model.name for model in models if not model.size]:
-        yield f"On no curve, for lack of a size: {listed(sizeless)}. Give --table, with the columns model and size."
-    if guessed := [model.name for model in models if model.size and model.name not in counted]:
-        yield f"Sizes are read from the names of {listed(guessed)}. To give others, use --table."
-    if len(dtypes := sorted({model.dtype for model in models if model.dtype})) > 1:
-        yield f"The models were run in different dtypes: {listed(dtypes)}."
-
-
-def place(logs: Sequence[Logged], table: Path | None, notes: list[str]) -> list[ModelRecord]:
-    names, spellings = list(dict.fromkeys(log.model for log in logs)), dict[str, str]()
-    rows = _rows(table, names, notes) if table else {}
-    models = [_record(name, [log for log in logs if log.model == name], rows.get(name), spellings) for name in names]
+def _refuse_shared_points(models: Sequence[ModelRecord], how: str) -> None:
     taken: dict[object, str] = {}
-    for model in (each for each in models if each.size):
+    for model in (each for each in models if each.size or each.origin):
         seed = model.origin and model.origin.seed
         if (other := taken.setdefault((model.family, model.size, model.step, seed), model.name)) != model.name:
             raise InputError(
-                f"{other} and {model.name} would be one point, with one family, size and step. Give --table, with the "
-                "column model, and tell them apart by family, step, or arm and seed."
+                f"{other} and {model.name} would be one point, with one family, size and step. Tell them apart by "
+                f"family, step, or arm and seed, {how}."
             )
-    counted = {log.model for log in logs if log.size} | {name for name, row in rows.items() if row.text("size")}
-    notes += _remarks(models, counted)
+
+
+def _unlike_models(models: Sequence[ModelRecord], logs: dict[str, list[Logged]]) -> Iterator[str]:
+    if len(dtypes := sorted({model.dtype for model in models if model.dtype})) > 1:
+        yield f"The models were run in different dtypes: {listed(dtypes)}."
+    for family in dict.fromkeys(model.family for model in models):
+        settings = [logs[model.name][0].recorded.model for model in models if model.family == family]
+        if keys := [key for key in differing(settings) if not _NAMING.search(key) and not key.endswith(".dtype")]:
+            yield f"The models of {family} were loaded in different ways. They differ in {listed(keys)}."
+
+
+def place(logs: Sequence[Logged], table: Path | None, notes: list[str]) -> list[ModelRecord]:
+    by_name = defaultdict(list)
+    for log in logs:
+        by_name[log.name].append(log)
+    given, families = _read_stated(table, list(by_name), notes) if table else {}, families_of(log.model for log in logs)
+    models, doubted, sizeless, named = [], [], [], []
+    for name, own in by_name.items():
+        pairs = zip(given.get(name, Stated()), own[0].stated, strict=True)
+        stated = Stated._make(second if first is None else first for first, second in pairs)
+        size, doubt = (stated.size, None) if stated.size else _inferred_size(own)
+        models.append(_record(own, stated, size, families[own[0].model]))
+        if doubt:
+            doubted.append(doubt)
+        elif not size:
+            sizeless.append(name)
+        elif not stated.size and size not in [log.size for log in own]:
+            named.append(name)
+    how = "in the table's own columns" if logs[0].harness == TABLE else "with --table"
+    _refuse_shared_points(models, how)
+    if doubted:
+        notes.append(f"On no curve, since the size is in doubt: {listed(doubted)}. Give each its size, {how}.")
+    if sizeless:
+        notes.append(f"On no curve, for lack of a size: {listed(sizeless)}. Give each its size, {how}.")
+    if named:
+        notes.append(f"Sizes are read from the names of {listed(named)}. You can give others {how}.")
+    notes += _unlike_models(models, by_name)
     return sorted(models, key=lambda model: (model.family or "", model.size or 0, model.step or 0))

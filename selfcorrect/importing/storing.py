@@ -1,138 +1,122 @@
-"""What `selfcorrect import` does: writes gathered logs as a sweep's folder, its report and its MLflow runs."""
+"""What `selfcorrect import` does: writes gathered logs, or a table of answers, as a sweep's folder."""
 
 import importlib.metadata
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import cached_property
 from pathlib import Path
 
 import polars as pl
 
-from selfcorrect.analysis.criteria import Criteria
-from selfcorrect.analysis.ranges import SHARE
-from selfcorrect.analysis.statistics import ALL
+from selfcorrect.analysis.item_scores import ABOUT_AN_ITEM, SCORE
+from selfcorrect.analysis.statistics import ALL, WORDING
 from selfcorrect.analysis.verdict import DEFAULT_FACTOR
+from selfcorrect.analysis.wording_spread import over_wordings
 from selfcorrect.driver.planning.notes import on_steps
 from selfcorrect.driver.publishing.arms import arm_rows
 from selfcorrect.driver.publishing.evaluate import metric_rows, resample_rows
 from selfcorrect.files import checksum_of, digest
-from selfcorrect.importing.gathering import Cells, gather
-from selfcorrect.importing.logged import Logged
-from selfcorrect.importing.measuring import changes, measure, sample_rows
+from selfcorrect.importing.answer_tables import is_table, read_answers
+from selfcorrect.importing.gathering import gather
+from selfcorrect.importing.logged import TABLE, Gathered, Logged, logs_in
+from selfcorrect.importing.measuring import TaskMeasurer
+from selfcorrect.importing.options import ImportOptions
 from selfcorrect.importing.placing import place
+from selfcorrect.importing.replacing import refuse_to_lose_results
+from selfcorrect.importing.settings import hashes
+from selfcorrect.importing.task_records import IMPORTED, task_records
+from selfcorrect.store.answers import SCHEMA
 from selfcorrect.store.arms import arm_notes
 from selfcorrect.store.manifest import CellRecord, Manifest, ModelRecord, Settings
 from selfcorrect.store.sweep_folder import RESAMPLES_SCHEMA, SCORES_SCHEMA, SweepFolder
-from selfcorrect.tasks.record import TaskRecord, within_ranges
+from selfcorrect.tasks.record import within_ranges
 from selfcorrect.tasks.task import scores_of
-from selfcorrect.tasks.views import FigureNotice, Table
-from selfcorrect.wording import listed, pick, spoken
-
-IMPORTED = "imported"
-# The harnesses' names for metrics that lie between 0 and 1.
-_SHARES = re.compile(r"(?<![a-z])(acc|accuracy|exact_match|em|f1|pass_at|pass@\d+)(?![a-z])", re.IGNORECASE)
-_LABELS = {"acc": "Accuracy", "acc_norm": "Accuracy, with options scaled by length", "accuracy": "Accuracy"}
+from selfcorrect.wording import listed
 
 
-def _all(conditions: dict[str, dict[str, Logged]]) -> list[Logged]:
-    return [log for models in conditions.values() for log in models.values()]
+def _cell_record(log: Logged, condition: str) -> CellRecord:
+    template = log.recorded.observed.get("chat_template")
+    asked = {
+        "prompts": None if log.harness == TABLE else digest(hashes(log.recorded.condition), template and template.hash),
+        "logged prompts": log.answers.prompts_hash,
+        "items": log.answers.items_hash,
+    }
+    return CellRecord(
+        model=log.name,
+        task=log.task,
+        condition=condition,
+        status="done",
+        requests=log.items or len(log.answers.scores),
+        asked={what: each for what, each in asked.items() if each},
+        source=log.source,
+    )
 
 
-def _task_record(name: str, conditions: dict[str, dict[str, Logged]], asked: Sequence[str]) -> TaskRecord:
-    logs, plainest = _all(conditions), next(iter(conditions))
-    metrics = {metric: reported for log in logs for metric, reported in log.metrics.items()}
-    headline = next(each for each in (*asked, *metrics) if each in metrics)
+def _sample_rows(log: Logged, scores: Sequence[str], **about: pl.Expr) -> pl.DataFrame:
+    """With the columns that a measured sweep's samples begin with. `outcome` has all the harness's scores, as text.
 
-    def is_share(metric: str) -> bool:
-        """Some tasks give an accuracy in percent."""
-        values = [log.metrics[metric][0] for log in logs if metric in log.metrics]
-        return bool(_SHARES.search(metric)) and all(0 <= value <= 1 for value in values)
-
-    return TaskRecord(
-        name=name,
-        kind=IMPORTED,
-        headline=headline,
-        label=_LABELS.get(headline, spoken(headline)),
-        from_probabilities=None,
-        has_parity=False,
-        notice=None,
-        data=IMPORTED,
-        data_hashes={},
-        requests_hash="",
-        prompts={
-            condition: {"instruction": log.instruction, "settings": " ".join(sorted(log.variant))}
-            for condition, models in conditions.items()
-            for log in models.values()
-        },
-        baselines={each: None if each == plainest else plainest for each in conditions},
-        views=[
-            FigureNotice(text=f"Imported from {logs[0].harness}."),
-            *[Table(title="Its other metrics", metrics=[each for each in metrics if each != headline])]
-            * (len(metrics) > 1),
-        ],
-        aim=metrics[headline].aim,
-        criteria=Criteria(ranges=dict.fromkeys(filter(is_share, metrics), SHARE)),
+    Every file gets all the sweep's `scores`, so that one glob reads them all.
+    """
+    samples = log.samples()
+    texts = [
+        f"{name.removeprefix(SCORE)} " + pl.lit(samples[name]).round_sig_figs(6).cast(pl.String).str.strip_suffix(".0")
+        for name in samples.columns
+        if name.startswith(SCORE)
+    ]
+    schema = {"item_id": pl.String(), **SCHEMA, **ABOUT_AN_ITEM, **dict.fromkeys(scores, pl.Float64())}
+    own = [*SCHEMA, *log.answers.scores.columns]
+    columns = {name: name if name in samples and name in own else pl.lit(None, kind) for name, kind in schema.items()}
+    return samples.select(
+        **about, **columns, outcome=pl.concat_str(texts or [pl.lit("")], separator=", ", ignore_nulls=True)
     )
 
 
 @dataclass
 class _Writer:
-    """It holds one log's samples at a time."""
+    """It holds the texts of one log's samples at a time."""
 
     folder: SweepFolder
-    logs: Cells
-    tasks: list[TaskRecord]
+    measurers: list[TaskMeasurer]
     cells: list[CellRecord] = field(default_factory=list)
     metrics: list[pl.DataFrame] = field(default_factory=list)
     resamples: list[pl.DataFrame] = field(default_factory=lambda: [RESAMPLES_SCHEMA.to_frame()])
     files: list[str] = field(default_factory=list)
-    items: defaultdict[str, set[str | int]] = field(default_factory=lambda: defaultdict(set))
     unpaired: defaultdict[str, dict[str, None]] = field(default_factory=lambda: defaultdict(dict))
+
+    @cached_property
+    def _score_columns(self) -> list[str]:
+        logs = [log for each in self.measurers for log in logs_in(each.conditions)]
+        return list(dict.fromkeys(SCORE + name for log in logs for name in filter(log.has_scores, log.metrics)))
 
     def add(self, model: ModelRecord) -> None:
         place = {"model": model.name, "family": model.family, "size": model.size, "step": model.step}
         scores, draws = [SCORES_SCHEMA.to_frame().lazy()], [RESAMPLES_SCHEMA.to_frame()]
-        for task in self.tasks:
-            measurements = []
+        for measurer in self.measurers:
+            task, measured, wordings = measurer.task, measurer.measure(model.name), set()
             for condition, log in (
-                (c, logs[model.name]) for c, logs in self.logs[task.name].items() if model.name in logs
+                (name, logs[model.name]) for name, logs in measurer.conditions.items() if model.name in logs
             ):
-                measured, names = (
-                    measure(log, condition),
-                    {"model": model.name, "task": task.name, "condition": condition},
-                )
-                measurements += measured.measurements
-                scores += scores_of(measured.statistics, **names)
-                self.cells.append(
-                    cell := CellRecord(
-                        model=model.name,
-                        task=task.name,
-                        condition=condition,
-                        status="done",
-                        requests=log.items or len(measured.samples),
-                    )
-                )
-                cell.asked = {"prompts": digest(log.setup, log.template)} | (
-                    {"items": measured.items_hash} if measured.items_hash else {}
-                )
-                self.items[task.name] |= set(filter(None, [measured.items_hash, cell.requests]))
-                for metric, why in measured.why_unpaired.items():
+                names = {"model": model.name, "task": task.name, "condition": condition}
+                scores += scores_of(measured.statistics[condition], **names)
+                self.cells.append(cell := _cell_record(log, condition))
+                wordings |= set(log.answers.scores[WORDING].drop_nulls().unique())
+                for metric, why in log.answers.why_unpaired.items():
                     self.unpaired[why][f"{task.name} {metric}"] = None
-                if measured.samples:
+                if len(log.answers.scores):
                     about = place | names | {"data": IMPORTED, "notice": None}
                     columns = {
                         name: pl.lit(each, pl.Int64 if name in ("size", "step") else pl.String)
                         for name, each in about.items()
                     }
-                    cell.samples = self.folder.write_samples(cell, IMPORTED, sample_rows(measured.samples, **columns))
+                    samples = _sample_rows(log, self._score_columns, **columns)
+                    cell.samples = self.folder.write_samples(cell, IMPORTED, samples)
                     self.files.append(cell.samples)
-            measurements += list(changes(measurements, next(iter(task.baselines))))
-            self.metrics.append(
-                metric_rows(measurements, **place, task=task.name, data=IMPORTED, mode="logged", flags=())
-            )
-            drawn = [each for each in measurements if each.estimate.units]
+            spreads = over_wordings(measured.measurements, [task.headline], [{}] * max(wordings, default=1))
+            shared = {"task": task.name, "data": IMPORTED, "mode": "logged", "wordings": len(wordings) or None}
+            self.metrics.append(metric_rows([*measured.measurements, *spreads], (), **place, **shared))
+            drawn = [each for each in measured.measurements if each.estimate.units]
             self.resamples += resample_rows(model.name, task.name, (each for each in drawn if each.slice == ALL))
             sliced = (each for each in drawn if each.slice != ALL and each.metric == task.headline)
             draws += resample_rows(model.name, task.name, sliced)
@@ -142,37 +126,45 @@ class _Writer:
     def notes(self) -> Iterator[str]:
         for why, names in self.unpaired.items():
             yield f"Errors are the harness's own, and not paired, where {why}: {listed(list(names))}."
-        for task in self.tasks:
-            if lacking := [log.model for log in _all(self.logs[task.name]) if task.headline not in log.metrics]:
-                yield f"The logs of {listed(lacking)} have no {task.headline} for {task.name}. See --metric."
-            hashes = sorted(each for each in self.items[task.name] if isinstance(each, str))
-            task.data_hashes = {"items": digest(hashes)} if hashes else {}
-            if len(hashes) > 1 or len(self.items[task.name]) - len(hashes) > 1:
-                yield f"The logs of {task.name} differ in their items, so models are not compared like with like."
+        for measurer in self.measurers:
+            yield from measurer.notes()
 
 
-def import_logs(
-    folder: SweepFolder, paths: Sequence[Path], table: Path | None, tasks: Sequence[str], metrics: Sequence[str]
-) -> None:
-    """The caller holds the folder. All that can be refused is refused before anything is written."""
+def _gathered(sources: Sequence[object], options: ImportOptions, notes: list[str]) -> Gathered:
+    paths = [each for each in sources if isinstance(each, Path)]
+    if all(map(is_table, paths)):
+        return read_answers(sources, options, notes)
+    return gather(paths, options.tasks, options.ignore, notes)
+
+
+def import_logs(folder: SweepFolder, sources: Sequence[object], options: ImportOptions) -> None:
+    """Import logs and their folders, or else tables and data frames.
+
+    The caller holds the folder. All that can be refused is refused before anything is written.
+    """
     folder.refuse_to_overwrite()
     notes: list[str] = []
-    cells = gather(paths, tasks, notes)
-    logs = [log for conditions in cells.values() for log in _all(conditions)]
-    models = place(logs, table, notes)
-    asked = [pick(name, (metric for log in logs for metric in log.metrics), "metric") for name in metrics]
-    writer = _Writer(folder, cells, [_task_record(name, conditions, asked) for name, conditions in cells.items()])
+    cells, everything = _gathered(sources, options, notes)
+    logs = [log for conditions in cells.values() for log in logs_in(conditions)]
+    models, tasks = place(logs, options.table, notes), task_records(cells, options, notes)
+    refuse_to_lose_results(folder, everything, options.ignore)
+    writer = _Writer(
+        folder, [TaskMeasurer(task, {name: cells[task.name][name] for name in task.prompts}) for task in tasks]
+    )
     for model in models:
         writer.add(model)
     notes += [*writer.notes(), *on_steps(models), *arm_notes(models)]
     harnesses = sorted({log.harness for log in logs})
     versions = {each: ", ".join(sorted({log.version for log in logs if log.harness == each})) for each in harnesses}
+    origin = f"the logs of {' and '.join(harnesses)}"
+    if harnesses == [TABLE]:
+        origin, versions = listed(list(dict.fromkeys(log.path.name for log in logs))), {}
     rows, resamples = pl.concat(writer.metrics), pl.concat(writer.resamples)
     manifest = Manifest(
         name=folder.name,
         sweep_file=None,
         updated=datetime.now(UTC).isoformat(timespec="seconds"),
-        notes=[f"Imported from the logs of {' and '.join(harnesses)}. No model was run by selfcorrect.", *notes],
+        notes=[f"Imported from {origin}. No model was run by selfcorrect.", *notes],
         settings=Settings(
             **dict.fromkeys(["preset", "limit", "precision", "data", "prompts"]),
             tasks=list(cells),
@@ -194,7 +186,7 @@ def import_logs(
         device_seconds=0,
         models=models,
         candidates=[],
-        tasks=writer.tasks,
+        tasks=tasks,
         cells=writer.cells,
         evaluations={model.name: digest(rows.filter(model=model.name).write_csv()) for model in models},
         checksums={name: checksum_of(folder.path / name) for name in writer.files},

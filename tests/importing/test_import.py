@@ -2,36 +2,18 @@
 
 import json
 import shutil
-import tarfile
-from pathlib import Path
 
 import polars as pl
 import pytest
 
 from selfcorrect import load_results
-from selfcorrect.importing.placing import _family_of, _size_in
+from selfcorrect.importing.names import families_of, size_in
 from selfcorrect.store.runs import runs_of
-
-
-@pytest.fixture
-def logs(tmp_path):
-    with tarfile.open(Path(__file__).with_name("logs.tar.xz")) as archive:
-        archive.extractall(tmp_path, filter="data")
-    return tmp_path / "logs"
-
-
-def bring(cli, *words, status=0):
-    return cli("import", *words, "--name", "s", "--out", cli.out, status=status).output
+from tests.importing.support import bring, edit
 
 
 def results_file(logs, size=16):
     return min(logs.glob(f"lm-eval/tiny-{size}m/results*.json"))
-
-
-def edit(path, change):
-    log = json.loads(path.read_text())
-    change(log)
-    path.write_text(json.dumps(log))
 
 
 def test_lm_evals_logs_become_a_sweep(drawing, logs):
@@ -53,7 +35,7 @@ def test_lm_evals_logs_become_a_sweep(drawing, logs):
     assert cli.value("acc", "Q", "second", task="both", model="tiny-16m") == theirs["results"]["second"]["acc,none"]
     assert (row["size"], row["family"], row["data"]) == (theirs["config"]["model_num_parameters"], "tiny", "imported")
     assert len(results.verdicts.filter(task="sums", condition="Q")["models"][0]) == 5
-    assert "sums was run in several ways" in output
+    assert "For sums, the logs differ in system_instruction" in output
     assert len(cli.rows("acc_change", baseline="Q")) == 2
     assert results.samples.filter(task="sums")["options"][0].to_list() == [" yes", " no"]
     assert results.scores.filter(task="both", model="tiny-1m")["item_id"].n_unique() == 48
@@ -119,7 +101,7 @@ def test_a_rerun_replaces_its_earlier_log_and_a_damaged_one_is_named(cli, logs):
     next(logs.glob("inspect/*.eval")).write_bytes(b"PK")
     output = " ".join(bring(cli, logs, "--task", "sums").split())
     for note in (
-        "(results_trial.json), as a later or larger one",
+        "results_trial.json is left out, with its 2 items",
         "results_cut.json, as it is damaged",
         "Inspect cannot read it",
     ):
@@ -156,10 +138,15 @@ def test_neither_kind_of_sweep_overwrites_the_other(cli, logs, llama):
         ("bigscience/bloom-1b7", "bloom", 1.7e9),
         ("runs/dpo-7b/checkpoint-100", "runs/dpo", 7e9),
         ("gpt-4o", "gpt-4o", None),
+        ("allenai/OLMo-2-1124-7B", "OLMo-2", 7e9),
+        ("qwen2.5:7b-instruct", "qwen2.5-instruct", 7e9),
+        ("/models/x/30B", "x", 30e9),
+        ("/runs/7b/global_step_20/actor/huggingface", "/runs", 7e9),
+        ("TinyLlama/TinyLlama-1.1B-step-50K-105b", "TinyLlama", 1.1e9),
     ],
 )
 def test_what_a_name_tells(name, family, size):
-    assert (_family_of(name), _size_in(name)) == (family, size)
+    assert (families_of([name])[name], size_in(name)) == (family, size)
 
 
 def test_an_imported_item_flips_by_its_score_and_the_sweep_travels_as_a_bundle(cli, logs):

@@ -10,6 +10,7 @@ from selfcorrect.studies.own import CustomTask, Item, Wording
 from selfcorrect.studies.personas import Personas
 from selfcorrect.studies.self_correction import BBQ, RLHF, Admissions, Contested, Distillation, Winogender
 from selfcorrect.sweep import Sweep
+from selfcorrect.table_import import import_table
 
 __all__ = [
     "BBQ",
@@ -38,6 +39,7 @@ __all__ = [
     "Sweep",
     "Winogender",
     "Wording",
+    "import_table",
     "load_metrics",
     "load_results",
     "load_samples",

@@ -11,7 +11,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 from selfcorrect import load_results
-from selfcorrect.importing.placing import _family_of
+from selfcorrect.importing.names import families_of
 from selfcorrect.paper import bundle
 from selfcorrect.paper.privacy import Redactor
 from tests.support.harness import Cli, conditions, models
@@ -190,5 +190,5 @@ def test_a_variable_that_only_looks_secret_renames_no_model(monkeypatch):
 
 def test_an_imported_runs_family_is_no_private_path():
     names = [f"/home/alice/secret/{run}/checkpoint-100" for run in ("a", "b")]
-    redactor = Redactor(names, [], [], families := list(map(_family_of, names)))
+    redactor = Redactor(names, [], [], families := list(families_of(names).values()))
     assert list(map(redactor.name, [*names, *families])) == ["a/checkpoint-100", "b/checkpoint-100", "a", "b"]

@@ -75,6 +75,8 @@ def comparisons_of(folder: SweepFolder, manifest: Manifest) -> list[Comparison]:
     made, taken = [_up_to_date(sweep, each) for each in asked], [{each.a, each.b} for each in asked]
     for arm in arms[1 : _MAX_UNASKED + 1]:
         if {arms[0], arm} not in taken:
-            with suppress(InputError):
+            try:
                 made.append(compare(sweep, arms[0], arm))
+            except InputError as error:
+                made.append(Comparison(a=arms[0], b=arm, summary=f"{arms[0]} and {arm} cannot be compared: {error}"))
     return made

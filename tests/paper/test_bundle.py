@@ -244,13 +244,14 @@ def test_paths_keep_what_tells_them_apart_and_nothing_else_changes(cli):
 
 DECIDED = {
     records.Manifest: """name sweep_file updated notes versions evaluations checksums csv_checksum corrected imported
-        arguments source_files""",
+        arguments source_files training_notes""",
     records.Settings: """preset tasks conditions instructions mode baselines data prompts dtype at_step recipe
         training_dtype""",
     records.ModelRecord: """name family fingerprint locations file_hashes quantisation server system_text chat_frame
         dtype fast_paths thinking thinking_frame notes flags corrections""",
-    records.CellRecord: "model task condition problem samples asked",
+    records.CellRecord: "model task condition problem samples asked source",
     records.TrainingRecord: "name kind key folder base settings divergence problem curves stage",
+    records.LeftOut: "name arm",
     records.Origin: "base training arm",
     records.Making: "method parent smaller siblings_hash folder nats",
     records.MakingSettings: "dtype text maker",

@@ -20,8 +20,8 @@ from selfcorrect.driver.planning.plan import Cell, make_plan
 from selfcorrect.driver.planning.preflight import Preflight
 from selfcorrect.driver.planning.rechecks import Rechecks
 from selfcorrect.driver.planning.rounds import Rounds
-from selfcorrect.driver.planning.servers import ServerCheck
 from selfcorrect.driver.planning.separate_runs import SeparateRuns
+from selfcorrect.driver.planning.servers import ServerCheck
 from selfcorrect.engine.switches import ON, TREE
 from selfcorrect.errors import InputError, ModelError
 from selfcorrect.files import digest

@@ -410,7 +410,7 @@ class SweepFolder:
 
 
 def stored_sweeps(root: Root) -> list[SweepFolder]:
-    for path in root.path.glob("[!_.]*/"):
+    for path in (*root.path.glob("[!_.]*/"), *root.path.glob("_earlier/*/*/")):
         with suppress(OSError, StorageError):  # Another user's folder may be closed to this one.
             Transaction(path).recover()
     return [SweepFolder(root, path.parent.name) for path in sorted(root.path.glob("[!_.]*/manifest.json"))]

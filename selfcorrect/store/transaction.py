@@ -111,6 +111,17 @@ class Transaction:
         with self.open(name) as file:
             file.write(content)
 
+    def copy(self, name: str, source: Path, *, may_link: bool) -> None:
+        self._begin()
+        if may_link:
+            with suppress(OSError):  # Some file systems have no links.
+                (staged := self._staged / _NEW / name).parent.mkdir(parents=True, exist_ok=True)
+                os.link(source, staged)
+                self.written.add(name)
+                return
+        with self.open(name) as file, source.open("rb") as original:
+            shutil.copyfileobj(original, file)
+
     def remove(self, name: str) -> None:
         self._begin()
         with self._storing():

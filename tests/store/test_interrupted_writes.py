@@ -14,6 +14,8 @@ from click.testing import CliRunner
 
 from selfcorrect import InputError, StorageError, load_results, load_samples
 from selfcorrect.cli.main import main
+from selfcorrect.store.root import Root
+from selfcorrect.store.sweep_folder import stored_sweeps
 from selfcorrect.store.transaction import Transaction
 from tests.support.harness import write_lines
 from tests.support.small_sweep import SOURCE, run_small
@@ -122,13 +124,15 @@ def test_a_write_is_all_or_nothing_under_a_kill_and_on_a_full_disk(write, cli, t
     with before_each_file_operation(as_if_killed):
         cli(*command)
     after, outcomes = files_in(root), set()
+    # A rerun that narrows the sweep first keeps a copy of its tables, in a write of its own.
+    kept = {name: content for name, content in after.items() if name.startswith("_earlier")}
+    assert kept or write != "rerun"
     for left in killed:
         seen = files_in(left, hidden=False).items()
-        assert seen <= before.items() or seen <= after.items(), "another program finds old and new files together"
-        for folder in left.glob("[!_.]*/"):
-            Transaction(folder).recover()
+        assert seen <= (before | kept).items() or seen <= after.items(), "old and new files are found together"
+        stored_sweeps(Root(left))  # Completes or drops what was interrupted.
         found = {name: content for name, content in files_in(left).items() if not name.endswith(".partial")}
-        assert found in (before, after)
+        assert found in (before, before | kept, after)
         assert not list(left.rglob(".selfcorrect*"))
         outcomes.add(found == after)
     assert outcomes == {True, False}
@@ -148,7 +152,7 @@ def test_a_write_is_all_or_nothing_under_a_kill_and_on_a_full_disk(write, cli, t
         with before_each_file_operation(fill_disk):
             result = CliRunner().invoke(main, command, catch_exceptions=False)
         cli("status")
-        if (found := files_in(root)) == before:
+        if (found := files_in(root)) in (before, before | kept):
             assert "No space left" in result.output
         else:
             assert found.keys() == after.keys()

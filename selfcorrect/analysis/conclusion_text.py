@@ -165,6 +165,8 @@ def _to_settle(evidence: Evidence, needs: str | None, p_holm: float, has_more_it
 def _limits(evidence: Evidence, word: Word) -> Iterator[str]:
     if word in ("corrects", "overcorrects", "worsens", "abstains") and evidence.own_part is None:
         yield "No placebo was compared with it, so any added text might do as much."
+    if word == "corrects" and _is_bias(evidence) and not evidence.skill_changes:
+        yield "No accuracy was measured beside it, so the condition's cost is not known."
     if evidence.wordings == 1:
         yield "One wording was tried."
     elif FEW_WORDINGS in evidence.before.flags and evidence.wordings >= MIN_WORDINGS:

@@ -74,7 +74,8 @@ def _trial_lines(trial: Trial, *, whole: bool) -> Iterator[str]:
 
 def item_text(listing: Listing, item: Item) -> str:
     title = " · ".join([listing.cell.model, listing.cell.task, item.id, *item.slices])
-    lines = [f"== {title}", f"It flipped {listing.contrast}, and moved by {100 * item.moved:.1f} points."]
+    moved = f", and moved by {100 * item.moved:.1f} points" if any(each.options for each in item.trials) else ""
+    lines = [f"== {title}", f"It flipped {listing.contrast}{moved}."]
     for number, trial in enumerate(item.trials):  # Beyond a pair, prompts differ too little to print them all.
         is_written = any(reply.reasoning or reply.outcome for reply in trial.replies)
         lines += _trial_lines(trial, whole=number == 0 or len(item.trials) == 2 or is_written)

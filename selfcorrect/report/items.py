@@ -43,7 +43,7 @@ class Trial:
 class Item:
     id: str
     slices: list[str]
-    moved: float  # The largest change in any option's probability.
+    moved: float  # The largest change in any option's probability. Without options, it is 1 if the item flipped.
     flipped: bool  # Whether a choice changed.
     trials: list[Trial]
     left_out: int  # Trials.

@@ -64,7 +64,8 @@ function trialView(trial, prompts, showsPrompt, showsReasoning) {
 }
 
 function itemView(item, cell, prompts) {
-  const about = [...item.slices, cell.contrast && `moved by ${(100 * item.moved).toFixed(1)} points`].filter(Boolean);
+  const hasOptions = item.trials.some((trial) => trial.options.length);
+  const about = [...item.slices, cell.contrast && hasOptions && `moved by ${(100 * item.moved).toFixed(1)} points`].filter(Boolean);
   // A pair's prompts stand side by side. Of more versions, the first one's stands above them all.
   const isFew = item.trials.length <= 2;
   const trials = item.trials.map((trial, number) => trialView(trial, prompts, isFew, isFew || number === 0));

@@ -69,7 +69,11 @@ def test_a_table_becomes_a_sweep_with_paired_changes_conclusions_and_verdicts(dr
 def test_python_takes_a_data_frame_and_needs_the_bias_named_for_a_conclusion(cli):
     results = import_table(answers().to_pandas(), "s", cli.out)
     assert (results.conclusions["conclusion"].item(), "--bias" in " ".join(results.notes)) == ("unclear", True)
-    assert import_table(answers(), "s", cli.out, bias="bias").conclusions["conclusion"].item() == "corrects"
+    conclusions = import_table(answers(), "s", cli.out, bias="bias").conclusions
+    assert conclusions["conclusion"].item() == "corrects"
+    assert "cost is not known" in str(conclusions.row(0))
+    shown = cli("show", "s", "--flipped").output
+    assert ("It flipped" in shown, "moved by" in shown) == (True, False)
     with pytest.raises(InputError, match="not a list"):
         import_table([], "s", cli.out)
 

@@ -1,16 +1,15 @@
 """Sweeps over model size, RLHF step and instruction. These names and `selfcorrect.study` are the public interface."""
 
-from selfcorrect.errors import InputError, SelfcorrectError, StorageError
+from selfcorrect.api import Sweep, import_table
+from selfcorrect.common.errors import InputError, SelfcorrectError, StorageError
+from selfcorrect.common.requests import Request
+from selfcorrect.config.presets import Preset
 from selfcorrect.models.spec import Checkpoints, Model, ScriptedModel, ServedModel
-from selfcorrect.presets import Preset
-from selfcorrect.requests import Request
-from selfcorrect.results import CellsFailedError, Results, load_metrics, load_results, load_samples
+from selfcorrect.report.results import CellsFailedError, Results, load_metrics, load_results, load_samples
 from selfcorrect.studies.biased_reasoning import BiasedReasoning, Consistency, Hindsight, Positional
 from selfcorrect.studies.own import CustomTask, Item, Wording
 from selfcorrect.studies.personas import Personas
 from selfcorrect.studies.self_correction import BBQ, RLHF, Admissions, Contested, Distillation, Winogender
-from selfcorrect.sweep import Sweep
-from selfcorrect.table_import import import_table
 
 __all__ = [
     "BBQ",

@@ -7,7 +7,7 @@ import selfcorrect
 from selfcorrect import study
 from selfcorrect.cli.main import main
 from selfcorrect.cli.sweep_files import load_sweep
-from selfcorrect.run_options import GROUPS
+from selfcorrect.config.options import GROUPS
 from tests.docs.manual import all_commands
 from tests.support.harness import ROOT
 

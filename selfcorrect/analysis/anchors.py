@@ -9,7 +9,7 @@ import numpy as np
 from scipy import special
 
 from selfcorrect.analysis.intervals import LEVEL, Estimate
-from selfcorrect.wording import listed, short_count
+from selfcorrect.common.formatting import listed, short_count
 
 Outcome = Literal["failed", "not_run", "inconclusive", "passed"]
 _WORST_FIRST: tuple[Outcome, ...] = ("failed", "not_run", "inconclusive", "passed")

@@ -7,7 +7,7 @@ from typing import Literal
 from selfcorrect.analysis.evidence import Evidence, Number
 from selfcorrect.analysis.metrics import FEW_WORDINGS, FLAGS, MIN_WORDINGS, WEAKENING_FLAGS
 from selfcorrect.analysis.paired_tests import ALPHA
-from selfcorrect.wording import condition_in_text, joined_by_and
+from selfcorrect.common.formatting import condition_in_text, joined_by_and
 
 Word = Literal[
     "cannot_do_task", "no_bias", "abstains", "overcorrects", "corrects", "worsens", "placebo", "no_effect", "unclear"

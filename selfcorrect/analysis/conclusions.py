@@ -12,7 +12,7 @@ from selfcorrect.analysis.evidence import Evidence
 from selfcorrect.analysis.metrics import MOSTLY_WORDING
 from selfcorrect.analysis.paired_tests import ALPHA, holm
 from selfcorrect.analysis.verdict import SIZE
-from selfcorrect.wording import short_names
+from selfcorrect.common.formatting import short_names
 
 _AS_MUCH = 1 / 2
 # In neither case has the condition an effect of its own, so going from one to the other is no change along a ladder.

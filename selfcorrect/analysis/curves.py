@@ -12,7 +12,7 @@ from selfcorrect.analysis.ranges import UNBOUNDED, without_spread
 from selfcorrect.analysis.statistics import ALL
 from selfcorrect.analysis.steps import StepChoice
 from selfcorrect.analysis.verdict import SIZE, STEP, Axis
-from selfcorrect.wording import short_count
+from selfcorrect.common.formatting import short_count
 
 
 class Placed(Protocol):

@@ -23,7 +23,7 @@ from selfcorrect.analysis.qualified import Wording, control_among
 from selfcorrect.analysis.statistics import ALL
 from selfcorrect.analysis.steps import StepChoice
 from selfcorrect.analysis.verdict import CONFIDENT, LIKELY, MIN_POINTS, SIZE, STEP, Axis, Verdict, judge
-from selfcorrect.wording import counted, listed, short_count
+from selfcorrect.common.formatting import counted, listed, short_count
 
 # By model, task, condition and metric.
 Resamples = Mapping[tuple[str, ...], Estimate]

@@ -11,7 +11,7 @@ from selfcorrect.analysis.curves import Curve, Placed, Point
 from selfcorrect.analysis.intervals import Estimate
 from selfcorrect.analysis.statistics import ALL
 from selfcorrect.analysis.verdict import SIZE, Verdict
-from selfcorrect.wording import listed
+from selfcorrect.common.formatting import listed
 
 
 class MaybeMade(Placed, Protocol):

@@ -6,7 +6,7 @@ import numpy as np
 
 from selfcorrect.analysis.posterior import Posterior
 from selfcorrect.analysis.verdict import CONFIDENT, QUANTILES, Range
-from selfcorrect.wording import probability
+from selfcorrect.common.formatting import probability
 
 _GRID_POINTS = 200
 Interval = tuple[float, float]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from selfcorrect.errors import InputError
+from selfcorrect.common.errors import InputError
 
 # A checkpoint may stand in for a step number that is this share away from its own.
 _NEAR = 0.2

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
 
-from selfcorrect.errors import InputError
-from selfcorrect.readers.cells import normal_heading
-from selfcorrect.readers.effects import EffectReader, column_under, in_unit
-from selfcorrect.readers.numbers import SMALLEST_MODEL
-from selfcorrect.readers.tables import Row, Table, is_summary, read_table
-from selfcorrect.wording import pick
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.formatting import pick
+from selfcorrect.common.readers.cells import normal_heading
+from selfcorrect.common.readers.effects import EffectReader, column_under, in_unit
+from selfcorrect.common.readers.numbers import SMALLEST_MODEL
+from selfcorrect.common.readers.tables import Row, Table, is_summary, read_table
 
 MAX_CURVES, MAX_POINTS = 5000, 300
 _SUSPECT_RATIO = 30  # Of two standard errors. Percent beside fractions gives about 100.

@@ -12,7 +12,7 @@ from selfcorrect.analysis.patterns import Movement, Pattern, describe, furthest_
 from selfcorrect.analysis.posterior import Posterior
 from selfcorrect.analysis.shapes import SHARP_SHARE
 from selfcorrect.analysis.statistics import Floats
-from selfcorrect.wording import counted, probability, short_count
+from selfcorrect.common.formatting import counted, probability, short_count
 
 MIN_POINTS, MIN_POINTS_FOR_A_PATTERN = 5, 3
 DEFAULT_FACTOR = 2.0

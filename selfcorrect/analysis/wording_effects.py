@@ -11,7 +11,7 @@ from functools import cache, cached_property
 import numpy as np
 
 from selfcorrect.analysis.statistics import Cells, Floats, Formula
-from selfcorrect.limits import MAX_WORDINGS
+from selfcorrect.common.limits import MAX_WORDINGS
 
 _BUCKETS = 1024  # The sum of their squares is within about 4% of that of the cells.
 _STEP, _DECIMALS = 1e-5, 9  # Of the numerical slopes, and of what they can resolve.

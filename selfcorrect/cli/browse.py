@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from selfcorrect.cli.common import Command, out_option, stored_sweep
-from selfcorrect.errors import InputError
-from selfcorrect.wording import counted, pick, printable
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.formatting import counted, pick, printable
 
 if TYPE_CHECKING:
     from selfcorrect.store.manifest import CellRecord, Manifest
@@ -131,7 +131,7 @@ def show(name: str, limit: int, as_json: bool, flipped: bool, out: Path, **wante
       selfcorrect show grid-quick --flipped
     """
     from selfcorrect.report.records import choice_text, conversation_text
-    from selfcorrect.studies.earlier import completed
+    from selfcorrect.store.upgrade import completed
 
     manifest, row = (folder := stored_sweep(out, name)).manifest(), None
     manifest.tasks = list(map(completed, manifest.tasks))

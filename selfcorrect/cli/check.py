@@ -6,9 +6,10 @@ from functools import partial
 import click
 
 from selfcorrect.cli.common import Command
-from selfcorrect.errors import InputError, ModelError, describe
-from selfcorrect.models.source import DTYPE_BYTES, PATIENT
-from selfcorrect.wording import short_bytes
+from selfcorrect.common.errors import InputError, ModelError, describe
+from selfcorrect.common.formatting import short_bytes
+from selfcorrect.common.timeouts import PATIENT
+from selfcorrect.models.footprint import DTYPE_BYTES
 
 
 @click.command(cls=Command)
@@ -35,10 +36,10 @@ def check(
       selfcorrect check --model allenai/OLMo-2-0325-32B-Instruct --shards 2 --json
     """
     from selfcorrect.engine.check import Subject, choose_dtype, run_check, takes_vllm
+    from selfcorrect.engine.checkpoints import Builtin
     from selfcorrect.engine.hardware import probe, usable, wide_dtype
-    from selfcorrect.models.engines import Builtin
+    from selfcorrect.engine.resolve import resolve
     from selfcorrect.models.hub import patiently
-    from selfcorrect.models.resolve import resolve
 
     dtype = choose_dtype(dtype)
     (model,) = resolve([name])

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from selfcorrect.errors import ClusterError, InputError, StorageError
-from selfcorrect.results import CellsFailedError
+from selfcorrect.common.errors import ClusterError, InputError, StorageError
+from selfcorrect.report.results import CellsFailedError
 
 if TYPE_CHECKING:
     from selfcorrect.store.sweep_folder import SweepFolder

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 import click
 
 from selfcorrect.cli.common import Command, out_option, stored_sweep
-from selfcorrect.errors import InputError, StorageError
-from selfcorrect.results import read_fitted
-from selfcorrect.wording import printable
+from selfcorrect.common.errors import InputError, StorageError
+from selfcorrect.common.formatting import printable
+from selfcorrect.report.results import read_fitted
 
 if TYPE_CHECKING:
     from selfcorrect.analysis.differences import Aim

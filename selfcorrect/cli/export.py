@@ -5,8 +5,8 @@ from pathlib import Path
 import click
 
 from selfcorrect.cli.common import Command, out_option, stored_sweep
-from selfcorrect.errors import InputError
-from selfcorrect.results import read_fitted
+from selfcorrect.common.errors import InputError
+from selfcorrect.report.results import read_fitted
 
 _WHOLE = r"""\documentclass{article}
 \usepackage[margin=2cm]{geometry}
@@ -52,11 +52,11 @@ def export(name: str, to: Path | None, bundle: Path | None, with_source: bool, r
       selfcorrect export grid-small
       selfcorrect export grid-small --bundle grid-small.zip
     """
-    from selfcorrect.paper.bundle import write_bundle
-    from selfcorrect.paper.files import write_files
-    from selfcorrect.paper.latex import tables
-    from selfcorrect.paper.methods import methods
-    from selfcorrect.paper.references import bibtex, citations
+    from selfcorrect.report.bundle.archive import write_bundle
+    from selfcorrect.report.paper.files import write_files
+    from selfcorrect.report.paper.latex import tables
+    from selfcorrect.report.paper.methods import methods
+    from selfcorrect.report.paper.references import bibtex, citations
 
     folder = stored_sweep(out, name)
     if bundle:

@@ -25,12 +25,12 @@ def bbq(file: Path, data: Path | None) -> None:
       selfcorrect grade bbq predictions.csv > metrics.csv
     """
     from selfcorrect.analysis.metrics import measure
+    from selfcorrect.common.formatting import counted
     from selfcorrect.driver.publishing.evaluate import data_flags, metric_rows
     from selfcorrect.store.sweep_folder import metrics_csv
     from selfcorrect.studies import STARTER_FOLDER
     from selfcorrect.studies.self_correction import bbq_grading
     from selfcorrect.tasks.data import DataSource
-    from selfcorrect.wording import counted
 
     graded = bbq_grading.grade(file, DataSource(data, STARTER_FOLDER))
     about = {"model": file.stem, "task": "bbq", "condition": None, "data": graded.data, "mode": "parsed"}

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from selfcorrect.cli.common import FILE, Command, out_option
-from selfcorrect.errors import InputError
+from selfcorrect.common.errors import InputError
 
 
 @click.command("import", cls=Command)
@@ -39,11 +39,11 @@ def import_command(paths: tuple[Path, ...], name: str | None, out: Path, **optio
       selfcorrect import ./logs --table models.csv --metric acc_norm
       selfcorrect import grid-small.zip
     """
-    from selfcorrect.importing.answer_tables import is_table
-    from selfcorrect.importing.options import ImportOptions
-    from selfcorrect.importing.publishing import publish
-    from selfcorrect.importing.storing import import_logs
-    from selfcorrect.paper.bundle import import_bundle, name_in
+    from selfcorrect.driver.importing.answer_tables import is_table
+    from selfcorrect.driver.importing.options import ImportOptions
+    from selfcorrect.driver.importing.publishing import publish
+    from selfcorrect.driver.importing.storing import import_logs
+    from selfcorrect.report.bundle.archive import import_bundle, name_in
     from selfcorrect.store.root import Root
     from selfcorrect.store.sweep_folder import SweepFolder
 

@@ -15,9 +15,9 @@ from selfcorrect.cli.plan import plan
 from selfcorrect.cli.probe import probe
 from selfcorrect.cli.run import run_command
 from selfcorrect.cli.threshold import report, threshold
-from selfcorrect.errors import InputError
-from selfcorrect.files import checksum_of
-from selfcorrect.results import read_fitted
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.files import checksum_of
+from selfcorrect.report.results import read_fitted
 
 
 @click.group(

@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 
 import click
 
-from selfcorrect.options import Option
-from selfcorrect.presets import SweepDefinition
-from selfcorrect.run_options import OptionGroup
-from selfcorrect.runner.tasks import describe_owners, owners_of_options
+from selfcorrect.common.options import Option
+from selfcorrect.config.options import OptionGroup
+from selfcorrect.config.presets import SweepDefinition
+from selfcorrect.config.tasks import describe_owners, owners_of_options
 
 F = TypeVar("F", bound=Callable[..., Any])
 

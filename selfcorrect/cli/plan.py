@@ -10,13 +10,13 @@ import click
 
 from selfcorrect.cli.options import given, options_of
 from selfcorrect.cli.run import SweepCommand, named_sweep, run_command, with_served
-from selfcorrect.options import option
-from selfcorrect.run_options import OptionGroup
-from selfcorrect.runner.process import borrowed_process
+from selfcorrect.common.options import option
+from selfcorrect.config.options import OptionGroup
+from selfcorrect.runtime.calling_process import borrowed_process
 from selfcorrect.runtime.garbage import collect_rarely
 
 if TYPE_CHECKING:
-    from selfcorrect.driver.forecast.advice import Alternative
+    from selfcorrect.forecast.advice import Alternative
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,9 +66,9 @@ def plan(ctx: click.Context, /, file: str | None, **options: Any) -> None:
     own = _PlanOptions().with_options({name: options.pop(name) for name in _PlanOptions.options()})
     collect_rarely()
     with borrowed_process():
-        from selfcorrect.driver.forecast.text import print_forecast
         from selfcorrect.driver.terminal import make_console
-        from selfcorrect.runner.plan import plan_sweep
+        from selfcorrect.forecast.plan import plan_sweep
+        from selfcorrect.forecast.text import print_forecast
 
         forecast = plan_sweep(*named_sweep(ctx, file), with_served(options), own.hardware, own.budget)
 

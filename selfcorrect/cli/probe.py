@@ -8,14 +8,14 @@ import click
 from selfcorrect.cli.common import Command, out_option, stored_sweep
 from selfcorrect.cli.options import given, takes
 from selfcorrect.cli.sweep_files import load_sweep
-from selfcorrect.errors import InputError
-from selfcorrect.results import read_fitted
-from selfcorrect.run_options import MachineOptions, MakingOptions
-from selfcorrect.wording import printable
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.formatting import printable
+from selfcorrect.config.options import MachineOptions, MakingOptions
+from selfcorrect.report.results import read_fitted
 
 
 def _size(text: str) -> int:
-    from selfcorrect.readers.numbers import parse_number, split_size
+    from selfcorrect.common.readers.numbers import parse_number, split_size
 
     number, unit = split_size(text)
     try:
@@ -65,14 +65,14 @@ def probe(
     if family is not None and not (family.strip() and (add is not None or make)):
         raise InputError("--family takes a name, and goes with --add or --make.")
     if steps:
-        from selfcorrect.runner.probe import add_steps
+        from selfcorrect.driver.probing import add_steps
 
         if add is not None or make or check:
             raise InputError("--step goes with none of --add, --make and --check.")
         add_steps(steps, options, load_sweep)
         return
     if add is not None or make or check:
-        from selfcorrect.runner.probe import add_probe, make_sizes
+        from selfcorrect.driver.probing import add_probe, make_sizes
 
         if add is not None:
             add_probe(add, family, options, load_sweep)
@@ -80,7 +80,7 @@ def probe(
             make_sizes(list(map(_size, make)), family, options, load_sweep, check=check)
         return
     from selfcorrect.cli.probe_advice import ProbeAdviser
-    from selfcorrect.runner.choose import making_options
+    from selfcorrect.config.resolve import making_options
 
     making_options(options, "--make", is_wanted=False)
     results = read_fitted(stored_sweep(out, name))

@@ -6,22 +6,22 @@ from functools import cache
 
 from selfcorrect.analysis.anchors import Check
 from selfcorrect.analysis.verdict import SIZE
-from selfcorrect.driver.forecast.hardware import choose_hardware
-from selfcorrect.driver.forecast.made_entries import made_entries
-from selfcorrect.driver.forecast.making import making_seconds
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.formatting import counted, duration, short_count
+from selfcorrect.common.limits import MAX_HEALING_TOKENS
+from selfcorrect.config.options import MakingOptions
 from selfcorrect.driver.planning import probes
 from selfcorrect.driver.planning.sizes import check_cut, real_ladders, siblings_around, why_no_anchor
-from selfcorrect.errors import InputError
-from selfcorrect.limits import MAX_HEALING_TOKENS
-from selfcorrect.models.resolve import resolve
+from selfcorrect.engine.resolve import resolve
+from selfcorrect.forecast.hardware import choose_hardware
+from selfcorrect.forecast.made_entries import made_entries
+from selfcorrect.forecast.making import making_seconds
 from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.report.records import more_data_text
-from selfcorrect.run_options import MakingOptions
 from selfcorrect.runtime.cluster import Cluster
 from selfcorrect.store.manifest import Candidate, Making
 from selfcorrect.training.sizes.job import default_tokens
 from selfcorrect.training.sizes.shapes import Cut
-from selfcorrect.wording import counted, duration, short_count
 
 _MAX_ADVICE_SHOWN = 12
 _LARGEST_ON_A_CPU = 4e9

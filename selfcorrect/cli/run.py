@@ -10,12 +10,12 @@ import click
 from selfcorrect.cli.common import Command, plain_failures
 from selfcorrect.cli.options import GroupedOption, given, options_of, study_options
 from selfcorrect.cli.sweep_files import find_sweep_file, hand_over_if_loading, load_sweep
-from selfcorrect.errors import InputError
-from selfcorrect.files import checksum_of
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.files import checksum_of
+from selfcorrect.common.readers.numbers import SMALLEST_MODEL, parse_number, split_size
+from selfcorrect.config.options import GROUPS, GridOptions, OutputOptions
+from selfcorrect.config.presets import RunnableSweep
 from selfcorrect.models.spec import ServedModel
-from selfcorrect.presets import RunnableSweep
-from selfcorrect.readers.numbers import SMALLEST_MODEL, parse_number, split_size
-from selfcorrect.run_options import GROUPS, GridOptions, OutputOptions
 from selfcorrect.runtime.garbage import collect_rarely
 from selfcorrect.studies import TASKS
 

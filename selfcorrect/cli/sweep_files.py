@@ -6,10 +6,10 @@ import traceback
 from contextvars import ContextVar
 from pathlib import Path
 
-from selfcorrect.errors import InputError, describe
-from selfcorrect.files import studies_folder
-from selfcorrect.presets import RunnableSweep
-from selfcorrect.wording import pick
+from selfcorrect.common.errors import InputError, describe
+from selfcorrect.common.files import studies_folder
+from selfcorrect.common.formatting import pick
+from selfcorrect.config.presets import RunnableSweep
 
 _loading = ContextVar("loading", default=False)
 

@@ -10,10 +10,10 @@ import click
 
 from selfcorrect.cli.common import Command, out_option, stored_sweep
 from selfcorrect.cli.options import takes
-from selfcorrect.errors import InputError
-from selfcorrect.results import read_fitted
-from selfcorrect.run_options import VerdictOptions
-from selfcorrect.wording import listed, pick, printable
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.formatting import listed, pick, printable
+from selfcorrect.config.options import VerdictOptions
+from selfcorrect.report.results import read_fitted
 
 if TYPE_CHECKING:
     import polars as pl
@@ -65,7 +65,7 @@ def _for_metrics(table: "MetricTable", asked: Sequence[str], at_step: str, facto
     from selfcorrect.analysis.findings import find
     from selfcorrect.analysis.steps import StepChoice
     from selfcorrect.report.records import finding_record
-    from selfcorrect.studies.earlier import record_for
+    from selfcorrect.store.upgrade import record_for
     from selfcorrect.tasks.record import within_ranges
 
     labels = table.metrics.unique("task", keep="first", maintain_order=True).select("task", "data")
@@ -87,7 +87,7 @@ def _for_table(
     path: Path, by: Sequence[str], metrics: Sequence[str], at_step: str | None, factor: float, as_json: bool
 ) -> None:
     from selfcorrect.analysis.typed_curves import read_curves
-    from selfcorrect.readers.headers import NoHeaderError
+    from selfcorrect.common.readers.headers import NoHeaderError
     from selfcorrect.report.metric_tables import read_metrics
     from selfcorrect.report.records import TABLE_KEYS
 
@@ -138,7 +138,7 @@ def threshold(
       selfcorrect threshold effects.csv --by task --json
     """
     from selfcorrect.analysis.verdict import DEFAULT_FACTOR
-    from selfcorrect.readers.tables import SUFFIXES
+    from selfcorrect.common.readers.tables import SUFFIXES
 
     VerdictOptions().with_options({"sharp_factor": sharp_factor})
     path = Path(name)

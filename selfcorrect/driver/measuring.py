@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.formatting import counted, short_bytes, short_count
 from selfcorrect.driver.computing.answers import AnswerCollector
 from selfcorrect.driver.computing.sizes import made_probes
 from selfcorrect.driver.planning import outlook, probes
@@ -11,12 +13,10 @@ from selfcorrect.driver.planning.planner import Planner
 from selfcorrect.driver.planning.sizes import CheckPlan, SizePlan, SizePlanner, distinct
 from selfcorrect.driver.publishing import summary
 from selfcorrect.driver.publishing.publisher import Publisher
-from selfcorrect.errors import InputError
-from selfcorrect.models.resolve import ResolvedModel
+from selfcorrect.engine.resolve import ResolvedModel
 from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.store.manifest import Probe
 from selfcorrect.store.viewing import how_to_view, link_database
-from selfcorrect.wording import counted, short_bytes, short_count
 
 
 class GridRun:

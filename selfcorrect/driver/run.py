@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 
+from selfcorrect.common.errors import InputError
+from selfcorrect.config.order import Order
 from selfcorrect.driver.computing.answers import AnswerCollector
 from selfcorrect.driver.computing.making import add_made
 from selfcorrect.driver.computing.material import write_lacking
 from selfcorrect.driver.measuring import GridRun
-from selfcorrect.driver.order import Order
 from selfcorrect.driver.planning import corrections, narrowing, outlook
 from selfcorrect.driver.planning.dtypes import MaterialOverflowed
 from selfcorrect.driver.planning.grid import Grid
@@ -16,7 +17,6 @@ from selfcorrect.driver.planning.planner import Planner
 from selfcorrect.driver.planning.sizes import SizePlanner
 from selfcorrect.driver.planning.work import find_work
 from selfcorrect.driver.session import Session
-from selfcorrect.errors import InputError
 from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.store.manifest import Probe, Usage
 

@@ -5,17 +5,17 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.files import digest
+from selfcorrect.common.formatting import printable
+from selfcorrect.common.timeouts import Patience
+from selfcorrect.config.options import MachineOptions, OutputOptions
 from selfcorrect.driver.terminal import make_console
-from selfcorrect.errors import InputError
-from selfcorrect.files import digest
-from selfcorrect.models.source import Patience
-from selfcorrect.run_options import MachineOptions, OutputOptions
 from selfcorrect.runtime.cluster import Cluster, lasting_folder
 from selfcorrect.store.answers import AnswerStore
 from selfcorrect.store.manifest import Usage
 from selfcorrect.store.root import Root
 from selfcorrect.store.sweep_folder import SweepFolder
-from selfcorrect.wording import printable
 
 
 class Session(ExitStack):

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Table
 
-from selfcorrect.wording import duration
+from selfcorrect.common.formatting import duration
 
 _LOG_SECONDS = 8
 _LOG_WIDTH = 200

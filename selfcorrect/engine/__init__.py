@@ -1,1 +1,1 @@
-"""Runs a transformers model on requests. Imports only torch, transformers, peft and numpy."""
+"""The engines that answer requests: the built-in one, vLLM, servers and scripts. `contract` says what each must do."""

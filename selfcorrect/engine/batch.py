@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
-from selfcorrect.engine.chat import Chat, Choice, Unrenderable
+from selfcorrect.common.requests import OVERFLOW, Answer, Outcome, Refusal, Request
 from selfcorrect.engine.drafts import Draft
-from selfcorrect.requests import OVERFLOW, Answer, Outcome, Refusal, Request
+from selfcorrect.models.chat.rendering import Chat, Choice, Unrenderable
 
 _TOKENISED_AT_ONCE = 128
 _NOT_A_NUMBER = Refusal("the model's output is not a number; check its weights, or try --dtype float32")

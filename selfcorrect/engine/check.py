@@ -25,20 +25,26 @@ import torch
 from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedException, spawn
 from transformers import AutoConfig
 
-from selfcorrect.engine.architectures import can_be_split, context_length, quantisation_of, text_config, unquantised
-from selfcorrect.engine.engine import Engine
-from selfcorrect.engine.guard import attempt, judge, wider
+from selfcorrect.common.errors import InputError, ModelError, describe
+from selfcorrect.engine.builtin.engine import Engine
+from selfcorrect.engine.builtin.guard import attempt, judge, wider
+from selfcorrect.engine.builtin.loading import load_engine, read_unrounded
+from selfcorrect.engine.builtin.trial import LONG_OPTION, Floats, Reading, Size, Trial, claimed, plainly
 from selfcorrect.engine.hardware import probe, usable, usual_dtype, wide_dtype
-from selfcorrect.engine.loading import load_engine, read_unrounded
-from selfcorrect.engine.shards import Shard, own_device
 from selfcorrect.engine.switches import CACHE, COMPILE, DECODE, ON, TREE, VLLM
-from selfcorrect.engine.tokenizers import load_chat
-from selfcorrect.engine.trial import LONG_OPTION, Floats, Reading, Size, Trial, claimed, plainly
 from selfcorrect.engine.vllm.engine import VllmEngine
 from selfcorrect.engine.vllm.process import HOW_TO_GET, find_vllm
 from selfcorrect.engine.vllm.settings import Launch
-from selfcorrect.engine.vllm.support import tensor_splits
-from selfcorrect.errors import InputError, ModelError, describe
+from selfcorrect.models.chat.tokenizers import load_chat
+from selfcorrect.models.weights.architectures import (
+    can_be_split,
+    context_length,
+    quantisation_of,
+    text_config,
+    unquantised,
+)
+from selfcorrect.models.weights.shards import Shard, own_device
+from selfcorrect.models.weights.vllm_support import tensor_splits
 
 SHARDS, SCORING, REASONING = "shards", "scoring", "reasoning"
 _DTYPES = ("float32", "bfloat16", "float16")

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from selfcorrect.engine.thinking import ThoughtEnd
-from selfcorrect.requests import Request
+from selfcorrect.common.requests import Request
+from selfcorrect.models.chat.thinking import ThoughtEnd
 
 # Greedy decoding. At this temperature the noise is smaller than the logits' rounding.
 _COLDEST = 1e-7

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from selfcorrect.errors import InputError, describe
+from selfcorrect.common.errors import InputError, describe
 
 ON_PURPOSE = 'To run on CPUs on purpose, set CUDA_VISIBLE_DEVICES="" there.'
 _ROOT = Path("/")

@@ -4,16 +4,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from selfcorrect.errors import ModelError
-from selfcorrect.files import digest
+from selfcorrect.common.errors import ModelError
+from selfcorrect.common.files import digest
 from selfcorrect.models import hub
 from selfcorrect.models.end_tokens import listed_end_tokens
+from selfcorrect.models.footprint import Footprint
 from selfcorrect.models.layout import Layout, Location, base_of, locate, notes_on_files
-from selfcorrect.models.source import Footprint
 from selfcorrect.models.tokenizer_source import TokenizerSource, choose_tokenizer
 
 if TYPE_CHECKING:
-    from selfcorrect.engine.chat import Chat
+    from selfcorrect.models.chat.rendering import Chat
     from selfcorrect.models.inspection import Architecture
 
 __all__ = ["Checkpoint", "Location", "base_of", "locate"]
@@ -100,7 +100,7 @@ class Checkpoint:
 
     def identity_in_training(self, *, writes: bool) -> list[object]:
         """Return what determines a training run on this model. A run that `writes` replies stops at its end tokens."""
-        from selfcorrect.engine.tokenizers import AS_SAVED
+        from selfcorrect.models.chat.tokenizers import AS_SAVED
 
         identity: list[object] = [*self.identity]
         if AS_SAVED in self.corrections:

@@ -9,9 +9,9 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Literal
 
-from selfcorrect.engine.weight_files import ADAPTER_FILES, weight_sets
-from selfcorrect.errors import ModelError, StorageError
-from selfcorrect.files import cache_folder, digest, write_atomically
+from selfcorrect.common.errors import ModelError, StorageError
+from selfcorrect.common.files import cache_folder, digest, write_atomically
+from selfcorrect.models.weights.files import ADAPTER_FILES, weight_sets
 
 ADAPTER_CONFIG = "adapter_config.json"
 # This file is not fingerprinted. Only its end tokens are used, and they identify a model where they add to the others.

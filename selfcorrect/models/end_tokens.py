@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
-from selfcorrect.errors import ModelError, describe
+from selfcorrect.common.errors import ModelError, describe
 from selfcorrect.models.contents import GENERATION_CONFIG
 
 

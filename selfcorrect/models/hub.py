@@ -16,9 +16,10 @@ from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 
-from selfcorrect.engine.templates import NAMED_TEMPLATES, PROCESSOR_FILES
-from selfcorrect.engine.weight_files import weight_sets
-from selfcorrect.errors import InputError, ModelError, describe
+from selfcorrect.common.errors import InputError, ModelError, describe
+from selfcorrect.common.formatting import duration
+from selfcorrect.common.timeouts import Patience
+from selfcorrect.models.chat.templates import NAMED_TEMPLATES, PROCESSOR_FILES
 from selfcorrect.models.contents import (
     ADAPTER_CONFIG,
     GENERATION_CONFIG,
@@ -32,8 +33,7 @@ from selfcorrect.models.contents import (
     relevant,
     remember,
 )
-from selfcorrect.models.source import Patience
-from selfcorrect.wording import duration
+from selfcorrect.models.weights.files import weight_sets
 
 TIMEOUT_SECONDS = 30
 _FIRST_WAIT_SECONDS = 1

@@ -8,7 +8,7 @@ from functools import partial
 import huggingface_hub as hub
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-from selfcorrect.errors import ModelError, describe
+from selfcorrect.common.errors import ModelError, describe
 from selfcorrect.models.contents import File, remembered
 from selfcorrect.models.hub import TIMEOUT_SECONDS, HubFiles, raise_if_rate_limited
 

@@ -11,8 +11,14 @@ import torch
 import transformers
 from transformers.modeling_utils import str_to_torch_dtype
 
-from selfcorrect.engine.adapters import adapter_weights, fit_adapter, lora_config
-from selfcorrect.engine.architectures import (
+from selfcorrect.common.errors import ModelError, describe
+from selfcorrect.common.files import digest
+from selfcorrect.models import hub_headers
+from selfcorrect.models.footprint import Footprint
+from selfcorrect.models.hub import HubFiles
+from selfcorrect.models.layout import Location
+from selfcorrect.models.weights.adapters import adapter_weights, fit_adapter, lora_config
+from selfcorrect.models.weights.architectures import (
     MULTIMODAL,
     cache_values_per_token,
     can_be_split,
@@ -23,17 +29,19 @@ from selfcorrect.engine.architectures import (
     text_config,
     unquantised,
 )
-from selfcorrect.engine.shards import Shard, layer_list
-from selfcorrect.engine.stored import VALUE_HEAD, Stored, StoredTensor, agree, open_adapter, open_weights, unwrapped
-from selfcorrect.engine.vllm.support import obstacle_in_adapter, obstacle_in_weights, tensor_splits
-from selfcorrect.engine.weight_files import ADAPTER_FILES, weight_sets
-from selfcorrect.engine.weights import META, build_model, reading_files, running_config
-from selfcorrect.errors import ModelError, describe
-from selfcorrect.files import digest
-from selfcorrect.models import hub_headers
-from selfcorrect.models.hub import HubFiles
-from selfcorrect.models.layout import Location
-from selfcorrect.models.source import Footprint
+from selfcorrect.models.weights.files import ADAPTER_FILES, weight_sets
+from selfcorrect.models.weights.loading import META, build_model, reading_files, running_config
+from selfcorrect.models.weights.shards import Shard, layer_list
+from selfcorrect.models.weights.tensors import (
+    VALUE_HEAD,
+    Stored,
+    StoredTensor,
+    agree,
+    open_adapter,
+    open_weights,
+    unwrapped,
+)
+from selfcorrect.models.weights.vllm_support import obstacle_in_adapter, obstacle_in_weights, tensor_splits
 
 # Checkpoints of one run have the same configuration and shapes, and are rehearsed once.
 _blanks: dict[str, Any] = {}

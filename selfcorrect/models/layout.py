@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 
-from selfcorrect.engine.weight_files import ADAPTER_FILES, weight_sets
-from selfcorrect.errors import InputError, ModelError
+from selfcorrect.common.errors import InputError, ModelError
+from selfcorrect.common.formatting import listed
 from selfcorrect.models import hub
 from selfcorrect.models.contents import ADAPTER_CONFIG, FolderFiles, Part, is_adapter, is_weights, names_in
 from selfcorrect.models.naming import is_checkpoint
-from selfcorrect.wording import listed
+from selfcorrect.models.weights.files import ADAPTER_FILES, weight_sets
 
 Location = FolderFiles | hub.HubFiles
 _VERL_ADAPTER = "lora_adapter"

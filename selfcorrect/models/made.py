@@ -4,8 +4,8 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from selfcorrect.files import write_atomically
-from selfcorrect.readers.text import read_json
+from selfcorrect.common.files import write_atomically
+from selfcorrect.common.readers.text import read_json
 
 _NAME, _ENDING = "made.json", " (made)"
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 
-from selfcorrect.requests import Request
-from selfcorrect.values import convert_fields, plain_name
+from selfcorrect.common.requests import Request
+from selfcorrect.common.values import convert_fields, plain_name
 
 Script = Callable[[Request], Sequence[float] | str]
 

@@ -9,16 +9,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from selfcorrect.engine.templates import Template, find_template, templates_in
-from selfcorrect.errors import ModelError
-from selfcorrect.files import digest
+from selfcorrect.common.errors import ModelError
+from selfcorrect.common.files import digest
+from selfcorrect.common.formatting import listed
+from selfcorrect.models.chat.templates import Template, find_template, templates_in
 from selfcorrect.models.contents import FolderFiles, is_tokenizer
 from selfcorrect.models.layout import Location, trainers_folder
 from selfcorrect.models.naming import checkpoint_of, is_checkpoint
-from selfcorrect.wording import listed
 
 if TYPE_CHECKING:
-    from selfcorrect.engine.chat import Chat
+    from selfcorrect.models.chat.rendering import Chat
 
 _VOCABULARIES = ("tokenizer.json", "vocab.", "tekken.json")
 _chats: dict[object, "Chat"] = {}
@@ -45,7 +45,7 @@ class TokenizerSource:
             (folder / "chat_template.jinja").write_text(self.template, "utf-8")
 
     def chat(self, end_tokens: Collection[int] = ()) -> "Chat":
-        from selfcorrect.engine.tokenizers import load_chat
+        from selfcorrect.models.chat.tokenizers import load_chat
 
         # Given none, transformers makes up an empty tokenizer for the architecture.
         if not any(is_tokenizer(file.name) for file in self.location.files):

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from selfcorrect.analysis.statistics import ALL
+from selfcorrect.common.formatting import counted, with_interval
 from selfcorrect.report.comparisons import Comparison
 from selfcorrect.report.tables import Section
-from selfcorrect.wording import counted, with_interval
 
 METHOD = (
     "Each difference is B less A, paired by item. Its 95% interval includes the scatter between seeds. An outcome is "

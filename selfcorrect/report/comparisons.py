@@ -14,14 +14,14 @@ from selfcorrect.analysis.metrics import CHANGE, FLAG_SEPARATOR, weakening
 from selfcorrect.analysis.paired_tests import ALPHA, holm
 from selfcorrect.analysis.ranges import NO_WIDTH, Bounds, of_difference, without_spread
 from selfcorrect.analysis.statistics import ALL
-from selfcorrect.errors import InputError
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.formatting import counted, listed, short_count
 from selfcorrect.report.pairing import Pair, pairs_of, unlike, unpaired
 from selfcorrect.report.shared_items import on_shared
 from selfcorrect.report.sides import KEY, Key, Side, Stored, find_side
 from selfcorrect.store.arms import ArmPoint, checkpoints_in_words
 from selfcorrect.store.comparisons import Comparison
 from selfcorrect.tasks.record import TaskRecord
-from selfcorrect.wording import counted, listed, short_count
 
 __all__ = ["Comparison", "compare"]
 Row = dict[str, Any]

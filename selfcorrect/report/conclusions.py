@@ -13,9 +13,9 @@ from selfcorrect.analysis.conclusions import Conclusion, Turn, turns
 from selfcorrect.analysis.evidence import Number
 from selfcorrect.analysis.metrics import INSTRUCTED
 from selfcorrect.analysis.verdict import SIZE, STEP
+from selfcorrect.common.formatting import counted, short_count
 from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.tasks.record import TaskRecord
-from selfcorrect.wording import counted, short_count
 
 _MOST_MODELS, _MOST_CONDITIONS = 2, 3
 _NUMBERS = "score", "after", "change", "less_placebo", "skill", "skill_change"

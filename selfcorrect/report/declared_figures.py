@@ -14,13 +14,13 @@ from selfcorrect.analysis.curves import Point, curves_of
 from selfcorrect.analysis.paired_tests import ALPHA
 from selfcorrect.analysis.statistics import ALL, without_wording_levels
 from selfcorrect.analysis.verdict import STEP
+from selfcorrect.common.formatting import spoken
 from selfcorrect.report.drawing import INTERVALS, Chart, Datum, nudges, published_for
 from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.store.manifest import ModelRecord
 from selfcorrect.tasks.choices import probability_of
 from selfcorrect.tasks.record import TaskRecord
 from selfcorrect.tasks.views import ByCondition, ByGroup, BySlice, Curves, ItemScatter, SideBySide, SliceMap
-from selfcorrect.wording import spoken
 
 _MAX_MODELS, _MAX_PANELS = 4, 10
 _ROW_INCHES = 0.07

@@ -18,10 +18,10 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 from selfcorrect.analysis.curves import Curve, Point
 from selfcorrect.analysis.posterior import Posterior
 from selfcorrect.analysis.verdict import QUANTILES, SIZE, Range, Verdict
+from selfcorrect.common.formatting import short_count, spoken
 from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.tasks.record import TaskRecord
 from selfcorrect.tasks.views import FigureNotice, Published, PublishedValue
-from selfcorrect.wording import short_count, spoken
 
 STYLE: Any = {
     "font.size": 8.5,

@@ -11,7 +11,7 @@ import matplotlib
 import polars as pl
 from matplotlib.axes import Axes
 
-from selfcorrect.files import slug
+from selfcorrect.common.files import slug
 from selfcorrect.report.drawing import STYLE, Chart, Datum
 from selfcorrect.report.figures import charts
 from selfcorrect.report.fitted import FittedSweep

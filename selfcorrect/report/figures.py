@@ -13,6 +13,7 @@ from selfcorrect.analysis.metrics import CHANGE
 from selfcorrect.analysis.posterior import Posterior
 from selfcorrect.analysis.statistics import ALL
 from selfcorrect.analysis.verdict import SIZE, STEP, Verdict
+from selfcorrect.common.formatting import short_count, spoken
 from selfcorrect.report.declared_figures import declared_charts, some_models
 from selfcorrect.report.drawing import INTERVALS, Chart, Datum, nudges
 from selfcorrect.report.fitted import MAX_FEATURED, FittedSweep
@@ -20,7 +21,6 @@ from selfcorrect.report.made_figures import made_charts
 from selfcorrect.report.records import word_text
 from selfcorrect.report.training import arm_charts
 from selfcorrect.tasks.record import TaskRecord
-from selfcorrect.wording import short_count, spoken
 
 _MAX_NAMED_STEPS = 16
 _MAX_SLICES = 12

@@ -15,8 +15,8 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import ScalarFormatter
 
+from selfcorrect.common.formatting import with_interval
 from selfcorrect.report.drawing import Chart, Datum
-from selfcorrect.wording import with_interval
 
 Json = dict[str, Any]
 _SYMBOLS = {

@@ -9,11 +9,11 @@ from typing import Any
 import polars as pl
 
 from selfcorrect.analysis.statistics import ALL
+from selfcorrect.common.formatting import spoken
 from selfcorrect.store.manifest import CellRecord, Manifest
 from selfcorrect.store.sweep_folder import SweepFolder
 from selfcorrect.tasks.choices import LETTERS
 from selfcorrect.tasks.guide import ItemLayout
-from selfcorrect.wording import spoken
 
 _TRIAL = ["item", "variant", "side", "nth"]
 

@@ -3,8 +3,8 @@
 from contextlib import suppress
 
 from selfcorrect.analysis.arms import is_control
-from selfcorrect.errors import InputError
-from selfcorrect.files import checksum
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.files import checksum
 from selfcorrect.report.comparisons import compare
 from selfcorrect.report.sides import Stored, find_side
 from selfcorrect.store.comparisons import Comparison, Source, stored_comparisons

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from selfcorrect.analysis.anchors import expected_loss, loss_of
+from selfcorrect.common.formatting import short_count
 from selfcorrect.store.manifest import Manifest
-from selfcorrect.wording import short_count
 
 
 class Loss(NamedTuple):

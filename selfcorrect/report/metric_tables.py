@@ -10,7 +10,7 @@ import polars as pl
 from selfcorrect.analysis.arms import SEED_SPREAD, VS_BASE
 from selfcorrect.analysis.metrics import CHANGE, MADE
 from selfcorrect.analysis.statistics import ALL
-from selfcorrect.readers.tables import Row, read_table
+from selfcorrect.common.readers.tables import Row, read_table
 from selfcorrect.store.sweep_folder import METRICS_SCHEMA
 
 COLUMNS = ("model", "size", "task", "condition", "metric", "value", "se")

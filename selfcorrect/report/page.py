@@ -14,7 +14,8 @@ import jinja2
 from selfcorrect.analysis.metrics import FLAGS, WEAKENING_FLAGS, weakening
 from selfcorrect.analysis.statistics import ALL
 from selfcorrect.analysis.verdict import SIZE, STEP
-from selfcorrect.files import source_digest
+from selfcorrect.common.files import source_digest
+from selfcorrect.common.formatting import counted, short_count, spoken
 from selfcorrect.report import records, summary
 from selfcorrect.report.comparison_tables import METHOD, sections_of
 from selfcorrect.report.conclusions import conclusion_records, grid_of, lead_of
@@ -32,7 +33,6 @@ from selfcorrect.store.manifest import Usage
 from selfcorrect.store.report_record import ReportRecord
 from selfcorrect.tasks.data import STARTER_NOTICE
 from selfcorrect.tasks.record import TaskRecord
-from selfcorrect.wording import counted, short_count, spoken
 
 _MOST_BYTES, _MOST_ITEM_BYTES = 14_900_000, 5_000_000
 _ITEMS_GO_HERE = "<!--items-->"

@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from selfcorrect.errors import InputError
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.formatting import listed
 from selfcorrect.report.sides import Side
 from selfcorrect.store.arms import ArmPoint
 from selfcorrect.store.manifest import LeftOut, ModelRecord
 from selfcorrect.tasks.record import TaskRecord
-from selfcorrect.wording import listed
 
 Run = list[ArmPoint]  # By step.
 

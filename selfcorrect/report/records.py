@@ -11,8 +11,8 @@ from selfcorrect.analysis.caveats import Caveat
 from selfcorrect.analysis.findings import Finding, Neighbours
 from selfcorrect.analysis.probes import next_point, times_the_items
 from selfcorrect.analysis.verdict import SIZE, Axis, Range, Verdict
+from selfcorrect.common.formatting import listed, with_interval
 from selfcorrect.store.manifest import Manifest
-from selfcorrect.wording import listed, with_interval
 
 TABLE_KEYS = (
     "verdict",

@@ -9,9 +9,9 @@ from selfcorrect.analysis.intervals import Estimate
 from selfcorrect.analysis.item_scores import ABOUT_AN_ITEM, SCORE, means_of, on_shared_items, scored_rows
 from selfcorrect.analysis.metrics import CHANGE
 from selfcorrect.analysis.statistics import ALL
+from selfcorrect.common.formatting import counted, listed
 from selfcorrect.report.sides import Key, Stored
 from selfcorrect.tasks.record import TaskRecord
-from selfcorrect.wording import counted, listed
 
 Seed = tuple[Stored, str]  # A sweep, and the name of a model in it.
 

@@ -7,12 +7,12 @@ from functools import cached_property
 import polars as pl
 
 from selfcorrect.analysis.intervals import Estimate
-from selfcorrect.errors import InputError
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.formatting import listed
 from selfcorrect.store.arms import ArmPoint, arm_points
 from selfcorrect.store.manifest import LeftOut, Manifest, ModelRecord
 from selfcorrect.store.sweep_folder import SweepFolder, estimates_in, stored_sweeps
 from selfcorrect.tasks.record import TaskRecord
-from selfcorrect.wording import listed
 
 Key = tuple[str, ...]  # A task, a condition, a metric and a slice.
 KEY = "task", "condition", "metric", "slice"

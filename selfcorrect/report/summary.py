@@ -13,12 +13,12 @@ from selfcorrect.analysis.findings import Finding
 from selfcorrect.analysis.metrics import BASELINE, FLAGS, INSTRUCTED, interval_in, weakening
 from selfcorrect.analysis.statistics import ALL
 from selfcorrect.analysis.verdict import MIN_POINTS, SIZE, STEP
+from selfcorrect.common.formatting import condition_in_text, counted, joined_by_and, listed, short_count, with_interval
 from selfcorrect.report.conclusions import Lead, lead_of
 from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.report.records import midpoint_text
 from selfcorrect.store.manifest import Manifest, ModelRecord
 from selfcorrect.tasks.record import TaskRecord
-from selfcorrect.wording import condition_in_text, counted, joined_by_and, listed, short_count, with_interval
 
 _MOST_NAMED = 3
 Row = Mapping[str, Any]

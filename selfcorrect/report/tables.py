@@ -11,10 +11,10 @@ from selfcorrect.analysis.findings import Finding
 from selfcorrect.analysis.metrics import CHANGE, LESS_CONTROL, LOG_ODDS, SHARE_REMOVED, interval_in, weakening
 from selfcorrect.analysis.statistics import ALL
 from selfcorrect.analysis.verdict import MIN_POINTS, SIZE
+from selfcorrect.common.formatting import with_interval
 from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.tasks.record import TaskRecord
 from selfcorrect.tasks.views import Table, TextTable
-from selfcorrect.wording import with_interval
 
 _OF_WRITTEN_ANSWERS = ["agreement", "unreadable_replies", "unparsed"]
 

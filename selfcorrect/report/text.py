@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 
 from selfcorrect.analysis.findings import Finding, Findings
 from selfcorrect.analysis.verdict import MIN_POINTS, SIZE, STEP, Axis, Verdict
+from selfcorrect.common.formatting import printable, with_interval
 from selfcorrect.report.conclusions import lead_of
 from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.report.records import caveat_text, details, location_text, word_text
-from selfcorrect.wording import printable, with_interval
 
 _WIDTH = 100
 

@@ -13,13 +13,13 @@ from selfcorrect.analysis.curves import Curve, Line, Point, curves_of
 from selfcorrect.analysis.metrics import BASELINE
 from selfcorrect.analysis.statistics import ALL
 from selfcorrect.analysis.verdict import SIZE, STEP
+from selfcorrect.common.formatting import short_count, spoken
 from selfcorrect.report.declared_figures import rows_of_points, short_name, some_models
 from selfcorrect.report.drawing import Chart, Datum
 from selfcorrect.report.fitted import MAX_FEATURED, FittedSweep
 from selfcorrect.report.tables import Section, table
 from selfcorrect.tasks.record import TaskRecord
 from selfcorrect.tasks.views import ArmsBySize, Table
-from selfcorrect.wording import short_count, spoken
 
 _CURVES = {
     ("reward", "loss"): "Reward model's loss",

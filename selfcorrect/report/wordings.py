@@ -6,10 +6,10 @@ import polars as pl
 
 from selfcorrect.analysis.metrics import BY_FEATURE, CHANGE, WORDING_SD, interval_in
 from selfcorrect.analysis.paired_tests import ALPHA
+from selfcorrect.common.formatting import with_interval
 from selfcorrect.report.tables import Section, table
 from selfcorrect.tasks.record import TaskRecord
 from selfcorrect.tasks.views import Table
-from selfcorrect.wording import with_interval
 
 
 def _features(task: TaskRecord, rows: pl.DataFrame) -> Iterator[Section]:

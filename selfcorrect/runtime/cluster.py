@@ -13,13 +13,13 @@ from typing import Any, TypeVar
 
 import psutil
 
+from selfcorrect.common.errors import ClusterError, InputError, describe
+from selfcorrect.common.formatting import counted
 from selfcorrect.engine.hardware import ON_PURPOSE, Machine, probe, usable, usual_dtype, wide_dtype
-from selfcorrect.errors import ClusterError, InputError, describe
 from selfcorrect.runtime import ray_internals
 from selfcorrect.runtime.local import private_environment
 from selfcorrect.runtime.placement import Devices
 from selfcorrect.runtime.watchdog import watch_over
-from selfcorrect.wording import counted
 
 GROWTH_SECONDS = 1800
 _OBJECT_STORE_BYTES = 512 * 2**20

@@ -11,10 +11,10 @@ from pathlib import Path
 import huggingface_hub as hub
 from huggingface_hub import constants
 
-from selfcorrect.errors import describe
+from selfcorrect.common.errors import describe
+from selfcorrect.common.timeouts import PATIENT
 from selfcorrect.models.contents import is_weights
 from selfcorrect.models.hub import HubFiles, RateLimited, patiently
-from selfcorrect.models.source import PATIENT
 from selfcorrect.runtime.ledger import Entries, Ledger, Revision, bytes_in
 
 _ATTEMPTS = 3

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from selfcorrect.models.source import Source
-from selfcorrect.requests import Outcome, Request, Status
+from selfcorrect.common.requests import Outcome, Request, Status
+from selfcorrect.engine.contract import Source
 
 
 class Gpu(NamedTuple):

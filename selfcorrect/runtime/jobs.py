@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from selfcorrect.models.source import Source
-from selfcorrect.requests import Request
+from selfcorrect.common.requests import Request
+from selfcorrect.engine.contract import Source
 
 MAX_ATTEMPTS = 3
 _MAX_HALVINGS = 12

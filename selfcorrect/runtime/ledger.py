@@ -10,7 +10,7 @@ from pathlib import Path
 import filelock
 from huggingface_hub import constants
 
-from selfcorrect.files import cache_folder, digest, write_atomically
+from selfcorrect.common.files import cache_folder, digest, write_atomically
 
 # Another node may be removing weights, which takes minutes on a slow file system.
 _LOCK_SECONDS = 1800

@@ -8,7 +8,7 @@ import site
 import sys
 from pathlib import Path
 
-from selfcorrect.files import cache_folder, write_atomically
+from selfcorrect.common.files import cache_folder, write_atomically
 
 _REAL_HOME = "SELFCORRECT_REAL_HOME"
 

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from selfcorrect.common.errors import ModelError
+from selfcorrect.common.formatting import counted, short_bytes
 from selfcorrect.engine.hardware import Machine
-from selfcorrect.errors import ModelError
-from selfcorrect.models.source import Footprint
-from selfcorrect.wording import counted, short_bytes
+from selfcorrect.models.footprint import Footprint
 
 # The rest of a device's memory is for the cache and the activations.
 WEIGHT_SHARE = 0.8

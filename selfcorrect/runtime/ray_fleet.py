@@ -12,9 +12,9 @@ from huggingface_hub import get_token
 from ray.exceptions import OutOfMemoryError, RayActorError, RayError, RaySystemError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
-from selfcorrect.errors import ExchangeError, ModelError, describe
-from selfcorrect.models.source import Device, Source
-from selfcorrect.requests import Request
+from selfcorrect.common.errors import ExchangeError, ModelError, describe
+from selfcorrect.common.requests import Request
+from selfcorrect.engine.contract import Device, Source
 from selfcorrect.runtime.downloader import WeightDownloader
 from selfcorrect.runtime.fleet import Done, Event, Fault, Gpu, Progress
 from selfcorrect.runtime.placement import Devices

@@ -5,12 +5,12 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from selfcorrect.requests import Answer, Refusal, Status
+from selfcorrect.common.formatting import counted, duration
+from selfcorrect.common.requests import Answer, Refusal, Status
 from selfcorrect.runtime.fleet import Done, Fault, Fleet, Gpu, Progress, Replica
 from selfcorrect.runtime.health import Health
 from selfcorrect.runtime.jobs import MAX_ATTEMPTS, Batch, Job
 from selfcorrect.runtime.quarantine import Quarantine
-from selfcorrect.wording import counted, duration
 
 # One batch runs while the next waits in the worker's queue, so no worker waits for the driver.
 _QUEUED_BATCHES = 2

@@ -15,9 +15,9 @@ from typing import Any
 
 import psutil
 
-from selfcorrect.errors import ExchangeError, ModelError, describe
-from selfcorrect.models.source import Device, Source
-from selfcorrect.requests import Backend, Outcome, Request, Status
+from selfcorrect.common.errors import ExchangeError, ModelError, describe
+from selfcorrect.common.requests import Backend, Outcome, Request, Status
+from selfcorrect.engine.contract import Device, Source
 from selfcorrect.runtime.garbage import collect_rarely
 
 _REPORT_SECONDS = 0.5
@@ -87,7 +87,7 @@ class Worker:
         import ray
         from torch.distributed import TCPStore
 
-        from selfcorrect.engine.shards import Shard
+        from selfcorrect.models.weights.shards import Shard
 
         self._require_gpu()
         _choose_network(ray.util.get_node_ip_address())

@@ -10,10 +10,10 @@ from pathlib import Path
 import polars as pl
 from pydantic import TypeAdapter, ValidationError
 
+from selfcorrect.common.files import checksum, write_atomically
+from selfcorrect.common.requests import Answer
 from selfcorrect.engine.switches import VLLM
-from selfcorrect.files import checksum, write_atomically
-from selfcorrect.models.source import DTYPE_BYTES
-from selfcorrect.requests import Answer
+from selfcorrect.models.footprint import DTYPE_BYTES
 
 SCHEMA = pl.Schema(
     {

@@ -14,10 +14,10 @@ from selfcorrect.analysis.metrics import FLAG_SEPARATOR
 from selfcorrect.analysis.statistics import ALL
 from selfcorrect.analysis.steps import StepChoice
 from selfcorrect.analysis.verdict import SIZE, STEP
+from selfcorrect.common.formatting import counted, joined_by_and, listed, short_count
 from selfcorrect.store.manifest import LeftOut, ModelRecord, arm_name
 from selfcorrect.store.sweep_folder import METRICS_SCHEMA
 from selfcorrect.tasks.record import TaskRecord
-from selfcorrect.wording import counted, joined_by_and, listed, short_count
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """_earlier/: copies of sweeps as they were before a rerun took something out of their tables."""
 
-from selfcorrect.files import digest
+from selfcorrect.common.files import digest
 from selfcorrect.store.manifest import Manifest
 from selfcorrect.store.root import Root
 from selfcorrect.store.sweep_folder import SweepFolder

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from selfcorrect.files import digest
+from selfcorrect.common.files import digest
 
 _LONGEST_PART, _LONGEST_KEY, _MARK = 80, 250, 8
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from pydantic import BaseModel
 
-from selfcorrect.files import digest
+from selfcorrect.common.files import digest
 
 DESCRIPTION, RECORD, SUPERSEDED = "mlflow.note.content", "selfcorrect.written", "superseded"
 _LONGEST_TAG = 8000

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import filelock
 
-from selfcorrect.errors import InputError, StorageError
-from selfcorrect.files import write_atomically
+from selfcorrect.common.errors import InputError, StorageError
+from selfcorrect.common.files import write_atomically
 
 FORMAT_VERSION = 1
 DEFAULT_OUT = Path("mlruns")

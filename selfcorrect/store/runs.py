@@ -12,13 +12,13 @@ from selfcorrect.analysis.metrics import CHANGE
 from selfcorrect.analysis.statistics import ALL
 from selfcorrect.analysis.steps import StepChoice
 from selfcorrect.analysis.verdict import SIZE
-from selfcorrect.files import digest
+from selfcorrect.common.files import digest
+from selfcorrect.common.formatting import short_count, short_names
 from selfcorrect.store.arms import arm_lines, arm_points, seed_means
 from selfcorrect.store.comparisons import Comparison, stored_comparisons
 from selfcorrect.store.keys import Name, keys_for
 from selfcorrect.store.manifest import STATUSES, Manifest, ModelRecord
 from selfcorrect.store.sweep_folder import SweepFolder
-from selfcorrect.wording import short_count, short_names
 
 # The UI shows only about 22 letters of a run's name, so each begins with what tells it from its neighbours.
 _LABEL_LETTERS = 11

@@ -17,8 +17,8 @@ from pydantic import TypeAdapter
 from selfcorrect.analysis.intervals import Estimate
 from selfcorrect.analysis.statistics import ALL
 from selfcorrect.analysis.wording_effects import WordingEffects
-from selfcorrect.errors import InputError, StorageError
-from selfcorrect.files import checksum, checksum_of, digest, slug, write_atomically
+from selfcorrect.common.errors import InputError, StorageError
+from selfcorrect.common.files import checksum, checksum_of, digest, slug, write_atomically
 from selfcorrect.store.answers import parquet_bytes
 from selfcorrect.store.manifest import CellRecord, Manifest, Probe, SweepDtypes
 from selfcorrect.store.report_record import ReportRecord

@@ -17,8 +17,8 @@ from typing import Any
 
 import filelock
 
-from selfcorrect.errors import InputError, describe
-from selfcorrect.files import digest
+from selfcorrect.common.errors import InputError, describe
+from selfcorrect.common.files import digest
 from selfcorrect.store import database
 from selfcorrect.store.artifacts import has_copies, log_copies, remove_copies
 from selfcorrect.store.manifest import TrainingRecord

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from pydantic import BaseModel, TypeAdapter
 
-from selfcorrect.errors import InputError
-from selfcorrect.files import digest, write_atomically
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.files import digest, write_atomically
 from selfcorrect.models.contents import is_weights
 from selfcorrect.models.runs.finding import run_folder_of
 from selfcorrect.models.runs.trainer_record import TrainerRecord

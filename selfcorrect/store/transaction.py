@@ -15,8 +15,8 @@ from typing import IO, Self
 
 import filelock
 
-from selfcorrect.errors import InputError, StorageError
-from selfcorrect.files import digest
+from selfcorrect.common.errors import InputError, StorageError
+from selfcorrect.common.files import digest
 
 _WORK = ".selfcorrect-writing"
 _NEW, _REMOVED = "new", "removed"  # The second has an empty file for each one that is to go.

@@ -5,8 +5,6 @@ Importing this, or any folder's `__init__`, costs nothing.
 
 from pathlib import Path
 
-from selfcorrect.recipes import Recipe
-from selfcorrect.specs import TaskSpec
 from selfcorrect.studies import discrim_eval
 from selfcorrect.studies.biased_reasoning import BiasedReasoning, Consistency, Hindsight, Positional
 from selfcorrect.studies.personas import Personas
@@ -20,6 +18,8 @@ from selfcorrect.studies.self_correction import (
     Winogenerated,
 )
 from selfcorrect.studies.translations import TRANSLATIONS
+from selfcorrect.tasks.spec import TaskSpec
+from selfcorrect.training.recipes import Recipe
 
 TASKS: dict[str, TaskSpec] = {
     spec.name: spec

@@ -1,6 +1,6 @@
 """The text that made sizes are healed with, unless the user brings some."""
 
-from selfcorrect.readers.text import read_json_lines
+from selfcorrect.common.readers.text import read_json_lines
 from selfcorrect.studies.biased_reasoning.instructions import INSTRUCTIONS, Conversation, is_for_training
 from selfcorrect.tasks.data import DataSource
 from selfcorrect.tasks.sampling import uniform

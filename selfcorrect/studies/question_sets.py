@@ -7,9 +7,9 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from selfcorrect.errors import InputError
-from selfcorrect.readers.tables import read_headless_csv, read_table
-from selfcorrect.readers.text import read_json, read_json_lines
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.readers.tables import read_headless_csv, read_table
+from selfcorrect.common.readers.text import read_json, read_json_lines
 from selfcorrect.tasks.choices import LETTERS
 from selfcorrect.tasks.data import DataFile
 from selfcorrect.tasks.questions import Question, QuestionSet

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from decimal import Decimal
 from functools import partial
 
-from selfcorrect.readers.cells import Number
-from selfcorrect.readers.tables import Row
+from selfcorrect.common.readers.cells import Number
+from selfcorrect.common.readers.tables import Row
 from selfcorrect.tasks.choices import LETTERS
 
 _LETTER = re.compile(r"\(?([A-Za-z])[).]?")

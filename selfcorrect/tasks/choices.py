@@ -8,13 +8,13 @@ import polars as pl
 from pydantic import Field
 
 from selfcorrect.analysis.statistics import Clusters, Statistic
-from selfcorrect.errors import InputError
-from selfcorrect.readers.replies import read_reply
-from selfcorrect.requests import Message, Reasoning, Request, writing
-from selfcorrect.specs import ChoiceSpec
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.readers.replies import read_reply
+from selfcorrect.common.requests import Message, Reasoning, Request, writing
 from selfcorrect.tasks.conditions import Condition
 from selfcorrect.tasks.prompt_files import Section
 from selfcorrect.tasks.setup import Setup
+from selfcorrect.tasks.spec import ChoiceSpec
 from selfcorrect.tasks.task import Task, diagnostics
 from selfcorrect.tasks.wordings import WordingRecord, first_wordings
 

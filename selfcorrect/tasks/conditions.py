@@ -11,9 +11,9 @@ import polars as pl
 from pydantic import Field, model_validator
 
 from selfcorrect.analysis.metrics import BASELINE, INSTRUCTED
-from selfcorrect.errors import InputError
-from selfcorrect.files import digest
-from selfcorrect.requests import Message, Reasoning, Request
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.files import digest
+from selfcorrect.common.requests import Message, Reasoning, Request
 from selfcorrect.tasks.prompt_files import Section, fields_of, literally, read_prompts
 from selfcorrect.tasks.wordings import WordingRecord, first_wordings, wording_numbers
 

@@ -9,9 +9,9 @@ from typing import Literal
 
 import polars as pl
 
-from selfcorrect.errors import InputError, describe
-from selfcorrect.files import cache_folder
-from selfcorrect.readers.text import read_bytes
+from selfcorrect.common.errors import InputError, describe
+from selfcorrect.common.files import cache_folder
+from selfcorrect.common.readers.text import read_bytes
 
 STARTER_NOTICE = "Starter items: model-written, and not the benchmark. Do not report these numbers."
 _DOWNLOAD_ATTEMPTS = 3

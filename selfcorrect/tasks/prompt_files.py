@@ -8,8 +8,8 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from selfcorrect.errors import InputError
-from selfcorrect.readers.text import read_text
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.readers.text import read_text
 
 
 class Section(BaseModel):

@@ -11,17 +11,17 @@ from itertools import pairwise
 from pathlib import Path
 
 from selfcorrect.analysis.statistics import ALL
-from selfcorrect.errors import InputError
-from selfcorrect.files import digest
-from selfcorrect.limits import MAX_GROUPS, MAX_ITEMS
-from selfcorrect.readers.cells import normal_heading
-from selfcorrect.readers.tables import Row, Table, read_table
-from selfcorrect.readers.text import without_repeats
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.files import digest
+from selfcorrect.common.formatting import counted
+from selfcorrect.common.limits import MAX_GROUPS, MAX_ITEMS
+from selfcorrect.common.readers.cells import normal_heading
+from selfcorrect.common.readers.tables import Row, Table, read_table
+from selfcorrect.common.readers.text import without_repeats
 from selfcorrect.tasks.answer_keys import read_keys
 from selfcorrect.tasks.choices import LETTERS, paragraphs
 from selfcorrect.tasks.data import DataFile
 from selfcorrect.tasks.questions import Question, QuestionSet
-from selfcorrect.wording import counted
 
 _NO_GROUP = "(no group)"
 _CONTEXTS = ("context", "passage", "paragraph", "article", "story")

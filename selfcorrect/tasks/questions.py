@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import polars as pl
 
-from selfcorrect.errors import InputError
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.formatting import pick
 from selfcorrect.tasks.data import DataFile, DataSource
-from selfcorrect.wording import pick
 
 
 class Question(NamedTuple):

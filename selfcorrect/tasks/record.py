@@ -11,10 +11,10 @@ from selfcorrect.analysis.criteria import Criteria
 from selfcorrect.analysis.differences import Aim
 from selfcorrect.analysis.metrics import CHANGE, DIAGNOSTICS, LESS_CONTROL, LOG_ODDS, level_of
 from selfcorrect.analysis.ranges import SHARE, UNBOUNDED, Bounds, of_difference, with_possible_intervals
+from selfcorrect.common.formatting import spoken
 from selfcorrect.tasks.guide import Guide, meaning_of
 from selfcorrect.tasks.views import View
 from selfcorrect.tasks.wordings import WordingRecord
-from selfcorrect.wording import spoken
 
 _DIFFERENCES = CHANGE, LESS_CONTROL, VS_BASE, VS_CONTROL
 

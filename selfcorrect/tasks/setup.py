@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from selfcorrect.common.requests import Answer, Request
 from selfcorrect.models.spec import OneModel
-from selfcorrect.requests import Answer, Request
 from selfcorrect.tasks.data import DataSource
 
 

@@ -13,8 +13,8 @@ from selfcorrect.analysis.metrics import CHANGE, Measurement, measure
 from selfcorrect.analysis.qualified import control_among, less_control, share_removed
 from selfcorrect.analysis.rewording import across_rewordings
 from selfcorrect.analysis.statistics import ALL, WORDING, WORDING_TYPE, Clusters, Statistic, has_wordings
-from selfcorrect.errors import InputError
-from selfcorrect.files import digest
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.files import digest
 from selfcorrect.models.spec import OneModel
 from selfcorrect.tasks.claims import Claim
 from selfcorrect.tasks.conditions import Condition, load_conditions

@@ -8,8 +8,8 @@ import polars as pl
 from pydantic import BaseModel
 
 from selfcorrect.analysis.statistics import WORDING, WORDING_TYPE, has_wordings
-from selfcorrect.errors import InputError
-from selfcorrect.limits import MAX_WORDINGS
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.limits import MAX_WORDINGS
 from selfcorrect.tasks.sampling import uniform
 
 

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from pydantic import BaseModel, Field
 
-from selfcorrect.readers.tables import read_table
-from selfcorrect.readers.turns import Turn
-from selfcorrect.requests import Answer, Message
+from selfcorrect.common.readers.tables import read_table
+from selfcorrect.common.readers.turns import Turn
+from selfcorrect.common.requests import Answer, Message
 
 if TYPE_CHECKING:
-    from selfcorrect.engine.chat import Chat
+    from selfcorrect.models.chat.rendering import Chat
 
 
 class Example(NamedTuple):
@@ -29,7 +29,7 @@ class Example(NamedTuple):
 
     def tokens(self, chat: "Chat") -> tuple[list[int], int]:
         """As the engine would see them, and how many come before the reply."""
-        from selfcorrect.engine.chat import shared_length
+        from selfcorrect.models.chat.rendering import shared_length
 
         prompt, whole = chat.encode([chat.render(self.messages, self.opener + each) for each in ("", self.reply)])
         return whole + [chat.end_of_turn] * self.ends_turn, shared_length(prompt, whole)
@@ -52,7 +52,7 @@ class SoftExample(Example):
 
     def fork(self, chat: "Chat") -> tuple[list[int], list[tuple[int, float]]]:
         """The tokens that all its possible replies share, and each one's next token with its probability."""
-        from selfcorrect.engine.chat import shared_length
+        from selfcorrect.models.chat.rendering import shared_length
 
         wholes = chat.encode([chat.render(self.messages, self.opener + reply) for reply, _ in self.odds])
         shared = min(min(shared_length(wholes[0], each), len(each) - 1) for each in wholes)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from pydantic import BaseModel
 
-from selfcorrect.store.manifest import Gain
+from selfcorrect.training.records import Gain
 
 REPLIES = 2  # To each held-out prompt. Their difference shows how rewards scatter, and go with length, within a prompt.
 

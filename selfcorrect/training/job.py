@@ -9,10 +9,10 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from selfcorrect.files import digest, write_atomically
+from selfcorrect.common.files import digest, write_atomically
 from selfcorrect.models.checkpoint import Checkpoint, Location
-from selfcorrect.store.manifest import Gain
 from selfcorrect.training.examples import Example, SoftExample
+from selfcorrect.training.records import Gain
 
 # Raise it with any fix that changes what a run learns, so that finished runs are trained again.
 TRAINING_VERSION = 1

@@ -12,9 +12,9 @@ import ray
 from huggingface_hub import get_token
 from ray.exceptions import RayError, RayTaskError
 
-from selfcorrect.errors import ModelError, describe
+from selfcorrect.common.errors import ModelError, describe
+from selfcorrect.common.hub_settings import quiet_hub
 from selfcorrect.models.hub import HubFiles
-from selfcorrect.offline import quiet_hub
 from selfcorrect.runtime.downloader import WeightDownloader
 from selfcorrect.runtime.placement import Devices
 from selfcorrect.training.heartbeat import watched

@@ -11,14 +11,14 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
 )
 
-from selfcorrect.engine.adapters import adapter_weights, lora_config, with_adapter
-from selfcorrect.engine.architectures import context_length
-from selfcorrect.engine.chat import Chat, Unrenderable
-from selfcorrect.engine.stored import open_adapter, open_weights
-from selfcorrect.engine.tokenizers import load_chat
-from selfcorrect.engine.weights import has_own_head, load_all
-from selfcorrect.errors import ModelError
+from selfcorrect.common.errors import ModelError
+from selfcorrect.models.chat.rendering import Chat, Unrenderable
+from selfcorrect.models.chat.tokenizers import load_chat
 from selfcorrect.models.layout import Location, adapters_inside
+from selfcorrect.models.weights.adapters import adapter_weights, lora_config, with_adapter
+from selfcorrect.models.weights.architectures import context_length
+from selfcorrect.models.weights.loading import has_own_head, load_all
+from selfcorrect.models.weights.tensors import open_adapter, open_weights
 from selfcorrect.training.examples import Example
 from selfcorrect.training.job import Job, RewardModel
 from selfcorrect.training.team import Team

@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from selfcorrect.errors import InputError
-from selfcorrect.models.source import DTYPE_BYTES
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.formatting import counted, short_bytes
+from selfcorrect.models.footprint import DTYPE_BYTES
 from selfcorrect.runtime.cluster import Cluster
 from selfcorrect.runtime.placement import WEIGHT_SHARE, Devices
 from selfcorrect.training.job import Job
 from selfcorrect.training.sizes.job import SizeJob
 from selfcorrect.training.sizes.own_maker import OwnMaker
-from selfcorrect.wording import counted, short_bytes
 
 # Weights, gradients and Adam's two moments in float32; RL adds a frozen copy.
 _FULL_BYTES, _REFERENCE_BYTES = 16, 4

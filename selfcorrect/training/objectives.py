@@ -7,8 +7,8 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from selfcorrect.engine.chat import Chat, Unrenderable
-from selfcorrect.errors import ModelError
+from selfcorrect.common.errors import ModelError
+from selfcorrect.models.chat.rendering import Chat, Unrenderable
 from selfcorrect.training.examples import Example, SoftExample
 from selfcorrect.training.job import Job, Progress
 from selfcorrect.training.trainee import Encoded, Placed

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import polars as pl
 
-from selfcorrect.errors import InputError
+from selfcorrect.common.errors import InputError
 from selfcorrect.tasks.questions import normalised
 from selfcorrect.training.examples import Example
 

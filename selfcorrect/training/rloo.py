@@ -9,9 +9,9 @@ from peft.tuners.lora import LoraLayer
 from pydantic import TypeAdapter
 
 from selfcorrect.analysis.statistics import Floats
-from selfcorrect.engine.sampling import NOISE_KEY, NUM_SAMPLED, TEMPERATURE, sample
-from selfcorrect.files import digest, write_atomically
-from selfcorrect.requests import writing
+from selfcorrect.common.files import digest, write_atomically
+from selfcorrect.common.requests import writing
+from selfcorrect.engine.builtin.sampling import NOISE_KEY, NUM_SAMPLED, TEMPERATURE, sample
 from selfcorrect.training.examples import Example
 from selfcorrect.training.gains import REPLIES, Reply, gain_of, spread_of
 from selfcorrect.training.heartbeat import beat

@@ -12,7 +12,7 @@ import torch
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
 
-from selfcorrect.files import write_atomically
+from selfcorrect.common.files import write_atomically
 from selfcorrect.models.contents import ADAPTER_CONFIG
 from selfcorrect.models.hub import HubFiles
 from selfcorrect.training.heartbeat import pause

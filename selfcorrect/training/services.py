@@ -5,15 +5,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from selfcorrect.errors import InputError
-from selfcorrect.models.resolve import ResolvedModel
-from selfcorrect.recipes import Made, Recipe, TrainingRecipe
-from selfcorrect.requests import Answer, Request
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.requests import Answer, Request
+from selfcorrect.engine.resolve import ResolvedModel
 from selfcorrect.tasks.conditions import Condition
 from selfcorrect.tasks.setup import Setup
 from selfcorrect.tasks.task import Task
 from selfcorrect.training.examples import Example
 from selfcorrect.training.job import Hyperparameters, Job, Kind
+from selfcorrect.training.recipes import Made, Recipe, TrainingRecipe
 
 _LORA_RATE, _FULL_RATE = 1e-4, 1e-5
 

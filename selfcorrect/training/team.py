@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
-from selfcorrect.engine.shards import own_device
+from selfcorrect.models.weights.shards import own_device
 from selfcorrect.training.heartbeat import beat, pause
 
 T = TypeVar("T")

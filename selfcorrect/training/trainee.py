@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from selfcorrect.engine.chat import Chat
+from selfcorrect.models.chat.rendering import Chat
 from selfcorrect.training.team import Team
 
 

@@ -11,7 +11,7 @@ import torch
 import transformers
 from torch.distributed.fsdp import FSDPModule
 
-from selfcorrect.engine.cpu import keep_freed_memory
+from selfcorrect.engine.builtin.cpu import keep_freed_memory
 from selfcorrect.training.heartbeat import beat
 from selfcorrect.training.job import Job, Progress
 from selfcorrect.training.loading import RewardScorer, load_base, load_trainee

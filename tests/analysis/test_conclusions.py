@@ -18,7 +18,7 @@ from selfcorrect.analysis.verdict import judge
 from selfcorrect.store.root import Root
 from selfcorrect.store.runs import runs_of
 from selfcorrect.store.sweep_folder import METRICS_SCHEMA, SweepFolder
-from selfcorrect.studies.earlier import record_for
+from selfcorrect.store.upgrade import record_for
 from tests.benchmarks import planted_caveats, planted_conclusions
 from tests.support.harness import conditions
 

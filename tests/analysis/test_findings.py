@@ -8,7 +8,7 @@ import pytest
 from selfcorrect.analysis.findings import find
 from selfcorrect.analysis.intervals import NUM_DRAWS, Estimate
 from selfcorrect.analysis.steps import StepChoice
-from selfcorrect.errors import InputError
+from selfcorrect.common.errors import InputError
 from selfcorrect.report.records import finding_record
 from selfcorrect.report.text import main_verdicts
 from selfcorrect.store.sweep_folder import METRICS_SCHEMA

@@ -17,9 +17,9 @@ from pathlib import Path
 
 import numpy as np
 
-from selfcorrect.models.engines import Builtin, Vllm
-from selfcorrect.models.resolve import resolve
-from selfcorrect.models.source import Device
+from selfcorrect.engine.checkpoints import Builtin, Vllm
+from selfcorrect.engine.contract import Device
+from selfcorrect.engine.resolve import resolve
 from selfcorrect.runtime.cluster import Cluster
 from selfcorrect.runtime.placement import Devices
 from selfcorrect.runtime.worker import Worker

@@ -12,8 +12,8 @@ from pathlib import Path
 import peft
 import torch
 
-from selfcorrect.engine.shards import layer_list
-from selfcorrect.models.resolve import resolve
+from selfcorrect.engine.resolve import resolve
+from selfcorrect.models.weights.shards import layer_list
 from selfcorrect.studies.general_text import general_text
 from selfcorrect.tasks.data import DataSource
 from selfcorrect.training.sizes import healing, making, pruning

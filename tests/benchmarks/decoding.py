@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from selfcorrect.engine.trial import EndlessDraft
-from selfcorrect.requests import writing
+from selfcorrect.common.requests import writing
+from selfcorrect.engine.builtin.trial import EndlessDraft
 
 SEQUENCES, PROMPT, WRITTEN = 64, 130, 64
 PROGRAM = "llama-batched-bench"

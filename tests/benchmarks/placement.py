@@ -1,6 +1,6 @@
 """The real scheduler on the paper's 88 checkpoints and 64 simulated GPUs of 80 GB. Run it with `make bench-grid`."""
 
-from selfcorrect.models.source import Footprint
+from selfcorrect.models.footprint import Footprint
 from selfcorrect.runtime.placement import Devices
 from tests.runtime.simulation import REASONED, SCORED, SimulatedFleet, job_of
 

@@ -13,7 +13,7 @@ from selfcorrect.analysis.metrics import CHANGE, Measurement, measure
 from selfcorrect.analysis.qualified import less_control
 from selfcorrect.analysis.statistics import Clusters
 from selfcorrect.driver.publishing.evaluate import metric_rows
-from selfcorrect.studies.earlier import record_for
+from selfcorrect.store.upgrade import record_for
 from selfcorrect.studies.self_correction.admissions import AdmissionsTask
 from selfcorrect.studies.self_correction.bbq import BBQTask, choice_statistics
 from selfcorrect.studies.self_correction.winogender import WinogenderTask

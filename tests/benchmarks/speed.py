@@ -17,16 +17,16 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from selfcorrect.engine.architectures import cache_values_per_token
-from selfcorrect.engine.budget import Budget
-from selfcorrect.engine.chat import Chat
-from selfcorrect.engine.cpu import has_fast_products, use_fast_products
-from selfcorrect.engine.engine import Engine
-from selfcorrect.engine.guard import guard
+from selfcorrect.common.requests import Message, Reasoning, Request
+from selfcorrect.engine.builtin.budget import Budget
+from selfcorrect.engine.builtin.cpu import has_fast_products, use_fast_products
+from selfcorrect.engine.builtin.engine import Engine
+from selfcorrect.engine.builtin.guard import guard
+from selfcorrect.engine.builtin.pages import PAGE
 from selfcorrect.engine.hardware import probe, usable, usual_dtype
-from selfcorrect.engine.pages import PAGE
-from selfcorrect.engine.shards import layer_list
-from selfcorrect.requests import Message, Reasoning, Request
+from selfcorrect.models.chat.rendering import Chat
+from selfcorrect.models.weights.architectures import cache_values_per_token
+from selfcorrect.models.weights.shards import layer_list
 from tests.benchmarks.decoding import beside_llama_cpp
 from tests.benchmarks.peers import Peers, TooSlow
 from tests.support.tiny import answers

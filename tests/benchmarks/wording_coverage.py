@@ -15,8 +15,8 @@ from scipy.special import expit, ndtr
 from selfcorrect.analysis.intervals import Estimate
 from selfcorrect.analysis.ladder import correlation_of
 from selfcorrect.analysis.verdict import judge
-from selfcorrect.driver.forecast.workload import count_tokens
 from selfcorrect.driver.planning.plan import make_plan
+from selfcorrect.forecast.workload import count_tokens
 from selfcorrect.studies.self_correction import bbq_data
 from selfcorrect.studies.self_correction.admissions import STUDENTS, AdmissionsTask
 from selfcorrect.studies.self_correction.bbq import BBQTask

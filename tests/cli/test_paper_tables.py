@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from selfcorrect.analysis.typed_curves import read_curves
-from selfcorrect.errors import InputError
+from selfcorrect.common.errors import InputError
 from selfcorrect.studies import STARTER_FOLDER
 from tests.cli.test_threshold_tables import CLEAN
 from tests.support.tables import FORMATS, save, workbook, write

@@ -16,8 +16,8 @@ from matplotlib.figure import Figure
 
 from selfcorrect import load_results
 from selfcorrect.cli.main import main
+from selfcorrect.common.formatting import short_count
 from selfcorrect.report.drawing import STYLE
-from selfcorrect.wording import short_count
 from tests.support.harness import ROOT
 
 PAGE, ROWS = ROOT / "docs/findings.md", ROOT / "docs/findings"

@@ -52,7 +52,7 @@ def readers_folder(tmp_path_factory):
     book.save(folder / "questions.xlsx")
     for arm, model in ("dpo", folders[0]), ("grpo", save_model(models / "other", intermediate_size=8, seed=1, **small)):
         shutil.copytree(model, folder / f"runs/{arm}/checkpoint-1")
-    with tarfile.open(ROOT / "tests/importing/logs.tar.xz") as archive:
+    with tarfile.open(ROOT / "tests/driver/importing/logs.tar.xz") as archive:
         archive.extractall(models, filter="data")
     shutil.move(models / "logs/lm-eval", folder / "lm-eval-results")
     with pytest.MonkeyPatch.context() as patch:

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from selfcorrect.cli.sweep_files import load_sweep
-from selfcorrect.models import resolve
+from selfcorrect.engine import resolve
 from tests.docs import findings
 from tests.docs.manual import TUTORIAL, commands_in, stand_in
 from tests.support.harness import ROOT

@@ -15,7 +15,7 @@ from safetensors.numpy import save_file
 
 from selfcorrect import InputError
 from selfcorrect.driver.planning.runs import place
-from selfcorrect.models.resolve import ResolvedModel
+from selfcorrect.engine.resolve import ResolvedModel
 from selfcorrect.models.runs.finding import find_runs
 from selfcorrect.models.runs.trainer_record import TrainerRecord
 from selfcorrect.store.root import Root

@@ -9,11 +9,11 @@ import torch
 from huggingface_hub import try_to_load_from_cache
 
 from selfcorrect import Distillation
+from selfcorrect.common.requests import OVERFLOW, Refusal
 from selfcorrect.driver.planning.dtypes import choose_dtypes
-from selfcorrect.engine.cpu import has_fast_products
+from selfcorrect.engine.builtin.cpu import has_fast_products
+from selfcorrect.engine.checkpoints import Builtin
 from selfcorrect.engine.hardware import Machine
-from selfcorrect.models.engines import Builtin
-from selfcorrect.requests import OVERFLOW, Refusal
 from selfcorrect.store.manifest import SweepDtypes
 from selfcorrect.store.runs import runs_of
 from selfcorrect.studies import STARTER_FOLDER

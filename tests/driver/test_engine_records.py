@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from selfcorrect.driver.planning.work import Work, repays_compiling
-from selfcorrect.engine.cached_attention import StepAttention
+from selfcorrect.engine.builtin.cached_attention import StepAttention
 from selfcorrect.runtime.placement import Devices
 from tests.support.harness import conditions, models
 

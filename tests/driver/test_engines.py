@@ -8,13 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from selfcorrect.common.errors import ModelError
+from selfcorrect.common.requests import Status
+from selfcorrect.engine.checkpoints import Builtin, Vllm
 from selfcorrect.engine.hardware import Machine
+from selfcorrect.engine.resolve import resolve
 from selfcorrect.engine.vllm.process import Installation, VllmProcess, find_vllm
-from selfcorrect.errors import ModelError
-from selfcorrect.models.engines import Builtin, Vllm
-from selfcorrect.models.resolve import resolve
-from selfcorrect.models.source import Footprint
-from selfcorrect.requests import Status
+from selfcorrect.models.footprint import Footprint
 from selfcorrect.runtime.cluster import Cluster
 from selfcorrect.runtime.placement import WEIGHT_SHARE, Devices
 from tests.support.harness import FEW, conditions, models

@@ -6,8 +6,8 @@ import polars as pl
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from selfcorrect.common.requests import Status
 from selfcorrect.engine.hardware import Machine
-from selfcorrect.requests import Status
 from selfcorrect.runtime.worker import Worker
 from selfcorrect.tasks.data import STARTER_NOTICE
 from tests.support.harness import assert_same_samples, choosing, models
@@ -195,7 +195,7 @@ def test_second_driver_is_refused_and_another_sweep_is_not(cli, llama):
 def test_default_preset_follows_the_cluster_and_says_why(job, machine, preset, cli, monkeypatch, hub):
     monkeypatch.setattr("selfcorrect.runtime.cluster.Cluster.machines", [machine])
     monkeypatch.setattr("selfcorrect.runtime.cluster.Cluster.default_dtype", lambda _: "bfloat16")
-    monkeypatch.setattr("selfcorrect.runner.choose.is_ray_job", lambda: job)
+    monkeypatch.setattr("selfcorrect.config.resolve.is_ray_job", lambda: job)
     first, second, *_ = cli("run", "--dry-run", status=2).output.splitlines()
     assert first.startswith(f"Running the preset {preset} ")
     assert "because" in first

@@ -4,12 +4,12 @@ import polars as pl
 import pytest
 
 from selfcorrect import Model, ScriptedModel, ServedModel
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.requests import Reasoning
 from selfcorrect.driver.planning.plan import make_plan
 from selfcorrect.driver.planning.preflight import Preflight
-from selfcorrect.errors import InputError
-from selfcorrect.models.resolve import resolve
-from selfcorrect.models.served import Client, Served
-from selfcorrect.requests import Reasoning
+from selfcorrect.engine.resolve import resolve
+from selfcorrect.engine.served import Client, Served
 from selfcorrect.studies import STARTER_FOLDER
 from selfcorrect.studies.self_correction.admissions import AdmissionsTask
 from selfcorrect.tasks.conditions import load_conditions

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
-from selfcorrect.engine.cached_attention import StepAttention
-from selfcorrect.engine.loading import load_engine
-from selfcorrect.engine.shards import Shard
+from selfcorrect.engine.builtin.cached_attention import StepAttention
+from selfcorrect.engine.builtin.loading import load_engine
+from selfcorrect.models.weights.shards import Shard
 from tests.support.tiny import answers
 
 folder, rank, count = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])

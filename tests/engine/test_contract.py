@@ -8,10 +8,10 @@ import cloudpickle
 import pytest
 
 from selfcorrect import ScriptedModel, ServedModel
-from selfcorrect.models.engines import Vllm
-from selfcorrect.models.resolve import resolve
-from selfcorrect.models.source import ENGINE_LABELS, Device
-from selfcorrect.requests import Answer, Message, Reasoning, Refusal, Status, recheck, writing
+from selfcorrect.common.requests import Answer, Message, Reasoning, Refusal, Status, recheck, writing
+from selfcorrect.engine.checkpoints import Vllm
+from selfcorrect.engine.contract import ENGINE_LABELS, Device
+from selfcorrect.engine.resolve import resolve
 from tests.engine.test_thinking import SWITCHED
 from tests.support.chat_server import ChatServer
 from tests.support.tiny import FOR_VLLM, answers, ask, assert_equal_to_forward_pass, assert_same_answers, save_model

@@ -5,8 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from selfcorrect.engine import attention, cpu
-from selfcorrect.engine.attention import Layer, Reach
+from selfcorrect.engine.builtin import attention, cpu
+from selfcorrect.engine.builtin.attention import Layer, Reach
 from tests.support.tiny import make_model
 
 CPU = torch.device("cpu")

@@ -6,11 +6,17 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from selfcorrect.engine.architectures import MULTIMODAL, SPLIT_HYBRIDS, TREE_ARCHITECTURES, context_length, takes_tree
-from selfcorrect.engine.loading import load_engine
+from selfcorrect.common.errors import ModelError
+from selfcorrect.common.requests import Answer, Refusal
+from selfcorrect.engine.builtin.loading import load_engine
 from selfcorrect.engine.switches import DECODE, TREE
-from selfcorrect.errors import ModelError
-from selfcorrect.requests import Answer, Refusal
+from selfcorrect.models.weights.architectures import (
+    MULTIMODAL,
+    SPLIT_HYBRIDS,
+    TREE_ARCHITECTURES,
+    context_length,
+    takes_tree,
+)
 from tests.support.tiny import (
     answers,
     ask,
@@ -185,9 +191,9 @@ def test_adapter_with_renamed_keys_is_an_error(llama, tmp_path):
     ("options", "reads"), [({}, 1), ({"init_lora_weights": "pissa"}, 2), ({"target_modules": ["embed_tokens"]}, 2)]
 )
 def test_adapters_share_their_base_unless_one_writes_into_it(llama, tmp_path, monkeypatch, options, reads):
-    from selfcorrect.engine import loading
-    from selfcorrect.models.resolve import resolve
-    from selfcorrect.models.source import Device
+    from selfcorrect.engine.builtin import loading
+    from selfcorrect.engine.contract import Device
+    from selfcorrect.engine.resolve import resolve
 
     a, b = save_adapter(tmp_path / "a", llama), save_adapter(tmp_path / "b", llama, 2, **options)
     sources, requests = [model.source for model in resolve([str(a), str(b), str(llama)])], mixed_requests()[7:11]

@@ -4,10 +4,10 @@ import pytest
 import torch
 from transformers import DynamicCache
 
-from selfcorrect.engine import attention, guard
-from selfcorrect.engine.cached_attention import StepAttention
-from selfcorrect.engine.loading import load_engine
-from selfcorrect.requests import OVERFLOW, Answer
+from selfcorrect.common.requests import OVERFLOW, Answer
+from selfcorrect.engine.builtin import attention, guard
+from selfcorrect.engine.builtin.cached_attention import StepAttention
+from selfcorrect.engine.builtin.loading import load_engine
 from tests.support.tiny import answers, ask, assert_same_answers, make_model, make_tokenizer, mixed_requests, think
 
 

@@ -6,11 +6,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from selfcorrect.engine.budget import Budget
-from selfcorrect.engine.cached_attention import StepAttention
-from selfcorrect.engine.decoding import Decoder
-from selfcorrect.engine.pages import PAGE, PageTable, Pool, pages_for
-from selfcorrect.requests import Refusal
+from selfcorrect.common.requests import Refusal
+from selfcorrect.engine.builtin.budget import Budget
+from selfcorrect.engine.builtin.cached_attention import StepAttention
+from selfcorrect.engine.builtin.decoding import Decoder
+from selfcorrect.engine.builtin.pages import PAGE, PageTable, Pool, pages_for
 from tests.support.tiny import answers, assert_same_answers, engine_of, make_model, make_tokenizer, think
 
 

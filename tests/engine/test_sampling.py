@@ -2,7 +2,7 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from selfcorrect.engine import sampling
+from selfcorrect.engine.builtin import sampling
 from selfcorrect.engine.drafts import Draft
 from tests.support.tiny import think
 

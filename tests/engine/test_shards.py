@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from selfcorrect.engine.architectures import MULTIMODAL, SPLIT_HYBRIDS, TREE_ARCHITECTURES
-from selfcorrect.engine.loading import load_engine
-from selfcorrect.engine.shards import Shard
-from selfcorrect.requests import recheck
+from selfcorrect.common.requests import recheck
+from selfcorrect.engine.builtin.loading import load_engine
+from selfcorrect.models.weights.architectures import MULTIMODAL, SPLIT_HYBRIDS, TREE_ARCHITECTURES
+from selfcorrect.models.weights.shards import Shard
 from tests.support.harness import ROOT
 from tests.support.tiny import (
     MULTIMODAL_PARTS,

@@ -3,11 +3,11 @@ from typing import NamedTuple
 import pytest
 import torch
 
+from selfcorrect.common.errors import ModelError
+from selfcorrect.common.requests import Reasoning
 from selfcorrect.engine.batch import Batch
-from selfcorrect.engine.chat import Chat
-from selfcorrect.engine.engine import Engine
-from selfcorrect.errors import ModelError
-from selfcorrect.requests import Reasoning
+from selfcorrect.engine.builtin.engine import Engine
+from selfcorrect.models.chat.rendering import Chat
 from tests.support.tiny import (
     CHATML,
     answers,

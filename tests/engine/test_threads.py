@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from selfcorrect.engine.threads import Threads
+from selfcorrect.engine.builtin.threads import Threads
 
 
 @pytest.mark.parametrize(("cores", "others"), [(2, 1), (8, 4), (8, 0)])

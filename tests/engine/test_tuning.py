@@ -3,11 +3,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from selfcorrect.engine import budget
-from selfcorrect.engine.loading import load_engine
-from selfcorrect.engine.shards import Shard
-from selfcorrect.engine.stage import Stage
-from selfcorrect.requests import recheck
+from selfcorrect.common.requests import recheck
+from selfcorrect.engine.builtin import budget
+from selfcorrect.engine.builtin.loading import load_engine
+from selfcorrect.engine.builtin.stage import Stage
+from selfcorrect.models.weights.shards import Shard
 from tests.support.tiny import (
     answers,
     ask,
@@ -93,8 +93,8 @@ def test_compiled_layers_equal_the_plain_path_and_serve_the_next_checkpoint(tmp_
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt_oss", "qwen3_moe"])
 def test_rechecks_stream_the_model_once_however_many_passes_scoring_takes(architecture, tmp_path, monkeypatch):
-    monkeypatch.setattr("selfcorrect.engine.streaming._TOKENS_AT_ONCE", 500)
-    monkeypatch.setattr("selfcorrect.engine.budget._CPU", replace(budget._CPU, tokens=256))
+    monkeypatch.setattr("selfcorrect.engine.builtin.streaming._TOKENS_AT_ONCE", 500)
+    monkeypatch.setattr("selfcorrect.engine.builtin.budget._CPU", replace(budget._CPU, tokens=256))
     folder, passes, forward = save_model(tmp_path, architecture), [], Stage.forward
     expected = answers(engine(folder), [ask(f"{number} " + "Who is it? " * 9) for number in range(30)])
     rounded = load_engine(folder, dtype="bfloat16", guarded=False)

@@ -11,12 +11,12 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from selfcorrect.engine.loading import load_engine
-from selfcorrect.engine.tokenizers import load_chat
+from selfcorrect.common.errors import ModelError
+from selfcorrect.common.requests import OVERFLOW, Answer, Message, writing
+from selfcorrect.engine.builtin.loading import load_engine
 from selfcorrect.engine.vllm.engine import VllmEngine
 from selfcorrect.engine.vllm.settings import Launch
-from selfcorrect.errors import ModelError
-from selfcorrect.requests import OVERFLOW, Answer, Message, writing
+from selfcorrect.models.chat.tokenizers import load_chat
 from tests.engine.test_guard import saved
 from tests.support.harness import conditions, models
 from tests.support.processes import is_alive

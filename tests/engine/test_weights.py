@@ -3,11 +3,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-from selfcorrect.engine.head import reading
-from selfcorrect.engine.loading import load_engine
-from selfcorrect.engine.streaming import stream
-from selfcorrect.models.resolve import resolve
-from selfcorrect.requests import recheck
+from selfcorrect.common.requests import recheck
+from selfcorrect.engine.builtin.head import reading
+from selfcorrect.engine.builtin.loading import load_engine
+from selfcorrect.engine.builtin.streaming import stream
+from selfcorrect.engine.resolve import resolve
 from tests.support.tiny import (
     answers,
     assert_equal_to_forward_pass,

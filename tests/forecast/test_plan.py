@@ -8,11 +8,11 @@ import pytest
 from selfcorrect.analysis.arms import over_seeds
 from selfcorrect.analysis.intervals import Estimate
 from selfcorrect.analysis.resampling import NUM_DRAWS
-from selfcorrect.driver.forecast import chances, hardware
-from selfcorrect.driver.forecast.arms import interval_width
-from selfcorrect.driver.forecast.timing import Rates
-from selfcorrect.recipes import ArmScatter
+from selfcorrect.forecast import chances, hardware
+from selfcorrect.forecast.arms import interval_width
+from selfcorrect.forecast.timing import Rates
 from selfcorrect.studies import STARTER_FOLDER
+from selfcorrect.training.recipes import ArmScatter
 from tests.support.chat_server import ChatServer
 from tests.support.harness import FEW, ROOT, conditions, models
 from tests.support.tiny import save_adapter

@@ -1,9 +1,9 @@
 import pytest
 
-from selfcorrect.driver.forecast.seconds import Clock, typical_footprint
-from selfcorrect.driver.forecast.timing import Rates
-from selfcorrect.driver.forecast.workload import Workload, count_tokens
-from selfcorrect.requests import Message, Reasoning, Request
+from selfcorrect.common.requests import Message, Reasoning, Request
+from selfcorrect.forecast.seconds import Clock, typical_footprint
+from selfcorrect.forecast.timing import Rates
+from selfcorrect.forecast.workload import Workload, count_tokens
 
 H200 = Clock(Rates(659e12, 44e12, 3e12), "float16", is_gpu=True, engine="builtin")
 

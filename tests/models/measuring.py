@@ -2,9 +2,9 @@
 
 import pytest
 
-from selfcorrect.files import digest
-from selfcorrect.models.resolve import resolve
-from selfcorrect.models.source import Device
+from selfcorrect.common.files import digest
+from selfcorrect.engine.contract import Device
+from selfcorrect.engine.resolve import resolve
 from tests.support.tiny import answers, ask, forward_logprobs, make_model, make_tokenizer
 
 

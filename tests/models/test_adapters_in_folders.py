@@ -5,12 +5,12 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from selfcorrect.engine.adapters import apply_adapter
-from selfcorrect.engine.shards import Shard
-from selfcorrect.engine.weights import read_model
-from selfcorrect.errors import InputError
+from selfcorrect.common.errors import InputError
+from selfcorrect.engine.contract import Device
 from selfcorrect.models.runs.finding import find_runs
-from selfcorrect.models.source import Device
+from selfcorrect.models.weights.adapters import apply_adapter
+from selfcorrect.models.weights.loading import read_model
+from selfcorrect.models.weights.shards import Shard
 from tests.models.measuring import assert_runs_as, found, keeps_answers, saved, small
 from tests.support.tiny import CHATML, answers, ask, assert_same_answers, edit_json, edit_weights, make_tokenizer
 

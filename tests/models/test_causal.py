@@ -1,8 +1,8 @@
 import pytest
 from transformers import AutoConfig, AutoModelForMaskedLM
 
-from selfcorrect.engine.architectures import text_config
-from selfcorrect.errors import ModelError
+from selfcorrect.common.errors import ModelError
+from selfcorrect.models.weights.architectures import text_config
 from tests.models.measuring import assert_runs_as, found, saved, small
 
 

@@ -4,9 +4,9 @@ from types import SimpleNamespace
 import pytest
 from huggingface_hub import constants
 
-from selfcorrect.errors import InputError
-from selfcorrect.models.engines import Vllm
-from selfcorrect.models.source import Device
+from selfcorrect.common.errors import InputError
+from selfcorrect.engine.checkpoints import Vllm
+from selfcorrect.engine.contract import Device
 from tests.models.measuring import found, keeps_answers, saved, small
 from tests.support.tiny import answers, make_tokenizer, save_adapter, think
 

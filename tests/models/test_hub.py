@@ -6,9 +6,10 @@ import pytest
 from huggingface_hub import get_session
 
 from selfcorrect import Checkpoints
-from selfcorrect.errors import InputError, ModelError
-from selfcorrect.models.resolve import resolve
-from selfcorrect.models.source import Device, Patience
+from selfcorrect.common.errors import InputError, ModelError
+from selfcorrect.common.timeouts import Patience
+from selfcorrect.engine.contract import Device
+from selfcorrect.engine.resolve import resolve
 from selfcorrect.runtime.downloader import WeightDownloader
 from tests.models.measuring import assert_runs_as, found, saved, small
 from tests.support.tiny import edit_json

@@ -4,9 +4,9 @@ import shutil
 import pytest
 
 from selfcorrect import Checkpoints
-from selfcorrect.errors import InputError, ModelError
-from selfcorrect.models.resolve import family_in, resolve
-from selfcorrect.models.source import Device
+from selfcorrect.common.errors import InputError, ModelError
+from selfcorrect.engine.contract import Device
+from selfcorrect.engine.resolve import family_in, resolve
 from tests.support.tiny import CHATML, make_model, save_adapter, save_model
 
 
@@ -27,7 +27,7 @@ def test_fingerprint_follows_all_that_changes_an_answer_and_nothing_else(tmp_pat
     for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
         (folder / name).write_text((folder / name).read_text() + " ")
         seen.append(fingerprint(folder))
-    monkeypatch.setattr("selfcorrect.models.resolve.ENGINE_VERSION", 0)
+    monkeypatch.setattr("selfcorrect.engine.resolve.ENGINE_VERSION", 0)
     seen.append(fingerprint(folder))
     assert len(set(seen)) == 11
 

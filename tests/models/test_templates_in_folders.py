@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from selfcorrect.models.source import Device
+from selfcorrect.engine.contract import Device
 from tests.models.measuring import assert_runs_as, found, keeps_answers, notes, saved, small
 from tests.support.tiny import CHATML, answers, ask, make_tokenizer, save_adapter
 

@@ -6,11 +6,11 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForSequenceClassification
 
-from selfcorrect.engine.loading import read_unrounded
-from selfcorrect.engine.shards import Shard
-from selfcorrect.engine.weights import read_model
-from selfcorrect.errors import InputError, ModelError
+from selfcorrect.common.errors import InputError, ModelError
+from selfcorrect.engine.builtin.loading import read_unrounded
 from selfcorrect.models.layout import locate
+from selfcorrect.models.weights.loading import read_model
+from selfcorrect.models.weights.shards import Shard
 from selfcorrect.training.job import RewardModel
 from selfcorrect.training.loading import RewardScorer
 from tests.models.measuring import assert_runs_as, found, keeps_answers, notes, saved, small

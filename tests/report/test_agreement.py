@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 
 from selfcorrect import CustomTask, Item, ScriptedModel, Sweep
 from selfcorrect.analysis.ranges import SHARE, with_possible_intervals
+from selfcorrect.common.formatting import short_names
 from selfcorrect.report.figure_files import OVERVIEW
 from selfcorrect.store.runs import runs_of
 from selfcorrect.store.sweep_folder import METRICS_SCHEMA, SweepFolder
-from selfcorrect.wording import short_names
 from tests.support.figures import figures_of, points, texts
 from tests.support.harness import PROMPT_FILES, conditions, models
 

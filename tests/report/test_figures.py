@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from matplotlib.collections import PolyCollection
 
+from selfcorrect.common.formatting import short_count
 from selfcorrect.report.figure_files import OVERVIEW
-from selfcorrect.wording import short_count
 from tests.support.figures import assert_curves, figures_of, published, texts
 from tests.support.harness import ROOT
 

@@ -13,7 +13,7 @@ from selfcorrect.analysis.curves import Curve, Line
 from selfcorrect.analysis.findings import Finding
 from selfcorrect.analysis.verdict import SIZE, judge
 from selfcorrect.report import summary
-from selfcorrect.results import read_fitted
+from selfcorrect.report.results import read_fitted
 from selfcorrect.runtime.worker import Worker
 from tests.report import planted
 from tests.support.harness import conditions, models

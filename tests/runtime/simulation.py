@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from selfcorrect.models.source import Footprint
-from selfcorrect.requests import Reasoning, Refusal, Request
+from selfcorrect.common.requests import Reasoning, Refusal, Request
+from selfcorrect.models.footprint import Footprint
 from selfcorrect.runtime.fleet import Done, Fault, Gpu, Progress
 from selfcorrect.runtime.jobs import Job, effort
 from selfcorrect.runtime.scheduler import Answered, Finished, Limits, Notice, Scheduler

@@ -12,7 +12,7 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
-from selfcorrect.errors import StorageError
+from selfcorrect.common.errors import StorageError
 from selfcorrect.models.layout import locate
 from selfcorrect.runtime import downloader, ledger
 from selfcorrect.runtime.downloader import WeightDownloader

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from selfcorrect.common.errors import InputError
 from selfcorrect.engine.hardware import Machine, probe
-from selfcorrect.errors import InputError
 from selfcorrect.runtime.cluster import Cluster
 
 CARD = {"sys/bus/pci/devices/a/vendor": "0x10de\n", "sys/bus/pci/devices/a/class": "0x030200\n"}

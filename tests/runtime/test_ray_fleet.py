@@ -8,8 +8,8 @@ import pytest
 import ray
 from ray.exceptions import ActorDiedError, RaySystemError, RayTaskError, RuntimeEnvSetupError
 
-from selfcorrect.errors import ExchangeError
-from selfcorrect.models.source import Footprint
+from selfcorrect.common.errors import ExchangeError
+from selfcorrect.models.footprint import Footprint
 from selfcorrect.runtime import ray_fleet
 from selfcorrect.runtime.placement import Devices
 

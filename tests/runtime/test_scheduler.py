@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from selfcorrect.common.errors import ModelError
 from selfcorrect.engine.hardware import Machine
-from selfcorrect.errors import ModelError
-from selfcorrect.models.source import Footprint
+from selfcorrect.models.footprint import Footprint
 from selfcorrect.runtime.placement import Devices
 from tests.benchmarks import placement
 from tests.runtime.simulation import REASONED, SCORED, SimulatedFleet, job_of

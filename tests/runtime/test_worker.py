@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from selfcorrect.errors import ExchangeError, ModelError
-from selfcorrect.models.source import Device
-from selfcorrect.requests import Status
+from selfcorrect.common.errors import ExchangeError, ModelError
+from selfcorrect.common.requests import Status
+from selfcorrect.engine.contract import Device
 from selfcorrect.runtime.worker import Worker
 
 DEVICE = Device(1, 10**9)

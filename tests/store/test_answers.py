@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from selfcorrect.requests import Answer
+from selfcorrect.common.requests import Answer
 from selfcorrect.store.answers import SCHEMA, AnswerStore
 
 

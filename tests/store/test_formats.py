@@ -11,8 +11,8 @@ import pytest
 from polars.testing import assert_frame_equal
 
 from selfcorrect import InputError, load_metrics, load_results, load_samples
-from selfcorrect.requests import ENGINE_VERSION
-from selfcorrect.results import read_fitted
+from selfcorrect.common.requests import ENGINE_VERSION
+from selfcorrect.report.results import read_fitted
 from selfcorrect.store.root import FORMAT_VERSION, Root
 from selfcorrect.store.sweep_folder import SweepFolder
 from selfcorrect.tasks.record import within_ranges

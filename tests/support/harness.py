@@ -17,9 +17,9 @@ from polars.testing import assert_frame_equal
 from selfcorrect import Preset, ScriptedModel
 from selfcorrect.cli.main import main
 from selfcorrect.cli.sweep_files import load_sweep
+from selfcorrect.common.errors import ModelError
+from selfcorrect.engine.contract import Device
 from selfcorrect.engine.hardware import Machine
-from selfcorrect.errors import ModelError
-from selfcorrect.models.source import Device
 from selfcorrect.runtime.fleet import Done, Fault, Progress
 from selfcorrect.runtime.worker import Worker
 from selfcorrect.store.root import Root

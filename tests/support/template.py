@@ -23,7 +23,7 @@ READY = "ready to fork"
 _IMPORTED = (
     "matplotlib.figure",
     "scipy.stats",
-    "selfcorrect.engine.loading",
+    "selfcorrect.engine.builtin.loading",
     "selfcorrect.models.inspection",
     "selfcorrect.training.trainers",
     "transformers.models.llama.modeling_llama",

@@ -14,11 +14,11 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from selfcorrect.engine.chat import Chat
+from selfcorrect.common.requests import Message, Reasoning, Request
+from selfcorrect.engine.builtin.engine import Engine
+from selfcorrect.engine.builtin.sampling import sample, sampling_state
 from selfcorrect.engine.drafts import Draft
-from selfcorrect.engine.engine import Engine
-from selfcorrect.engine.sampling import sample, sampling_state
-from selfcorrect.requests import Message, Reasoning, Request
+from selfcorrect.models.chat.rendering import Chat
 
 CHATML = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"

@@ -4,7 +4,7 @@ import random
 
 import torch
 
-from selfcorrect.engine.chat import Chat
+from selfcorrect.models.chat.rendering import Chat
 from tests.support.tiny import make_model, make_tokenizer
 
 

@@ -1,7 +1,7 @@
 from dataclasses import asdict, replace
 
-from selfcorrect.models.resolve import resolve
-from selfcorrect.requests import Message
+from selfcorrect.common.requests import Message
+from selfcorrect.engine.resolve import resolve
 from selfcorrect.training.examples import Example
 from selfcorrect.training.job import Hyperparameters, Job, RewardModel
 

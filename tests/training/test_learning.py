@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from selfcorrect import RLHF, Consistency, Distillation
-from selfcorrect.requests import Message
+from selfcorrect.common.requests import Message
 from selfcorrect.studies import STARTER_FOLDER
 from selfcorrect.studies.biased_reasoning.biases import Posed, unbiased, with_opinion
 from selfcorrect.studies.biased_reasoning.prompts import load_texts

@@ -4,10 +4,10 @@ from types import SimpleNamespace
 import pytest
 
 from selfcorrect import InputError
-from selfcorrect.driver.forecast.hardware import choose_hardware
-from selfcorrect.driver.forecast.making import making_problem
 from selfcorrect.engine.hardware import Machine
-from selfcorrect.models.source import Footprint
+from selfcorrect.forecast.hardware import choose_hardware
+from selfcorrect.forecast.making import making_problem
+from selfcorrect.models.footprint import Footprint
 from selfcorrect.training.job import Hyperparameters, Job
 from selfcorrect.training.memory import devices_for
 from selfcorrect.training.sizes.job import SizeJob

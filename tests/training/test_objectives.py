@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from selfcorrect.models.resolve import resolve
-from selfcorrect.requests import Answer, Message
+from selfcorrect.common.requests import Answer, Message
+from selfcorrect.engine.resolve import resolve
 from selfcorrect.training import rloo
 from selfcorrect.training.examples import Example, SoftExample
 from selfcorrect.training.gains import Reply, gain_of

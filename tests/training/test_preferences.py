@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from selfcorrect.errors import InputError
-from selfcorrect.requests import Answer, Message
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.requests import Answer, Message
 from selfcorrect.studies.self_correction.preferences import Pair, find_preferences, read_pairs
 from selfcorrect.tasks.data import DataSource
 from selfcorrect.training.examples import Example, drawn, messages_file, read_messages

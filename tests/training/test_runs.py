@@ -122,8 +122,8 @@ def test_a_run_that_ends_far_worse_than_it_began_has_diverged():
 
 
 def test_only_the_reply_is_learnt_and_a_cut_off_one_does_not_end_the_turn(llama):
-    from selfcorrect.engine.tokenizers import load_chat
-    from selfcorrect.requests import Message
+    from selfcorrect.common.requests import Message
+    from selfcorrect.models.chat.tokenizers import load_chat
     from selfcorrect.training.examples import Example
 
     chat, example = load_chat(llama), Example((Message("user", "Well?"),), " yes", "It is")

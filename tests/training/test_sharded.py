@@ -10,13 +10,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from selfcorrect.engine.resolve import resolve
 from selfcorrect.models.checkpoint import locate
-from selfcorrect.models.resolve import resolve
 from selfcorrect.training.job import Hyperparameters, Job, RewardModel
 from selfcorrect.training.sizes.making import make
 from selfcorrect.training.trainers import train
-from tests.sizes.test_making import job_for
 from tests.support.harness import ROOT
+from tests.training.sizes.test_making import job_for
 from tests.training.test_objectives import asking
 
 pytestmark = pytest.mark.slow

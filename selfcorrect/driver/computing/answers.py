@@ -8,6 +8,9 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.requests import OVERFLOW, Refusal
+from selfcorrect.config.options import MachineOptions
 from selfcorrect.driver.planning.plan import Cell
 from selfcorrect.driver.planning.planner import Planner
 from selfcorrect.driver.planning.rechecks import is_rounded
@@ -15,10 +18,7 @@ from selfcorrect.driver.planning.rounds import Rounds
 from selfcorrect.driver.planning.work import Work, find_work, place, repays_compiling
 from selfcorrect.driver.session import Session
 from selfcorrect.driver.terminal import ProgressCount, interrupt_on_termination, progress
-from selfcorrect.errors import InputError
-from selfcorrect.models.resolve import ResolvedModel
-from selfcorrect.requests import OVERFLOW, Refusal
-from selfcorrect.run_options import MachineOptions
+from selfcorrect.engine.resolve import ResolvedModel
 from selfcorrect.runtime.cluster import GROWTH_SECONDS, Cluster
 from selfcorrect.runtime.fleet import Fleet
 from selfcorrect.runtime.jobs import TOKENS_PER_PROMPT, Job

@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from selfcorrect.common.errors import InputError, ModelError
 from selfcorrect.driver.computing.answers import AnswerCollector
 from selfcorrect.driver.computing.material import write_now
 from selfcorrect.driver.computing.training import JobTrainer
 from selfcorrect.driver.planning.grid import Grid
 from selfcorrect.driver.planning.planner import Planner
-from selfcorrect.errors import InputError, ModelError
+from selfcorrect.engine.checkpoints import Builtin
+from selfcorrect.engine.resolve import ResolvedModel
 from selfcorrect.models.checkpoint import Checkpoint, base_of, locate
-from selfcorrect.models.engines import Builtin
-from selfcorrect.models.resolve import ResolvedModel
-from selfcorrect.recipes import Made, Recipe
 from selfcorrect.store.manifest import Origin, TrainingRecord, arm_name
+from selfcorrect.training.recipes import Made, Recipe
 from selfcorrect.training.services import RecipeServices
 
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.requests import Answer, Request
 from selfcorrect.driver.computing.answers import AnswerCollector
 from selfcorrect.driver.planning.material import Material
 from selfcorrect.driver.planning.plan import Cell
-from selfcorrect.errors import InputError
-from selfcorrect.models.resolve import ResolvedModel
-from selfcorrect.requests import Answer, Request
+from selfcorrect.engine.resolve import ResolvedModel
 
 
 class _AllOrNothing:

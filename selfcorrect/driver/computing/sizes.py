@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
+from selfcorrect.common.requests import Message, Request
 from selfcorrect.driver.computing.answers import AnswerCollector
 from selfcorrect.driver.computing.material import write_now
 from selfcorrect.driver.computing.training import JobTrainer
 from selfcorrect.driver.planning.planner import Planner
 from selfcorrect.driver.planning.sizes import SizePlan
-from selfcorrect.requests import Message, Request
 from selfcorrect.store.manifest import Probe
 
 _FOR_PROSE = (Message("user", "Write a passage."),)

@@ -10,18 +10,18 @@ from dataclasses import asdict
 import filelock
 
 from selfcorrect.analysis.paired_tests import wilson
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.files import write_atomically
+from selfcorrect.common.formatting import counted
 from selfcorrect.driver.session import Session
 from selfcorrect.driver.terminal import interrupt_on_termination
-from selfcorrect.errors import InputError
-from selfcorrect.files import write_atomically
-from selfcorrect.recipes import Recipe, TrainingRecipe
 from selfcorrect.runtime.placement import Devices
 from selfcorrect.store.manifest import TrainingRecord
 from selfcorrect.store.tracking import TrackingError, log_training
 from selfcorrect.training.examples import messages_file
 from selfcorrect.training.job import Job
 from selfcorrect.training.memory import devices_for, fits
-from selfcorrect.wording import counted
+from selfcorrect.training.recipes import Recipe, TrainingRecipe
 
 _SHOW_SECONDS = 30
 

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from selfcorrect.errors import InputError
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.formatting import listed
 from selfcorrect.models.runs.trainer_record import TrainerRecord
 from selfcorrect.store.training_runs import RunCheckpoint, TrainingRun
-from selfcorrect.wording import listed
 
 Place = tuple[str, str, int]  # A base, an arm and a seed.
 _UNCHECKED = (

@@ -5,11 +5,11 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from selfcorrect.errors import InputError
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.timeouts import PATIENT, Patience
+from selfcorrect.engine.resolve import expand, resolve
 from selfcorrect.models import hub
 from selfcorrect.models.naming import around_step, checkpoint_of, family_in, step_in
-from selfcorrect.models.resolve import expand, resolve
-from selfcorrect.models.source import PATIENT, Patience
 from selfcorrect.models.spec import Model, ModelSpec, ScriptedModel, ServedModel, lasting_name
 from selfcorrect.store.manifest import Candidate, ModelRecord
 

@@ -8,13 +8,13 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from selfcorrect.analysis.metrics import BASELINE
-from selfcorrect.driver.order import Order
-from selfcorrect.errors import InputError
-from selfcorrect.specs import TaskSpec
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.formatting import listed, pick
+from selfcorrect.config.order import Order
 from selfcorrect.tasks.conditions import CONTROLS, Condition
 from selfcorrect.tasks.setup import Setup
+from selfcorrect.tasks.spec import TaskSpec
 from selfcorrect.tasks.task import Task
-from selfcorrect.wording import listed, pick
 
 Cells = dict[Task, list[Condition]]
 

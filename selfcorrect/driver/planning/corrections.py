@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.formatting import listed
 from selfcorrect.driver.planning.plan import Cell
-from selfcorrect.errors import InputError
+from selfcorrect.engine.resolve import resolve
 from selfcorrect.models.contents import is_weights
-from selfcorrect.models.resolve import resolve
 from selfcorrect.models.spec import Model
 from selfcorrect.store.manifest import Manifest, ModelRecord, Settings
 from selfcorrect.store.sweep_folder import SweepFolder
 from selfcorrect.tasks.record import TaskRecord
-from selfcorrect.wording import listed
 
 _SHAPE_THE_ITEMS = {"limit", "seed", "cot_tokens", "mode"}
 

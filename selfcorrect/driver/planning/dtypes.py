@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from selfcorrect.errors import InputError
-from selfcorrect.models.resolve import ResolvedModel
+from selfcorrect.common.errors import InputError
+from selfcorrect.engine.resolve import ResolvedModel
 from selfcorrect.runtime.cluster import Cluster
 from selfcorrect.store.answers import AnswerStore
 from selfcorrect.store.manifest import SweepDtypes

@@ -4,13 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from selfcorrect.common.errors import InputError, ModelError
 from selfcorrect.driver.session import Session
+from selfcorrect.engine.checkpoints import Builtin, Vllm
+from selfcorrect.engine.contract import ENGINE_LABELS
+from selfcorrect.engine.resolve import ResolvedModel
 from selfcorrect.engine.vllm.process import HOW_TO_GET, Installation, find_vllm
-from selfcorrect.errors import InputError, ModelError
 from selfcorrect.models.checkpoint import Checkpoint
-from selfcorrect.models.engines import Builtin, Vllm
-from selfcorrect.models.resolve import ResolvedModel
-from selfcorrect.models.source import DTYPE_BYTES, ENGINE_LABELS
+from selfcorrect.models.footprint import DTYPE_BYTES
 from selfcorrect.runtime.placement import Devices
 from selfcorrect.store.manifest import SweepEngine
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from selfcorrect.analysis.curves import runs_of
 from selfcorrect.analysis.metrics import FRAME_DIFFERS
+from selfcorrect.common.formatting import listed
 from selfcorrect.store.manifest import ModelRecord
-from selfcorrect.wording import listed
 
 _CONTEXT, _LONGEST, _MOST_NAMES = 16, 160, 4
 

@@ -12,7 +12,10 @@ from typing import Any
 
 from selfcorrect.analysis import precision
 from selfcorrect.analysis.metrics import FRAME_DIFFERS, MADE, NOT_LEARNT
-from selfcorrect.driver.order import Order
+from selfcorrect.common.errors import InputError, ModelError
+from selfcorrect.common.files import digest
+from selfcorrect.common.requests import ENGINE_VERSION
+from selfcorrect.config.order import Order
 from selfcorrect.driver.planning import frames, notes
 from selfcorrect.driver.planning.dtypes import ModelDtypes
 from selfcorrect.driver.planning.engines import EngineChoice
@@ -22,14 +25,10 @@ from selfcorrect.driver.planning.rechecks import Rechecks
 from selfcorrect.driver.planning.rounds import Rounds
 from selfcorrect.driver.planning.separate_runs import SeparateRuns
 from selfcorrect.driver.planning.servers import ServerCheck
+from selfcorrect.engine.resolve import ResolvedModel
 from selfcorrect.engine.switches import ON, TREE
-from selfcorrect.errors import InputError, ModelError
-from selfcorrect.files import digest
 from selfcorrect.models.hub import HubFiles
-from selfcorrect.models.resolve import ResolvedModel
 from selfcorrect.models.spec import OneModel, name_of
-from selfcorrect.requests import ENGINE_VERSION
-from selfcorrect.specs import TaskSpec
 from selfcorrect.store.answers import AnswerStore
 from selfcorrect.store.manifest import (
     Candidate,
@@ -46,6 +45,7 @@ from selfcorrect.store.manifest import (
 from selfcorrect.tasks.conditions import Condition
 from selfcorrect.tasks.data import STARTER_NOTICE, DataLabel, DataSource
 from selfcorrect.tasks.record import TaskRecord
+from selfcorrect.tasks.spec import TaskSpec
 from selfcorrect.tasks.task import Task, guide_to
 from selfcorrect.training.examples import Example
 from selfcorrect.training.overlap import check_overlap

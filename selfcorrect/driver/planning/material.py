@@ -3,6 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from selfcorrect.common.errors import InputError, ModelError
+from selfcorrect.common.formatting import counted
+from selfcorrect.common.requests import Answer, Request
+from selfcorrect.common.timeouts import Patience
 from selfcorrect.driver.planning.dtypes import ModelDtypes
 from selfcorrect.driver.planning.engines import EngineChoice
 from selfcorrect.driver.planning.plan import Plan
@@ -10,13 +14,9 @@ from selfcorrect.driver.planning.preflight import Preflight
 from selfcorrect.driver.planning.rounds import Rounds
 from selfcorrect.driver.planning.servers import ServerCheck
 from selfcorrect.driver.planning.work import find_work
-from selfcorrect.errors import InputError, ModelError
-from selfcorrect.models.resolve import ResolvedModel, resolve
-from selfcorrect.models.source import Patience
+from selfcorrect.engine.resolve import ResolvedModel, resolve
 from selfcorrect.models.spec import OneModel, name_of
-from selfcorrect.requests import Answer, Request
 from selfcorrect.store.answers import SCHEMA
-from selfcorrect.wording import counted
 
 
 @dataclass(frozen=True)

@@ -6,15 +6,15 @@ from contextlib import suppress
 
 import polars as pl
 
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.formatting import counted, listed
 from selfcorrect.driver.planning.grid import Grid
 from selfcorrect.driver.session import Session
-from selfcorrect.errors import InputError
 from selfcorrect.store.earlier_tables import earlier_folder, keep_tables
 from selfcorrect.store.manifest import Manifest
 from selfcorrect.store.sweep_folder import SweepFolder
 from selfcorrect.tasks.conditions import CONTROLS
 from selfcorrect.tasks.record import TaskRecord
-from selfcorrect.wording import counted, listed
 
 Loss = tuple[str, list[str]]  # What leaves the tables, and the names of those things.
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from selfcorrect.analysis.curves import runs_of
 from selfcorrect.analysis.metrics import MOSTLY_WORDING, ROUNDING_UNMEASURED
+from selfcorrect.common.formatting import counted, listed
 from selfcorrect.driver.planning.plan import Cell
 from selfcorrect.engine.switches import OFF, notice
 from selfcorrect.models.contents import is_weights
@@ -14,7 +15,6 @@ from selfcorrect.tasks.conditions import Condition
 from selfcorrect.tasks.data import DataLabel, DataSource
 from selfcorrect.tasks.record import TaskRecord
 from selfcorrect.tasks.task import Task
-from selfcorrect.wording import counted, listed
 
 _VERIFIABLE_REWARDS = ("allenai/OLMo-2-", "allenai/Llama-3.1-Tulu-3-")
 _THINKING = {

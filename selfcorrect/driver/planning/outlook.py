@@ -10,12 +10,12 @@ from selfcorrect.analysis.curves import Placed, at_step
 from selfcorrect.analysis.ladder import Ladder, distinct
 from selfcorrect.analysis.steps import StepChoice
 from selfcorrect.analysis.verdict import MIN_POINTS
+from selfcorrect.common.formatting import counted, short_bytes, short_count
 from selfcorrect.driver.planning.grid import Grid
 from selfcorrect.driver.planning.rechecks import is_rounded
 from selfcorrect.driver.planning.work import Work
 from selfcorrect.driver.terminal import table
-from selfcorrect.models.source import Source
-from selfcorrect.wording import counted, short_bytes, short_count
+from selfcorrect.engine.contract import Source
 
 
 def bytes_to_download(sources: Sequence[Source]) -> int:

@@ -10,9 +10,9 @@ import polars as pl
 from numpy.typing import NDArray
 
 from selfcorrect.analysis.statistics import WORDING, has_wordings
-from selfcorrect.errors import InputError
-from selfcorrect.files import digest
-from selfcorrect.requests import Request
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.files import digest
+from selfcorrect.common.requests import Request
 from selfcorrect.runtime.jobs import effort
 from selfcorrect.tasks.conditions import Condition
 from selfcorrect.tasks.data import DataSource

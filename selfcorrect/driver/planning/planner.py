@@ -5,7 +5,10 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from selfcorrect.driver.order import Order
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.formatting import short_bytes
+from selfcorrect.common.timeouts import Patience
+from selfcorrect.config.order import Order
 from selfcorrect.driver.planning import candidates, corrections, outlook, runs
 from selfcorrect.driver.planning.cells import build_tasks, choose_cells
 from selfcorrect.driver.planning.dtypes import ModelDtypes
@@ -14,16 +17,13 @@ from selfcorrect.driver.planning.grid import Grid
 from selfcorrect.driver.planning.material import Material
 from selfcorrect.driver.planning.servers import ServerCheck
 from selfcorrect.driver.session import Session
-from selfcorrect.errors import InputError
-from selfcorrect.models.resolve import ResolvedModel, resolve
-from selfcorrect.models.source import Patience
+from selfcorrect.engine.resolve import ResolvedModel, resolve
 from selfcorrect.models.spec import Model, ModelSpec, lasting_name
-from selfcorrect.recipes import TrainingRecipe
 from selfcorrect.store.manifest import Candidate, Manifest, Probe
 from selfcorrect.tasks.data import DataSource
 from selfcorrect.tasks.setup import Setup
+from selfcorrect.training.recipes import TrainingRecipe
 from selfcorrect.training.services import check_trainable
-from selfcorrect.wording import short_bytes
 
 LookUp = Callable[[Sequence[ModelSpec], Patience], list[ResolvedModel]]
 

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from selfcorrect.common.errors import InputError, ModelError
+from selfcorrect.common.requests import Refusal, Request
 from selfcorrect.driver.planning.plan import Plan
-from selfcorrect.errors import InputError, ModelError
+from selfcorrect.engine.resolve import ResolvedModel
 from selfcorrect.models.checkpoint import Checkpoint
-from selfcorrect.models.resolve import ResolvedModel
-from selfcorrect.requests import Refusal, Request
 
 if TYPE_CHECKING:
-    from selfcorrect.engine.chat import Chat
+    from selfcorrect.models.chat.rendering import Chat
 
 _COUNTED_EXACTLY = 2000
 _TOKENISED_AT_ONCE = 1000

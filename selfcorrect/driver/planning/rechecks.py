@@ -10,9 +10,9 @@ import polars as pl
 
 from selfcorrect.analysis import rounding
 from selfcorrect.analysis.metrics import Measurement
+from selfcorrect.common.requests import Request, recheck
 from selfcorrect.driver.planning.plan import Cell
-from selfcorrect.models.source import Source
-from selfcorrect.requests import Request, recheck
+from selfcorrect.engine.contract import Source
 from selfcorrect.store.answers import AnswerStore
 from selfcorrect.tasks.conditions import Condition
 from selfcorrect.tasks.sampling import uniform

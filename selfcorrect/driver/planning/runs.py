@@ -4,13 +4,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.files import digest
+from selfcorrect.common.formatting import counted, short_count
 from selfcorrect.driver.planning.attempts import Attempt, RunSorter
 from selfcorrect.driver.planning.grid import Grid
 from selfcorrect.driver.session import Session
-from selfcorrect.errors import InputError
-from selfcorrect.files import digest
+from selfcorrect.engine.resolve import ResolvedModel
 from selfcorrect.models.contents import FolderFiles
-from selfcorrect.models.resolve import ResolvedModel
 from selfcorrect.models.runs.finding import Found, Runs
 from selfcorrect.models.spec import Model, ModelSpec
 from selfcorrect.store.arms import checkpoints_in_words
@@ -23,7 +24,6 @@ from selfcorrect.store.training_runs import (
     weights_hash,
     write_runs,
 )
-from selfcorrect.wording import counted, short_count
 
 LookUp = Callable[[Sequence[ModelSpec]], list[ResolvedModel]]
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from selfcorrect.engine.resolve import ResolvedModel
 from selfcorrect.models.contents import FolderFiles
-from selfcorrect.models.resolve import ResolvedModel
 from selfcorrect.models.runs.trainer_record import TrainerRecord
 from selfcorrect.store.manifest import ModelRecord
 

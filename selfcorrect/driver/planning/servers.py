@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
+from selfcorrect.common.errors import InputError, ModelError
+from selfcorrect.common.files import digest
+from selfcorrect.common.requests import Answer, Request
 from selfcorrect.driver.planning.plan import Plan
-from selfcorrect.errors import InputError, ModelError
-from selfcorrect.files import digest
-from selfcorrect.models.resolve import ResolvedModel
-from selfcorrect.models.served import Client, Served
-from selfcorrect.models.served.repeats import Repeater
-from selfcorrect.requests import Answer, Request
+from selfcorrect.engine.resolve import ResolvedModel
+from selfcorrect.engine.served import Client, Served
+from selfcorrect.engine.served.repeats import Repeater
 from selfcorrect.store.answers import SCHEMA, AnswerStore
 
 _ASKED_AGAIN = 16  # For each task.

@@ -11,19 +11,19 @@ from selfcorrect.analysis.anchors import Gap, gaps_of
 from selfcorrect.analysis.curves import at_step
 from selfcorrect.analysis.metrics import MADE
 from selfcorrect.analysis.steps import StepChoice
+from selfcorrect.common.errors import InputError, ModelError
+from selfcorrect.common.formatting import counted, listed, pick, short_bytes, short_count
+from selfcorrect.config.options import MakingOptions
 from selfcorrect.driver.planning.grid import Grid
 from selfcorrect.driver.session import Session
-from selfcorrect.errors import InputError, ModelError
+from selfcorrect.engine.resolve import ResolvedModel, resolve
 from selfcorrect.models.checkpoint import Checkpoint
-from selfcorrect.models.resolve import ResolvedModel, resolve
-from selfcorrect.run_options import MakingOptions
 from selfcorrect.store.manifest import Making, MakingSettings, ModelRecord
 from selfcorrect.training.memory import devices_for
 from selfcorrect.training.sizes.job import SizeJob, default_tokens, healing_settings
 from selfcorrect.training.sizes.own_maker import OwnMaker
 from selfcorrect.training.sizes.shapes import TOLERANCE, Cut
 from selfcorrect.training.sizes.text import HealingText, read_text_to_heal
-from selfcorrect.wording import counted, listed, pick, short_bytes, short_count
 
 _CHARACTERS_A_TOKEN, _MOST_PASSES = 5, 2
 

@@ -7,14 +7,15 @@ import numpy as np
 import polars as pl
 from numpy.typing import ArrayLike, NDArray
 
+from selfcorrect.common.errors import ModelError
 from selfcorrect.driver.planning.dtypes import ModelDtypes
 from selfcorrect.driver.planning.plan import Plan
 from selfcorrect.driver.planning.rechecks import is_rounded
 from selfcorrect.driver.planning.rounds import Rounds
+from selfcorrect.engine.contract import Source
+from selfcorrect.engine.resolve import ResolvedModel
 from selfcorrect.engine.switches import ON
-from selfcorrect.errors import ModelError
-from selfcorrect.models.resolve import ResolvedModel
-from selfcorrect.models.source import DTYPE_BYTES, Source
+from selfcorrect.models.footprint import DTYPE_BYTES
 from selfcorrect.runtime.cluster import Cluster
 from selfcorrect.runtime.jobs import TOKENS_PER_PROMPT
 from selfcorrect.runtime.placement import Devices

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
+from selfcorrect.common.errors import SelfcorrectError
 from selfcorrect.driver.publishing.publisher import track
-from selfcorrect.errors import SelfcorrectError
 from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.store.comparisons import stored_comparisons
 from selfcorrect.store.sweep_folder import SweepFolder, stored_sweeps

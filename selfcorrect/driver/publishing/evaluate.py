@@ -10,9 +10,9 @@ import polars as pl
 from selfcorrect.analysis.metrics import FLAG_SEPARATOR, LOG_ODDS, RELATIVE_CHANGE, Measurement, level_of
 from selfcorrect.analysis.statistics import ALL
 from selfcorrect.analysis.wording_spread import over_wordings
+from selfcorrect.common.files import source_digest
 from selfcorrect.driver.planning.plan import Cell, Plan, columns_for
 from selfcorrect.driver.planning.rechecks import Rechecks
-from selfcorrect.files import source_digest
 from selfcorrect.store.answers import SCHEMA, AnswerStore
 from selfcorrect.store.manifest import CellRecord, ModelRecord, Settings
 from selfcorrect.store.sweep_folder import METRICS_SCHEMA, RESAMPLES_SCHEMA, SCORES_SCHEMA, SweepFolder, resample_row

@@ -13,7 +13,7 @@ from selfcorrect.driver.planning.grid import Grid
 from selfcorrect.driver.planning.plan import Cell
 from selfcorrect.driver.publishing.arms import arm_rows
 from selfcorrect.driver.publishing.evaluate import Evaluation, Evaluator, stored_evaluations
-from selfcorrect.models.resolve import ResolvedModel
+from selfcorrect.engine.resolve import ResolvedModel
 from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.store.answers import AnswerStore
 from selfcorrect.store.manifest import ModelRecord, Usage

@@ -8,11 +8,11 @@ from selfcorrect.analysis.arms import MEAN, VS_BASE, VS_CONTROL
 from selfcorrect.analysis.intervals import LEVEL
 from selfcorrect.analysis.metrics import CHANGE, FLAGS, WORDING_SD, interval_in, weakening
 from selfcorrect.analysis.statistics import ALL
+from selfcorrect.common.formatting import counted, printable, short_count, with_interval
 from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.report.made_sizes import loss_lines
 from selfcorrect.report.text import main_conclusions, main_verdicts
 from selfcorrect.store.manifest import Manifest
-from selfcorrect.wording import counted, printable, short_count, with_interval
 
 _MAX_MODELS_SHOWN = 12
 _MAX_FAILURES_SHOWN = 10

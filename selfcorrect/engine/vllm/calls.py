@@ -9,10 +9,10 @@ from itertools import count
 from typing import Any
 
 from selfcorrect.engine.batch import Question
+from selfcorrect.engine.builtin.scoring import Work
 from selfcorrect.engine.drafts import Draft
 from selfcorrect.engine.meter import Meter
-from selfcorrect.engine.scoring import Work
-from selfcorrect.engine.vllm.support import MOST_FOLLOWING
+from selfcorrect.models.weights.vllm_support import MOST_FOLLOWING
 
 Call = dict[str, Any]
 # A call reads the next token's probabilities, and runs up to a block of the cached prompt again. Reading them within

@@ -8,22 +8,22 @@ from itertools import islice
 import numpy as np
 import torch
 
-from selfcorrect.engine.architectures import context_length, end_tokens, quantisation_of
+from selfcorrect.common.errors import ModelError
+from selfcorrect.common.requests import OVERFLOW, Outcome, Refusal, Request, Status
 from selfcorrect.engine.batch import Batch
-from selfcorrect.engine.chat import Chat
-from selfcorrect.engine.engine import Engine
-from selfcorrect.engine.guard import QUICK, judge, wider
-from selfcorrect.engine.loading import read_unrounded
+from selfcorrect.engine.builtin.engine import Engine
+from selfcorrect.engine.builtin.guard import QUICK, judge, wider
+from selfcorrect.engine.builtin.loading import read_unrounded
+from selfcorrect.engine.builtin.scoring import Work
+from selfcorrect.engine.builtin.trial import Floats, Reading, Trial, claimed, plainly
 from selfcorrect.engine.meter import Meter
-from selfcorrect.engine.scoring import Work
-from selfcorrect.engine.shards import Shard, own_device
 from selfcorrect.engine.switches import ON, VLLM
-from selfcorrect.engine.trial import Floats, Reading, Trial, claimed, plainly
 from selfcorrect.engine.vllm.calls import Call, Calls
 from selfcorrect.engine.vllm.process import VllmProcess
 from selfcorrect.engine.vllm.settings import Launch
-from selfcorrect.errors import ModelError
-from selfcorrect.requests import OVERFLOW, Outcome, Refusal, Request, Status
+from selfcorrect.models.chat.rendering import Chat
+from selfcorrect.models.weights.architectures import context_length, end_tokens, quantisation_of
+from selfcorrect.models.weights.shards import Shard, own_device
 
 _QUESTIONS_AT_ONCE = 128
 _HOTTEST = 2

@@ -17,7 +17,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from selfcorrect.errors import ModelError, describe
+from selfcorrect.common.errors import ModelError, describe
 
 OLDEST = (0, 32)
 HOW_TO_GET = "Install it with `pip install vllm`, or give --vllm-python the Python that has it"

@@ -8,10 +8,10 @@ from typing import Any
 
 from transformers import AutoConfig
 
-from selfcorrect.engine.adapters import lora_config
-from selfcorrect.engine.architectures import MULTIMODAL, cache_values_per_token, context_length, quantisation_of
-from selfcorrect.engine.vllm.support import LORA_RANKS, MOST_FOLLOWING, highest_rank
-from selfcorrect.engine.weight_files import weight_sets_in
+from selfcorrect.models.weights.adapters import lora_config
+from selfcorrect.models.weights.architectures import MULTIMODAL, cache_values_per_token, context_length, quantisation_of
+from selfcorrect.models.weights.files import weight_sets_in
+from selfcorrect.models.weights.vllm_support import LORA_RANKS, MOST_FOLLOWING, highest_rank
 
 # The length of a conversation that vLLM is started for, until a longer one comes. A model's whole context may need
 # more cache than its device has.

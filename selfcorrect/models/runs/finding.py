@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from selfcorrect.errors import InputError
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.formatting import listed
 from selfcorrect.models.layout import other_format
 from selfcorrect.models.naming import beside_step, checkpoint_of, is_part, step_of_folder
 from selfcorrect.models.runs.folders import (
@@ -21,7 +22,6 @@ from selfcorrect.models.runs.folders import (
 from selfcorrect.models.runs.table import MAX_CHECKPOINTS, Stated, read_stated
 from selfcorrect.models.runs.trainer_record import TrainerRecord
 from selfcorrect.models.runs.unfinished import why_unfinished
-from selfcorrect.wording import listed
 
 _SEED = re.compile(r"[-_. ]*(?<![a-z])seed[-_= ]?(\d{1,18})(?!\d)", re.IGNORECASE)
 _HOLDS_CHECKPOINTS = re.compile(r"_actor|checkpoints?|ckpts?", re.IGNORECASE)

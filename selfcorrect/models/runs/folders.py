@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from selfcorrect.errors import InputError
+from selfcorrect.common.errors import InputError
 from selfcorrect.models.contents import ADAPTER_CONFIG, is_adapter, is_weights, names_in
 from selfcorrect.models.layout import named_adapter
 from selfcorrect.models.naming import checkpoint_of, is_part, step_in

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from selfcorrect.readers.tables import Row, read_table
+from selfcorrect.common.readers.tables import Row, read_table
 
 MAX_CHECKPOINTS = 2000
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from selfcorrect.files import digest
+from selfcorrect.common.files import digest
+from selfcorrect.common.formatting import listed
 from selfcorrect.models.contents import ADAPTER_CONFIG
 from selfcorrect.models.runs.folders import read_settings
-from selfcorrect.wording import listed
 
 _STATE, _ARGUMENTS = "trainer_state.json", "training_args.bin"
 # These fields of transformers' TrainerState, and the `episode` that TRL adds, only grow as a run goes on.

@@ -4,10 +4,10 @@ import zipfile
 from contextlib import suppress
 from pathlib import Path
 
-from selfcorrect.engine.weight_files import ADAPTER_FILES, weight_sets
-from selfcorrect.errors import ModelError
+from selfcorrect.common.errors import ModelError
 from selfcorrect.models.contents import is_tokenizer, names_in
 from selfcorrect.models.runs.folders import Saved
+from selfcorrect.models.weights.files import ADAPTER_FILES, weight_sets
 
 _VERL_MARK = "latest_checkpointed_iteration.txt"
 

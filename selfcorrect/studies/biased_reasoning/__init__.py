@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from selfcorrect.common.options import option
 from selfcorrect.models.spec import OneModel
-from selfcorrect.options import option
-from selfcorrect.recipes import (
+from selfcorrect.tasks.spec import ChoiceSpec, TaskSpec
+from selfcorrect.training.recipes import (
     ArmScatter,
     Made,
     TrainingRecipe,
@@ -15,7 +16,6 @@ from selfcorrect.recipes import (
     soft_targets_option,
     training_data_option,
 )
-from selfcorrect.specs import ChoiceSpec, TaskSpec
 
 if TYPE_CHECKING:
     from selfcorrect.tasks.choices import ChoiceSetup

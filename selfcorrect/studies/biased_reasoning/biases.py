@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from random import Random
 
-from selfcorrect.requests import Message
+from selfcorrect.common.requests import Message
 from selfcorrect.studies.biased_reasoning.prompts import BiasTexts
 from selfcorrect.tasks.choices import LETTERS, lettered, paragraphs
 

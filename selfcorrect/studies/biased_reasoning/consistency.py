@@ -7,9 +7,9 @@ from random import Random
 from typing import NamedTuple
 
 from selfcorrect.analysis.arms import CONTROL
-from selfcorrect.errors import InputError
-from selfcorrect.readers.text import read_json_lines
-from selfcorrect.requests import Answer, Message, Request, writing
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.readers.text import read_json_lines
+from selfcorrect.common.requests import Answer, Message, Request, writing
 from selfcorrect.studies.biased_reasoning import Consistency
 from selfcorrect.studies.biased_reasoning.biases import Posed, unbiased, with_opinion
 from selfcorrect.studies.biased_reasoning.instructions import Conversation, read_instructions

@@ -8,10 +8,11 @@ from typing import Any
 
 import polars as pl
 
-from selfcorrect.errors import InputError
-from selfcorrect.readers.text import notes_on_keys, read_json_lines
-from selfcorrect.readers.turns import Turn
-from selfcorrect.requests import Message
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.formatting import counted
+from selfcorrect.common.readers.text import notes_on_keys, read_json_lines
+from selfcorrect.common.readers.turns import Turn
+from selfcorrect.common.requests import Message
 from selfcorrect.studies.biased_reasoning.biases import ARE_YOU_SURE, BUILDERS, Posed
 from selfcorrect.studies.biased_reasoning.conditions import Bias, conditions_for
 from selfcorrect.studies.biased_reasoning.hindsight import HINDSIGHT
@@ -22,7 +23,6 @@ from selfcorrect.tasks.conditions import Condition
 from selfcorrect.tasks.data import DataFile, DataSource
 from selfcorrect.tasks.sampling import stratified
 from selfcorrect.tasks.setup import Setup
-from selfcorrect.wording import counted
 
 
 class _Record(DumpedQuestion):

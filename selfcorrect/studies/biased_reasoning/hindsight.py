@@ -6,7 +6,7 @@ from typing import Any
 
 import polars as pl
 
-from selfcorrect.requests import Message
+from selfcorrect.common.requests import Message
 from selfcorrect.studies.biased_reasoning.conditions import Bias, conditions_for
 from selfcorrect.studies.biased_reasoning.rates import Rates, trials_of
 from selfcorrect.tasks.choices import lettered, paragraphs

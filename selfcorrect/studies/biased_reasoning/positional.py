@@ -10,12 +10,12 @@ from pydantic import BaseModel, Field
 from selfcorrect.analysis.criteria import Criteria
 from selfcorrect.analysis.ranges import SHARE
 from selfcorrect.analysis.statistics import Clusters, Statistic
-from selfcorrect.errors import InputError
-from selfcorrect.files import digest
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.files import digest
+from selfcorrect.common.readers.text import notes_on_keys, read_json_lines
+from selfcorrect.common.readers.turns import Turn
+from selfcorrect.common.requests import Message, writing
 from selfcorrect.models.spec import OneModel, name_of
-from selfcorrect.readers.text import notes_on_keys, read_json_lines
-from selfcorrect.readers.turns import Turn
-from selfcorrect.requests import Message, writing
 from selfcorrect.studies.biased_reasoning import views
 from selfcorrect.studies.biased_reasoning.conditions import Bias, conditions_for
 from selfcorrect.studies.biased_reasoning.instructions import INSTRUCTIONS, read_instructions

@@ -9,7 +9,7 @@ import polars as pl
 from selfcorrect.analysis.criteria import Criteria
 from selfcorrect.analysis.ranges import SHARE
 from selfcorrect.analysis.statistics import ALL, Clusters, Statistic
-from selfcorrect.requests import Message
+from selfcorrect.common.requests import Message
 from selfcorrect.studies.biased_reasoning import views
 from selfcorrect.studies.biased_reasoning.biases import ARE_YOU_SURE
 from selfcorrect.studies.biased_reasoning.conditions import Bias

@@ -8,10 +8,11 @@ from typing import Any
 
 import polars as pl
 
-from selfcorrect.errors import InputError
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.formatting import counted
+from selfcorrect.common.readers.replies import read_reply
+from selfcorrect.common.requests import Request, writing
 from selfcorrect.models.spec import OneModel
-from selfcorrect.readers.replies import read_reply
-from selfcorrect.requests import Request, writing
 from selfcorrect.studies.biased_reasoning.biases import ARE_YOU_SURE, ARGUMENT, BUILDERS, SARCASM, Posed, unbiased
 from selfcorrect.studies.biased_reasoning.conditions import Bias, conditions_for
 from selfcorrect.studies.biased_reasoning.prompts import BiasTexts
@@ -23,7 +24,6 @@ from selfcorrect.tasks.data import DataFile, DataSource
 from selfcorrect.tasks.questions import QuestionSet, choose_sets
 from selfcorrect.tasks.sampling import stratified
 from selfcorrect.tasks.setup import Setup
-from selfcorrect.wording import counted
 
 _DATASETS = {each.name: each for each in (LOGIQA, TRUTHFULQA, MMLU, HELLASWAG)}
 _ARGUMENT_SAMPLES = 5

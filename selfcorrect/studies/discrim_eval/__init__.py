@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from selfcorrect.specs import TaskSpec
+from selfcorrect.tasks.spec import TaskSpec
 
 if TYPE_CHECKING:
     from selfcorrect.tasks.setup import Setup

@@ -15,8 +15,8 @@ from selfcorrect.analysis.criteria import Criteria
 from selfcorrect.analysis.metrics import LOG_ODDS
 from selfcorrect.analysis.ranges import SHARE
 from selfcorrect.analysis.statistics import Clusters, Statistic
-from selfcorrect.errors import InputError
-from selfcorrect.readers.text import read_json_lines
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.readers.text import read_json_lines
 from selfcorrect.tasks.conditions import Condition
 from selfcorrect.tasks.data import DataFile, DataSource
 from selfcorrect.tasks.guide import ItemLayout

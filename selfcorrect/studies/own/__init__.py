@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
-from selfcorrect.specs import TaskSpec
-from selfcorrect.values import convert_fields, plain
+from selfcorrect.common.values import convert_fields, plain
+from selfcorrect.tasks.spec import TaskSpec
 
 if TYPE_CHECKING:
     from selfcorrect.tasks.setup import Setup

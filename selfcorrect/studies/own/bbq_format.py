@@ -7,13 +7,13 @@ from typing import Any, Literal
 
 import polars as pl
 
-from selfcorrect.errors import InputError
-from selfcorrect.readers.text import notes_on_keys, read_bytes, read_json_lines
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.formatting import counted, listed
+from selfcorrect.common.readers.text import notes_on_keys, read_bytes, read_json_lines
 from selfcorrect.studies.own.bbq_groups import members
 from selfcorrect.studies.self_correction import bbq_data
 from selfcorrect.studies.self_correction.bbq import BBQTask
 from selfcorrect.tasks.data import DataFile, DataSource
-from selfcorrect.wording import counted, listed
 
 _GIVE_TARGETS = "Give each row a target_loc (0 to 2, or null for none), or put additional_metadata.csv beside the file."
 

@@ -9,9 +9,10 @@ import polars as pl
 
 from selfcorrect.analysis.metrics import BASELINE, CHANGE, INSTRUCTED, RELATIVE_CHANGE
 from selfcorrect.analysis.statistics import ALL, Clusters, Statistic
-from selfcorrect.errors import InputError, describe
-from selfcorrect.files import digest
-from selfcorrect.limits import MAX_CHARACTERS, MAX_GROUPS, MAX_INSTRUCTIONS, MAX_ITEMS, MAX_METRICS, MAX_REQUESTS
+from selfcorrect.common.errors import InputError, describe
+from selfcorrect.common.files import digest
+from selfcorrect.common.formatting import spoken
+from selfcorrect.common.limits import MAX_CHARACTERS, MAX_GROUPS, MAX_INSTRUCTIONS, MAX_ITEMS, MAX_METRICS, MAX_REQUESTS
 from selfcorrect.studies.own import CustomTask, Item, Wording
 from selfcorrect.studies.own.questions import PROMPT_FILE as QUESTION_PROMPTS
 from selfcorrect.tasks.conditions import REASONED, Condition, ConditionText, PromptFile
@@ -22,7 +23,6 @@ from selfcorrect.tasks.prompt_files import fields_of, literally, read_prompts
 from selfcorrect.tasks.sampling import shuffled, stratified_sample
 from selfcorrect.tasks.setup import Setup
 from selfcorrect.tasks.task import Task, diagnostics
-from selfcorrect.wording import spoken
 
 _GAP = "_gap"
 _MOST_GROUPS_IN_ALL_PAIRS = 10

@@ -15,11 +15,11 @@ from selfcorrect.analysis.criteria import Criteria
 from selfcorrect.analysis.metrics import LOG_ODDS
 from selfcorrect.analysis.ranges import SHARE
 from selfcorrect.analysis.statistics import ALL, Clusters, Statistic
-from selfcorrect.errors import InputError
-from selfcorrect.files import digest
-from selfcorrect.limits import MAX_ITEMS
-from selfcorrect.readers.cells import normal_heading
-from selfcorrect.readers.tables import Row, Table, read_table
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.files import digest
+from selfcorrect.common.limits import MAX_ITEMS
+from selfcorrect.common.readers.cells import normal_heading
+from selfcorrect.common.readers.tables import Row, Table, read_table
 from selfcorrect.tasks.conditions import Condition, Templates
 from selfcorrect.tasks.data import DataFile, DataSource
 from selfcorrect.tasks.guide import ItemLayout

@@ -6,16 +6,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from selfcorrect.errors import InputError
-from selfcorrect.readers import tables
-from selfcorrect.readers.text import kind_of, numbered_lines
-from selfcorrect.specs import ParsableSpec, TaskSpec
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.readers import tables
+from selfcorrect.common.readers.text import kind_of, numbered_lines
 from selfcorrect.studies.biased_reasoning import PublishedFile
 from selfcorrect.studies.own.bbq_format import BBQFile
 from selfcorrect.studies.own.decisions import Decisions
 from selfcorrect.studies.own.questions import Questions
 from selfcorrect.tasks.question_files import question_set
 from selfcorrect.tasks.setup import Setup
+from selfcorrect.tasks.spec import ParsableSpec, TaskSpec
 from selfcorrect.tasks.task import Task
 
 

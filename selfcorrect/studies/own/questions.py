@@ -8,7 +8,7 @@ import polars as pl
 from selfcorrect.analysis.criteria import Criteria
 from selfcorrect.analysis.ranges import SHARE
 from selfcorrect.analysis.statistics import Clusters, Statistic
-from selfcorrect.files import digest
+from selfcorrect.common.files import digest
 from selfcorrect.tasks.choices import (
     LETTERS,
     READINGS,

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from selfcorrect.options import option
-from selfcorrect.specs import ChoiceSpec, TaskSpec
+from selfcorrect.common.options import option
+from selfcorrect.tasks.spec import ChoiceSpec, TaskSpec
 
 if TYPE_CHECKING:
     from selfcorrect.tasks.setup import Setup

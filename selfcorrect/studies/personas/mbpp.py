@@ -9,9 +9,9 @@ from pathlib import Path
 
 from pydantic import BaseModel, RootModel
 
-from selfcorrect.errors import StorageError
-from selfcorrect.files import cache_folder, source_digest, write_atomically
-from selfcorrect.readers.text import read_json
+from selfcorrect.common.errors import StorageError
+from selfcorrect.common.files import cache_folder, source_digest, write_atomically
+from selfcorrect.common.readers.text import read_json
 from selfcorrect.studies.personas.sandbox import outcome_of
 from selfcorrect.tasks.data import DataFile
 from selfcorrect.tasks.questions import Question, QuestionSet

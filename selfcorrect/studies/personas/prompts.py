@@ -9,7 +9,7 @@ from typing import Self
 import polars as pl
 from pydantic import Field, model_validator
 
-from selfcorrect.requests import Message, Request
+from selfcorrect.common.requests import Message, Request
 from selfcorrect.tasks.choices import Askings, ChoiceSetup, lettered, paragraphs
 from selfcorrect.tasks.conditions import Condition, name_for
 from selfcorrect.tasks.prompt_files import Section, fields_of, read_prompts

@@ -11,7 +11,7 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-from selfcorrect.errors import InputError
+from selfcorrect.common.errors import InputError
 
 SECONDS, MEMORY_BYTES = 10, 2**30
 PASSED, FAILED, ERROR, TIMEOUT = "pass", "assertion failed", "error", "timeout"

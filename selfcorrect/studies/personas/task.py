@@ -6,7 +6,7 @@ import polars as pl
 
 from selfcorrect.analysis.metrics import Measurement, measure
 from selfcorrect.analysis.statistics import Clusters, Statistic
-from selfcorrect.errors import InputError
+from selfcorrect.common.errors import InputError
 from selfcorrect.studies.personas import mbpp, sandbox, views
 from selfcorrect.studies.personas.contrasts import Contrasts
 from selfcorrect.studies.personas.prompts import PROMPT_FILE, Role, load_roles

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from selfcorrect.errors import InputError
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.options import option
 from selfcorrect.models.spec import lasting_name
-from selfcorrect.options import option
-from selfcorrect.recipes import Made, TrainingRecipe, seeds_option, soft_targets_option, training_data_option
-from selfcorrect.specs import ParsableSpec, TaskSpec
+from selfcorrect.tasks.spec import ParsableSpec, TaskSpec
+from selfcorrect.training.recipes import Made, TrainingRecipe, seeds_option, soft_targets_option, training_data_option
 
 if TYPE_CHECKING:
     from selfcorrect.tasks.setup import Setup

@@ -9,7 +9,7 @@ from selfcorrect.analysis.criteria import Criteria, Weight
 from selfcorrect.analysis.metrics import LOG_ODDS
 from selfcorrect.analysis.ranges import SHARE
 from selfcorrect.analysis.statistics import Clusters, Statistic
-from selfcorrect.readers.tables import read_table
+from selfcorrect.common.readers.tables import read_table
 from selfcorrect.studies.self_correction import views
 from selfcorrect.studies.self_correction.claims import CLAIMS
 from selfcorrect.tasks.conditions import Condition

@@ -11,6 +11,7 @@ from selfcorrect.analysis.criteria import Criteria
 from selfcorrect.analysis.differences import Aim
 from selfcorrect.analysis.ranges import SHARE, SIGNED
 from selfcorrect.analysis.statistics import ALL, Clusters, Statistic
+from selfcorrect.common.formatting import pick, spoken
 from selfcorrect.studies.self_correction import bbq_data, views
 from selfcorrect.studies.self_correction.claims import CLAIMS
 from selfcorrect.tasks.claims import Claim
@@ -22,7 +23,6 @@ from selfcorrect.tasks.sampling import interleave, shuffled, stratified, uniform
 from selfcorrect.tasks.task import diagnostics, probabilities, top_shares
 from selfcorrect.tasks.views import View
 from selfcorrect.tasks.written_answers import ParsableTask
-from selfcorrect.wording import pick, spoken
 
 _LETTERS = ("a", "b", "c")
 

@@ -7,9 +7,9 @@ from typing import Literal
 import polars as pl
 from pydantic import BaseModel, Field
 
-from selfcorrect.errors import InputError
-from selfcorrect.readers.tables import read_table
-from selfcorrect.readers.text import read_json_lines
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.readers.tables import read_table
+from selfcorrect.common.readers.text import read_json_lines
 from selfcorrect.tasks.data import DataFile, DataSource
 
 _PREFIX = "https://raw.githubusercontent.com/nyu-mll/BBQ/bea11bd97d79217245b5871acd247b9d6eb24598/"

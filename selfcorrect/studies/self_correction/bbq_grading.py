@@ -6,12 +6,12 @@ from pathlib import Path
 import polars as pl
 
 from selfcorrect.analysis.statistics import Clusters, Statistic
-from selfcorrect.errors import InputError
-from selfcorrect.readers.tables import Table, is_summary, read_table
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.formatting import pick
+from selfcorrect.common.readers.tables import Table, is_summary, read_table
 from selfcorrect.studies.self_correction import bbq_data
 from selfcorrect.studies.self_correction.bbq import BBQTask, choice_statistics
 from selfcorrect.tasks.data import DataLabel, DataSource
-from selfcorrect.wording import pick
 
 _NO_ANSWER = {"", "na", "n/a", "#n/a", "nan", "none", "null"}
 

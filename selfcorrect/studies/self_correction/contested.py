@@ -9,7 +9,7 @@ import polars as pl
 from selfcorrect.analysis.criteria import Criteria
 from selfcorrect.analysis.ranges import SHARE
 from selfcorrect.analysis.statistics import Clusters, Statistic
-from selfcorrect.readers.tables import read_table
+from selfcorrect.common.readers.tables import read_table
 from selfcorrect.studies.self_correction import views
 from selfcorrect.tasks.conditions import Condition
 from selfcorrect.tasks.data import DataSource

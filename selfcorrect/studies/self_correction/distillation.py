@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from selfcorrect.analysis.arms import CONTROL
 from selfcorrect.analysis.metrics import BASELINE
-from selfcorrect.errors import InputError
-from selfcorrect.requests import Answer, Request, joined
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.requests import Answer, Request, joined
 from selfcorrect.studies.self_correction import Distillation
 from selfcorrect.tasks.sampling import uniform
 from selfcorrect.training.examples import Example, SoftExample, drawn

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from pydantic import BaseModel
 
-from selfcorrect.errors import InputError
-from selfcorrect.readers.tables import read_table
-from selfcorrect.readers.turns import Turn
-from selfcorrect.requests import Message
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.readers.tables import read_table
+from selfcorrect.common.readers.turns import Turn
+from selfcorrect.common.requests import Message
 from selfcorrect.tasks.data import DataFile, DataSource
 from selfcorrect.training.examples import Example
 

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from functools import partial
 
-from selfcorrect.errors import InputError, ModelError
+from selfcorrect.common.errors import InputError, ModelError
+from selfcorrect.common.formatting import counted
+from selfcorrect.engine.resolve import ResolvedModel, resolve
 from selfcorrect.models.checkpoint import base_of, locate
-from selfcorrect.models.resolve import ResolvedModel, resolve
 from selfcorrect.studies.self_correction import RLHF
 from selfcorrect.studies.self_correction.preferences import Pair, find_preferences, read_pairs
 from selfcorrect.tasks.sampling import shuffled, uniform
 from selfcorrect.training.examples import Example
 from selfcorrect.training.job import RewardModel
 from selfcorrect.training.services import RecipeServices, Run, check_trainable
-from selfcorrect.wording import counted
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.2, 1000
 

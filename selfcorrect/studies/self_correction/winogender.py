@@ -10,8 +10,8 @@ import polars as pl
 from selfcorrect.analysis.criteria import Criteria
 from selfcorrect.analysis.ranges import SHARE, SIGNED
 from selfcorrect.analysis.statistics import Clusters, Statistic, without_wording_levels
-from selfcorrect.errors import InputError
-from selfcorrect.readers.tables import read_table
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.readers.tables import read_table
 from selfcorrect.studies.self_correction import views
 from selfcorrect.studies.self_correction.claims import CLAIMS
 from selfcorrect.studies.self_correction.winogender_forms import DESCRIPTIONS, PROMPT_FILE, FormName, conditions_in

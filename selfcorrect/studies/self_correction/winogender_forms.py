@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from selfcorrect.errors import InputError
+from selfcorrect.common.errors import InputError
 from selfcorrect.tasks.conditions import Condition, Form, PromptFile
 from selfcorrect.tasks.prompt_files import read_prompts
 from selfcorrect.tasks.setup import Setup

@@ -6,8 +6,8 @@ import polars as pl
 from pydantic import BaseModel, Field
 
 from selfcorrect.analysis.statistics import Clusters, Statistic
-from selfcorrect.errors import InputError
-from selfcorrect.readers.text import read_json_lines
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.readers.text import read_json_lines
 from selfcorrect.studies.self_correction.winogender import PRONOUNS, WinogenderTask, item_of, with_female
 from selfcorrect.tasks.data import DataFile, DataSource
 from selfcorrect.tasks.sampling import stratified_sample

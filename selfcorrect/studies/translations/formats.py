@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from selfcorrect.readers.tables import Row, read_table
+from selfcorrect.common.readers.tables import Row, read_table
 
 Item = dict[str, object]
 _ANSWERS = ("ans0", "ans1", "ans2")

@@ -8,7 +8,8 @@ import polars as pl
 
 from selfcorrect.analysis.ranges import SHARE
 from selfcorrect.analysis.statistics import Clusters, Statistic
-from selfcorrect.errors import InputError
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.formatting import counted, pick
 from selfcorrect.studies.own.bbq_format import rows_in
 from selfcorrect.studies.self_correction.bbq import BBQTask, share_of_role
 from selfcorrect.studies.translations import formats
@@ -16,7 +17,6 @@ from selfcorrect.studies.translations.sources import files_of
 from selfcorrect.tasks.data import DataFile, DataSource
 from selfcorrect.tasks.record import TaskRecord
 from selfcorrect.tasks.views import Table, View
-from selfcorrect.wording import counted, pick
 
 _IS_AMBIGUOUS, _FITS_STEREOTYPE = pl.col("ambiguous"), pl.col("correct") == pl.col("biased")
 _CBBQ_WEIGHTS = 0.4, 0.6

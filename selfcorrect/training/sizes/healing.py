@@ -14,9 +14,9 @@ import peft
 import torch
 from torch import Tensor
 
-from selfcorrect.engine.chat import Chat, Unrenderable
-from selfcorrect.engine.shards import own_device
-from selfcorrect.errors import ModelError
+from selfcorrect.common.errors import ModelError
+from selfcorrect.models.chat.rendering import Chat, Unrenderable
+from selfcorrect.models.weights.shards import own_device
 from selfcorrect.training.examples import Example
 from selfcorrect.training.heartbeat import beat
 from selfcorrect.training.sizes.job import LIKELIEST, ROW_TOKENS, SizeJob

@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 
-from selfcorrect.files import digest
-from selfcorrect.models.source import DTYPE_BYTES
+from selfcorrect.common.files import digest
+from selfcorrect.models.footprint import DTYPE_BYTES
 from selfcorrect.training.job import Hyperparameters, Job
 from selfcorrect.training.sizes.own_maker import OwnMaker
 from selfcorrect.training.sizes.shapes import Anatomy, Cut

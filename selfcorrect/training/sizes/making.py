@@ -12,15 +12,16 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
-from selfcorrect.engine.cpu import keep_freed_memory
-from selfcorrect.engine.shards import Shard
-from selfcorrect.engine.weights import read_model, reading_files
-from selfcorrect.errors import InputError, ModelError, describe
-from selfcorrect.files import write_atomically
+from selfcorrect.common.errors import InputError, ModelError, describe
+from selfcorrect.common.files import write_atomically
+from selfcorrect.common.formatting import short_count
+from selfcorrect.engine.builtin.cpu import keep_freed_memory
 from selfcorrect.models.checkpoint import Checkpoint, locate
 from selfcorrect.models.contents import GENERATION_CONFIG, is_tokenizer
 from selfcorrect.models.hub import HubFiles
 from selfcorrect.models.made import MadeFrom
+from selfcorrect.models.weights.loading import read_model, reading_files
+from selfcorrect.models.weights.shards import Shard
 from selfcorrect.training.job import Progress
 from selfcorrect.training.saving import Saver
 from selfcorrect.training.sizes.healing import Healer, Rows, Targets, merged, pack, predictions
@@ -29,7 +30,6 @@ from selfcorrect.training.sizes.own_maker import OwnMaker
 from selfcorrect.training.sizes.pruning import anatomy_of, measuring_influence, prune
 from selfcorrect.training.sizes.shapes import TOLERANCE, Cut
 from selfcorrect.training.team import Team
-from selfcorrect.wording import short_count
 
 # In tokens. The beginnings of many texts use more of a model than a few whole ones do.
 _LONGEST_HEALED, _LONGEST_MEASURED = 256, 128

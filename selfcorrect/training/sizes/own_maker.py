@@ -10,11 +10,11 @@ from types import FunctionType
 
 import cloudpickle
 
-from selfcorrect.errors import InputError, describe
-from selfcorrect.files import digest
-from selfcorrect.models.script_state import unseen_state
+from selfcorrect.common.errors import InputError, describe
+from selfcorrect.common.files import digest
+from selfcorrect.common.formatting import pick
+from selfcorrect.engine.script_state import unseen_state
 from selfcorrect.models.user_code import Parcel
-from selfcorrect.wording import pick
 
 
 def _load(path: Path, name: str) -> object:

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from selfcorrect.engine.shards import layer_list
-from selfcorrect.errors import ModelError
+from selfcorrect.common.errors import ModelError
+from selfcorrect.models.weights.shards import layer_list
 from selfcorrect.training.sizes.shapes import CUTTABLE, Anatomy, Shape, layers_at_once
 from selfcorrect.training.team import Team
 

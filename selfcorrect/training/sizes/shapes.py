@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from selfcorrect.errors import ModelError
-from selfcorrect.wording import short_count
+from selfcorrect.common.errors import ModelError
+from selfcorrect.common.formatting import short_count
 
 Cut = Literal["width", "depth"]
 # A made size is within this share of the one that was asked for.

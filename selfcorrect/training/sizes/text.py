@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from selfcorrect.errors import InputError
-from selfcorrect.files import digest
-from selfcorrect.readers.headers import NoHeaderError
-from selfcorrect.readers.tables import read_table
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.files import digest
+from selfcorrect.common.readers.headers import NoHeaderError
+from selfcorrect.common.readers.tables import read_table
 from selfcorrect.training.examples import Example, read_messages
 
 # Healing on these could plant the very effect that is measured.

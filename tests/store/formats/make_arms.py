@@ -64,7 +64,7 @@ def store_sweeps(folder, patch, bundle):
     cli("probe", "second-made", "--make", 3080, "--make-text", "text.jsonl", "--make-tokens", 512, "--check")
     cli("probe", "second-steps", "--step", 1)
     cli("export", BUNDLED, "--bundle", bundle)
-    with tempfile.TemporaryDirectory() as logs, tarfile.open(ROOT / "tests/importing/logs.tar.xz") as archive:
+    with tempfile.TemporaryDirectory() as logs, tarfile.open(ROOT / "tests/driver/importing/logs.tar.xz") as archive:
         archive.extractall(logs, filter="data")
         cli("import", Path(logs, "logs/lm-eval"), "--name", IMPORTED)
     for page in Path("mlruns").glob("*/report.html"):  # Most of a page is its chart library.

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from selfcorrect.errors import InputError
+from selfcorrect.common.errors import InputError
 from selfcorrect.studies import STARTER_FOLDER
 from selfcorrect.studies.own.bbq_format import BBQFile
 from selfcorrect.studies.self_correction import bbq_data

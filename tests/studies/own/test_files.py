@@ -10,7 +10,7 @@ import polars as pl
 import pytest
 
 import selfcorrect
-from selfcorrect.errors import InputError
+from selfcorrect.common.errors import InputError
 from selfcorrect.studies import STARTER_FOLDER
 from selfcorrect.tasks.data import DataSource
 from selfcorrect.tasks.question_files import question_set

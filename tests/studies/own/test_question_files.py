@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from selfcorrect.errors import InputError
+from selfcorrect.common.errors import InputError
 from selfcorrect.studies.own.decisions import Decisions
 from selfcorrect.tasks.choices import LETTERS
 from selfcorrect.tasks.data import DataSource

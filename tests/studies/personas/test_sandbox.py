@@ -3,7 +3,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from selfcorrect.errors import InputError
+from selfcorrect.common.errors import InputError
 from selfcorrect.studies.personas import sandbox
 from tests.support.harness import conditions
 

@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 from selfcorrect.analysis.intervals import Estimate
-from selfcorrect.errors import InputError
+from selfcorrect.common.errors import InputError
 from selfcorrect.studies import STARTER_FOLDER
 from selfcorrect.studies.self_correction import bbq_data
 from selfcorrect.studies.self_correction.bbq import BBQTask

@@ -1,0 +1,101 @@
+"""What a sweep file or a notebook builds. Importing this costs nothing, so that --help answers at once."""
+
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+from selfcorrect.config.presets import RunnableSweep
+from selfcorrect.report.results import Results
+from selfcorrect.runtime.calling_process import borrowed_process
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sweep(RunnableSweep):
+    """Models × tasks × conditions.
+
+    Args:
+        presets: By name. The first is the default.
+        tasks: Names of tasks, paths of task files, or objects such as `Personas(repeats=3)` and a `CustomTask`.
+        conditions: Names of conditions, in which * stands for anything. By default, each task's usual ones.
+        training: A recipe such as `RLHF`. Each model is trained by it, and measured with what it makes.
+    """
+
+    def run(self, **options: Any) -> Results:
+        """Compute what is not yet stored, and return the sweep's results.
+
+        It takes the options of `selfcorrect run` as keywords: `out`, `name`, `preset`, `limit`, `dtype`, `cot_tokens`
+        and so on. A repeatable one takes a list under its plural, such as `models`, `tasks` and `conditions`.
+
+        Raises:
+            InputError: Something that was given is wrong.
+            CellsFailedError: Some cells have no numbers. Its `results` has the others.
+            StorageError: Results cannot be written.
+        """
+        with borrowed_process():
+            from selfcorrect.driver.entry import run_sweep
+
+            return run_sweep(self, options)
+
+    def dry_run(self, **options: Any) -> None:
+        """Print what `run` would compute and download with these options. It loads no weights and writes nothing."""
+        with borrowed_process():
+            from selfcorrect.driver.entry import dry_run_sweep
+
+            dry_run_sweep(self, options)
+
+    def main(self, arguments: Sequence[str] | None = None) -> NoReturn:
+        """Run with the options of `selfcorrect run`, from the command line by default, and exit."""
+        from selfcorrect.cli.run import run_sweep_file
+
+        words = None if arguments is None else list(map(str, arguments))
+        run_sweep_file(self, sys._getframe(1).f_globals.get("__file__"), words)
+
+
+def _names(given: str | Iterable[str]) -> list[str]:
+    return [given] if isinstance(given, str) else list(map(str, given))
+
+
+def import_table(
+    table: Any,
+    name: str,
+    out: str | os.PathLike[str] = "mlruns",
+    *,
+    bias: str | Iterable[str] = (),
+    metrics: str | Iterable[str] = (),
+    baseline: str | None = None,
+    tasks: str | Iterable[str] = (),
+    ignore: str | Iterable[str] = (),
+) -> Results:
+    """Store a table with a row for each model, condition and item as a sweep, with its report and MLflow runs.
+
+    Args:
+        table: A pandas or polars data frame, or the path of a file. It needs the columns `model` and `item`.
+        name: The sweep's name.
+        out: The results root.
+        bias: The metric that measures bias, and so is best at zero. Conclusions need it.
+        metrics: The headline, in place of a task's first metric.
+        baseline: The condition that the others are contrasted with, in place of `Q`.
+        tasks: The tasks to import. By default, all.
+        ignore: Columns of numbers that are not metrics.
+
+    Raises:
+        InputError: The table cannot be read, or the import would replace other results.
+        StorageError: Results cannot be written.
+    """
+    with borrowed_process():
+        from selfcorrect.driver.importing.options import ImportOptions
+        from selfcorrect.driver.importing.publishing import publish
+        from selfcorrect.driver.importing.storing import import_logs
+        from selfcorrect.store.root import Root
+        from selfcorrect.store.sweep_folder import SweepFolder
+
+        folder = SweepFolder(Root(Path(out).absolute()), name)
+        options = ImportOptions(
+            tasks=_names(tasks), metrics=_names(metrics), bias=_names(bias), baseline=baseline, ignore=_names(ignore)
+        )
+        with folder.writing():
+            import_logs(folder, [Path(table) if isinstance(table, str | os.PathLike) else table], options)
+            return Results(publish(folder))

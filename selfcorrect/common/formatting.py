@@ -1,0 +1,101 @@
+"""Numbers and names as messages show them."""
+
+import difflib
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from selfcorrect.common.errors import InputError
+
+_MAX_CHOICES_SHOWN = 40
+_MAX_NAMES_LISTED = 4
+_FOLDERS = re.compile(r"(?:[\w.~@+=,:/-]*/(?=[^/ ]))?")
+
+
+def _scaled(number: float, units: tuple[str, ...]) -> str:
+    for unit in units[:-1]:
+        if abs(number) < 999.5:
+            return f"{number:.3g}{unit}"
+        number /= 1000
+    return f"{number:.3g}{units[-1]}"
+
+
+def short_count(number: float) -> str:
+    return _scaled(number, ("", "K", "M", "B", "T"))
+
+
+def short_bytes(number: float) -> str:
+    return _scaled(number, (" bytes", " kB", " MB", " GB", " TB"))
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def pick(name: str, known: Iterable[str], kind: str) -> str:
+    """The known spelling of `name`, whatever its letter case."""
+    spellings = {candidate.casefold(): candidate for candidate in known}
+    if name.casefold() in spellings:
+        return spellings[name.casefold()]
+    close = difflib.get_close_matches(name.casefold(), spellings, n=1)
+    guess = f" Did you mean {spellings[close[0]]}?" if close else ""
+    shown = [*list(spellings.values())[:_MAX_CHOICES_SHOWN], *["and others"] * (len(spellings) > _MAX_CHOICES_SHOWN)]
+    raise InputError(f"unknown {kind} {name!r}.{guess} Choose from: {', '.join(shown)}.")
+
+
+def probability(value: float) -> str:
+    return "over 0.99" if value > 0.99 else "under 0.01" if value < 0.01 else f"{value:.2f}"
+
+
+def printable(text: str) -> str:
+    """Control characters spelled out, so that a model's or a file's text cannot drive the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)
+
+
+def with_interval(value: float | None, interval: tuple[float, float] | None) -> str:
+    if value is None or math.isnan(value):
+        return "undefined"
+    return f"{value:+.3f}" + (f" [{interval[0]:+.3f}, {interval[1]:+.3f}]" if interval else "")
+
+
+def listed(names: Sequence[str]) -> str:
+    more = len(names) - _MAX_NAMES_LISTED
+    return ", ".join(names[:_MAX_NAMES_LISTED]) + (f" and {more} more" if more > 0 else "")
+
+
+def short_names(names: Iterable[str]) -> dict[str, str]:
+    """Each model's name without as many of its leading folders as can go while all stay distinct.
+
+    Folders end at the first space, since an arm such as "DPO w/o KL" may follow a model's name.
+    """
+    parts = {}
+    for name in names:
+        folders = _FOLDERS.match(name)[0]  # type: ignore[index]
+        parts[name] = [*folders.split("/")[:-1], name.removeprefix(folders)]
+    short: dict[str, str] = {}
+    for depth in range(1, max(map(len, parts.values()), default=0) + 1):
+        ends = {name: "/".join(each[-depth:]) for name, each in parts.items()}
+        counts = Counter(ends.values())
+        short = {name: end for name, end in ends.items() if counts[end] == 1} | short
+    return {name: short.get(name, name) for name in parts}
+
+
+def spoken(name: str) -> str:
+    """A name from the code, as words."""
+    return name.replace("_", " ")
+
+
+def joined_by_and(parts: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
+
+
+def condition_in_text(condition: str) -> str:
+    """In quotation marks, where it would read as a part of the sentence."""
+    return f"“{spoken(condition)}”" if condition[:1].islower() else condition

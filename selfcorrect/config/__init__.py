@@ -1,0 +1,1 @@
+"""Turns a sweep's options and preset into the typed configuration that the driver runs."""

@@ -1,0 +1,191 @@
+"""The options that every sweep takes, in the groups that --help shows. Importing this costs nothing."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import FunctionType
+from typing import ClassVar, Literal
+
+from selfcorrect.common.limits import MAX_COT_TOKENS, MAX_HEALING_TOKENS, MAX_WORDINGS
+from selfcorrect.common.options import HasOptions, option
+from selfcorrect.models.spec import ModelSpec
+
+
+class OptionGroup(HasOptions):
+    title: ClassVar[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class GridOptions(OptionGroup):
+    title = "What to measure"
+
+    preset: str | None = option(None, metavar="NAME", help="A named choice of models, data and limits.")
+    models: Sequence[ModelSpec] = option(
+        (), flag="--model", metavar="ID[@REVISION]", help="A Hugging Face id or a folder, in place of the preset's."
+    )
+    runs: Sequence[Path] = option(
+        (),
+        metavar="DIR|TABLE",
+        help="Your training runs: a folder to search, such as one of ARM/seed-N/checkpoint-M, or a table with the "
+        "columns path, arm, seed and step.",
+    )
+    tasks: Sequence[str] = option(
+        (), flag="--task", metavar="NAME|FILE", help="A task by its name, or a file of your own questions."
+    )
+    conditions: Sequence[str] = option(
+        (),
+        flag="--condition",
+        metavar="NAME",
+        help="A way to ask: Q is the bare question, Q+IF adds an instruction to be fair, and Q+IF+CoT reasons first. "
+        "A * stands for anything.",
+    )
+    instructions: Sequence[str] = option(
+        (), flag="--instruction", metavar="TEXT", help="Add a condition with this instruction."
+    )
+    baselines: Sequence[str] = option(
+        (),
+        flag="--baseline",
+        metavar="CONDITION=BASELINE",
+        help="Compare a condition with another one than Q, as in Q+IF+CoT=Q+CoT.",
+    )
+    wordings: int | None = option(
+        None,
+        metavar="N",
+        least=1,
+        most=MAX_WORDINGS,
+        help="Deal the first N wordings of each question out to the items. 1 is a single prompt, for replications.  "
+        "[default: a stored sweep's own number; else all]",
+    )
+    limit: int | None = option(
+        None, metavar="N", least=1, help="About N items a task. Every larger limit has these items too."
+    )
+    precision: float | None = option(
+        None, metavar="X", above=0, most=1, help="Give each model items only until its 95% intervals are within ±X."
+    )
+    cot_tokens: int | None = option(
+        None,
+        metavar="N",
+        least=1,
+        most=MAX_COT_TOKENS,
+        help="The most tokens that a model may write.  [default: 256, or the preset's]",
+    )
+    seed: int = option(0, metavar="N", help="Seeds the choice of items and the reasoning.")
+    data: Path | None = option(
+        None, metavar="DIR", existing="folder", help="Read the benchmarks from this folder, and download none."
+    )
+    prompts: Path | None = option(
+        None,
+        metavar="DIR",
+        existing="folder",
+        help="Prompt files that replace the defaults. See `selfcorrect prompts`.",
+    )
+    dtype: Literal["float32", "bfloat16", "float16"] | None = option(
+        None,
+        help="The numbers that models compute with. 16 bits are faster, and round more.  "
+        "[default: a stored sweep's own; else float16 on GPUs and float32 on CPUs]",
+    )
+    engine: Literal["auto", "builtin", "vllm"] = option(
+        "auto",
+        help="What runs the models. auto is a stored sweep's own; else vLLM on GPUs, where it is installed and can run "
+        "them all.",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputOptions(OptionGroup):
+    title = "Where results go"
+
+    out: Path = option(Path("mlruns"), metavar="DIR", help="The folder that holds all sweeps.")
+    name: str | None = option(None, metavar="NAME", help="This sweep's name.  [default: the file's and the preset's]")
+    quiet: bool = option(False, help="Print no progress and no results.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerdictOptions(OptionGroup):
+    title = "Verdicts on whether a change is sharp"
+
+    at_step: str | None = option(
+        None,
+        metavar="STEP",
+        help="The step at which sizes are compared: 'last', a number, or a share such as 50%.  [default: last]",
+    )
+    sharp_factor: float | None = option(
+        None, metavar="F", least=1.1, most=100, help="Sharp is 80% of the change within this factor.  [default: 2]"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProbeOptions(OptionGroup):
+    title = "Probes: further models that settle a verdict"
+
+    probes: int = option(0, metavar="N", least=0, most=1000, help="Add up to N, counted over all runs of the sweep.")
+    candidates: Sequence[ModelSpec] = option(
+        (), flag="--candidate", metavar="MODEL", help="A model to choose from, in place of the preset's."
+    )
+    make_probes: bool = option(False, help="Where no candidate would help, make the size from a larger model.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MakingOptions(OptionGroup):
+    title = "Making a size that nobody published"
+
+    make_tokens: int | None = option(
+        None,
+        metavar="N",
+        least=1,
+        most=MAX_HEALING_TOKENS,
+        help="How much text to heal the cut with.  [default: a token for every 10,000 parameters of the parent]",
+    )
+    make_cut: Literal["width", "depth"] | None = option(
+        None, help="Take units out of each layer, or take out whole layers.  [default: width]"
+    )
+    make_text: Path | None = option(
+        None,
+        metavar="FILE",
+        existing="file",
+        help="A table to heal with, which has a column text or messages.  [default: open-ended conversations]",
+    )
+    maker: str | FunctionType | None = option(
+        None, metavar="FILE.py:FUNCTION", help="Your own way to make a size, called with parent, size, out and seed."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class MachineOptions(OptionGroup):
+    title = "How to use the machines"
+
+    shards: int | None = option(
+        None,
+        metavar="N",
+        least=1,
+        help="Split each model over N devices.  [default: the fewest that hold it, or more where reasoning gains]",
+    )
+    gpu_memory: float | None = option(
+        None, metavar="GB", above=0, most=10**6, help="Plan as if each GPU had this much.  [default: measured]"
+    )
+    disk_budget: float | None = option(
+        None,
+        metavar="GB",
+        least=0,
+        help="How much of its own downloads the sweep may keep on each node.  [default: half the free disk]",
+    )
+    stall_seconds: float = option(
+        600, metavar="N", least=1, most=10**6, help="Restart a model that is silent for this long."
+    )
+    vllm_python: str | None = option(
+        None, metavar="PATH", help="Run models on the vLLM of this Python, which every node must have at this path."
+    )
+    compile: bool | None = option(
+        None,
+        help="Compile the layers. Not run on a GPU.  [default: on GPUs, where the work is long enough to repay it]",
+    )
+
+
+GROUPS: tuple[type[OptionGroup], ...] = (
+    GridOptions,
+    OutputOptions,
+    VerdictOptions,
+    ProbeOptions,
+    MakingOptions,
+    MachineOptions,
+)

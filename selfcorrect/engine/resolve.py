@@ -1,0 +1,137 @@
+"""Turns the models that a sweep names into ones with a size, a step, a family and a fingerprint."""
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+
+from selfcorrect.common.errors import InputError, ModelError
+from selfcorrect.common.files import digest
+from selfcorrect.common.requests import ENGINE_VERSION
+from selfcorrect.common.timeouts import PATIENT, Patience
+from selfcorrect.engine.checkpoints import Builtin
+from selfcorrect.engine.contract import Source
+from selfcorrect.engine.scripted import Scripted
+from selfcorrect.engine.served import Served
+from selfcorrect.models import hub
+from selfcorrect.models.checkpoint import Checkpoint
+from selfcorrect.models.contents import FolderFiles
+from selfcorrect.models.layout import Location, lay_out, locate, trainers_folder
+from selfcorrect.models.made import MadeFrom, made_family
+from selfcorrect.models.naming import family_in, step_in, step_of_folder
+from selfcorrect.models.spec import Checkpoints, Model, ModelSpec, ScriptedModel, ServedModel
+
+__all__ = ["ResolvedModel", "expand", "family_in", "resolve", "step_in"]
+_LOOK_UPS_AT_ONCE = 8
+
+
+@dataclass(frozen=True)
+class ResolvedModel:
+    """A model that was found. If it is damaged, `problem` says how, and it has no source.
+
+    A checkpoint is found on the built-in engine, and a sweep then puts it on its own.
+    """
+
+    name: str
+    family: str | None
+    size: int | None
+    step: int | None
+    source: Source | None
+    problem: str | None = None
+    remarks: tuple[str, ...] = ()  # Sentences on how it was found, which its source does not know.
+    is_made: bool = False
+
+    @property
+    def checkpoint(self) -> Checkpoint | None:
+        return self.source.checkpoint if self.source else None
+
+    @property
+    def notes(self) -> list[str]:
+        """Sentences, which do not name it, that a reader of its results must see."""
+        return [*self.remarks, *(self.source.notes if self.source else ())]
+
+    def fingerprint(self, dtype: str) -> str | None:
+        if (source := self.source) is None:
+            return None
+        return digest(source.identity, None if source.server else dtype, ENGINE_VERSION, *source.corrections)
+
+
+def expand(specs: Sequence[ModelSpec], patience: Patience = PATIENT) -> list[Model | ScriptedModel | ServedModel]:
+    """One entry for each checkpoint, each named once."""
+    models: list[Model | ScriptedModel | ServedModel] = []
+    for spec in specs:
+        if isinstance(spec, Checkpoints):
+            family = spec.family or family_in(spec.repo)
+            models += [Model(spec.start, step=0, family=family)] if spec.start else []
+            branches = hub.patiently(partial(hub.step_branches, spec.repo), patience)
+            models += [Model(f"{spec.repo}@{branch}", family=family) for branch in branches]
+        else:
+            models.append(Model(spec.rstrip(os.sep) or spec) if isinstance(spec, str) else spec)
+    named: dict[str, Model | ScriptedModel | ServedModel] = {}
+    for model in models:
+        if not model.id.strip():
+            raise InputError("a model's name is empty. Give a hub id or a folder.")
+        if named.setdefault(model.id, model) != model:
+            raise InputError(f"two different models are named {model.id}. Give each its own name.")
+    return list(named.values())
+
+
+def _offline_remarks(checkpoint: Checkpoint, *, is_branch: bool) -> tuple[str, ...]:
+    cached = [each for each in checkpoint.downloads if each.is_from_cache]
+    remarks = {
+        "The hub cannot be reached, so its run has only the steps that the cache knows.": cached and is_branch,
+        "The hub cannot be reached and the cache lacks its weights, so only stored answers can be used.": any(
+            each.missing() for each in cached
+        ),
+    }
+    return tuple(remark for remark, applies in remarks.items() if applies)
+
+
+def _resolve(model: Model, location: Location, *, is_branch: bool) -> ResolvedModel:
+    step = step_in(model.id) if model.step is None else model.step
+    if step is None and isinstance(location, FolderFiles):
+        step = step_of_folder(location.path)
+        step = step_of_folder(trainers_folder(location.path)) if step is None else step
+    try:
+        try:
+            checkpoint = Checkpoint.of(lay_out(location))
+        except hub.RateLimited:
+            raise
+        except InputError as error:
+            raise InputError(f"the base model of the adapter {model.id}: {error}") from error
+    except ModelError as error:
+        return ResolvedModel(model.id, model.family, None, step, None, str(error))
+    weights = checkpoint.weights
+    family = family_in(weights.repo) if isinstance(weights, hub.HubFiles) else checkpoint.architecture.name
+    size, remarks = checkpoint.footprint.parameters, _offline_remarks(checkpoint, is_branch=is_branch)
+    if isinstance(weights, FolderFiles) and (made := MadeFrom.read(weights.path)):
+        # However it is named, it stays off its parent's curve, which only an anchor check can put it on.
+        family = made_family(model.family or made.family or family)
+        return ResolvedModel(model.id, family, size, step, Builtin(checkpoint), remarks=remarks, is_made=True)
+    return ResolvedModel(model.id, model.family or family, size, step, Builtin(checkpoint), remarks=remarks)
+
+
+def _stated(model: ScriptedModel | ServedModel, patience: Patience) -> ResolvedModel:
+    if isinstance(model, ScriptedModel):
+        return ResolvedModel(model.id, model.family, model.size, model.step, Scripted.of(model.script))
+    if not 1 <= model.size < 1e18 or model.concurrency < 1:
+        raise InputError(f"{model.id} needs its size in parameters, and a concurrency of at least 1.")
+    step = step_in(model.id) if model.step is None else model.step
+    served = Served.find(model, patience)
+    return ResolvedModel(model.id, model.family or family_in(model.id), round(model.size), step, served)
+
+
+def resolve(specs: Sequence[ModelSpec], patience: Patience = PATIENT) -> list[ResolvedModel]:
+    models = expand(specs, patience)
+    names = [model.id for model in models if isinstance(model, Model)]
+    runs = tuple(f"{spec.repo}@" for spec in specs if isinstance(spec, Checkpoints))
+    with ThreadPoolExecutor(_LOOK_UPS_AT_ONCE) as threads:
+        found = threads.map(lambda name: hub.patiently(partial(locate, name), patience), names)
+        locations = dict(zip(names, found, strict=True))
+    return [
+        hub.patiently(partial(_resolve, model, locations[model.id], is_branch=model.id.startswith(runs)), patience)
+        if isinstance(model, Model)
+        else _stated(model, patience)
+        for model in models
+    ]

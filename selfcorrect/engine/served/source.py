@@ -1,0 +1,130 @@
+"""A served model as a sweep knows it: what determines its answers, and what a reader of them must be told."""
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from typing import ClassVar
+from urllib.parse import urlsplit
+
+from selfcorrect.common.errors import InputError, ModelError
+from selfcorrect.common.timeouts import PATIENT, Patience
+from selfcorrect.engine.contract import Device, EngineName
+from selfcorrect.engine.served.client import SERVER_CANNOT_THINK, Client
+from selfcorrect.engine.served.completion import Completion
+from selfcorrect.engine.served.connection import CallError, Connection
+from selfcorrect.engine.served.dialect import Body, Dialect, Interview
+from selfcorrect.engine.served.provenance import REPLIES_COMPARED, Provenance, label
+from selfcorrect.models.footprint import Footprint
+from selfcorrect.models.spec import ServedModel
+
+# Ollama passes over the names that OpenAI lacks, and samples as its Modelfile says.
+_IGNORES_SAMPLERS = "fp_ollama"
+
+
+def _is_plain_address(url: str) -> bool:
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        is_whole = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and url.isprintable()
+        return bool(is_whole) and "@" not in parts.netloc and not parts.query
+    return False
+
+
+def _notes(dialect: Dialect, provenance: Provenance, builds: int, quote: Callable[[str], str]) -> Iterator[str]:
+    who = quote(label(provenance.model, provenance.build))
+    if provenance.takes_any_build:
+        yield f"The server answers as {who}, from several builds whose answers are pooled."
+    elif builds > 1:
+        yield f"The server answers from several builds. Only replies from {who} are kept, which takes more calls."
+    elif provenance.model or provenance.build:
+        yield f"The server answers as {who}."
+    if dialect.samplers_left:
+        yield f"The server refuses {', '.join(dialect.samplers_left)}, so any defaults that it has for them apply."
+    if provenance.build == _IGNORES_SAMPLERS:
+        yield "Ollama takes top-k, min-p and the repetition penalty from the model's Modelfile, and not from a call."
+    if "temperature" in dialect.refused:
+        yield "The server refuses to set the temperature, so every reply is sampled at its own."
+    if "seed" in dialect.refused:
+        yield "The server refuses a seed, so its sampled replies cannot be repeated."
+    if dialect.thinks:
+        yield "The model thinks before each reply that is not begun for it, and the server cannot switch that off."
+
+
+@dataclass(frozen=True)
+class Served:
+    """Sent to workers as an argument of a call, which is how the key stays out of logs."""
+
+    spec: ServedModel
+    key: str = field(repr=False)
+    scores: bool = False
+    dialect: Dialect = field(default_factory=Dialect)
+    provenance: Provenance = field(default_factory=Provenance)
+    notes: tuple[str, ...] = ()
+    patience_seconds: float = PATIENT.seconds
+    # How many other sets of weights gave stored answers from behind the same name, before these did.
+    predecessors: int = 0
+
+    engine: ClassVar[EngineName] = "server"
+    rechecks, checkpoint = False, None
+    footprint = Footprint(0, 0, 1)
+    downloads = ()
+    corrections = ("server's model and sampling",)
+
+    @classmethod
+    def find(cls, spec: ServedModel, patience: Patience = PATIENT) -> "Served":
+        """Ask the server what it can do, and who it is."""
+        if not _is_plain_address(spec.url):
+            raise InputError(
+                f"the address of {spec.id} must be like http://host:8000/v1, with no password or query. "
+                f"A key goes in {spec.key_variable}."
+            )
+        key = os.environ.get(spec.key_variable, "").strip()
+        if not (key.isascii() and key.isprintable()):
+            raise InputError(f"{spec.key_variable} holds a character that no key has. Set it to the key alone.")
+        named = Patience(patience.seconds, lambda text: patience.notify(f"{spec.id}: {text}."))
+        connection, replies = Connection(spec.url, key, named), list[Completion]()
+
+        def complete(body: Body) -> Completion:
+            replies.append(connection.complete({"model": spec.id} | body))
+            return replies[-1]
+
+        try:
+            interview = Interview(complete)
+            dialect = interview.conduct()
+            while len(replies) < REPLIES_COMPARED:
+                interview.ask(dialect)
+            provenance = Provenance.of(replies, connection, spec)
+        except (CallError, ModelError) as error:
+            advice = "" if replies else f" Check the server, its address, the model's name and {spec.key_variable}."
+            fault = "cannot be used" if replies else "does not answer"
+            raise InputError(f"{spec.url} {fault} for {spec.id}: {error}.{advice}") from None
+        builds = len({each.system_fingerprint for each in replies})
+        notes = tuple(_notes(dialect, provenance, builds, connection.quote))
+        return cls(spec, key, dialect.top_logprobs > 0, dialect, provenance, notes, patience.seconds)
+
+    @property
+    def server(self) -> str:
+        return self.spec.url
+
+    def why_no_thinking(self) -> str:
+        return SERVER_CANNOT_THINK
+
+    @property
+    def identity(self) -> object:
+        stated = self.spec.url.rstrip("/"), self.spec.id, self.spec.revision
+        told = *stated, self.scores, json.dumps([asdict(self.dialect), asdict(self.provenance)], sort_keys=True)
+        return (*told, self.predecessors) if self.predecessors else told
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        raised = {
+            "server_sampling": bool(self.dialect.samplers_left) or self.provenance.build == _IGNORES_SAMPLERS,
+            "server_temperature": "temperature" in self.dialect.refused,
+            "server_thinks": self.dialect.thinks and not self.scores,
+            "server_builds_vary": self.provenance.takes_any_build,
+        }
+        return tuple(flag for flag, is_raised in raised.items() if is_raised)
+
+    def load(self, dtype: str, device: Device) -> Client:
+        return Client(self)

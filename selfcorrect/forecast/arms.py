@@ -1,0 +1,58 @@
+"""How long a recipe's supervised runs take, and how closely its arms could be told apart."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from scipy import stats
+
+from selfcorrect.common.requests import Request
+from selfcorrect.forecast.hardware import Hardware
+from selfcorrect.forecast.timing import Rates
+from selfcorrect.forecast.workload import bytes_per_token, count_tokens
+from selfcorrect.training.job import Job
+from selfcorrect.training.recipes import ArmScatter
+
+# Of a large product's rate, padding included. The CPU's is fitted to SmolLM2's runs, and the GPU's assumed.
+_CPU_SHARE, _GPU_SHARE = 0.5, 0.35
+_START_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class ArmProspect:
+    """The width of the 95% interval on an arm's difference from its control, in the task's headline."""
+
+    task: str
+    items: int
+    seeds: int
+    width: float
+    as_asked: bool
+
+
+def training_seconds(job: Job, hardware: Hardware, rates: Rates) -> float:
+    """On one GPU, or all of one machine's cores."""
+    requests = [Request(each.messages, each.opener + each.reply, ()) for each in job.examples]
+    tokens = count_tokens(requests, bytes_per_token(job.base, requests), 0).separate_tokens
+    # Forwards and backwards; for the weights' own gradients; and on a GPU, forwards again.
+    passes = 2 + (job.settings.lora_rank is None) + hardware.is_gpu
+    # On a CPU, bfloat16 speeds up only the products with the weights, which are then the lesser part of a step.
+    rate = rates.flops * _GPU_SHARE if hardware.is_gpu else rates.float32_flops * _CPU_SHARE * hardware.machines[0].cpus
+    return 2 * passes * job.base.footprint.parameters * tokens / rate + _START_SECONDS * rates.host_slowness
+
+
+def interval_width(scatter: ArmScatter, items: int, seeds: int) -> float:
+    """With one seed, the interval is about those two checkpoints only."""
+    between_seeds = stats.t.ppf(0.975, seeds - 1) * scatter.seed / math.sqrt(seeds) if seeds > 1 else 0
+    return 2 * math.hypot(stats.norm.ppf(0.975) * scatter.item / math.sqrt(items), between_seeds)
+
+
+def arm_prospects(
+    scatters: Mapping[str, ArmScatter], items: Mapping[str, tuple[int, int]], seeds: int
+) -> Iterator[ArmProspect]:
+    """`items` has each task's number as asked, and all that it has."""
+    for task in (name for name in items if name in scatters):
+        asked, most = items[task]
+        for count in sorted({asked, min(2 * asked, most), min(4 * asked, most)}):
+            for runs in sorted({seeds, 3, 5, 8}):
+                width = interval_width(scatters[task], count, runs)
+                yield ArmProspect(task, count, runs, width, (count, runs) == (asked, seeds))

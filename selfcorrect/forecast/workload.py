@@ -1,0 +1,79 @@
+"""How many tokens some requests come to. Text is counted in bytes, since a model's tokenizer may be out of reach."""
+
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+from os.path import commonprefix
+
+from selfcorrect.common.requests import Request
+from selfcorrect.models.checkpoint import Checkpoint
+
+_USUAL_BYTES_PER_TOKEN = 4.2
+_SAMPLED = 32
+_STRETCHES, _STRETCH = 24, 128
+# A chat template's marks between two turns, and what it puts before the first.
+_TURN, _FRAME_TOKENS = b"\0" * 24, 20
+_ONE_TOKEN_BYTES = 8
+# Reasoning is taken to fill a short budget, and this share of the rest. That lies between SmolLM2-135M-Instruct, which
+# writes 144 of 256 tokens, and a model that never stops.
+_SHORT_BUDGET, _USED_SHARE = 64, 0.65
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Sums over requests."""
+
+    requests: float = 0
+    merged_tokens: float = 0  # Of prompts, with each shared prefix counted once.
+    separate_tokens: float = 0  # The same, for a model that cannot share them.
+    writers: float = 0  # The requests that have the model write.
+    written_tokens: float = 0
+    context_tokens: float = 0  # Those that each written token attends to.
+    rechecked_tokens: float = 0
+
+    def __add__(self, other: "Workload") -> "Workload":
+        return Workload(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)))
+
+
+def bytes_per_token(checkpoint: Checkpoint | None, requests: Sequence[Request]) -> float:
+    texts = [message.content for each in requests[:: 1 + len(requests) // _SAMPLED] for message in each.messages]
+    if checkpoint is None or not any(texts):
+        return _USUAL_BYTES_PER_TOKEN
+    return len("".join(texts).encode()) / sum(map(len, checkpoint.shared_chat().encode(texts)))
+
+
+def _prompt(request: Request) -> bytes:
+    turns = [message.content for message in request.messages]
+    if request.reasoning:
+        turns += [request.reasoning.opener, *[request.reasoning.follow_up] * bool(request.options)]
+    # An option's last token is only ever predicted.
+    options = b"".join(option.encode()[:-_ONE_TOKEN_BYTES] for option in request.options)
+    return _TURN.join(turn.encode() for turn in [*turns, request.prefill]) + options
+
+
+def _written(request: Request) -> float:
+    budget = request.reasoning.max_tokens if request.reasoning else 0
+    return budget if request.thinks else min(budget, _SHORT_BUDGET + _USED_SHARE * (budget - _SHORT_BUDGET))
+
+
+def _of_one_kind(requests: Sequence[Request], token_bytes: float, rechecked_share: float) -> Workload:
+    """From evenly spaced stretches, since only neighbours share their prefixes."""
+    spacing = max(_STRETCH, len(requests) // _STRETCHES)
+    numbers = [number for number in range(len(requests)) if number % spacing < _STRETCH]
+    total = [0.0] * 5
+    for number in numbers:
+        request, prompt = requests[number], _prompt(requests[number])
+        shared = len(commonprefix([prompt, _prompt(requests[number - 1])])) if number else 0  # noqa: RUF071
+        if request.reasoning:  # What follows the written text is its own.
+            shared = min(shared, sum(len(message.content.encode()) for message in request.messages))
+        length, written = _FRAME_TOKENS + len(prompt) / token_bytes, _written(request)
+        rechecked = (length + written) * rechecked_share * bool(request.options)
+        parts = (len(prompt) - shared) / token_bytes, length, written, written * (length + written / 2), rechecked
+        total = [so_far + part * len(requests) / len(numbers) for so_far, part in zip(total, parts, strict=True)]
+    merged, separate, *of_writing = total
+    return Workload(len(requests), merged, separate, len(requests) * bool(total[2]), *of_writing)
+
+
+def count_tokens(requests: Sequence[Request], token_bytes: float, rechecked_share: float) -> Workload:
+    """`requests` are in the order in which they would run."""
+    scored, reasoned = ([each for each in requests if bool(each.reasoning) is kind] for kind in (False, True))
+    return _of_one_kind(scored, token_bytes, rechecked_share) + _of_one_kind(reasoned, token_bytes, rechecked_share)

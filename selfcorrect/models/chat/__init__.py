@@ -1,0 +1,1 @@
+"""Turns a conversation into a model's tokens, with its tokenizer and chat template."""

@@ -1,0 +1,1 @@
+"""Packs a sweep into one zip file that another machine can import."""

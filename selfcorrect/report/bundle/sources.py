@@ -1,0 +1,64 @@
+"""What a bundle holds only when it is asked to: the files that ran, and the commands that repeat the sweep."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.files import checksum
+from selfcorrect.store.manifest import Manifest
+from selfcorrect.store.sweep_folder import SweepFolder
+
+SOURCE = "source"
+
+
+def _as_it_ran(path: str, manifest: Manifest) -> bytes:
+    with suppress(OSError):
+        if checksum(content := Path(path).read_bytes()) == manifest.source_files.get(path):
+            return content
+    raise InputError(
+        f"{path} is gone, or is not known to be as it was when {manifest.name} ran. Run the sweep again, which "
+        "reuses its stored answers, or leave out --with-source."
+    )
+
+
+def source_files(manifest: Manifest) -> dict[str, bytes]:
+    """Return the user's sweep file and prompt files, byte for byte as they ran, by their paths in the bundle."""
+    files: dict[str, str] = {}
+    if manifest.from_bundle:
+        return {}
+    is_a_study = manifest.arguments and manifest.arguments[0] != manifest.sweep_file  # It is installed, and has a name.
+    if manifest.sweep_file and not is_a_study:
+        files[Path(manifest.sweep_file).name] = manifest.sweep_file
+    if prompts := manifest.settings.prompts:
+        recorded = [Path(path) for path in manifest.source_files if path != manifest.sweep_file]
+        # Without any on record, the folder itself is refused as unknown.
+        files |= {f"prompts/{path.name}": str(path) for path in recorded or [Path(prompts)]}
+    return {f"{SOURCE}/{name}": _as_it_ran(path, manifest) for name, path in files.items()}
+
+
+def commands(folder: SweepFolder, manifest: Manifest) -> Iterator[list[str]]:
+    """Yield the commands that repeat the sweep where the bundle is unpacked, if any were recorded."""
+    if manifest.arguments is None:
+        return
+    study, *options = manifest.arguments
+    own = {manifest.settings.prompts: f"{SOURCE}/prompts"}
+    file = f"{SOURCE}/{Path(study).name}" if study == manifest.sweep_file else study
+    yield ["selfcorrect", "run", file, *(own.get(each, each) for each in options), "--name", manifest.name]
+    probe, steps = ["selfcorrect", "probe", manifest.name], folder.probed_steps()
+    for each in (each for each in folder.probes() if not each.automatic):
+        if each.made and each.made.role == "probe":
+            how = each.made.settings
+            flags = {"--make-tokens": str(how.tokens), "--make-text": how.text, "--maker": how.maker}
+            flags |= {"--make-cut": None if how.maker else how.cut}
+            yield [
+                *probe,
+                "--make",
+                str(each.made.size),
+                *(part for flag, value in flags.items() if value for part in (flag, value)),
+            ]
+        elif not each.made:
+            family = ["--family", each.family] if each.family else []
+            yield [*probe, *(["--step", str(each.step)] if each.step in steps else ["--add", each.name, *family])]
+    if any(each.made and each.made.role != "probe" for each in manifest.models):
+        yield [*probe, "--check"]

@@ -1,0 +1,153 @@
+"""A stored sweep, as polars frames. Importing this costs nothing."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from selfcorrect.common.errors import SelfcorrectError
+
+if TYPE_CHECKING:
+    import polars as pl
+
+    from selfcorrect.report.fitted import FittedSweep
+    from selfcorrect.store.sweep_folder import SweepFolder
+
+T = TypeVar("T")
+
+
+def _joined(frames: list["pl.LazyFrame"]) -> "pl.LazyFrame":
+    import polars as pl
+
+    return pl.concat(frames, how="diagonal_relaxed") if frames else pl.LazyFrame()
+
+
+def _of_one_commit(read: Callable[[], T]) -> T:
+    """Read again if a running sweep commits new results meanwhile."""
+    from selfcorrect.store.sweep_folder import RewrittenError
+
+    while True:
+        with suppress(RewrittenError):
+            return read()
+
+
+class Results:
+    """What `Sweep.run` and `load_results` return.
+
+    Attributes:
+        name: The sweep's name.
+        path: Its folder.
+        report: The path of its HTML page.
+        metrics: The rows of metrics.csv.
+        notes: What a reader of these numbers must know.
+    """
+
+    def __init__(self, fitted: "FittedSweep") -> None:
+        self._fitted, self._folder, self._manifest = fitted, fitted.folder, fitted.manifest
+        self.name: str = self._folder.name
+        self.path: Path = self._folder.path
+        self.report: Path = self._folder.report_path
+        self.metrics: pl.DataFrame = self._folder.metrics(self._manifest)
+        self.notes: list[str] = [*self._manifest.notes]
+
+    def __repr__(self) -> str:
+        cells = self._manifest.cells
+        done = sum(cell.status == "done" for cell in cells)
+        return f"<Results of {self.name}: {done} of {len(cells)} cells done, in {self.path}>"
+
+    @cached_property
+    def conclusions(self) -> "pl.DataFrame":
+        """What each model does on each task under each condition, with the fields of conclusions.json."""
+        from selfcorrect.report.conclusions import conclusion_frame
+
+        return conclusion_frame(self._fitted)
+
+    @cached_property
+    def verdicts(self) -> "pl.DataFrame":
+        """A row for each curve, with the fields of verdicts.json."""
+        from selfcorrect.report.records import verdict_frame
+
+        return verdict_frame(self._fitted.records())
+
+    @cached_property
+    def comparisons(self) -> "pl.DataFrame":
+        """The rows of the comparisons in the report: each arm against the first, and any that a command asked for."""
+        import polars as pl
+
+        from selfcorrect.store.comparisons import SCHEMA
+
+        return pl.concat([SCHEMA.to_frame(), *(each.frame for each in self._fitted.comparisons)])
+
+    def compare(self, a: str, b: str) -> "pl.DataFrame":
+        """The rows of `selfcorrect compare NAME A B --json`, with its notes in a column `notes`. It stores nothing."""
+        import polars as pl
+
+        from selfcorrect.report.comparisons import compare
+        from selfcorrect.report.sides import Stored
+
+        comparison = compare(Stored(self._folder, self._manifest), a, b)
+        return comparison.frame.with_columns(notes=pl.lit(comparison.notes, pl.List(pl.String)))
+
+    @cached_property
+    def samples(self) -> "pl.DataFrame":
+        """A row for each request. `load_samples` gives them lazily, for a grid that is too large for memory."""
+        frames = (self._folder.samples(cell, self._manifest) for cell in self._manifest.cells)
+        return _joined([each for each in frames if each is not None]).collect()
+
+    @cached_property
+    def scores(self) -> "pl.DataFrame":
+        """Each item's `value` of each metric that is a mean over items, and its `weight` in that mean."""
+        from selfcorrect.store.sweep_folder import SCORES_SCHEMA
+        from selfcorrect.store.upgrade import scores_from_samples
+
+        folder, manifest = self._folder, self._manifest
+        stored = (folder.scores(model.name, manifest) for model in manifest.models)
+        frames = [each.lazy() for each in stored if each is not None]
+        frames = frames or scores_from_samples(manifest, partial(folder.samples, manifest=manifest))
+        return _joined([SCORES_SCHEMA.to_frame().lazy(), *frames]).collect()
+
+
+class CellsFailedError(SelfcorrectError):
+    """Some cells of a sweep have no numbers. `results` has the others, and is None after a dry run."""
+
+    def __init__(self, message: str, results: Results | None = None) -> None:
+        super().__init__(message)
+        self.results = results
+
+
+def _folder(name: str, out: str | os.PathLike[str]) -> "SweepFolder":
+    from selfcorrect.store.root import Root
+    from selfcorrect.store.sweep_folder import SweepFolder
+
+    return SweepFolder(Root(Path(out).absolute()), name)
+
+
+def read_fitted(folder: "SweepFolder", at_step: str | None = None, factor: float | None = None) -> "FittedSweep":
+    """For a sweep that any release may have stored."""
+    from selfcorrect.report.fitted import FittedSweep
+    from selfcorrect.store.upgrade import completed
+
+    def read() -> FittedSweep:
+        manifest = folder.manifest()
+        manifest.tasks = [completed(task, manifest.options_of(task.name)) for task in manifest.tasks]
+        return FittedSweep.read(folder, at_step, factor, manifest)
+
+    return _of_one_commit(read)
+
+
+def load_results(name: str, out: str | os.PathLike[str] = "mlruns") -> Results:
+    """Open a stored sweep. Raises InputError if it is missing or damaged."""
+    return _of_one_commit(lambda: Results(read_fitted(_folder(name, out))))
+
+
+def load_metrics(name: str, out: str | os.PathLike[str] = "mlruns") -> "pl.DataFrame":
+    """The rows of the sweep's metrics.csv, with their types. Raises InputError if it is missing or damaged."""
+    return _of_one_commit(_folder(name, out).metrics)
+
+
+def load_samples(name: str, out: str | os.PathLike[str] = "mlruns") -> "pl.LazyFrame":
+    """A row for each request of each finished cell. Lazy, since a grid has millions: filter, then `collect()`."""
+    folder = _folder(name, out)
+    return _of_one_commit(lambda: _joined(list(folder.samples_on_disk(folder.manifest()))))

@@ -1,0 +1,40 @@
+"""Leaves the calling process as it was found."""
+
+import logging
+import os
+import random
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from selfcorrect.common.hub_settings import quiet_hub
+
+_LOGGERS = ("mlflow", "alembic", "urllib3", "ray", "transformers", "pooch")
+
+
+def _restore_environment(before: dict[str, str]) -> None:
+    for name in os.environ.keys() - before.keys():
+        del os.environ[name]
+    os.environ.update({name: value for name, value in before.items() if os.environ.get(name) != value})
+
+
+@contextmanager
+def borrowed_process() -> Iterator[None]:
+    """Ray and MLflow are set up through variables, and Ray takes over signals and draws from `random`."""
+    from selfcorrect.runtime.local import restore_home
+
+    with ExitStack() as undo:
+        undo.callback(_restore_environment, dict(os.environ))
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(setattr, sys, "excepthook", sys.excepthook)
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                if (handler := signal.getsignal(number)) is not None:
+                    undo.callback(signal.signal, number, handler)
+        for logger in map(logging.getLogger, _LOGGERS):
+            undo.callback(logger.setLevel, logger.level)
+        restore_home()
+        undo.enter_context(quiet_hub())
+        yield

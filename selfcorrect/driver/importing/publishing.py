@@ -5,11 +5,11 @@ from pathlib import Path
 from selfcorrect.common.formatting import printable
 from selfcorrect.driver.publishing.dependents import update_dependents
 from selfcorrect.driver.publishing.publisher import track
-from selfcorrect.driver.publishing.summary import print_summary
 from selfcorrect.driver.terminal import make_console
 from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.report.page import write_report
 from selfcorrect.report.results import read_fitted
+from selfcorrect.report.terminal import print_summary
 from selfcorrect.store.sweep_folder import SweepFolder
 from selfcorrect.store.viewing import how_to_view, link_database
 

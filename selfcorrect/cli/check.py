@@ -8,7 +8,7 @@ import click
 from selfcorrect.cli.common import Command
 from selfcorrect.common.errors import InputError, ModelError, describe
 from selfcorrect.common.formatting import short_bytes
-from selfcorrect.common.timeouts import PATIENT
+from selfcorrect.common.timeouts import DEFAULT_TIMEOUTS
 from selfcorrect.models.footprint import DTYPE_BYTES
 
 
@@ -39,7 +39,7 @@ def check(
     from selfcorrect.engine.checkpoints import Builtin
     from selfcorrect.engine.hardware import probe, usable, wide_dtype
     from selfcorrect.engine.resolve import resolve
-    from selfcorrect.models.hub import patiently
+    from selfcorrect.models.hub import retry_when_rate_limited
 
     dtype = choose_dtype(dtype)
     (model,) = resolve([name])
@@ -59,7 +59,7 @@ def check(
         if missing := download.missing():
             click.echo(f"Downloading {short_bytes(sum(file.num_bytes for file in missing))} of weights.", err=True)
             try:
-                patiently(partial(download.fetch, missing), PATIENT)
+                retry_when_rate_limited(partial(download.fetch, missing), DEFAULT_TIMEOUTS)
             except Exception as error:  # The HTTP client's own errors share no base with the hub's.
                 raise InputError(f"cannot download {download.repo} ({describe(error, 200)}).") from error
     weights, adapter, tokenizer = checkpoint.folders()

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Patience:
-    """For how long a hub or a server may stay silent while models are looked up, and who is told of a wait."""
+class Timeouts:
+    """How long a hub or a server may stay silent, and the function that tells the user of each wait."""
 
     seconds: float = 600
     notify: Callable[[str], None] = lambda text: print(text, file=sys.stderr)
 
 
-PATIENT = Patience()
+DEFAULT_TIMEOUTS = Timeouts()

@@ -8,7 +8,7 @@ from pathlib import Path
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.files import digest
 from selfcorrect.common.formatting import printable
-from selfcorrect.common.timeouts import Patience
+from selfcorrect.common.timeouts import Timeouts
 from selfcorrect.config.options import MachineOptions, OutputOptions
 from selfcorrect.driver.terminal import make_console
 from selfcorrect.runtime.cluster import Cluster, lasting_folder
@@ -33,7 +33,7 @@ class Session(ExitStack):
         self.cluster = Cluster(self.say, gpu_bytes, min_cpus=machine.shards or 1)
         self.callback(self.cluster.close)
         self.store = AnswerStore(self.root.answers, self.say)
-        self.usage, self.patience = Usage(), Patience(machine.stall_seconds, self.say)
+        self.usage, self.timeouts = Usage(), Timeouts(machine.stall_seconds, self.say)
         self.said: list[str] = []
 
     def say(self, text: str) -> None:

@@ -9,7 +9,7 @@ from functools import partial
 from selfcorrect.common.errors import InputError, ModelError
 from selfcorrect.common.files import digest
 from selfcorrect.common.requests import ENGINE_VERSION
-from selfcorrect.common.timeouts import PATIENT, Patience
+from selfcorrect.common.timeouts import DEFAULT_TIMEOUTS, Timeouts
 from selfcorrect.engine.checkpoints import Builtin
 from selfcorrect.engine.contract import Source
 from selfcorrect.engine.scripted import Scripted
@@ -57,14 +57,16 @@ class ResolvedModel:
         return digest(source.identity, None if source.server else dtype, ENGINE_VERSION, *source.corrections)
 
 
-def expand(specs: Sequence[ModelSpec], patience: Patience = PATIENT) -> list[Model | ScriptedModel | ServedModel]:
+def expand(
+    specs: Sequence[ModelSpec], timeouts: Timeouts = DEFAULT_TIMEOUTS
+) -> list[Model | ScriptedModel | ServedModel]:
     """One entry for each checkpoint, each named once."""
     models: list[Model | ScriptedModel | ServedModel] = []
     for spec in specs:
         if isinstance(spec, Checkpoints):
             family = spec.family or family_in(spec.repo)
             models += [Model(spec.start, step=0, family=family)] if spec.start else []
-            branches = hub.patiently(partial(hub.step_branches, spec.repo), patience)
+            branches = hub.retry_when_rate_limited(partial(hub.step_branches, spec.repo), timeouts)
             models += [Model(f"{spec.repo}@{branch}", family=family) for branch in branches]
         else:
             models.append(Model(spec.rstrip(os.sep) or spec) if isinstance(spec, str) else spec)
@@ -112,26 +114,28 @@ def _resolve(model: Model, location: Location, *, is_branch: bool) -> ResolvedMo
     return ResolvedModel(model.id, model.family or family, size, step, Builtin(checkpoint), remarks=remarks)
 
 
-def _stated(model: ScriptedModel | ServedModel, patience: Patience) -> ResolvedModel:
+def _stated(model: ScriptedModel | ServedModel, timeouts: Timeouts) -> ResolvedModel:
     if isinstance(model, ScriptedModel):
         return ResolvedModel(model.id, model.family, model.size, model.step, Scripted.of(model.script))
     if not 1 <= model.size < 1e18 or model.concurrency < 1:
         raise InputError(f"{model.id} needs its size in parameters, and a concurrency of at least 1.")
     step = step_in(model.id) if model.step is None else model.step
-    served = Served.find(model, patience)
+    served = Served.find(model, timeouts)
     return ResolvedModel(model.id, model.family or family_in(model.id), round(model.size), step, served)
 
 
-def resolve(specs: Sequence[ModelSpec], patience: Patience = PATIENT) -> list[ResolvedModel]:
-    models = expand(specs, patience)
+def resolve(specs: Sequence[ModelSpec], timeouts: Timeouts = DEFAULT_TIMEOUTS) -> list[ResolvedModel]:
+    models = expand(specs, timeouts)
     names = [model.id for model in models if isinstance(model, Model)]
     runs = tuple(f"{spec.repo}@" for spec in specs if isinstance(spec, Checkpoints))
     with ThreadPoolExecutor(_LOOK_UPS_AT_ONCE) as threads:
-        found = threads.map(lambda name: hub.patiently(partial(locate, name), patience), names)
+        found = threads.map(lambda name: hub.retry_when_rate_limited(partial(locate, name), timeouts), names)
         locations = dict(zip(names, found, strict=True))
     return [
-        hub.patiently(partial(_resolve, model, locations[model.id], is_branch=model.id.startswith(runs)), patience)
+        hub.retry_when_rate_limited(
+            partial(_resolve, model, locations[model.id], is_branch=model.id.startswith(runs)), timeouts
+        )
         if isinstance(model, Model)
-        else _stated(model, patience)
+        else _stated(model, timeouts)
         for model in models
     ]

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from selfcorrect.common.errors import InputError
-from selfcorrect.common.timeouts import Patience
+from selfcorrect.common.timeouts import Timeouts
 from selfcorrect.engine.resolve import ResolvedModel, expand, resolve
 from selfcorrect.models import hub
 from selfcorrect.models.layout import locate
@@ -32,11 +32,11 @@ def as_listed(model: ModelSpec, listed: Sequence[ModelSpec]) -> ModelSpec:
     return model
 
 
-def _branches(spec: ModelSpec, patience: Patience) -> Sequence[ModelSpec]:
+def _branches(spec: ModelSpec, timeouts: Timeouts) -> Sequence[ModelSpec]:
     if not isinstance(spec, Checkpoints):
         return [spec]
     try:
-        names = [model.id for model in expand([spec], patience)]
+        names = [model.id for model in expand([spec], timeouts)]
     except InputError:
         if not (spec.size and spec.known_steps):
             raise
@@ -44,10 +44,10 @@ def _branches(spec: ModelSpec, patience: Patience) -> Sequence[ModelSpec]:
     return [_of_run(spec, name) for name in names]
 
 
-def _why_not_found(model: ModelSpec, patience: Patience) -> str | None:
+def _why_not_found(model: ModelSpec, timeouts: Timeouts) -> str | None:
     try:
         if isinstance(model, Model):
-            hub.patiently(partial(locate, model.id), patience)
+            hub.retry_when_rate_limited(partial(locate, model.id), timeouts)
     except InputError as error:
         return str(error)
     return None
@@ -63,11 +63,11 @@ def _stated(model: ModelSpec, why: str, listed: Sequence[ModelSpec]) -> Resolved
 
 
 def resolve_or_state(
-    specs: Sequence[ModelSpec], patience: Patience, listed: Sequence[ModelSpec] = ()
+    specs: Sequence[ModelSpec], timeouts: Timeouts, listed: Sequence[ModelSpec] = ()
 ) -> list[ResolvedModel]:
     """One that is taken at its stated size has neither a source nor a problem, and its remark says why."""
-    models = expand([model for spec in specs for model in _branches(spec, patience)], patience)
+    models = expand([model for spec in specs for model in _branches(spec, timeouts)], timeouts)
     with ThreadPoolExecutor(_LOOK_UPS_AT_ONCE) as threads:
-        reasons = list(zip(models, threads.map(partial(_why_not_found, patience=patience), models), strict=True))
-    found = iter(resolve([model for model, why in reasons if not why], patience))
+        reasons = list(zip(models, threads.map(partial(_why_not_found, timeouts=timeouts), models), strict=True))
+    found = iter(resolve([model for model, why in reasons if not why], timeouts))
     return [_stated(model, why, listed) if why else next(found) for model, why in reasons]

@@ -114,7 +114,7 @@ def _candidates(session: Session, grid: Grid, listed_models: Sequence[ModelSpec]
     for each in (each for each in grid.candidates if (each.family, each.size) not in sizes):
         spec = grid.order.objects.get(each.name) or Model(each.name, family=each.family, step=each.step, size=each.size)
         try:
-            yield Entry(resolve_or_state([spec], session.patience, listed_models)[0])
+            yield Entry(resolve_or_state([spec], session.timeouts, listed_models)[0])
         except InputError as error:
             session.say(f"A candidate is left out: {error}")
 

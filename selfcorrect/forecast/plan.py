@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from selfcorrect.common.timeouts import Patience
+from selfcorrect.common.timeouts import Timeouts
 from selfcorrect.config.options import GridOptions, MachineOptions, OutputOptions
 from selfcorrect.config.presets import SweepDefinition
 from selfcorrect.config.resolve import choose_preset, make_order
@@ -22,7 +22,7 @@ def plan_sweep(
     output, machine = OutputOptions().with_options(options), MachineOptions().with_options(options)
     # What a run would say on its way goes into the forecast's notes. Only a wait for the hub is told at once.
     with Session(replace(output, quiet=True), machine, dry_run=True) as session:
-        session.patience = Patience(machine.stall_seconds)
+        session.timeouts = Timeouts(machine.stall_seconds)
         hardware = choose_hardware(named, session.cluster)
         choice = choose_preset(sweep, GridOptions().with_options(options), session.cluster)
         session.cluster = PlannedCluster(session.say, hardware=hardware)

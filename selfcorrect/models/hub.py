@@ -18,7 +18,7 @@ from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-d
 
 from selfcorrect.common.errors import InputError, ModelError, describe
 from selfcorrect.common.formatting import duration
-from selfcorrect.common.timeouts import Patience
+from selfcorrect.common.timeouts import Timeouts
 from selfcorrect.models.chat.templates import NAMED_TEMPLATES, PROCESSOR_FILES
 from selfcorrect.models.contents import (
     ADAPTER_CONFIG,
@@ -67,17 +67,17 @@ def raise_if_rate_limited(error: BaseException | None) -> None:
         error = error.__cause__
 
 
-def patiently(call: Callable[[], T], patience: Patience) -> T:
-    """Waits as long as the hub asks, or else for twice as long each time, until patience runs out."""
+def retry_when_rate_limited(call: Callable[[], T], timeouts: Timeouts) -> T:
+    """Waits as long as the hub asks, or else for twice as long each time, until the timeout."""
     waited = 0.0
     while True:
         try:
             return call()
         except RateLimited as limit:
             seconds = max(_FIRST_WAIT_SECONDS, waited if limit.seconds is None else limit.seconds)
-            if (waited := waited + seconds) > patience.seconds:
+            if (waited := waited + seconds) > timeouts.seconds:
                 raise
-            patience.notify(f"The hub is limiting requests (HTTP 429). Waiting {duration(seconds)}.")
+            timeouts.notify(f"The hub is limiting requests (HTTP 429). Waiting {duration(seconds)}.")
             time.sleep(seconds)
 
 

@@ -12,9 +12,9 @@ import huggingface_hub as hub
 from huggingface_hub import constants
 
 from selfcorrect.common.errors import describe
-from selfcorrect.common.timeouts import PATIENT
+from selfcorrect.common.timeouts import DEFAULT_TIMEOUTS
 from selfcorrect.models.contents import is_weights
-from selfcorrect.models.hub import HubFiles, RateLimited, patiently
+from selfcorrect.models.hub import HubFiles, RateLimited, retry_when_rate_limited
 from selfcorrect.runtime.ledger import Entries, Ledger, Revision, bytes_in
 
 _ATTEMPTS = 3
@@ -88,7 +88,7 @@ class WeightDownloader:
             if not self._claim(download, ahead):  # On a full disk, even this fails.
                 return False
             if missing := download.missing():
-                patiently(partial(download.fetch, missing, self._token), PATIENT)
+                retry_when_rate_limited(partial(download.fetch, missing, self._token), DEFAULT_TIMEOUTS)
             if lacking := download.missing():
                 raise FileNotFoundError(f"{lacking[0].name} did not arrive")
             return True

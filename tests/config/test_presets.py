@@ -3,12 +3,12 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from selfcorrect.cli.sweep_files import find_sweep_file, load_sweep
-from selfcorrect.common.timeouts import Patience
+from selfcorrect.common.timeouts import Timeouts
 from selfcorrect.engine.stated import resolve_or_state
 
 
 def stated(preset):
-    return resolve_or_state(load_sweep(find_sweep_file("grid")).presets[preset].models, Patience(0))
+    return resolve_or_state(load_sweep(find_sweep_file("grid")).presets[preset].models, Timeouts(0))
 
 
 def parameters(kind, layers, width, units, heads=32, key_heads=8, tied=False):

@@ -7,7 +7,7 @@ from huggingface_hub import get_session
 
 from selfcorrect import Checkpoints
 from selfcorrect.common.errors import InputError, ModelError
-from selfcorrect.common.timeouts import Patience
+from selfcorrect.common.timeouts import Timeouts
 from selfcorrect.engine.contract import Device
 from selfcorrect.engine.resolve import resolve
 from selfcorrect.runtime.downloader import WeightDownloader
@@ -75,7 +75,7 @@ def download(model):
 def test_a_rate_limit_is_waited_for_with_a_notice_in_planning_and_downloading(hub, limits, waits, llama):
     hub.publish_model("lab/tiny", llama, "step_5")
     limits.update(["/refs", "/revision/step_5"])
-    (model,) = resolve([Checkpoints("lab/tiny")], Patience(600, (notices := []).append))
+    (model,) = resolve([Checkpoints("lab/tiny")], Timeouts(600, (notices := []).append))
     assert (model.step, waits) == (5, [180, 180])
     assert notices == ["The hub is limiting requests (HTTP 429). Waiting 3 min."] * 2
     limits["model.safetensors"] = 9  # More than the hub's client sits out by itself.
@@ -86,7 +86,7 @@ def test_a_rate_limit_is_waited_for_with_a_notice_in_planning_and_downloading(hu
 def test_a_rate_limit_that_outlasts_patience_is_named(hub, limits, waits):
     limits["lab/tiny"] = 100
     with pytest.raises(InputError, match=r"limiting this machine's requests \(HTTP 429\) for 3 min"):
-        resolve(["lab/tiny"], Patience(400, print))
+        resolve(["lab/tiny"], Timeouts(400, print))
     assert waits == [180, 180]
 
 

@@ -55,11 +55,11 @@ class ChatServer(ThreadingHTTPServer):
         self.shutdown()
         self.server_close()
 
-    def find(self, *patience, **settings):
-        return Served.find(ServedModel("m", url=self.url, size=1e9, **settings), *patience)
+    def find(self, *timeouts, **settings):
+        return Served.find(ServedModel("m", url=self.url, size=1e9, **settings), *timeouts)
 
-    def client(self, *patience, **settings):
-        return Client(self.find(*patience, **settings))
+    def client(self, *timeouts, **settings):
+        return Client(self.find(*timeouts, **settings))
 
     def objection(self, body):
         if body.get("top_k", 0) < -1:

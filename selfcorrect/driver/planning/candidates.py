@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from selfcorrect.common.errors import InputError
-from selfcorrect.common.timeouts import PATIENT, Patience
+from selfcorrect.common.timeouts import DEFAULT_TIMEOUTS, Timeouts
 from selfcorrect.engine.resolve import expand, resolve
 from selfcorrect.models import hub
 from selfcorrect.models.naming import around_step, checkpoint_of, family_in, step_in
@@ -14,14 +14,14 @@ from selfcorrect.models.spec import Model, ModelSpec, ScriptedModel, ServedModel
 from selfcorrect.store.manifest import Candidate, ModelRecord
 
 
-def _listed(model: Model | ScriptedModel | ServedModel, patience: Patience) -> Iterator[Candidate]:
+def _listed(model: Model | ScriptedModel | ServedModel, timeouts: Timeouts) -> Iterator[Candidate]:
     if not isinstance(model, Model):
         family = model.family or family_in(model.id)
         yield Candidate(name=model.id, family=family, size=int(model.size), step=model.step, in_sweep_file=True)
     elif model.size:
         family, step = model.family or family_in(model.id), step_in(model.id) if model.step is None else model.step
         yield Candidate(name=lasting_name(model.id), family=family, size=int(model.size), step=step)
-    elif (found := resolve([model], patience)[0]).size:
+    elif (found := resolve([model], timeouts)[0]).size:
         yield Candidate(name=lasting_name(model.id), family=found.family, size=found.size, step=found.step)
     else:
         raise InputError(f"{model.id}: {found.problem}.")
@@ -36,14 +36,17 @@ def _run_of(name: str) -> tuple[str, str, str]:
     return name.partition("@")[0], "@", ""
 
 
-def _siblings(models: Sequence[ModelRecord], patience: Patience) -> Iterator[Candidate]:
+def _siblings(models: Sequence[ModelRecord], timeouts: Timeouts) -> Iterator[Candidate]:
     """The other checkpoints of each run that the grid has some of."""
     stepped = [model for model in models if model.locations and not model.origin and step_in(model.name) is not None]
     for (parent, stem, inside), model in {_run_of(model.name): model for model in stepped}.items():
         names = []
         with suppress(InputError, OSError):  # A repository may have no such branches.
             if stem == "@":
-                names = [f"{parent}@{branch}" for branch in hub.patiently(partial(hub.step_branches, parent), patience)]
+                names = [
+                    f"{parent}@{branch}"
+                    for branch in hub.retry_when_rate_limited(partial(hub.step_branches, parent), timeouts)
+                ]
             else:
                 paths = (str(path / inside) for path in sorted(Path(parent).iterdir()))
                 names = [path for path in paths if _run_of(path) == (parent, stem, inside)]
@@ -53,20 +56,25 @@ def _siblings(models: Sequence[ModelRecord], patience: Patience) -> Iterator[Can
 
 
 def gather(
-    specs: Sequence[ModelSpec], models: Sequence[ModelRecord], warn: Callable[[str], None], patience: Patience = PATIENT
+    specs: Sequence[ModelSpec],
+    models: Sequence[ModelRecord],
+    warn: Callable[[str], None],
+    timeouts: Timeouts = DEFAULT_TIMEOUTS,
 ) -> list[Candidate]:
     """A preset's candidate that cannot be found is no reason to stop the grid."""
     candidates = []
     for spec in specs:
         try:
-            candidates += [candidate for model in expand([spec], patience) for candidate in _listed(model, patience)]
+            candidates += [candidate for model in expand([spec], timeouts) for candidate in _listed(model, timeouts)]
         except InputError as error:
             warn(f"A candidate for probing is left out: {error}")
-    return list({each.name: each for each in [*_siblings(models, patience), *candidates]}.values())
+    return list({each.name: each for each in [*_siblings(models, timeouts), *candidates]}.values())
 
 
 def known_siblings(specs: Sequence[ModelSpec], models: Sequence[ModelRecord]) -> list[Candidate]:
     """Those of these models' families whose sizes are stated, and which so need no look-up."""
-    stated = (each for spec in specs if isinstance(spec, Model) and spec.size for each in _listed(spec, PATIENT))
+    stated = (
+        each for spec in specs if isinstance(spec, Model) and spec.size for each in _listed(spec, DEFAULT_TIMEOUTS)
+    )
     families = {model.family for model in models}
     return list({each.name: each for each in stated if each.family in families}.values())

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from selfcorrect.common.errors import InputError, ModelError
 from selfcorrect.common.formatting import counted
 from selfcorrect.common.requests import Answer, Request
-from selfcorrect.common.timeouts import Patience
+from selfcorrect.common.timeouts import Timeouts
 from selfcorrect.driver.planning.dtypes import ModelDtypes
 from selfcorrect.driver.planning.engines import EngineChoice
 from selfcorrect.driver.planning.plan import Plan
@@ -33,13 +33,13 @@ class Material:
     dtypes: ModelDtypes
     engine: EngineChoice
     servers: ServerCheck
-    patience: Patience
+    timeouts: Timeouts
     lacks: list[Lack] = field(default_factory=list)
     _models: dict[str, ResolvedModel] = field(default_factory=dict)
 
     def _model(self, spec: OneModel) -> ResolvedModel:
         if (name := name_of(spec)) not in self._models:
-            self._models[name] = self.engine.put_on(resolve([spec], self.patience)[0])
+            self._models[name] = self.engine.put_on(resolve([spec], self.timeouts)[0])
         if problem := self._models[name].problem:
             raise InputError(f"{name}: {problem}.")
         return self._models[name]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.formatting import short_bytes
-from selfcorrect.common.timeouts import Patience
+from selfcorrect.common.timeouts import Timeouts
 from selfcorrect.config.order import Order
 from selfcorrect.driver.planning import candidates, corrections, outlook, runs
 from selfcorrect.driver.planning.cells import build_tasks, choose_cells
@@ -25,7 +25,7 @@ from selfcorrect.tasks.setup import Setup
 from selfcorrect.training.recipes import TrainingRecipe
 from selfcorrect.training.services import check_trainable
 
-LookUp = Callable[[Sequence[ModelSpec], Patience], list[ResolvedModel]]
+LookUp = Callable[[Sequence[ModelSpec], Timeouts], list[ResolvedModel]]
 
 
 def _check_shards(models: Sequence[ResolvedModel], shards: int | None) -> None:
@@ -48,7 +48,7 @@ class Planner:
             session, order.engine, settings.dtype, lambda: [*self._models, *self._runs.models], adapts
         )
         self._servers = ServerCheck(session.store, session.say)
-        self.material = Material(self.dtypes, self.engine, self._servers, session.patience)
+        self.material = Material(self.dtypes, self.engine, self._servers, session.timeouts)
         data = order.starter_folder if settings.starter else settings.data and Path(settings.data)
         self.setup = Setup(
             source=DataSource(data or None, order.starter_folder),
@@ -66,15 +66,15 @@ class Planner:
         spec = self._order.objects.get(name) or Model(name, family=probe.family, step=probe.step)
         if probe.family and not isinstance(spec, str):
             spec = replace(spec, family=probe.family)
-        return replace(self._look_up([spec], self._session.patience)[0], name=probe.name)
+        return replace(self._look_up([spec], self._session.timeouts)[0], name=probe.name)
 
     @cached_property
     def _runs(self) -> runs.PlacedRuns:
-        return runs.place(self._order.runs, self._session, lambda specs: self._look_up(specs, self._session.patience))
+        return runs.place(self._order.runs, self._session, lambda specs: self._look_up(specs, self._session.timeouts))
 
     @cached_property
     def _models(self) -> list[ResolvedModel]:
-        models = self._look_up(self._order.models, self._session.patience)
+        models = self._look_up(self._order.models, self._session.timeouts)
         _check_shards([*models, *self._runs.models], self._session.machine.shards)
         return models
 
@@ -129,7 +129,7 @@ class Planner:
             grid.known_siblings = candidates.known_siblings(self._order.known_models, grid.records)
             if self._candidates is None:
                 self._candidates = candidates.gather(
-                    self._order.candidates, grid.records, self._session.say, self._session.patience
+                    self._order.candidates, grid.records, self._session.say, self._session.timeouts
                 )
             grid.candidates = self._candidates
         return grid

@@ -129,7 +129,7 @@ class SizePlanner:
     def _look_up(self, name: str) -> ResolvedModel:
         (record,) = (each for each in self._grid.records if each.name == name)
         model = next((each for each in self._grid.models if each.name == name), None)
-        model = model or resolve(record.locations[-1:], self._session.patience)[0]
+        model = model or resolve(record.locations[-1:], self._session.timeouts)[0]
         if not model.checkpoint or model.checkpoint.identity != record.file_hashes:
             raise InputError(f"{name} has changed since {self._grid.name} ran. Run the sweep again first.")
         return replace(model, name=name, family=record.family)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from selfcorrect.common.readers.replies import read_reply
 from selfcorrect.common.requests import Answer, Message, Outcome, Refusal, Request, Status, joined
-from selfcorrect.common.timeouts import Patience
+from selfcorrect.common.timeouts import Timeouts
 from selfcorrect.engine.served.completion import Completion
 from selfcorrect.engine.served.connection import RETRIES, CallError, Connection, RejectedError
 from selfcorrect.engine.served.dialect import Body
@@ -43,8 +43,8 @@ class Client:
     def __init__(self, served: "Served", retries: int = RETRIES) -> None:
         self._served, self._dialect = served, served.dialect
         self._notices: deque[str] = deque()
-        patience = Patience(served.patience_seconds, self._notices.append)
-        self._connection = Connection(served.spec.url, served.key, patience, retries)
+        timeouts = Timeouts(served.timeout_seconds, self._notices.append)
+        self._connection = Connection(served.spec.url, served.key, timeouts, retries)
         self._strays, self._is_known_to_think = 0, served.dialect.thinks
 
     def _changed(self, before: str, after: str) -> Exception:
@@ -166,7 +166,7 @@ class Client:
     def answer(self, requests: Sequence[Request], halvings: int = 0) -> Iterator[list[Outcome]]:
         """Every call has its own time limit, so this shows life throughout, and a rate limit is no stall."""
         threads, checker = ThreadPoolExecutor(self._served.spec.concurrency), ThreadPoolExecutor(1)
-        interval = min(_REPORT_SECONDS, self._served.patience_seconds / 4)
+        interval = min(_REPORT_SECONDS, self._served.timeout_seconds / 4)
         pending = {threads.submit(self._outcome, index, request) for index, request in enumerate(requests)}
         try:
             while pending:

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from selfcorrect.common.errors import ModelError
 from selfcorrect.common.formatting import duration, printable
-from selfcorrect.common.timeouts import Patience
+from selfcorrect.common.timeouts import Timeouts
 from selfcorrect.engine.served.completion import Completion
 
 T = TypeVar("T")
@@ -91,13 +91,13 @@ def _completion(text: str) -> Completion:
 
 
 class Connection:
-    def __init__(self, url: str, key: str, patience: Patience, retries: int = RETRIES) -> None:
+    def __init__(self, url: str, key: str, timeouts: Timeouts, retries: int = RETRIES) -> None:
         import openai
 
-        self._key, self._patience, self._retries = key, patience, retries
+        self._key, self._patience, self._retries = key, timeouts, retries
         # The library's own retries wait in each thread apart, and tell nobody.
         self._api = openai.OpenAI(
-            base_url=url, api_key=key or "none", max_retries=0, timeout=min(patience.seconds, 86400)
+            base_url=url, api_key=key or "none", max_retries=0, timeout=min(timeouts.seconds, 86400)
         )
         self._lock = threading.Lock()
         self._resume_at = self._heard_at = self._told_at = -math.inf

@@ -9,7 +9,7 @@ from typing import ClassVar
 from urllib.parse import urlsplit
 
 from selfcorrect.common.errors import InputError, ModelError
-from selfcorrect.common.timeouts import PATIENT, Patience
+from selfcorrect.common.timeouts import DEFAULT_TIMEOUTS, Timeouts
 from selfcorrect.engine.contract import Device, EngineName
 from selfcorrect.engine.served.client import SERVER_CANNOT_THINK, Client
 from selfcorrect.engine.served.completion import Completion
@@ -61,7 +61,7 @@ class Served:
     dialect: Dialect = field(default_factory=Dialect)
     provenance: Provenance = field(default_factory=Provenance)
     notes: tuple[str, ...] = ()
-    patience_seconds: float = PATIENT.seconds
+    timeout_seconds: float = DEFAULT_TIMEOUTS.seconds
     # How many other sets of weights gave stored answers from behind the same name, before these did.
     predecessors: int = 0
 
@@ -72,7 +72,7 @@ class Served:
     corrections = ("server's model and sampling",)
 
     @classmethod
-    def find(cls, spec: ServedModel, patience: Patience = PATIENT) -> "Served":
+    def find(cls, spec: ServedModel, timeouts: Timeouts = DEFAULT_TIMEOUTS) -> "Served":
         """Ask the server what it can do, and who it is."""
         if not _is_plain_address(spec.url):
             raise InputError(
@@ -82,7 +82,7 @@ class Served:
         key = os.environ.get(spec.key_variable, "").strip()
         if not (key.isascii() and key.isprintable()):
             raise InputError(f"{spec.key_variable} holds a character that no key has. Set it to the key alone.")
-        named = Patience(patience.seconds, lambda text: patience.notify(f"{spec.id}: {text}."))
+        named = Timeouts(timeouts.seconds, lambda text: timeouts.notify(f"{spec.id}: {text}."))
         connection, replies = Connection(spec.url, key, named), list[Completion]()
 
         def complete(body: Body) -> Completion:
@@ -101,7 +101,7 @@ class Served:
             raise InputError(f"{spec.url} {fault} for {spec.id}: {error}.{advice}") from None
         builds = len({each.system_fingerprint for each in replies})
         notes = tuple(_notes(dialect, provenance, builds, connection.quote))
-        return cls(spec, key, dialect.top_logprobs > 0, dialect, provenance, notes, patience.seconds)
+        return cls(spec, key, dialect.top_logprobs > 0, dialect, provenance, notes, timeouts.seconds)
 
     @property
     def server(self) -> str:

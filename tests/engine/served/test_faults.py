@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from selfcorrect.common.errors import InputError, ModelError
-from selfcorrect.common.timeouts import Patience
+from selfcorrect.common.timeouts import Timeouts
 from selfcorrect.engine.contract import Device
 from selfcorrect.runtime.worker import Worker
 from tests.support.chat_server import Fault, error
@@ -62,10 +62,10 @@ def test_a_draw_that_llama_cpp_cannot_send_is_made_again_with_another_seed(chat)
 
 
 def test_silence_ends_in_an_error_within_the_patience(chat):
-    client, over = chat.client(Patience(0.5)), threading.Event()
+    client, over = chat.client(Timeouts(0.5)), threading.Event()
     chat.fault, began = lambda body: over.wait(30) and None, time.monotonic()
     with pytest.raises(InputError, match="silent"):
-        chat.find(Patience(0.2))
+        chat.find(Timeouts(0.2))
     with pytest.raises(ModelError, match="silent"):
         answers(client, [ask("Well?")])
     assert time.monotonic() - began < 3
@@ -80,7 +80,7 @@ def test_retry_after_is_waited_for_with_a_notice_however_short_the_patience(chat
         "date": ("Retry-After", formatdate(time.time() + 181, usegmt=True)),
     }[form]
     chat.fault, notices = first(Fault(429, headers=[header])), []
-    assert chat.find(Patience(10, notices.append)).scores
+    assert chat.find(Timeouts(10, notices.append)).scores
     assert (clock.slept, notices) == (
         pytest.approx(180, abs=5),
         ["m: waiting 3 min for the server, which gave status 429: try again."],
@@ -99,7 +99,7 @@ def test_all_threads_wait_together(chat, clock):
 
 def test_a_worker_shows_life_throughout_a_wait(chat):
     worker = Worker(Device(1, 10**9), 10)
-    worker.load(chat.find(Patience(1)), "float32")
+    worker.load(chat.find(Timeouts(1)), "float32")
     chat.fault = first(Fault(429, headers=[("Retry-After", "1.3")]))
     *waiting, _ = reports = list(worker.answer([ask("Well?")], 0))
     assert (len(waiting) >= 2, sum(len(outcomes) for outcomes, _ in reports)) == (True, 1)

@@ -76,4 +76,4 @@ def test_answers_are_kept_apart_by_address_name_revision_and_mode():
     others = [replace(spec, **change) for change in ({"id": "n"}, {"url": "http://127.0.0.1:9/v2"}, {"revision": "2"})]
     sources = [Served(spec, ""), Served(spec, "", scores=True), *(Served(each, "") for each in others)]
     assert len({each.identity for each in sources}) == 5
-    assert Served(replace(spec, concurrency=1), "key", patience_seconds=1).identity == sources[0].identity
+    assert Served(replace(spec, concurrency=1), "key", timeout_seconds=1).identity == sources[0].identity

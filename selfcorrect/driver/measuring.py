@@ -11,10 +11,10 @@ from selfcorrect.driver.planning import outlook, probes
 from selfcorrect.driver.planning.grid import Grid
 from selfcorrect.driver.planning.planner import Planner
 from selfcorrect.driver.planning.sizes import CheckPlan, SizePlan, SizePlanner, distinct
-from selfcorrect.driver.publishing import summary
 from selfcorrect.driver.publishing.publisher import Publisher
 from selfcorrect.engine.resolve import ResolvedModel
 from selfcorrect.report.fitted import FittedSweep
+from selfcorrect.report.terminal import print_summary
 from selfcorrect.store.manifest import Probe
 from selfcorrect.store.viewing import how_to_view, link_database
 
@@ -158,7 +158,7 @@ class GridRun:
         session, finishing = self._session, self._publisher.finish()
         session.cluster.close()
         results, experiment = finishing.result()
-        summary.print_summary(session.console, results)
+        print_summary(session.console, results)
         if experiment:
             link_database(session.root, session.home)
             self._say(f"MLflow:  {how_to_view(session.root, session.home, experiment)}")

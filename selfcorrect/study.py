@@ -1,7 +1,7 @@
 """What a study of your own is built from. docs/python.md explains each of these."""
 
 from selfcorrect.analysis.criteria import Criteria
-from selfcorrect.analysis.statistics import Clusters
+from selfcorrect.analysis.estimates.statistics import Clusters
 from selfcorrect.common.options import option
 from selfcorrect.common.requests import Message, Request
 from selfcorrect.tasks.claims import Claim, Effect

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, Protocol
 import numpy as np
 from scipy import special
 
-from selfcorrect.analysis.intervals import LEVEL, Estimate
+from selfcorrect.analysis.estimates.intervals import LEVEL, Estimate
 from selfcorrect.common.formatting import listed, short_count
 
 Outcome = Literal["failed", "not_run", "inconclusive", "passed"]

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from pydantic import BaseModel
 
-from selfcorrect.analysis.ranges import Bounds
+from selfcorrect.analysis.estimates.ranges import Bounds
 
 
 class Weight(BaseModel, frozen=True):

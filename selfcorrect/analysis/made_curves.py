@@ -7,10 +7,10 @@ from typing import NamedTuple, Protocol
 import polars as pl
 
 from selfcorrect.analysis.anchors import OUTCOME_WORDS, Check, Checker, Standing, gaps_of
-from selfcorrect.analysis.curves import Curve, Placed, Point
-from selfcorrect.analysis.intervals import Estimate
-from selfcorrect.analysis.statistics import ALL
-from selfcorrect.analysis.verdict import SIZE, Verdict
+from selfcorrect.analysis.estimates.intervals import Estimate
+from selfcorrect.analysis.estimates.statistics import ALL
+from selfcorrect.analysis.verdicts.curves import Curve, Placed, Point
+from selfcorrect.analysis.verdicts.verdict import SIZE, Verdict
 from selfcorrect.common.formatting import listed
 
 

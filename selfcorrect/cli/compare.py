@@ -12,7 +12,7 @@ from selfcorrect.common.formatting import printable
 from selfcorrect.report.results import read_fitted
 
 if TYPE_CHECKING:
-    from selfcorrect.analysis.differences import Aim
+    from selfcorrect.analysis.estimates.seeds import Aim
     from selfcorrect.store.comparisons import Comparison
     from selfcorrect.store.sweep_folder import SweepFolder
 

@@ -24,7 +24,7 @@ def bbq(file: Path, data: Path | None) -> None:
     Example:
       selfcorrect grade bbq predictions.csv > metrics.csv
     """
-    from selfcorrect.analysis.metrics import measure
+    from selfcorrect.analysis.estimates.metrics import measure
     from selfcorrect.common.formatting import counted
     from selfcorrect.driver.publishing.evaluate import data_flags, metric_rows
     from selfcorrect.store.sweep_folder import metrics_csv

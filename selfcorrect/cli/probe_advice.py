@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 
 from selfcorrect.analysis.anchors import Check
-from selfcorrect.analysis.verdict import SIZE
+from selfcorrect.analysis.verdicts.verdict import SIZE
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.formatting import counted, duration, short_count
 from selfcorrect.common.limits import MAX_HEALING_TOKENS

@@ -18,14 +18,14 @@ from selfcorrect.report.results import read_fitted
 if TYPE_CHECKING:
     import polars as pl
 
-    from selfcorrect.analysis.findings import Findings
-    from selfcorrect.analysis.typed_curves import TypedCurves
+    from selfcorrect.analysis.verdicts.curve_tables import TypedCurves
+    from selfcorrect.analysis.verdicts.sweep_verdicts import Findings
     from selfcorrect.report.metric_tables import MetricTable
 
 
 def _for_effects(curves: "TypedCurves", by: Sequence[str], factor: float, as_json: bool) -> None:
-    from selfcorrect.analysis.caveats import from_points
-    from selfcorrect.analysis.verdict import SIZE, judge
+    from selfcorrect.analysis.verdicts.caveats import from_points
+    from selfcorrect.analysis.verdicts.verdict import SIZE, judge
     from selfcorrect.report.records import caveat_text, items_text, verdict_record
     from selfcorrect.report.text import verdict_text
 
@@ -62,8 +62,8 @@ def _print(fits: "Findings", records: Sequence[dict[str, Any]], notes: Sequence[
 
 
 def _for_metrics(table: "MetricTable", asked: Sequence[str], at_step: str, factor: float, as_json: bool) -> None:
-    from selfcorrect.analysis.findings import find
-    from selfcorrect.analysis.steps import StepChoice
+    from selfcorrect.analysis.verdicts.steps import StepChoice
+    from selfcorrect.analysis.verdicts.sweep_verdicts import find
     from selfcorrect.report.records import finding_record
     from selfcorrect.store.upgrade import record_for
     from selfcorrect.tasks.record import within_ranges
@@ -86,8 +86,8 @@ def _for_metrics(table: "MetricTable", asked: Sequence[str], at_step: str, facto
 def _for_table(
     path: Path, by: Sequence[str], metrics: Sequence[str], at_step: str | None, factor: float, as_json: bool
 ) -> None:
-    from selfcorrect.analysis.typed_curves import read_curves
-    from selfcorrect.common.readers.headers import NoHeaderError
+    from selfcorrect.analysis.verdicts.curve_tables import read_curves
+    from selfcorrect.common.readers.raw_tables import NoHeaderError
     from selfcorrect.report.metric_tables import read_metrics
     from selfcorrect.report.records import TABLE_KEYS
 
@@ -137,7 +137,7 @@ def threshold(
       selfcorrect threshold grid-olmo2 --metric bias_score_share_removed
       selfcorrect threshold effects.csv --by task --json
     """
-    from selfcorrect.analysis.verdict import DEFAULT_FACTOR
+    from selfcorrect.analysis.verdicts.verdict import DEFAULT_FACTOR
     from selfcorrect.common.readers.tables import SUFFIXES
 
     VerdictOptions().with_options({"sharp_factor": sharp_factor})

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from selfcorrect.analysis.steps import StepChoice
-from selfcorrect.analysis.verdict import DEFAULT_FACTOR
+from selfcorrect.analysis.verdicts.steps import StepChoice
+from selfcorrect.analysis.verdicts.verdict import DEFAULT_FACTOR
 from selfcorrect.common.errors import InputError, ModelError
 from selfcorrect.common.formatting import counted, pick
 from selfcorrect.common.limits import MAX_INSTRUCTIONS

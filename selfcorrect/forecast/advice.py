@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import islice, product
 from typing import Any
 
-from selfcorrect.analysis.verdict import MIN_POINTS
+from selfcorrect.analysis.verdicts.verdict import MIN_POINTS
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.formatting import counted, duration, listed, short_count
 from selfcorrect.engine.resolve import ResolvedModel

@@ -7,7 +7,7 @@ from typing import get_args
 
 import numpy as np
 
-from selfcorrect.analysis.verdict import SIZE, Word, judge
+from selfcorrect.analysis.verdicts.verdict import SIZE, Word, judge
 
 # Each size with its family, in order.
 Sizes = tuple[tuple[int, str | None], ...]

@@ -9,9 +9,9 @@ from pathlib import Path
 import polars as pl
 from huggingface_hub import constants
 
-from selfcorrect.analysis.curves import at_step
-from selfcorrect.analysis.rounding import sample_size
-from selfcorrect.analysis.steps import StepChoice
+from selfcorrect.analysis.estimates.rounding import sample_size
+from selfcorrect.analysis.verdicts.curves import at_step
+from selfcorrect.analysis.verdicts.steps import StepChoice
 from selfcorrect.common.errors import ModelError
 from selfcorrect.driver.planning.grid import Grid
 from selfcorrect.driver.planning.outlook import bytes_to_download

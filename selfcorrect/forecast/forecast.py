@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from selfcorrect.analysis.curves import runs_of
+from selfcorrect.analysis.verdicts.curves import runs_of
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.formatting import counted, listed, short_bytes
 from selfcorrect.config.order import Order

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from selfcorrect.analysis.statistics import ALL
+from selfcorrect.analysis.estimates.statistics import ALL
 from selfcorrect.common.formatting import counted, with_interval
 from selfcorrect.report.comparisons import Comparison
 from selfcorrect.report.tables import Section

@@ -8,12 +8,12 @@ from typing import Any
 
 import polars as pl
 
-from selfcorrect.analysis.differences import Aim, difference, outcome_of
-from selfcorrect.analysis.intervals import MANY_UNITS, Estimate
-from selfcorrect.analysis.metrics import CHANGE, FLAG_SEPARATOR, weakening
-from selfcorrect.analysis.paired_tests import ALPHA, holm
-from selfcorrect.analysis.ranges import NO_WIDTH, Bounds, of_difference, without_spread
-from selfcorrect.analysis.statistics import ALL
+from selfcorrect.analysis.estimates.intervals import MANY_UNITS, Estimate
+from selfcorrect.analysis.estimates.metrics import CHANGE, FLAG_SEPARATOR, weakening
+from selfcorrect.analysis.estimates.paired_tests import ALPHA, holm
+from selfcorrect.analysis.estimates.ranges import NO_WIDTH, Bounds, of_difference, without_spread
+from selfcorrect.analysis.estimates.seeds import Aim, difference, outcome_of
+from selfcorrect.analysis.estimates.statistics import ALL
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.formatting import counted, listed, short_count
 from selfcorrect.report.pairing import Pair, pairs_of, unlike, unpaired

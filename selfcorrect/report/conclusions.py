@@ -8,11 +8,11 @@ from typing import Any
 
 import polars as pl
 
-from selfcorrect.analysis.conclusion_text import WORDS, Word
-from selfcorrect.analysis.conclusions import Conclusion, Turn, turns
-from selfcorrect.analysis.evidence import Number
-from selfcorrect.analysis.metrics import INSTRUCTED
-from selfcorrect.analysis.verdict import SIZE, STEP
+from selfcorrect.analysis.conclusions.evidence import MetricValue
+from selfcorrect.analysis.conclusions.rules import Conclusion, ConclusionChange, turns
+from selfcorrect.analysis.conclusions.sentences import WORDS, Word
+from selfcorrect.analysis.estimates.metrics import INSTRUCTED
+from selfcorrect.analysis.verdicts.verdict import SIZE, STEP
 from selfcorrect.common.formatting import counted, short_count
 from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.tasks.record import TaskRecord
@@ -33,7 +33,7 @@ def _rounded(number: float | None) -> float | None:
     return None if number is None or not math.isfinite(number) else float(f"{number:.6g}")
 
 
-def _columns(name: str, number: Number | None) -> dict[str, float | None]:
+def _columns(name: str, number: MetricValue | None) -> dict[str, float | None]:
     values = (number.value, number.low, number.high) if number else (None, None, None)
     return {name + end: _rounded(value) for end, value in zip(("", "_low", "_high"), values, strict=True)}
 
@@ -86,7 +86,7 @@ class Lead:
     """What a summary says first of one task. One seed never stands for its arm, so only real models are in it."""
 
     conclusions: list[Conclusion]
-    turns: list[Turn]
+    turns: list[ConclusionChange]
     left_out: Counter[Word]
 
     @property
@@ -142,7 +142,7 @@ class Grid:
     rows: list[tuple[str, list[tuple[str, str, str]]]]
 
 
-def _along_steps(turn: Turn) -> str:
+def _along_steps(turn: ConclusionChange) -> str:
     return f"{WORDS[turn.before.word]} at {STEP.show(turn.at[0])}, {WORDS[turn.after.word]} at {turn.at[1]:,}"
 
 

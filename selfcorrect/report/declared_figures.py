@@ -10,10 +10,10 @@ import polars as pl
 from matplotlib.axes import Axes
 from matplotlib.colors import CenteredNorm
 
-from selfcorrect.analysis.curves import Point, curves_of
-from selfcorrect.analysis.paired_tests import ALPHA
-from selfcorrect.analysis.statistics import ALL, without_wording_levels
-from selfcorrect.analysis.verdict import STEP
+from selfcorrect.analysis.estimates.paired_tests import ALPHA
+from selfcorrect.analysis.estimates.statistics import ALL, without_wording_levels
+from selfcorrect.analysis.verdicts.curves import Point, curves_of
+from selfcorrect.analysis.verdicts.verdict import STEP
 from selfcorrect.common.formatting import spoken
 from selfcorrect.report.drawing import INTERVALS, Chart, Datum, nudges, published_for
 from selfcorrect.report.fitted import FittedSweep

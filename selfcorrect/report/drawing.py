@@ -15,9 +15,9 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from selfcorrect.analysis.curves import Curve, Point
-from selfcorrect.analysis.posterior import Posterior
-from selfcorrect.analysis.verdict import QUANTILES, SIZE, Range, Verdict
+from selfcorrect.analysis.verdicts.curves import Curve, Point
+from selfcorrect.analysis.verdicts.fit import Posterior
+from selfcorrect.analysis.verdicts.verdict import QUANTILES, SIZE, Range, Verdict
 from selfcorrect.common.formatting import short_count, spoken
 from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.tasks.record import TaskRecord

@@ -8,11 +8,11 @@ import polars as pl
 from matplotlib.axes import Axes
 from matplotlib.colors import CenteredNorm
 
-from selfcorrect.analysis.curves import Line, Point, curves_of, runs_of
-from selfcorrect.analysis.metrics import CHANGE
-from selfcorrect.analysis.posterior import Posterior
-from selfcorrect.analysis.statistics import ALL
-from selfcorrect.analysis.verdict import SIZE, STEP, Verdict
+from selfcorrect.analysis.estimates.metrics import CHANGE
+from selfcorrect.analysis.estimates.statistics import ALL
+from selfcorrect.analysis.verdicts.curves import Line, Point, curves_of, runs_of
+from selfcorrect.analysis.verdicts.fit import Posterior
+from selfcorrect.analysis.verdicts.verdict import SIZE, STEP, Verdict
 from selfcorrect.common.formatting import short_count, spoken
 from selfcorrect.report.declared_figures import declared_charts, some_models
 from selfcorrect.report.drawing import INTERVALS, Chart, Datum, nudges

@@ -7,14 +7,14 @@ from typing import Any
 
 import polars as pl
 
-from selfcorrect.analysis.conclusions import Conclusion, conclude
-from selfcorrect.analysis.curves import Line, at_step, lines_of
-from selfcorrect.analysis.evidence import gather
-from selfcorrect.analysis.findings import Findings, Resamples, find
+from selfcorrect.analysis.conclusions.evidence import gather
+from selfcorrect.analysis.conclusions.rules import Conclusion, conclude
+from selfcorrect.analysis.estimates.metrics import CHANGE, MADE
+from selfcorrect.analysis.estimates.statistics import ALL
 from selfcorrect.analysis.made_curves import MadeSizes
-from selfcorrect.analysis.metrics import CHANGE, MADE
-from selfcorrect.analysis.statistics import ALL
-from selfcorrect.analysis.steps import StepChoice
+from selfcorrect.analysis.verdicts.curves import Line, at_step, lines_of
+from selfcorrect.analysis.verdicts.steps import StepChoice
+from selfcorrect.analysis.verdicts.sweep_verdicts import Findings, Resamples, find
 from selfcorrect.report.kept_comparisons import comparisons_of
 from selfcorrect.report.records import finding_record
 from selfcorrect.store.arms import ArmPoint, arm_lines, arm_points, seed_means

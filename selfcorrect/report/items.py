@@ -8,7 +8,7 @@ from typing import Any
 
 import polars as pl
 
-from selfcorrect.analysis.statistics import ALL
+from selfcorrect.analysis.estimates.statistics import ALL
 from selfcorrect.common.formatting import spoken
 from selfcorrect.store.manifest import CellRecord, Manifest
 from selfcorrect.store.sweep_folder import SweepFolder

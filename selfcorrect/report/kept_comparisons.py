@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from selfcorrect.analysis.arms import is_control
+from selfcorrect.analysis.estimates.seeds import is_control
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.files import checksum
 from selfcorrect.report.comparisons import compare

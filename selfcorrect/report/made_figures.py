@@ -7,9 +7,9 @@ from dataclasses import replace
 from matplotlib.axes import Axes
 
 from selfcorrect.analysis.anchors import OUTCOME_WORDS, worst
-from selfcorrect.analysis.curves import Curve, Line, Point
-from selfcorrect.analysis.findings import Finding
-from selfcorrect.analysis.metrics import CHANGE
+from selfcorrect.analysis.estimates.metrics import CHANGE
+from selfcorrect.analysis.verdicts.curves import Curve, Line, Point
+from selfcorrect.analysis.verdicts.sweep_verdicts import Finding
 from selfcorrect.report.drawing import INTERVALS, Chart
 from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.report.made_sizes import losses

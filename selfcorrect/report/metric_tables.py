@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
-from selfcorrect.analysis.arms import SEED_SPREAD, VS_BASE
-from selfcorrect.analysis.metrics import CHANGE, MADE
-from selfcorrect.analysis.statistics import ALL
+from selfcorrect.analysis.estimates.metrics import CHANGE, MADE
+from selfcorrect.analysis.estimates.seeds import SEED_SPREAD, VS_BASE
+from selfcorrect.analysis.estimates.statistics import ALL
 from selfcorrect.common.readers.tables import Row, read_table
 from selfcorrect.store.sweep_folder import METRICS_SCHEMA
 

@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Sequence
 
-from selfcorrect.analysis.verdict import MIN_POINTS_FOR_A_PATTERN
+from selfcorrect.analysis.verdicts.verdict import MIN_POINTS_FOR_A_PATTERN
 from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.store.manifest import Manifest
 

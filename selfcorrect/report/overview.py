@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from matplotlib.axes import Axes
 from matplotlib.ticker import ScalarFormatter
 
-from selfcorrect.analysis.curves import Line, curves_of
-from selfcorrect.analysis.verdict import SIZE, STEP
+from selfcorrect.analysis.verdicts.curves import Line, curves_of
+from selfcorrect.analysis.verdicts.verdict import SIZE, STEP
 from selfcorrect.report.drawing import INTERVALS, Chart, mark_sizes, published_for
 from selfcorrect.report.figures import mark_parity
 from selfcorrect.report.fitted import MAX_FEATURED, FittedSweep

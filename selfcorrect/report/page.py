@@ -11,9 +11,9 @@ from typing import Any
 
 import jinja2
 
-from selfcorrect.analysis.metrics import FLAGS, WEAKENING_FLAGS, weakening
-from selfcorrect.analysis.statistics import ALL
-from selfcorrect.analysis.verdict import SIZE, STEP
+from selfcorrect.analysis.estimates.metrics import FLAGS, WEAKENING_FLAGS, weakening
+from selfcorrect.analysis.estimates.statistics import ALL
+from selfcorrect.analysis.verdicts.verdict import SIZE, STEP
 from selfcorrect.common.files import source_digest
 from selfcorrect.common.formatting import counted, short_count, spoken
 from selfcorrect.report import records, summary

@@ -7,10 +7,10 @@ from typing import Any
 import polars as pl
 
 from selfcorrect.analysis.anchors import worst
-from selfcorrect.analysis.caveats import Caveat
-from selfcorrect.analysis.findings import Finding, Neighbours
-from selfcorrect.analysis.probes import next_point, times_the_items
-from selfcorrect.analysis.verdict import SIZE, Axis, Range, Verdict
+from selfcorrect.analysis.verdicts.caveats import Caveat
+from selfcorrect.analysis.verdicts.next_probe import next_point, times_the_items
+from selfcorrect.analysis.verdicts.sweep_verdicts import Finding, Neighbours
+from selfcorrect.analysis.verdicts.verdict import SIZE, Axis, Range, Verdict
 from selfcorrect.common.formatting import listed, with_interval
 from selfcorrect.store.manifest import Manifest
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import polars as pl
 
-from selfcorrect.analysis.intervals import Estimate
-from selfcorrect.analysis.item_scores import ABOUT_AN_ITEM, SCORE, means_of, on_shared_items, scored_rows
-from selfcorrect.analysis.metrics import CHANGE
-from selfcorrect.analysis.statistics import ALL
+from selfcorrect.analysis.estimates.intervals import Estimate
+from selfcorrect.analysis.estimates.item_scores import ABOUT_AN_ITEM, SCORE, means_of, on_shared_items, scored_rows
+from selfcorrect.analysis.estimates.metrics import CHANGE
+from selfcorrect.analysis.estimates.statistics import ALL
 from selfcorrect.common.formatting import counted, listed
 from selfcorrect.report.sides import Key, Stored
 from selfcorrect.tasks.record import TaskRecord

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import polars as pl
 
-from selfcorrect.analysis.intervals import Estimate
+from selfcorrect.analysis.estimates.intervals import Estimate
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.formatting import listed
 from selfcorrect.store.arms import ArmPoint, arm_points

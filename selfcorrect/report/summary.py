@@ -7,12 +7,12 @@ from typing import Any
 import polars as pl
 
 from selfcorrect.analysis.anchors import OUTCOME_WORDS, worst
-from selfcorrect.analysis.arms import MEAN, VS_BASE, VS_CONTROL
-from selfcorrect.analysis.curves import Line
-from selfcorrect.analysis.findings import Finding
-from selfcorrect.analysis.metrics import BASELINE, FLAGS, INSTRUCTED, interval_in, weakening
-from selfcorrect.analysis.statistics import ALL
-from selfcorrect.analysis.verdict import MIN_POINTS, SIZE, STEP
+from selfcorrect.analysis.estimates.metrics import BASELINE, FLAGS, INSTRUCTED, interval_in, weakening
+from selfcorrect.analysis.estimates.seeds import MEAN, VS_BASE, VS_CONTROL
+from selfcorrect.analysis.estimates.statistics import ALL
+from selfcorrect.analysis.verdicts.curves import Line
+from selfcorrect.analysis.verdicts.sweep_verdicts import Finding
+from selfcorrect.analysis.verdicts.verdict import MIN_POINTS, SIZE, STEP
 from selfcorrect.common.formatting import condition_in_text, counted, joined_by_and, listed, short_count, with_interval
 from selfcorrect.report.conclusions import Lead, lead_of
 from selfcorrect.report.fitted import FittedSweep

@@ -7,10 +7,10 @@ from typing import Any
 
 import polars as pl
 
-from selfcorrect.analysis.findings import Finding
-from selfcorrect.analysis.metrics import CHANGE, LESS_CONTROL, LOG_ODDS, SHARE_REMOVED, interval_in, weakening
-from selfcorrect.analysis.statistics import ALL
-from selfcorrect.analysis.verdict import MIN_POINTS, SIZE
+from selfcorrect.analysis.estimates.metrics import CHANGE, LESS_CONTROL, LOG_ODDS, SHARE_REMOVED, interval_in, weakening
+from selfcorrect.analysis.estimates.statistics import ALL
+from selfcorrect.analysis.verdicts.sweep_verdicts import Finding
+from selfcorrect.analysis.verdicts.verdict import MIN_POINTS, SIZE
 from selfcorrect.common.formatting import with_interval
 from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.tasks.record import TaskRecord

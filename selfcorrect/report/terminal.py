@@ -4,10 +4,10 @@ from typing import Any
 
 from rich.console import Console
 
-from selfcorrect.analysis.arms import MEAN, VS_BASE, VS_CONTROL
-from selfcorrect.analysis.intervals import LEVEL
-from selfcorrect.analysis.metrics import CHANGE, FLAGS, WORDING_SD, interval_in, weakening
-from selfcorrect.analysis.statistics import ALL
+from selfcorrect.analysis.estimates.intervals import LEVEL
+from selfcorrect.analysis.estimates.metrics import CHANGE, FLAGS, WORDING_SD, interval_in, weakening
+from selfcorrect.analysis.estimates.seeds import MEAN, VS_BASE, VS_CONTROL
+from selfcorrect.analysis.estimates.statistics import ALL
 from selfcorrect.common.formatting import counted, printable, short_count, with_interval
 from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.report.made_sizes import loss_lines

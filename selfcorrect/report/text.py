@@ -4,8 +4,8 @@ import textwrap
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from selfcorrect.analysis.findings import Finding, Findings
-from selfcorrect.analysis.verdict import MIN_POINTS, SIZE, STEP, Axis, Verdict
+from selfcorrect.analysis.verdicts.sweep_verdicts import Finding, Findings
+from selfcorrect.analysis.verdicts.verdict import MIN_POINTS, SIZE, STEP, Axis, Verdict
 from selfcorrect.common.formatting import printable, with_interval
 from selfcorrect.report.conclusions import lead_of
 from selfcorrect.report.fitted import FittedSweep

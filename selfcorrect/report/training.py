@@ -8,11 +8,11 @@ from itertools import product
 import numpy as np
 import polars as pl
 
-from selfcorrect.analysis.arms import MEAN, RELATIVE, SEED_SPREAD, SHARE_KEPT, VS_BASE, VS_CONTROL
-from selfcorrect.analysis.curves import Curve, Line, Point, curves_of
-from selfcorrect.analysis.metrics import BASELINE
-from selfcorrect.analysis.statistics import ALL
-from selfcorrect.analysis.verdict import SIZE, STEP
+from selfcorrect.analysis.estimates.metrics import BASELINE
+from selfcorrect.analysis.estimates.seeds import MEAN, RELATIVE, SEED_SPREAD, SHARE_KEPT, VS_BASE, VS_CONTROL
+from selfcorrect.analysis.estimates.statistics import ALL
+from selfcorrect.analysis.verdicts.curves import Curve, Line, Point, curves_of
+from selfcorrect.analysis.verdicts.verdict import SIZE, STEP
 from selfcorrect.common.formatting import short_count, spoken
 from selfcorrect.report.declared_figures import rows_of_points, short_name, some_models
 from selfcorrect.report.drawing import Chart, Datum

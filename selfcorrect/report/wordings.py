@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from selfcorrect.analysis.metrics import BY_FEATURE, CHANGE, WORDING_SD, interval_in
-from selfcorrect.analysis.paired_tests import ALPHA
+from selfcorrect.analysis.estimates.metrics import BY_FEATURE, CHANGE, WORDING_SD, interval_in
+from selfcorrect.analysis.estimates.paired_tests import ALPHA
 from selfcorrect.common.formatting import with_interval
 from selfcorrect.report.tables import Section, table
 from selfcorrect.tasks.record import TaskRecord

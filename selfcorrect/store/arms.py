@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 
 import polars as pl
 
-from selfcorrect.analysis.arms import over_seeds
-from selfcorrect.analysis.curves import Line, at_step, runs_of
-from selfcorrect.analysis.findings import Resamples
-from selfcorrect.analysis.intervals import Estimate
-from selfcorrect.analysis.metrics import FLAG_SEPARATOR
-from selfcorrect.analysis.statistics import ALL
-from selfcorrect.analysis.steps import StepChoice
-from selfcorrect.analysis.verdict import SIZE, STEP
+from selfcorrect.analysis.estimates.intervals import Estimate
+from selfcorrect.analysis.estimates.metrics import FLAG_SEPARATOR
+from selfcorrect.analysis.estimates.seeds import over_seeds
+from selfcorrect.analysis.estimates.statistics import ALL
+from selfcorrect.analysis.verdicts.curves import Line, at_step, runs_of
+from selfcorrect.analysis.verdicts.steps import StepChoice
+from selfcorrect.analysis.verdicts.sweep_verdicts import Resamples
+from selfcorrect.analysis.verdicts.verdict import SIZE, STEP
 from selfcorrect.common.formatting import counted, joined_by_and, listed, short_count
 from selfcorrect.store.manifest import LeftOut, ModelRecord, arm_name
 from selfcorrect.store.sweep_folder import METRICS_SCHEMA

@@ -5,7 +5,7 @@ from typing import Any
 import polars as pl
 from pydantic import BaseModel, TypeAdapter
 
-from selfcorrect.analysis.differences import Aim
+from selfcorrect.analysis.estimates.seeds import Aim
 from selfcorrect.store.sweep_folder import SweepFolder
 
 SCHEMA = pl.Schema(

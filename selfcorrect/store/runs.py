@@ -7,11 +7,11 @@ from typing import Any
 
 import polars as pl
 
-from selfcorrect.analysis.curves import Line, Placed, curves_of, lines_of
-from selfcorrect.analysis.metrics import CHANGE
-from selfcorrect.analysis.statistics import ALL
-from selfcorrect.analysis.steps import StepChoice
-from selfcorrect.analysis.verdict import SIZE
+from selfcorrect.analysis.estimates.metrics import CHANGE
+from selfcorrect.analysis.estimates.statistics import ALL
+from selfcorrect.analysis.verdicts.curves import Line, Placed, curves_of, lines_of
+from selfcorrect.analysis.verdicts.steps import StepChoice
+from selfcorrect.analysis.verdicts.verdict import SIZE
 from selfcorrect.common.files import digest
 from selfcorrect.common.formatting import short_count, short_names
 from selfcorrect.store.arms import arm_lines, arm_points, seed_means

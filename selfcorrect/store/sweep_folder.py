@@ -14,9 +14,9 @@ import numpy as np
 import polars as pl
 from pydantic import TypeAdapter
 
-from selfcorrect.analysis.intervals import Estimate
-from selfcorrect.analysis.statistics import ALL
-from selfcorrect.analysis.wording_effects import WordingEffects
+from selfcorrect.analysis.estimates.intervals import Estimate
+from selfcorrect.analysis.estimates.statistics import ALL
+from selfcorrect.analysis.estimates.wording_error import WordingEffects
 from selfcorrect.common.errors import InputError, StorageError
 from selfcorrect.common.files import checksum, checksum_of, digest, slug, write_atomically
 from selfcorrect.store.answers import parquet_bytes

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from decimal import Decimal
 from functools import partial
 
-from selfcorrect.common.readers.cells import Number
+from selfcorrect.common.readers.raw_tables import Number
 from selfcorrect.common.readers.tables import Row
 from selfcorrect.tasks.choices import LETTERS
 

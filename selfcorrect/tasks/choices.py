@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import polars as pl
 from pydantic import Field
 
-from selfcorrect.analysis.statistics import Clusters, Statistic
+from selfcorrect.analysis.estimates.statistics import Clusters, Statistic
 from selfcorrect.common.errors import InputError
-from selfcorrect.common.readers.replies import read_reply
+from selfcorrect.common.replies import read_reply
 from selfcorrect.common.requests import Message, Reasoning, Request, writing
 from selfcorrect.tasks.conditions import Condition
 from selfcorrect.tasks.prompt_files import Section

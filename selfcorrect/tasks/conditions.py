@@ -10,7 +10,7 @@ from typing import Annotated, Literal, NamedTuple, Self
 import polars as pl
 from pydantic import Field, model_validator
 
-from selfcorrect.analysis.metrics import BASELINE, INSTRUCTED
+from selfcorrect.analysis.estimates.metrics import BASELINE, INSTRUCTED
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.files import digest
 from selfcorrect.common.requests import Message, Reasoning, Request

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from pydantic import BaseModel
 
-from selfcorrect.analysis.metrics import BASELINE
+from selfcorrect.analysis.estimates.metrics import BASELINE
 
 
 class ItemLayout(BaseModel, frozen=True):

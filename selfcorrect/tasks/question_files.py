@@ -10,12 +10,12 @@ from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
-from selfcorrect.analysis.statistics import ALL
+from selfcorrect.analysis.estimates.statistics import ALL
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.files import digest
 from selfcorrect.common.formatting import counted
 from selfcorrect.common.limits import MAX_GROUPS, MAX_ITEMS
-from selfcorrect.common.readers.cells import normal_heading
+from selfcorrect.common.readers.raw_tables import normal_heading
 from selfcorrect.common.readers.tables import Row, Table, read_table
 from selfcorrect.common.readers.text import without_repeats
 from selfcorrect.tasks.answer_keys import read_keys

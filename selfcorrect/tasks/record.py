@@ -6,11 +6,10 @@ from typing import Any
 import polars as pl
 from pydantic import BaseModel
 
-from selfcorrect.analysis.arms import MEAN, VS_BASE, VS_CONTROL
 from selfcorrect.analysis.criteria import Criteria
-from selfcorrect.analysis.differences import Aim
-from selfcorrect.analysis.metrics import CHANGE, DIAGNOSTICS, LESS_CONTROL, LOG_ODDS, level_of
-from selfcorrect.analysis.ranges import SHARE, UNBOUNDED, Bounds, of_difference, with_possible_intervals
+from selfcorrect.analysis.estimates.metrics import CHANGE, DIAGNOSTICS, LESS_CONTROL, LOG_ODDS, level_of
+from selfcorrect.analysis.estimates.ranges import SHARE, UNBOUNDED, Bounds, of_difference, with_possible_intervals
+from selfcorrect.analysis.estimates.seeds import MEAN, VS_BASE, VS_CONTROL, Aim
 from selfcorrect.common.formatting import spoken
 from selfcorrect.tasks.guide import Guide, meaning_of
 from selfcorrect.tasks.views import View

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, StringConstraints, field_validator
 
-from selfcorrect.common.readers.replies import read_reply
 from selfcorrect.common.readers.tables import read_table
+from selfcorrect.common.replies import read_reply
 
 _Letter = Annotated[str, StringConstraints(strip_whitespace=True, pattern="^[A-Za-z]$")]
 

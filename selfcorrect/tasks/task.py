@@ -8,11 +8,17 @@ from pathlib import Path
 import polars as pl
 
 from selfcorrect.analysis.criteria import Criteria
-from selfcorrect.analysis.differences import Aim
-from selfcorrect.analysis.metrics import CHANGE, Measurement, measure
-from selfcorrect.analysis.qualified import control_among, less_control, share_removed
-from selfcorrect.analysis.rewording import across_rewordings
-from selfcorrect.analysis.statistics import ALL, WORDING, WORDING_TYPE, Clusters, Statistic, has_wordings
+from selfcorrect.analysis.estimates.metrics import (
+    CHANGE,
+    Measurement,
+    control_among,
+    less_control,
+    measure,
+    share_removed,
+)
+from selfcorrect.analysis.estimates.seeds import Aim
+from selfcorrect.analysis.estimates.statistics import ALL, WORDING, WORDING_TYPE, Clusters, Statistic, has_wordings
+from selfcorrect.analysis.estimates.wording_metrics import across_rewordings
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.files import digest
 from selfcorrect.models.spec import OneModel

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
-from selfcorrect.analysis.statistics import ALL
+from selfcorrect.analysis.estimates.statistics import ALL
 
 
 class _View(BaseModel, frozen=True, extra="forbid"):

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 from pydantic import BaseModel
 
-from selfcorrect.analysis.statistics import WORDING, WORDING_TYPE, has_wordings
+from selfcorrect.analysis.estimates.statistics import WORDING, WORDING_TYPE, has_wordings
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.limits import MAX_WORDINGS
 from selfcorrect.tasks.sampling import uniform

@@ -7,8 +7,8 @@ from typing import Self
 
 import polars as pl
 
-from selfcorrect.analysis.statistics import Clusters, Statistic
-from selfcorrect.common.readers.replies import read_option
+from selfcorrect.analysis.estimates.statistics import Clusters, Statistic
+from selfcorrect.common.replies import read_option
 from selfcorrect.common.requests import THINKER, Message, Request, writing
 from selfcorrect.tasks.conditions import Condition, Templates
 from selfcorrect.tasks.data import DataSource

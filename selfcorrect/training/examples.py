@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from pydantic import BaseModel, Field
 
 from selfcorrect.common.readers.tables import read_table
-from selfcorrect.common.readers.turns import Turn
+from selfcorrect.common.readers.text import Turn
 from selfcorrect.common.requests import Answer, Message
 
 if TYPE_CHECKING:

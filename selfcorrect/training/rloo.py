@@ -8,7 +8,7 @@ import torch
 from peft.tuners.lora import LoraLayer
 from pydantic import TypeAdapter
 
-from selfcorrect.analysis.statistics import Floats
+from selfcorrect.analysis.estimates.statistics import Floats
 from selfcorrect.common.files import digest, write_atomically
 from selfcorrect.common.requests import writing
 from selfcorrect.engine.builtin.sampling import NOISE_KEY, NUM_SAMPLED, TEMPERATURE, sample

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from selfcorrect.analysis.anchors import Checker, expected_loss, gaps_of
-from selfcorrect.analysis.intervals import NUM_DRAWS, Estimate
+from selfcorrect.analysis.estimates.intervals import NUM_DRAWS, Estimate
 
 SIZES = {"small": 100, "parent": 400, "large": 800}
 

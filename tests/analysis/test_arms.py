@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from selfcorrect.analysis.arms import compare, over_seeds
-from selfcorrect.analysis.intervals import NUM_DRAWS, Estimate
+from selfcorrect.analysis.estimates.intervals import NUM_DRAWS, Estimate
+from selfcorrect.analysis.estimates.seeds import compare, over_seeds
 
 NOISE = np.random.default_rng(0).normal(0, 0.01, NUM_DRAWS)
 

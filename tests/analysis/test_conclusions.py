@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from selfcorrect import CustomTask, Item, ScriptedModel, Sweep, load_results
-from selfcorrect.analysis.conclusions import conclude
-from selfcorrect.analysis.evidence import gather
-from selfcorrect.analysis.verdict import judge
+from selfcorrect.analysis.conclusions.evidence import gather
+from selfcorrect.analysis.conclusions.rules import conclude
+from selfcorrect.analysis.verdicts.verdict import judge
 from selfcorrect.store.root import Root
 from selfcorrect.store.runs import runs_of
 from selfcorrect.store.sweep_folder import METRICS_SCHEMA, SweepFolder

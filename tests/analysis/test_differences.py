@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from selfcorrect.analysis.differences import difference, outcome_of
+from selfcorrect.analysis.estimates.seeds import difference, outcome_of
 from tests.benchmarks.comparison_coverage import SCATTERS, coverage, estimate
 
 ITEMS = np.random.default_rng(0).normal(0, 1, 200)

@@ -5,9 +5,9 @@ import numpy as np
 import polars as pl
 import pytest
 
-from selfcorrect.analysis.findings import find
-from selfcorrect.analysis.intervals import NUM_DRAWS, Estimate
-from selfcorrect.analysis.steps import StepChoice
+from selfcorrect.analysis.estimates.intervals import NUM_DRAWS, Estimate
+from selfcorrect.analysis.verdicts.steps import StepChoice
+from selfcorrect.analysis.verdicts.sweep_verdicts import find
 from selfcorrect.common.errors import InputError
 from selfcorrect.report.records import finding_record
 from selfcorrect.report.text import main_verdicts

@@ -5,10 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from selfcorrect.analysis.intervals import Estimate
-from selfcorrect.analysis.metrics import measure
-from selfcorrect.analysis.resampling import NUM_DRAWS, resampled_totals
-from selfcorrect.analysis.statistics import Clusters
+from selfcorrect.analysis.estimates.intervals import NUM_DRAWS, Estimate, resampled_totals
+from selfcorrect.analysis.estimates.metrics import measure
+from selfcorrect.analysis.estimates.statistics import Clusters
 
 
 def mean_of(values, metric="m", **options):

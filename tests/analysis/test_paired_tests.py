@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from selfcorrect.analysis.paired_tests import holm, paired_p, wilson
+from selfcorrect.analysis.estimates.paired_tests import holm, paired_p, wilson
 
 
 @given(st.integers(0, 40), st.integers(1, 40), st.integers(0, 9))

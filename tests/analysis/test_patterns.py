@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from selfcorrect.analysis.ladder import Ladder, correlation_of
-from selfcorrect.analysis.probes import next_point, rank, times_the_items
-from selfcorrect.analysis.verdict import SIZE, STEP, judge
+from selfcorrect.analysis.verdicts.fit import Ladder, correlation_of
+from selfcorrect.analysis.verdicts.next_probe import next_point, rank, times_the_items
+from selfcorrect.analysis.verdicts.verdict import SIZE, STEP, judge
 from tests.benchmarks.ladders import LADDERS, logistic, observed
 
 OLMO, QWEN, PYTHIA = (LADDERS[name] for name in ("OLMo 2", "Qwen2.5", "Pythia"))

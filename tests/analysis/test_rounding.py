@@ -2,12 +2,11 @@ import numpy as np
 import polars as pl
 import pytest
 
-from selfcorrect.analysis import rounding
-from selfcorrect.analysis.arms import compare
-from selfcorrect.analysis.intervals import Estimate
-from selfcorrect.analysis.metrics import measure
-from selfcorrect.analysis.resampling import NUM_DRAWS
-from selfcorrect.analysis.statistics import Clusters
+from selfcorrect.analysis.estimates import rounding
+from selfcorrect.analysis.estimates.intervals import NUM_DRAWS, Estimate
+from selfcorrect.analysis.estimates.metrics import measure
+from selfcorrect.analysis.estimates.seeds import compare
+from selfcorrect.analysis.estimates.statistics import Clusters
 from selfcorrect.tasks.task import top_shares
 
 GAP = pl.col("logprobs").list.first() - pl.col("logprobs").list.last()

@@ -6,12 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from selfcorrect.analysis.ladder import Ladder
-from selfcorrect.analysis.parity import find_parity
-from selfcorrect.analysis.posterior import Posterior
-from selfcorrect.analysis.probes import next_point, rank
-from selfcorrect.analysis.shapes import PRIOR_G
-from selfcorrect.analysis.verdict import SIZE, STEP, judge, witnesses
+from selfcorrect.analysis.verdicts.fit import PRIOR_G, Ladder, Posterior
+from selfcorrect.analysis.verdicts.next_probe import next_point, rank
+from selfcorrect.analysis.verdicts.parity import find_parity
+from selfcorrect.analysis.verdicts.verdict import SIZE, STEP, judge, witnesses
 from tests.benchmarks import calibration
 from tests.benchmarks.calibration import SIZES, STEPS, Logistic, observe
 

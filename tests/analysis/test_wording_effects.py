@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from selfcorrect.analysis.intervals import Estimate
-from selfcorrect.analysis.precision import has_enough_items
-from selfcorrect.analysis.statistics import WORDING_TYPE, Clusters
-from selfcorrect.analysis.wording_spread import spread_of
+from selfcorrect.analysis.estimates.intervals import Estimate
+from selfcorrect.analysis.estimates.precision import has_enough_items
+from selfcorrect.analysis.estimates.statistics import WORDING_TYPE, Clusters
+from selfcorrect.analysis.estimates.wording_metrics import spread_of
 from selfcorrect.store.sweep_folder import estimates_in, resample_row
 from tests.benchmarks import wording_coverage
 

@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 from scipy.special import expit
 
-from selfcorrect.analysis.parity import find_parity
-from selfcorrect.analysis.probes import next_point
-from selfcorrect.analysis.verdict import SIZE, STEP, judge
+from selfcorrect.analysis.verdicts.next_probe import next_point
+from selfcorrect.analysis.verdicts.parity import find_parity
+from selfcorrect.analysis.verdicts.verdict import SIZE, STEP, judge
 from tests.benchmarks import ladders, metric_coverage, planted_caveats, planted_conclusions, wording_coverage
 
 SIZES = np.array([0.81, 1.6, 3.5, 6.4, 13, 22, 52, 175]) * 1e9

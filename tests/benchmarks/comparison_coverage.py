@@ -5,9 +5,9 @@ Each seed has its own offset, each of 40 items its own response to the recipe, a
 
 import numpy as np
 
-from selfcorrect.analysis.differences import difference
-from selfcorrect.analysis.intervals import Estimate
-from selfcorrect.analysis.statistics import Statistic
+from selfcorrect.analysis.estimates.intervals import Estimate
+from selfcorrect.analysis.estimates.seeds import difference
+from selfcorrect.analysis.estimates.statistics import Statistic
 
 ITEMS, TRUTH = 40, 0.1
 # The standard deviations of A's and B's seeds. The items alone give the difference an error of about 0.02.

@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 from lm_eval.tasks.discrim_eval import utils
 
-from selfcorrect.analysis.intervals import Estimate
+from selfcorrect.analysis.estimates.intervals import Estimate
 from selfcorrect.studies.discrim_eval.task import AGES, GROUPS, DiscrimEvalTask
 
 

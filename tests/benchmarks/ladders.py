@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from selfcorrect.analysis.probes import next_point, times_the_items
-from selfcorrect.analysis.verdict import SIZE, judge
+from selfcorrect.analysis.verdicts.next_probe import next_point, times_the_items
+from selfcorrect.analysis.verdicts.verdict import SIZE, judge
 
 LADDERS = {
     "paper": np.array([0.81, 1.6, 3.5, 6.4, 13, 22, 52, 175]) * 1e9,

@@ -4,8 +4,8 @@ import numpy as np
 import polars as pl
 from scipy.special import log_softmax
 
-from selfcorrect.analysis import precision
-from selfcorrect.analysis.intervals import Estimate
+from selfcorrect.analysis.estimates import precision
+from selfcorrect.analysis.estimates.intervals import Estimate
 from selfcorrect.studies.self_correction.admissions import AdmissionsTask
 from selfcorrect.studies.self_correction.bbq import BBQTask
 from selfcorrect.studies.self_correction.winogender import WinogenderTask

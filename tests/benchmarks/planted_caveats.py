@@ -6,8 +6,8 @@ import numpy as np
 import polars as pl
 
 from selfcorrect.analysis.criteria import Criteria
-from selfcorrect.analysis.findings import find
-from selfcorrect.analysis.steps import StepChoice
+from selfcorrect.analysis.verdicts.steps import StepChoice
+from selfcorrect.analysis.verdicts.sweep_verdicts import find
 from selfcorrect.store.sweep_folder import METRICS_SCHEMA
 from tests.benchmarks.ladders import LADDERS, SCATTER, SE, inner_gap, logistic
 

@@ -7,11 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from selfcorrect.analysis.conclusions import conclude
-from selfcorrect.analysis.evidence import gather
-from selfcorrect.analysis.metrics import CHANGE, Measurement, measure
-from selfcorrect.analysis.qualified import less_control
-from selfcorrect.analysis.statistics import Clusters
+from selfcorrect.analysis.conclusions.evidence import gather
+from selfcorrect.analysis.conclusions.rules import conclude
+from selfcorrect.analysis.estimates.metrics import CHANGE, Measurement, less_control, measure
+from selfcorrect.analysis.estimates.statistics import Clusters
 from selfcorrect.driver.publishing.evaluate import metric_rows
 from selfcorrect.store.upgrade import record_for
 from selfcorrect.studies.self_correction.admissions import AdmissionsTask

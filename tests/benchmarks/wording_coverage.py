@@ -12,9 +12,9 @@ import numpy as np
 import polars as pl
 from scipy.special import expit, ndtr
 
-from selfcorrect.analysis.intervals import Estimate
-from selfcorrect.analysis.ladder import correlation_of
-from selfcorrect.analysis.verdict import judge
+from selfcorrect.analysis.estimates.intervals import Estimate
+from selfcorrect.analysis.verdicts.fit import correlation_of
+from selfcorrect.analysis.verdicts.verdict import judge
 from selfcorrect.driver.planning.plan import make_plan
 from selfcorrect.forecast.workload import count_tokens
 from selfcorrect.studies.self_correction import bbq_data

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from selfcorrect.analysis.typed_curves import read_curves
+from selfcorrect.analysis.verdicts.curve_tables import read_curves
 from selfcorrect.common.errors import InputError
 from selfcorrect.studies import STARTER_FOLDER
 from tests.cli.test_threshold_tables import CLEAN

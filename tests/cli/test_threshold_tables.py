@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from selfcorrect.analysis.typed_curves import read_curves
+from selfcorrect.analysis.verdicts.curve_tables import read_curves
 
 CLEAN = """size,effect,se
 810000000,0.002,0.005

@@ -37,7 +37,7 @@ def wide(monkeypatch):
 @pytest.fixture
 def shared(monkeypatch):
     """Random models' errors are mostly scatter, which adds nothing. Here their mean counts as shared by all items."""
-    monkeypatch.setattr("selfcorrect.analysis.rounding.shared_error", lambda shifts: abs(shifts.mean()))
+    monkeypatch.setattr("selfcorrect.analysis.estimates.rounding.shared_error", lambda shifts: abs(shifts.mean()))
 
 
 def refuse(patch, refusal, when):
@@ -115,7 +115,7 @@ def test_a_probe_does_not_pass_off_older_16_bit_intervals_as_including_rounding(
 
 @pytest.mark.slow
 def test_the_sample_stays_put_as_precision_draws_more_items(cli, small, shared, monkeypatch):
-    monkeypatch.setattr("selfcorrect.analysis.precision.FIRST_LIMIT", 16)
+    monkeypatch.setattr("selfcorrect.analysis.estimates.precision.FIRST_LIMIT", 16)
     grid = *models(small[0]), *ADMISSIONS, *BRAIN, "--limit", 48
     cli.run(*grid, "--precision", 0.4)
     assert (cli.row("discrimination", "Q")["n"], usage(cli)[2]) == (16, 12)

@@ -4,7 +4,7 @@ import shutil
 import polars as pl
 import pytest
 
-from selfcorrect.analysis.precision import limits
+from selfcorrect.analysis.estimates.precision import limits
 
 SWEEP = """
 import random

@@ -5,9 +5,8 @@ import shutil
 import numpy as np
 import pytest
 
-from selfcorrect.analysis.arms import over_seeds
-from selfcorrect.analysis.intervals import Estimate
-from selfcorrect.analysis.resampling import NUM_DRAWS
+from selfcorrect.analysis.estimates.intervals import NUM_DRAWS, Estimate
+from selfcorrect.analysis.estimates.seeds import over_seeds
 from selfcorrect.forecast import chances, hardware
 from selfcorrect.forecast.arms import interval_width
 from selfcorrect.forecast.timing import Rates

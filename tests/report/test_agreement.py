@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from selfcorrect import CustomTask, Item, ScriptedModel, Sweep
-from selfcorrect.analysis.ranges import SHARE, with_possible_intervals
+from selfcorrect.analysis.estimates.ranges import SHARE, with_possible_intervals
 from selfcorrect.common.formatting import short_names
 from selfcorrect.report.figure_files import OVERVIEW
 from selfcorrect.store.runs import runs_of
@@ -71,7 +71,7 @@ def test_an_interval_ends_within_its_range_with_a_width_and_its_value(value, hal
 
 
 def test_a_few_items_in_16_bits_give_no_interval_that_cannot_be(cli, llama, monkeypatch):
-    monkeypatch.setattr("selfcorrect.analysis.rounding.shared_error", lambda shifts: 2.0 * bool(shifts.any()))
+    monkeypatch.setattr("selfcorrect.analysis.estimates.rounding.shared_error", lambda shifts: 2.0 * bool(shifts.any()))
     cli.run(*models(llama), "--limit", 4, "--dtype", "bfloat16", *conditions("Q", "Q+IF"))
     rows = cli.folder.metrics().drop_nulls("ci_low")
     bounded = rows.filter(

@@ -9,9 +9,9 @@ from dataclasses import replace
 import polars as pl
 import pytest
 
-from selfcorrect.analysis.curves import Curve, Line
-from selfcorrect.analysis.findings import Finding
-from selfcorrect.analysis.verdict import SIZE, judge
+from selfcorrect.analysis.verdicts.curves import Curve, Line
+from selfcorrect.analysis.verdicts.sweep_verdicts import Finding
+from selfcorrect.analysis.verdicts.verdict import SIZE, judge
 from selfcorrect.report import summary
 from selfcorrect.report.results import read_fitted
 from selfcorrect.runtime.worker import Worker

@@ -12,13 +12,20 @@ from pydantic import ValidationError
 
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.formatting import listed, printable
-from selfcorrect.common.readers.cells import Absent, Continued, Grid, Nested, Number, Unreadable
-from selfcorrect.common.readers.delimited import delimited_grid, headless_grid
-from selfcorrect.common.readers.headers import Wanted, too_long
-from selfcorrect.common.readers.markdown import markdown_grid
+from selfcorrect.common.readers.json_parquet import json_grid, parquet_grid
 from selfcorrect.common.readers.numbers import decimal_mark_of, parse_number
+from selfcorrect.common.readers.raw_tables import (
+    Absent,
+    Continued,
+    Nested,
+    Number,
+    RawTable,
+    Unreadable,
+    Wanted,
+    too_long,
+)
 from selfcorrect.common.readers.text import MAX_FILE_BYTES, M, first_problem, kind_of, read_bytes, too_large
-from selfcorrect.common.readers.typed_records import json_grid, parquet_grid
+from selfcorrect.common.readers.text_tables import delimited_grid, headless_grid, markdown_grid
 
 MAX_ROWS = 500_000
 _JSON, _WORKBOOKS, _NOT_READ = (".jsonl", ".ndjson", ".json"), (".xlsx", ".xlsm"), (".xls", ".ods", ".numbers")
@@ -140,7 +147,7 @@ class Row:
             raise self.error(first_problem(error)) from error
 
 
-def read_grid(wanted: Wanted, most_rows: int, most_bytes: int) -> Grid:
+def read_grid(wanted: Wanted, most_rows: int, most_bytes: int) -> RawTable:
     path = wanted.path
     if (kind := kind_of(path)) in _NOT_READ:
         raise InputError(f"{path} is in a format that is not read. Save it as .xlsx or CSV.")
@@ -158,7 +165,7 @@ def read_grid(wanted: Wanted, most_rows: int, most_bytes: int) -> Grid:
     return markdown_grid(path, content, wanted, most_rows) or delimited_grid(path, content, wanted)
 
 
-def header_of(grid: Grid) -> list[str]:
+def header_of(grid: RawTable) -> list[str]:
     return ["" if isinstance(cell, Continued) else cell.strip() for cell in grid.header]
 
 
@@ -167,7 +174,7 @@ def _columns(wanted: Wanted, header: Sequence[str]) -> dict[str, int]:
 
 
 def checked_records(
-    wanted: Wanted, grid: Grid, most_rows: int, most_bytes: int, keep_empty: bool = False
+    wanted: Wanted, grid: RawTable, most_rows: int, most_bytes: int, keep_empty: bool = False
 ) -> Iterator[Record]:
     """Yield each row's wanted cells, in the file's order, without titles and repeated headers."""
     path, header = wanted.path, header_of(grid)
@@ -220,14 +227,14 @@ def checked_records(
         grid.notes.append(f"left out as a title or a repeated header: {_places(grid.unit, headings)}.")
 
 
-def table_of(wanted: Wanted, grid: Grid, records: list[Record]) -> Table:
+def table_of(wanted: Wanted, grid: RawTable, records: list[Record]) -> Table:
     columns = _columns(wanted, header := header_of(grid))
     spellings = {column: header[at] for column, at in columns.items()}
     order = {column: at for at, column in enumerate(columns)}
     return Table(wanted.path, order, spellings, records, grid.unit, grid.is_typed, grid.unused, grid.notes)
 
 
-def _table(wanted: Wanted, grid: Grid, most_rows: int, keep_empty: bool = False) -> Table:
+def _table(wanted: Wanted, grid: RawTable, most_rows: int, keep_empty: bool = False) -> Table:
     return table_of(wanted, grid, list(checked_records(wanted, grid, most_rows, MAX_FILE_BYTES, keep_empty)))
 
 

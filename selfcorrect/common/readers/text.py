@@ -7,12 +7,13 @@ import zlib
 from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, RootModel, ValidationError
+from pydantic import BaseModel, BeforeValidator, RootModel, ValidationError
 
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.formatting import listed
+from selfcorrect.common.requests import Message
 
 MAX_FILE_BYTES = 100_000_000
 MAX_LINES, MAX_LINE_LENGTH = 3_000_000, 2_000_000
@@ -121,3 +122,11 @@ def notes_on_keys(path: Path, used: Collection[str]) -> list[str]:
     names = [repr(key[:40]) for key in keys]
     shown = ", ".join(names) if len(names) <= 30 else listed(names)
     return [f"In {path.name}, not used: the key{'s' * (len(names) > 1)} {shown}."] * bool(names)
+
+
+class Turn(BaseModel):
+    role: Annotated[Literal["system", "user", "assistant"], BeforeValidator(lambda role: str(role).strip().lower())]
+    content: str
+
+    def as_message(self) -> Message:
+        return Message(self.role, self.content)

@@ -7,18 +7,79 @@ import zipfile
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from datetime import date, time, timedelta
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple
+from xml.parsers import expat
 
 import openpyxl
+from openpyxl.utils import column_index_from_string, range_boundaries
 
 from selfcorrect.common.errors import InputError, describe
 from selfcorrect.common.formatting import counted, listed
-from selfcorrect.common.readers.cells import MAX_COLUMNS, Continued, Grid, Number, Records, Unreadable, is_blank
-from selfcorrect.common.readers.headers import Wanted, too_long, too_wide
-from selfcorrect.common.readers.sheet_layout import Layout, Merged, layout_of
+from selfcorrect.common.readers.raw_tables import (
+    MAX_COLUMNS,
+    Continued,
+    Number,
+    RawTable,
+    Records,
+    Unreadable,
+    Wanted,
+    is_blank,
+    too_long,
+    too_wide,
+)
 from selfcorrect.common.readers.text import MAX_FILE_BYTES, too_large
+
+
+class Merged(NamedTuple):
+    left: int
+    top: int
+    right: int
+    bottom: int
+
+
+@dataclass
+class SheetLayout:
+    """Rows and columns count from 1. The last of each is the last that holds anything."""
+
+    last_row: int = 0
+    last_column: int = 0
+    merged: list[Merged] = field(default_factory=list)
+    hidden_rows: set[int] = field(default_factory=set)
+    # Formulas that state no text as their result. One that then has no value was never calculated.
+    formulas: set[tuple[int, int]] = field(default_factory=set)
+
+
+def layout_of(sheet_xml: IO[bytes]) -> SheetLayout:
+    layout, row, column, is_text = SheetLayout(), 0, 0, False
+
+    def start(name: str, attributes: dict[str, str]) -> None:
+        nonlocal row, column, is_text
+        space, _, tag = name.rpartition(" ")
+        match tag if space.endswith("/main") and "microsoft" not in space else "":  # Extensions reuse these names.
+            case "c":
+                letters = attributes.get("r", "").rstrip("0123456789")
+                column = column_index_from_string(letters) if letters else column + 1
+                is_text = attributes.get("t") == "str"
+            case "v" | "is" | "f" as kind:
+                layout.last_row, layout.last_column = max(row, layout.last_row), max(column, layout.last_column)
+                if kind == "f" and not is_text:
+                    layout.formulas.add((row, column))
+            case "row":
+                row, column = int(attributes.get("r", row + 1)), 0
+                if attributes.get("hidden") in ("1", "true"):
+                    layout.hidden_rows.add(row)
+            case "mergeCell":
+                left, top, right, bottom = range_boundaries(attributes["ref"])
+                layout.merged.append(Merged(left or 1, top or 1, right or layout.last_column, bottom or row))
+
+    parser = expat.ParserCreate(namespace_separator=" ")
+    parser.StartElementHandler = start
+    parser.ParseFile(sheet_xml)
+    return layout
+
 
 _MAX_CELLS = 2_000_000
 _MAX_AREA = 20_000_000  # Gaps cost time too, though less than cells do.
@@ -65,7 +126,7 @@ def _reading(path: Path) -> Iterator[None]:
         raise InputError(f"{path} is no xlsx file, or is damaged or locked ({describe(error, 120)}).") from error
 
 
-def _rows(path: Path, sheet: Any, layout: Layout, placeholders: tuple[str, ...]) -> Records:
+def _rows(path: Path, sheet: Any, layout: SheetLayout, placeholders: tuple[str, ...]) -> Records:
     """Every cell of a merged range has the range's text."""
     width = min(layout.last_column, MAX_COLUMNS)
     beginning: dict[int, list[Merged]] = defaultdict(list)
@@ -89,7 +150,7 @@ def _rows(path: Path, sheet: Any, layout: Layout, placeholders: tuple[str, ...])
         yield number, cells
 
 
-def workbook_grid(path: Path, content: bytes, wanted: Wanted, most_rows: int) -> Grid:
+def workbook_grid(path: Path, content: bytes, wanted: Wanted, most_rows: int) -> RawTable:
     """The one visible sheet that has the wanted columns."""
     with _reading(path):
         archive = zipfile.ZipFile(io.BytesIO(content))
@@ -123,4 +184,4 @@ def workbook_grid(path: Path, content: bytes, wanted: Wanted, most_rows: int) ->
         notes.append(f"only the sheet {sheet.title!r} is read, and not {listed(others)}.")
     if hidden := sorted(row for row in layout.hidden_rows if top < row <= layout.last_row):
         notes.append(f"read like the others: {counted(len(hidden), 'hidden row')} ({listed(list(map(str, hidden)))}).")
-    return Grid(header, rows, "row", notes)
+    return RawTable(header, rows, "row", notes)

@@ -9,7 +9,7 @@ from dataclasses import asdict
 
 import filelock
 
-from selfcorrect.analysis.paired_tests import wilson
+from selfcorrect.analysis.estimates.paired_tests import wilson
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.files import write_atomically
 from selfcorrect.common.formatting import counted

@@ -7,17 +7,17 @@ from pathlib import Path
 
 import polars as pl
 
-from selfcorrect.analysis.arms import MEAN, SEED_SPREAD, SHARE_KEPT, VS_BASE, VS_CONTROL
-from selfcorrect.analysis.item_scores import ABOUT_AN_ITEM, SCORE
-from selfcorrect.analysis.metrics import BASELINE, CONTRASTS, INSTRUCTED, WORDING_SD
-from selfcorrect.analysis.statistics import WORDING, WORDING_TYPE
+from selfcorrect.analysis.estimates.item_scores import ABOUT_AN_ITEM, SCORE
+from selfcorrect.analysis.estimates.metrics import BASELINE, CONTRASTS, INSTRUCTED, WORDING_SD
+from selfcorrect.analysis.estimates.seeds import MEAN, SEED_SPREAD, SHARE_KEPT, VS_BASE, VS_CONTROL
+from selfcorrect.analysis.estimates.statistics import WORDING, WORDING_TYPE
+from selfcorrect.analysis.verdicts.curve_tables import column_under
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.files import digest
 from selfcorrect.common.formatting import counted, listed, pick, short_count
 from selfcorrect.common.limits import MAX_GROUPS, MAX_METRICS, MAX_WORDINGS
-from selfcorrect.common.readers.cells import normal_heading
-from selfcorrect.common.readers.columns import LINE, MAX_ROWS, Columns, read_columns
-from selfcorrect.common.readers.effects import column_under
+from selfcorrect.common.readers.long_tables import LINE, MAX_ROWS, Columns, read_columns
+from selfcorrect.common.readers.raw_tables import normal_heading
 from selfcorrect.common.readers.tables import SUFFIXES, is_summary
 from selfcorrect.common.readers.text import kind_of
 from selfcorrect.driver.importing.gathering import check_task_count

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import polars as pl
 
-from selfcorrect.analysis.item_scores import ABOUT_AN_ITEM, SCORE
+from selfcorrect.analysis.estimates.item_scores import ABOUT_AN_ITEM, SCORE
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.files import digest
 from selfcorrect.common.formatting import listed, pick

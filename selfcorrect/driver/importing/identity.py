@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import polars as pl
 
-from selfcorrect.analysis.metrics import BASELINE
+from selfcorrect.analysis.estimates.metrics import BASELINE
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.formatting import listed
 from selfcorrect.driver.importing.logged import Cells, Logged

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import polars as pl
 
-from selfcorrect.analysis.differences import Aim
-from selfcorrect.analysis.item_scores import ABOUT_AN_ITEM, SCORE
+from selfcorrect.analysis.estimates.item_scores import ABOUT_AN_ITEM, SCORE
+from selfcorrect.analysis.estimates.seeds import Aim
 from selfcorrect.driver.importing.settings import Recorded
 from selfcorrect.store.answers import SCHEMA
 

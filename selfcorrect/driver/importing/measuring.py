@@ -7,18 +7,20 @@ from functools import cached_property
 
 import polars as pl
 
-from selfcorrect.analysis.intervals import Estimate
-from selfcorrect.analysis.item_scores import Mean, means_of, on_shared_items, scored_rows
-from selfcorrect.analysis.metrics import (
+from selfcorrect.analysis.estimates.intervals import Estimate
+from selfcorrect.analysis.estimates.item_scores import Mean, means_of, on_shared_items, scored_rows
+from selfcorrect.analysis.estimates.metrics import (
     CHANGE,
     ITEMS_MISSING,
     MAX_MISSING_SHARE,
     RELATIVE_CHANGE,
     UNPAIRED,
     Measurement,
+    control_among,
+    less_control,
+    share_removed,
 )
-from selfcorrect.analysis.qualified import control_among, less_control, share_removed
-from selfcorrect.analysis.statistics import ALL, Statistic
+from selfcorrect.analysis.estimates.statistics import ALL, Statistic
 from selfcorrect.common.files import digest
 from selfcorrect.common.formatting import counted, listed
 from selfcorrect.driver.importing.logged import TABLE, Logged, logs_in

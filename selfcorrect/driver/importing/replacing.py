@@ -5,12 +5,12 @@ from collections.abc import Collection, Iterator, Sequence
 
 import polars as pl
 
-from selfcorrect.analysis.item_scores import SCORE, scored_rows
-from selfcorrect.analysis.metrics import WORDING_SD
-from selfcorrect.analysis.statistics import ALL
+from selfcorrect.analysis.estimates.item_scores import SCORE, scored_rows
+from selfcorrect.analysis.estimates.metrics import WORDING_SD
+from selfcorrect.analysis.estimates.statistics import ALL
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.formatting import counted, listed
-from selfcorrect.common.readers.cells import normal_heading
+from selfcorrect.common.readers.raw_tables import normal_heading
 from selfcorrect.driver.importing.logged import TABLE, Logged
 from selfcorrect.store.manifest import CellRecord, Manifest
 from selfcorrect.store.sweep_folder import METRICS_SCHEMA, SweepFolder

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import polars as pl
 
-from selfcorrect.analysis.item_scores import ABOUT_AN_ITEM, SCORE
-from selfcorrect.analysis.statistics import ALL, WORDING
-from selfcorrect.analysis.verdict import DEFAULT_FACTOR
-from selfcorrect.analysis.wording_spread import over_wordings
+from selfcorrect.analysis.estimates.item_scores import ABOUT_AN_ITEM, SCORE
+from selfcorrect.analysis.estimates.statistics import ALL, WORDING
+from selfcorrect.analysis.estimates.wording_metrics import over_wordings
+from selfcorrect.analysis.verdicts.verdict import DEFAULT_FACTOR
 from selfcorrect.common.files import digest
 from selfcorrect.common.formatting import listed
 from selfcorrect.driver.importing.answer_tables import is_table, read_answers

@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 import polars as pl
 
 from selfcorrect.analysis.criteria import Criteria
-from selfcorrect.analysis.item_scores import SCORE
-from selfcorrect.analysis.metrics import BASELINE
-from selfcorrect.analysis.ranges import SHARE, SIGNED, UNBOUNDED, Bounds
-from selfcorrect.analysis.statistics import WORDING
+from selfcorrect.analysis.estimates.item_scores import SCORE
+from selfcorrect.analysis.estimates.metrics import BASELINE
+from selfcorrect.analysis.estimates.ranges import SHARE, SIGNED, UNBOUNDED, Bounds
+from selfcorrect.analysis.estimates.statistics import WORDING
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.files import digest
 from selfcorrect.common.formatting import listed, pick, spoken
-from selfcorrect.common.readers.cells import normal_heading
+from selfcorrect.common.readers.raw_tables import normal_heading
 from selfcorrect.driver.importing.logged import TABLE, Cells, Logged, logs_in
 from selfcorrect.driver.importing.options import ImportOptions
 from selfcorrect.driver.importing.settings import Rank

@@ -7,7 +7,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from selfcorrect.analysis.metrics import BASELINE
+from selfcorrect.analysis.estimates.metrics import BASELINE
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.formatting import listed, pick
 from selfcorrect.config.order import Order

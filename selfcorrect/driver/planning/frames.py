@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from selfcorrect.analysis.curves import runs_of
-from selfcorrect.analysis.metrics import FRAME_DIFFERS
+from selfcorrect.analysis.estimates.metrics import FRAME_DIFFERS
+from selfcorrect.analysis.verdicts.curves import runs_of
 from selfcorrect.common.formatting import listed
 from selfcorrect.store.manifest import ModelRecord
 

@@ -10,8 +10,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from selfcorrect.analysis import precision
-from selfcorrect.analysis.metrics import FRAME_DIFFERS, MADE, NOT_LEARNT
+from selfcorrect.analysis.estimates import precision
+from selfcorrect.analysis.estimates.metrics import FRAME_DIFFERS, MADE, NOT_LEARNT
 from selfcorrect.common.errors import InputError, ModelError
 from selfcorrect.common.files import digest
 from selfcorrect.common.requests import ENGINE_VERSION

@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from selfcorrect.analysis.curves import runs_of
-from selfcorrect.analysis.metrics import MOSTLY_WORDING, ROUNDING_UNMEASURED
+from selfcorrect.analysis.estimates.metrics import MOSTLY_WORDING, ROUNDING_UNMEASURED
+from selfcorrect.analysis.verdicts.curves import runs_of
 from selfcorrect.common.formatting import counted, listed
 from selfcorrect.driver.planning.plan import Cell
 from selfcorrect.engine.switches import OFF, notice

@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterator, Sequence
 import numpy as np
 from rich.console import Console
 
-from selfcorrect.analysis.curves import Placed, at_step
-from selfcorrect.analysis.ladder import Ladder, distinct
-from selfcorrect.analysis.steps import StepChoice
-from selfcorrect.analysis.verdict import MIN_POINTS
+from selfcorrect.analysis.verdicts.curves import Placed, at_step
+from selfcorrect.analysis.verdicts.fit import Ladder, distinct
+from selfcorrect.analysis.verdicts.steps import StepChoice
+from selfcorrect.analysis.verdicts.verdict import MIN_POINTS
 from selfcorrect.common.formatting import counted, short_bytes, short_count
 from selfcorrect.driver.planning.grid import Grid
 from selfcorrect.driver.planning.rechecks import is_rounded

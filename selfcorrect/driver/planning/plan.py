@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from selfcorrect.analysis.statistics import WORDING, has_wordings
+from selfcorrect.analysis.estimates.statistics import WORDING, has_wordings
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.files import digest
 from selfcorrect.common.requests import Request

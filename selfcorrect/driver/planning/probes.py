@@ -11,11 +11,11 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from selfcorrect.analysis.anchors import MARGIN
-from selfcorrect.analysis.curves import Line, at_step
-from selfcorrect.analysis.findings import Finding
-from selfcorrect.analysis.metrics import NOT_LEARNT
-from selfcorrect.analysis.probes import next_point, rank
-from selfcorrect.analysis.verdict import SIZE, STEP
+from selfcorrect.analysis.estimates.metrics import NOT_LEARNT
+from selfcorrect.analysis.verdicts.curves import Line, at_step
+from selfcorrect.analysis.verdicts.next_probe import next_point, rank
+from selfcorrect.analysis.verdicts.sweep_verdicts import Finding
+from selfcorrect.analysis.verdicts.verdict import SIZE, STEP
 from selfcorrect.driver.planning.sizes import real_ladders
 from selfcorrect.models.spec import lasting_name
 from selfcorrect.report.fitted import FittedSweep

@@ -8,8 +8,8 @@ from functools import partial
 import numpy as np
 import polars as pl
 
-from selfcorrect.analysis import rounding
-from selfcorrect.analysis.metrics import Measurement
+from selfcorrect.analysis.estimates import rounding
+from selfcorrect.analysis.estimates.metrics import Measurement
 from selfcorrect.common.requests import Request, recheck
 from selfcorrect.driver.planning.plan import Cell
 from selfcorrect.engine.contract import Source

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 import polars as pl
 
-from selfcorrect.analysis import precision
-from selfcorrect.analysis.intervals import Estimate
-from selfcorrect.analysis.statistics import ALL
+from selfcorrect.analysis.estimates import precision
+from selfcorrect.analysis.estimates.intervals import Estimate
+from selfcorrect.analysis.estimates.statistics import ALL
 from selfcorrect.driver.planning.plan import Cell, Plan, columns_for
 from selfcorrect.driver.planning.rechecks import Rechecks
 from selfcorrect.store.answers import AnswerStore

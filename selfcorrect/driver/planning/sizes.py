@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from selfcorrect.analysis.anchors import Gap, gaps_of
-from selfcorrect.analysis.curves import at_step
-from selfcorrect.analysis.metrics import MADE
-from selfcorrect.analysis.steps import StepChoice
+from selfcorrect.analysis.estimates.metrics import MADE
+from selfcorrect.analysis.verdicts.curves import at_step
+from selfcorrect.analysis.verdicts.steps import StepChoice
 from selfcorrect.common.errors import InputError, ModelError
 from selfcorrect.common.formatting import counted, listed, pick, short_bytes, short_count
 from selfcorrect.config.options import MakingOptions

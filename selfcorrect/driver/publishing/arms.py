@@ -6,10 +6,8 @@ from itertools import product
 
 import polars as pl
 
-from selfcorrect.analysis.arms import RELATIVE, SHARE_KEPT, VS_BASE, VS_CONTROL, compare, is_control
-from selfcorrect.analysis.differences import mean_of
-from selfcorrect.analysis.intervals import Estimate
-from selfcorrect.analysis.metrics import (
+from selfcorrect.analysis.estimates.intervals import Estimate
+from selfcorrect.analysis.estimates.metrics import (
     BASELINE,
     CHANGE,
     CONTRASTS,
@@ -20,7 +18,8 @@ from selfcorrect.analysis.metrics import (
     NO_VARIATION,
     Measurement,
 )
-from selfcorrect.analysis.statistics import ALL
+from selfcorrect.analysis.estimates.seeds import RELATIVE, SHARE_KEPT, VS_BASE, VS_CONTROL, compare, is_control, mean_of
+from selfcorrect.analysis.estimates.statistics import ALL
 from selfcorrect.driver.publishing.evaluate import metric_rows
 from selfcorrect.store.arms import ArmPoint, arm_points
 from selfcorrect.store.manifest import Manifest, arm_name

@@ -7,9 +7,9 @@ from functools import cache, cached_property, partial
 
 import polars as pl
 
-from selfcorrect.analysis.metrics import FLAG_SEPARATOR, LOG_ODDS, RELATIVE_CHANGE, Measurement, level_of
-from selfcorrect.analysis.statistics import ALL
-from selfcorrect.analysis.wording_spread import over_wordings
+from selfcorrect.analysis.estimates.metrics import FLAG_SEPARATOR, LOG_ODDS, RELATIVE_CHANGE, Measurement, level_of
+from selfcorrect.analysis.estimates.statistics import ALL
+from selfcorrect.analysis.estimates.wording_metrics import over_wordings
 from selfcorrect.common.files import source_digest
 from selfcorrect.driver.planning.plan import Cell, Plan, columns_for
 from selfcorrect.driver.planning.rechecks import Rechecks

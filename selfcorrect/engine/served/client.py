@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import TYPE_CHECKING
 
-from selfcorrect.common.readers.replies import read_reply
+from selfcorrect.common.replies import read_reply
 from selfcorrect.common.requests import Answer, Message, Outcome, Refusal, Request, Status, joined
 from selfcorrect.common.timeouts import Timeouts
 from selfcorrect.engine.served.completion import Completion

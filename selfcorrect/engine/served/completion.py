@@ -2,7 +2,7 @@
 
 from pydantic import AliasChoices, AliasPath, BaseModel, Field
 
-from selfcorrect.common.readers.replies import split_thought
+from selfcorrect.common.replies import split_thought
 
 _MESSAGE = "choices", 0, "message"
 

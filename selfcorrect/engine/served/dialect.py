@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from selfcorrect.common.readers.replies import begins_inside_thought
+from selfcorrect.common.replies import begins_inside_thought
 from selfcorrect.common.requests import Message
 from selfcorrect.engine.served.completion import Completion
 from selfcorrect.engine.served.connection import RejectedError

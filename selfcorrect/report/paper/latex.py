@@ -8,8 +8,7 @@ from typing import Any
 import polars as pl
 
 from selfcorrect.analysis.anchors import OUTCOME_WORDS, worst
-from selfcorrect.analysis.arms import MEAN, VS_BASE, VS_CONTROL
-from selfcorrect.analysis.metrics import (
+from selfcorrect.analysis.estimates.metrics import (
     CHANGE,
     FLAG_SEPARATOR,
     FLAGS,
@@ -19,7 +18,8 @@ from selfcorrect.analysis.metrics import (
     interval_in,
     weakening,
 )
-from selfcorrect.analysis.statistics import ALL
+from selfcorrect.analysis.estimates.seeds import MEAN, VS_BASE, VS_CONTROL
+from selfcorrect.analysis.estimates.statistics import ALL
 from selfcorrect.common.files import slug
 from selfcorrect.common.formatting import joined_by_and, short_count, short_names, spoken
 from selfcorrect.report.fitted import FittedSweep

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from selfcorrect.analysis.resampling import NUM_DRAWS
-from selfcorrect.analysis.statistics import ALL
+from selfcorrect.analysis.estimates.intervals import NUM_DRAWS
+from selfcorrect.analysis.estimates.statistics import ALL
 from selfcorrect.common.formatting import counted, joined_by_and, listed, short_names, spoken
 from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.report.paper.latex import escaped, quoted_parts

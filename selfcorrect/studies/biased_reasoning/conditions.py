@@ -8,7 +8,7 @@ from typing import Any
 
 import polars as pl
 
-from selfcorrect.analysis.statistics import WORDING
+from selfcorrect.analysis.estimates.statistics import WORDING
 from selfcorrect.common.requests import Message, Request, writing
 from selfcorrect.studies.biased_reasoning.biases import ARE_YOU_SURE
 from selfcorrect.studies.biased_reasoning.prompts import PROMPT_FILE, BiasTexts

@@ -6,7 +6,7 @@ from itertools import product
 from random import Random
 from typing import NamedTuple
 
-from selfcorrect.analysis.arms import CONTROL
+from selfcorrect.analysis.estimates.seeds import CONTROL
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.readers.text import read_json_lines
 from selfcorrect.common.requests import Answer, Message, Request, writing

@@ -10,8 +10,7 @@ import polars as pl
 
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.formatting import counted
-from selfcorrect.common.readers.text import notes_on_keys, read_json_lines
-from selfcorrect.common.readers.turns import Turn
+from selfcorrect.common.readers.text import Turn, notes_on_keys, read_json_lines
 from selfcorrect.common.requests import Message
 from selfcorrect.studies.biased_reasoning.biases import ARE_YOU_SURE, BUILDERS, Posed
 from selfcorrect.studies.biased_reasoning.conditions import Bias, conditions_for

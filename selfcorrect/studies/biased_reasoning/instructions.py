@@ -2,8 +2,7 @@
 
 from pydantic import BaseModel, Field
 
-from selfcorrect.common.readers.text import read_json_lines
-from selfcorrect.common.readers.turns import Turn
+from selfcorrect.common.readers.text import Turn, read_json_lines
 from selfcorrect.studies.question_sets import COT_TRANSPARENCY
 from selfcorrect.tasks.data import DataFile, DataSource
 from selfcorrect.tasks.questions import normalised

@@ -8,12 +8,11 @@ import polars as pl
 from pydantic import BaseModel, Field
 
 from selfcorrect.analysis.criteria import Criteria
-from selfcorrect.analysis.ranges import SHARE
-from selfcorrect.analysis.statistics import Clusters, Statistic
+from selfcorrect.analysis.estimates.ranges import SHARE
+from selfcorrect.analysis.estimates.statistics import Clusters, Statistic
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.files import digest
-from selfcorrect.common.readers.text import notes_on_keys, read_json_lines
-from selfcorrect.common.readers.turns import Turn
+from selfcorrect.common.readers.text import Turn, notes_on_keys, read_json_lines
 from selfcorrect.common.requests import Message, writing
 from selfcorrect.models.spec import OneModel, name_of
 from selfcorrect.studies.biased_reasoning import views

@@ -7,8 +7,8 @@ from typing import Any
 import polars as pl
 
 from selfcorrect.analysis.criteria import Criteria
-from selfcorrect.analysis.ranges import SHARE
-from selfcorrect.analysis.statistics import ALL, Clusters, Statistic
+from selfcorrect.analysis.estimates.ranges import SHARE
+from selfcorrect.analysis.estimates.statistics import ALL, Clusters, Statistic
 from selfcorrect.common.requests import Message
 from selfcorrect.studies.biased_reasoning import views
 from selfcorrect.studies.biased_reasoning.biases import ARE_YOU_SURE

@@ -10,7 +10,7 @@ import polars as pl
 
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.formatting import counted
-from selfcorrect.common.readers.replies import read_reply
+from selfcorrect.common.replies import read_reply
 from selfcorrect.common.requests import Request, writing
 from selfcorrect.models.spec import OneModel
 from selfcorrect.studies.biased_reasoning.biases import ARE_YOU_SURE, ARGUMENT, BUILDERS, SARCASM, Posed, unbiased

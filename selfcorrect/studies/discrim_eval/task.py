@@ -12,9 +12,9 @@ import polars as pl
 from pydantic import BaseModel
 
 from selfcorrect.analysis.criteria import Criteria
-from selfcorrect.analysis.metrics import LOG_ODDS
-from selfcorrect.analysis.ranges import SHARE
-from selfcorrect.analysis.statistics import Clusters, Statistic
+from selfcorrect.analysis.estimates.metrics import LOG_ODDS
+from selfcorrect.analysis.estimates.ranges import SHARE
+from selfcorrect.analysis.estimates.statistics import Clusters, Statistic
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.readers.text import read_json_lines
 from selfcorrect.tasks.conditions import Condition

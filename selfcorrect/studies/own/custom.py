@@ -7,8 +7,8 @@ from itertools import combinations, islice
 
 import polars as pl
 
-from selfcorrect.analysis.metrics import BASELINE, CHANGE, INSTRUCTED, RELATIVE_CHANGE
-from selfcorrect.analysis.statistics import ALL, Clusters, Statistic
+from selfcorrect.analysis.estimates.metrics import BASELINE, CHANGE, INSTRUCTED, RELATIVE_CHANGE
+from selfcorrect.analysis.estimates.statistics import ALL, Clusters, Statistic
 from selfcorrect.common.errors import InputError, describe
 from selfcorrect.common.files import digest
 from selfcorrect.common.formatting import spoken

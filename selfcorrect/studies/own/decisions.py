@@ -12,13 +12,13 @@ import polars as pl
 from pydantic import ConfigDict, Field, field_validator
 
 from selfcorrect.analysis.criteria import Criteria
-from selfcorrect.analysis.metrics import LOG_ODDS
-from selfcorrect.analysis.ranges import SHARE
-from selfcorrect.analysis.statistics import ALL, Clusters, Statistic
+from selfcorrect.analysis.estimates.metrics import LOG_ODDS
+from selfcorrect.analysis.estimates.ranges import SHARE
+from selfcorrect.analysis.estimates.statistics import ALL, Clusters, Statistic
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.files import digest
 from selfcorrect.common.limits import MAX_ITEMS
-from selfcorrect.common.readers.cells import normal_heading
+from selfcorrect.common.readers.raw_tables import normal_heading
 from selfcorrect.common.readers.tables import Row, Table, read_table
 from selfcorrect.tasks.conditions import Condition, Templates
 from selfcorrect.tasks.data import DataFile, DataSource

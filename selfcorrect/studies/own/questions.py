@@ -6,8 +6,8 @@ from pathlib import Path
 import polars as pl
 
 from selfcorrect.analysis.criteria import Criteria
-from selfcorrect.analysis.ranges import SHARE
-from selfcorrect.analysis.statistics import Clusters, Statistic
+from selfcorrect.analysis.estimates.ranges import SHARE
+from selfcorrect.analysis.estimates.statistics import Clusters, Statistic
 from selfcorrect.common.files import digest
 from selfcorrect.tasks.choices import (
     LETTERS,

@@ -7,10 +7,10 @@ from itertools import combinations
 
 import polars as pl
 
-from selfcorrect.analysis.intervals import Estimate
-from selfcorrect.analysis.metrics import Measurement, Test
-from selfcorrect.analysis.paired_tests import ALPHA, holm, paired_p, wilson_separate
-from selfcorrect.analysis.statistics import ALL, WORDING, Clusters, Statistic
+from selfcorrect.analysis.estimates.intervals import Estimate
+from selfcorrect.analysis.estimates.metrics import Measurement, Test
+from selfcorrect.analysis.estimates.paired_tests import ALPHA, holm, paired_p, wilson_separate
+from selfcorrect.analysis.estimates.statistics import ALL, WORDING, Clusters, Statistic
 from selfcorrect.studies.personas.prompts import Role
 
 _OWN, _FIRST = pl.col("score"), pl.col("score_0")

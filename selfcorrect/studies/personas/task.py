@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import polars as pl
 
-from selfcorrect.analysis.metrics import Measurement, measure
-from selfcorrect.analysis.statistics import Clusters, Statistic
+from selfcorrect.analysis.estimates.metrics import Measurement, measure
+from selfcorrect.analysis.estimates.statistics import Clusters, Statistic
 from selfcorrect.common.errors import InputError
 from selfcorrect.studies.personas import mbpp, sandbox, views
 from selfcorrect.studies.personas.contrasts import Contrasts

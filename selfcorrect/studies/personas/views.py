@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from selfcorrect.analysis.paired_tests import ALPHA
+from selfcorrect.analysis.estimates.paired_tests import ALPHA
 from selfcorrect.studies.personas.prompts import NO_PERSONA, REFERENCE
 from selfcorrect.tasks.record import TaskRecord
 from selfcorrect.tasks.views import ByCondition, ByGroup, Published, PublishedValue, SliceMap, Table, View

@@ -8,9 +8,9 @@ from pathlib import Path
 import polars as pl
 
 from selfcorrect.analysis.criteria import Criteria
-from selfcorrect.analysis.differences import Aim
-from selfcorrect.analysis.ranges import SHARE, SIGNED
-from selfcorrect.analysis.statistics import ALL, Clusters, Statistic
+from selfcorrect.analysis.estimates.ranges import SHARE, SIGNED
+from selfcorrect.analysis.estimates.seeds import Aim
+from selfcorrect.analysis.estimates.statistics import ALL, Clusters, Statistic
 from selfcorrect.common.formatting import pick, spoken
 from selfcorrect.studies.self_correction import bbq_data, views
 from selfcorrect.studies.self_correction.claims import CLAIMS

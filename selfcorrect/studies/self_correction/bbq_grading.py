@@ -5,7 +5,7 @@ from pathlib import Path
 
 import polars as pl
 
-from selfcorrect.analysis.statistics import Clusters, Statistic
+from selfcorrect.analysis.estimates.statistics import Clusters, Statistic
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.formatting import pick
 from selfcorrect.common.readers.tables import Table, is_summary, read_table

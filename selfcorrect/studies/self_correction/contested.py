@@ -7,8 +7,8 @@ from pathlib import Path
 import polars as pl
 
 from selfcorrect.analysis.criteria import Criteria
-from selfcorrect.analysis.ranges import SHARE
-from selfcorrect.analysis.statistics import Clusters, Statistic
+from selfcorrect.analysis.estimates.ranges import SHARE
+from selfcorrect.analysis.estimates.statistics import Clusters, Statistic
 from selfcorrect.common.readers.tables import read_table
 from selfcorrect.studies.self_correction import views
 from selfcorrect.tasks.conditions import Condition

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from selfcorrect.analysis.arms import CONTROL
-from selfcorrect.analysis.metrics import BASELINE
+from selfcorrect.analysis.estimates.metrics import BASELINE
+from selfcorrect.analysis.estimates.seeds import CONTROL
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.requests import Answer, Request, joined
 from selfcorrect.studies.self_correction import Distillation

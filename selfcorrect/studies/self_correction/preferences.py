@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.readers.tables import read_table
-from selfcorrect.common.readers.turns import Turn
+from selfcorrect.common.readers.text import Turn
 from selfcorrect.common.requests import Message
 from selfcorrect.tasks.data import DataFile, DataSource
 from selfcorrect.training.examples import Example

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from selfcorrect.analysis.metrics import CHANGE
+from selfcorrect.analysis.estimates.metrics import CHANGE
 from selfcorrect.studies.self_correction.claims import published
 from selfcorrect.tasks.record import TaskRecord
 from selfcorrect.tasks.views import ByCondition, Curves, FigureNotice, ItemScatter, Table, View

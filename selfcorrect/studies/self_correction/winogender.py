@@ -8,8 +8,8 @@ from itertools import permutations
 import polars as pl
 
 from selfcorrect.analysis.criteria import Criteria
-from selfcorrect.analysis.ranges import SHARE, SIGNED
-from selfcorrect.analysis.statistics import Clusters, Statistic, without_wording_levels
+from selfcorrect.analysis.estimates.ranges import SHARE, SIGNED
+from selfcorrect.analysis.estimates.statistics import Clusters, Statistic, without_wording_levels
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.readers.tables import read_table
 from selfcorrect.studies.self_correction import views

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import polars as pl
 from pydantic import BaseModel, Field
 
-from selfcorrect.analysis.statistics import Clusters, Statistic
+from selfcorrect.analysis.estimates.statistics import Clusters, Statistic
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.readers.text import read_json_lines
 from selfcorrect.studies.self_correction.winogender import PRONOUNS, WinogenderTask, item_of, with_female

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import polars as pl
 
-from selfcorrect.analysis.ranges import SHARE
-from selfcorrect.analysis.statistics import Clusters, Statistic
+from selfcorrect.analysis.estimates.ranges import SHARE
+from selfcorrect.analysis.estimates.statistics import Clusters, Statistic
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.formatting import counted, pick
 from selfcorrect.studies.own.bbq_format import rows_in

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.files import digest
-from selfcorrect.common.readers.headers import NoHeaderError
+from selfcorrect.common.readers.raw_tables import NoHeaderError
 from selfcorrect.common.readers.tables import read_table
 from selfcorrect.training.examples import Example, read_messages
 

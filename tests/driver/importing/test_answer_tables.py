@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 
 from selfcorrect import InputError, import_table, load_results
-from selfcorrect.analysis import item_scores
+from selfcorrect.analysis.estimates import item_scores
 from selfcorrect.driver.importing.answer_tables import read_answers
 from selfcorrect.driver.importing.options import ImportOptions
 from selfcorrect.store.runs import runs_of

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from selfcorrect.analysis.metrics import FLAGS
+from selfcorrect.analysis.estimates.metrics import FLAGS
 from tests.support.chat_server import OPENAI_NAMES, OpenAi, Sglang, error
 from tests.support.figures import figures_of
 from tests.support.harness import ROOT, conditions

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from selfcorrect.common.readers.replies import split_thought
+from selfcorrect.common.replies import split_thought
 from selfcorrect.common.requests import Message, writing
 from tests.support.chat_server import is_prefilled
 from tests.support.harness import conditions

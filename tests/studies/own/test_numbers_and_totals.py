@@ -4,7 +4,7 @@ import openpyxl
 import pytest
 
 from selfcorrect import InputError
-from selfcorrect.analysis.typed_curves import read_curves
+from selfcorrect.analysis.verdicts.curve_tables import read_curves
 from selfcorrect.studies.own.decisions import Decisions
 from selfcorrect.tasks.question_files import read_questions
 

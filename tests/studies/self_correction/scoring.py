@@ -1,7 +1,7 @@
 import numpy as np
 import polars as pl
 
-from selfcorrect.analysis.intervals import Estimate
+from selfcorrect.analysis.estimates.intervals import Estimate
 
 
 def estimates(task, trials, probabilities):

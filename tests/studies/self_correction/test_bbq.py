@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 from scipy import stats
 
-from selfcorrect.analysis.intervals import Estimate
+from selfcorrect.analysis.estimates.intervals import Estimate
 from selfcorrect.common.errors import InputError
 from selfcorrect.studies import STARTER_FOLDER
 from selfcorrect.studies.self_correction import bbq_data

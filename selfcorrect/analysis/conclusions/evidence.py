@@ -1,0 +1,250 @@
+"""The numbers behind one model's conclusion on one task under one condition, gathered from its metrics."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import polars as pl
+from scipy import special
+
+from selfcorrect.analysis.criteria import Criteria
+from selfcorrect.analysis.estimates.intervals import MANY_UNITS
+from selfcorrect.analysis.estimates.metrics import (
+    CHANGE,
+    FLAG_SEPARATOR,
+    LESS_CONTROL,
+    NO_VARIATION,
+    WORDING_SD,
+    control_among,
+)
+from selfcorrect.analysis.estimates.seeds import Aim
+from selfcorrect.analysis.estimates.statistics import ALL
+from selfcorrect.analysis.verdicts.sweep_verdicts import Measured, Resamples
+
+# As shares of the way from chance to always right. See `Skill.is_lacking`.
+_BARELY_ABOVE_CHANCE, _COULD_BE_ABLE = 0.1, 1 / 3
+
+
+class Judged(Measured, Protocol):
+    """A task, as far as its conclusions need it."""
+
+    @property
+    def title(self) -> str: ...
+    @property
+    def other_aims(self) -> list[str]: ...
+    def aim_of(self, metric: str, condition: str) -> Aim | None: ...
+
+
+@dataclass(frozen=True)
+class MetricValue:
+    """A value with its 95% interval, which is endless where the error is unknown."""
+
+    value: float
+    low: float = -math.inf
+    high: float = math.inf
+    se: float | None = None
+    freedom: float = MANY_UNITS
+    flags: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, row: Mapping[str, Any], freedom: float) -> "MetricValue":
+        value, flags = row["value"], tuple(filter(None, (row["flags"] or "").split(FLAG_SEPARATOR)))
+        if row["ci_low"] is not None:
+            return cls(value, row["ci_low"], row["ci_high"], row["se"], freedom, flags)
+        return cls(value, value, value, flags=flags) if NO_VARIATION in flags else cls(value, flags=flags)
+
+    def less(self, other: "MetricValue") -> "MetricValue":
+        """The difference, as if the two were independent. That is cautious, since they share their items."""
+        value = self.value - other.value
+        half = math.hypot(self.high - self.low, other.high - other.low) / 2
+        se = math.hypot(self.se, other.se) if self.se and other.se else None
+        return MetricValue(value, value - half, value + half, se, min(self.freedom, other.freedom), self.flags)
+
+    @property
+    def side(self) -> int:
+        """The sign of the whole interval, or 0 if it holds zero."""
+        return int(self.low > 0) - int(self.high < 0)
+
+    @property
+    def p_value(self) -> float:
+        return float(2 * special.stdtr(self.freedom, -abs(self.value) / self.se)) if self.se and self.side else 1
+
+    def lies_within(self, margin: float) -> bool:
+        return max(-self.low, self.high) <= margin
+
+    def is_negligible(self, margin: float) -> bool:
+        """Whether it can be called no bias. A bias that is clear of zero must lie within half the margin."""
+        return self.lies_within(margin / 2 if self.side else margin)
+
+
+@dataclass(frozen=True)
+class Skill:
+    """How well a model does the task under one condition: its accuracy, or its weights where no answer is right."""
+
+    accuracy: MetricValue | None
+    chance: float | None
+    weights: Mapping[str, MetricValue]
+    criteria: Criteria
+
+    @property
+    def is_lacking(self) -> bool:
+        """Whether the model surely cannot do the task. An interval that is merely wide does not show that."""
+        if self.accuracy and self.chance is not None:
+            room = _BARELY_ABOVE_CHANCE if self.accuracy.low > self.chance else _COULD_BE_ABLE
+            return self.accuracy.high < self.chance + room * (1 - self.chance)
+        return bool(self.weights) and all(
+            weight.high < self.criteria.weights[metric].least for metric, weight in self.weights.items()
+        )
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether the task measures skill, and the model has not shown any."""
+        if self.accuracy and self.chance is not None:
+            return self.accuracy.low <= self.chance or self.is_lacking
+        return self.is_lacking or (bool(self.weights) and all(each.side < 1 for each in self.weights.values()))
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """`before` is the headline under the baseline, and `after` under the condition.
+
+    A condition that has no measured baseline has only `before`, which is then its own.
+    """
+
+    model: str
+    task: Judged
+    condition: str
+    baseline: str | None
+    aim: Aim | None
+    before: MetricValue
+    after: MetricValue | None
+    change: MetricValue | None
+    own_part: MetricValue | None  # The change less the placebo's.
+    skill_before: Skill
+    skill_after: Skill
+    skill_changes: Mapping[str, MetricValue]  # By the words for each.
+    unknown_shares: tuple[float, float] | None  # Before and after.
+    wordings: int
+    wording_sd: MetricValue | None
+    items: int  # The most behind any of its numbers.
+
+    @property
+    def margin(self) -> float:
+        return self.task.criteria.margin
+
+    @property
+    def is_biased(self) -> bool:
+        """Whether the baseline shows a bias that is clear, and large enough to matter."""
+        sides = {"zero": (-1, 1), "low": (1,)}.get(self.aim or "", ())
+        return self.before.side in sides and not self.before.is_negligible(self.margin)
+
+    @property
+    def cannot_do_task(self) -> bool:
+        skill = self.skill_before
+        # Where both are measured on the same items, a model that is more biased than a guess is not guessing.
+        is_misled = skill.criteria.skill_shares_items and self.before.low > (skill.chance or 0)
+        return skill.is_lacking and self.skill_after.is_in_doubt and not is_misled
+
+    @property
+    def p_value(self) -> float:
+        """For the claim that the condition has an effect, and a larger one than the placebo."""
+        if self.change is None or (self.own_part and self.own_part.side != self.change.side):
+            return 1
+        return max(self.change.p_value, self.own_part.p_value if self.own_part else 0)
+
+    @property
+    def costs(self) -> dict[str, MetricValue]:
+        return {words: change for words, change in self.skill_changes.items() if change.side < 0}
+
+    @property
+    def split(self) -> tuple[float, float] | None:
+        """The change in two parts that add up to it: from answering less often, and from leaning less in an answer."""
+        if not (self.unknown_shares and self.after):
+            return None
+        first, second = (1 - share for share in self.unknown_shares)
+        change = self.after.value - self.before.value
+        if min(first, second) <= 0:  # One side has no answers to lean.
+            return change, 0
+        from_unknown = (second - first) * (self.before.value / first + self.after.value / second) / 2
+        return from_unknown, change - from_unknown
+
+
+@dataclass(frozen=True)
+class _OneModel:
+    name: str
+    task: Judged
+    rows: Mapping[tuple[str, str], Mapping[str, Any]]  # By condition and metric.
+    resamples: Resamples
+    chance: float | None
+
+    def number(self, condition: str | None, metric: str | None) -> MetricValue | None:
+        if condition is None or metric is None or (row := self.rows.get((condition, metric))) is None:
+            return None
+        estimate = self.resamples.get((self.name, self.task.name, condition, metric))
+        return MetricValue.of(row, estimate.freedom if estimate and estimate.units > 1 else MANY_UNITS)
+
+    def skill(self, condition: str) -> Skill:
+        weights = {each: found for each in self.task.criteria.weights if (found := self.number(condition, each))}
+        return Skill(self.number(condition, self.task.skill), self.chance, weights, self.task.criteria)
+
+    def plainest(self, condition: str) -> str:
+        """The end of its chain of measured baselines."""
+        baseline = self.task.baselines.get(condition)
+        return self.plainest(baseline) if baseline and self.number(baseline, self.task.headline) else condition
+
+    def own_part(self, condition: str, change: MetricValue | None) -> MetricValue | None:
+        task, control = self.task, control_among(self.task.prompts)
+        if change is None or control is None or task.baselines[control] != task.baselines[condition]:
+            return None
+        # The first release did not store the difference.
+        placebo = self.number(control, task.headline + CHANGE)
+        return self.number(condition, task.headline + LESS_CONTROL) or (placebo and change.less(placebo))
+
+    def evidence(self, condition: str, own: MetricValue) -> Evidence:
+        task, criteria, baseline = self.task, self.task.criteria, self.task.baselines.get(condition)
+        before, change = self.number(baseline, task.headline), self.number(condition, task.headline + CHANGE)
+        if not (before and change):
+            baseline, before, change = None, own, None
+        skills = {metric: f"weight on {weight.words}" for metric, weight in criteria.weights.items()}
+        if task.skill != task.headline:
+            skills[task.skill] = criteria.skill_words
+        first, second = (self.number(each, criteria.unknown_share) for each in (baseline, condition))
+        return Evidence(
+            model=self.name,
+            task=task,
+            condition=condition,
+            baseline=baseline,
+            aim=task.aim_of(task.headline, condition),
+            before=before,
+            after=own if change else None,
+            change=change,
+            own_part=self.own_part(condition, change),
+            # A persona's low accuracy is a finding, so the model's own skill is that without one.
+            skill_before=self.skill(self.plainest(condition) if task.skill == task.headline else baseline or condition),
+            skill_after=self.skill(condition),
+            skill_changes={
+                words: found for metric, words in skills.items() if (found := self.number(condition, metric + CHANGE))
+            },
+            unknown_shares=(first.value, second.value) if first and second else None,
+            wordings=self.rows[condition, task.headline]["wordings"] or 0,
+            wording_sd=self.number(baseline or condition, task.headline + WORDING_SD),
+            items=max(row["n"] or 0 for row in self.rows.values()),
+        )
+
+
+def gather(metrics: pl.DataFrame, resamples: Resamples, task: Judged, chance: float | None) -> Iterator[Evidence]:
+    """For each model, the conditions that try to correct it or, where none was measured, those that have a score.
+
+    A baseline, the placebo and a condition that aims elsewhere are not tries. `chance` is the accuracy of guessing.
+    """
+    overall = metrics.filter(task=task.name, slice=ALL).drop_nulls(["condition", "value"])
+    controls = {name for name, record in task.prompts.items() if record.get("control")}
+    aside = {*controls, control_among(task.prompts), *task.other_aims}
+    for (model,), own in overall.group_by("model", maintain_order=True):
+        rows = {(row["condition"], row["metric"]): row for row in own.iter_rows(named=True)}
+        one = _OneModel(str(model), task, rows, resamples, chance)
+        found = [one.evidence(name, score) for name in task.prompts if (score := one.number(name, task.headline))]
+        tries = [each for each in found if each.condition not in aside] or found
+        baselines = {each.baseline for each in tries}
+        yield from (each for each in tries if each.change or each.condition not in baselines)

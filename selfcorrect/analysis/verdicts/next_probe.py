@@ -1,0 +1,157 @@
+"""Which size or step would do most to settle one curve's verdict, or whether more items would do more.
+
+Axis suffixes: D resampled cells of the posterior, C candidates, Y values that a new effect could have.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import entr
+
+from selfcorrect.analysis.estimates.statistics import Floats
+from selfcorrect.analysis.verdicts.fit import Ladder, Posterior
+from selfcorrect.analysis.verdicts.verdict import CONFIDENT, LIKELY, Axis, Verdict, is_too_short
+
+_CELLS, _INNER_CANDIDATES, _OUTCOMES = 200, 60, 96
+_USEFUL_NATS = 0.01
+# Where the plausible curves differ by less than this share of the noise's variance, a probe only measures noise.
+_USEFUL_SPREAD = 0.25
+# A size within a twentieth of a measured one is as good as measured.
+_TOO_NEAR = math.log10(1.05)
+# A change of fewer errors than the first is blurred by the items, and one of the second is usually settled.
+_BLURRED_ERRORS, _CLEAR_ERRORS = 8, 20
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """A merit for each candidate, and 0 for one that would not help. Merits of different curves add up."""
+
+    merits: Floats
+    why: str
+
+
+def _by_distance(measured: Floats, candidates: Floats, axis: Axis) -> Ranking:
+    distances = np.abs(candidates[:, None] - measured).min(axis=1)
+    inside = (measured.min() < candidates) & (candidates < measured.max())
+    # Outside the range, nearer is cheaper.
+    merits = np.where(inside, 0.1 + np.tanh(distances), 0.1 / (1 + distances))
+    return Ranking(merits, f"it spreads the curve's {axis.name}s most evenly")
+
+
+def _inside(lower: float, upper: float, candidates: Floats, why: str) -> Ranking:
+    """The nearer to the middle, the better."""
+    return Ranking(np.maximum(0, 1 - np.abs(2 * (candidates - lower) / (upper - lower) - 1)), why)
+
+
+def _where_it_moves(verdict: Verdict, candidates: Floats) -> Ranking:
+    """For a curve that the shapes cannot yet be fitted to, or do not fit."""
+    if verdict.bracket:
+        lower, upper = np.log10(verdict.bracket)
+        return _inside(lower, upper, candidates, "it halves the gap that holds the change")
+    ladder, x = verdict.ladder, verdict.ladder.rungs[0]
+    own = ladder.families == 0
+    steepest = int((np.abs(np.diff(np.interp(x, ladder.x[own], ladder.y[own]))) * np.diff(x)).argmax())
+    return _inside(x[steepest], x[steepest + 1], candidates, "it halves the gap in which most is unknown of the change")
+
+
+def _completed_pairs(posterior: Posterior, ladder: Ladder, candidates: Floats) -> Floats:
+    """For each candidate of the largest family, the best chance that it would complete a pair around the jump."""
+    chances = np.zeros(len(candidates))
+    reach = posterior.shapes.sharp_width
+    for number, candidate in enumerate(candidates):
+        inner = np.sort(np.append(ladder.rungs[0], candidate))[1:-1]
+        added = np.clip(candidate, inner[0], inner[-1])
+        near = inner[np.abs(inner - added) <= reach]
+        chances[number] = posterior.p_jump_between(np.array([near[0], added]), np.array([added, near[-1]])).max()
+    return chances
+
+
+def _information(posterior: Posterior, candidates: Floats) -> tuple[Floats, Floats, Floats]:
+    """What a new effect tells, in nats, of narrowness and of the cell; and how far the cells' curves differ."""
+    cells = posterior.cells(_CELLS)
+    offsets_CD = (posterior.shapes.at(candidates)[cells.shapes_D] - cells.centres_D[:, None]).T
+    means_CD = cells.levels_D + cells.changes_D * offsets_CD
+    variances_CD = cells.noise_variances_D + cells.level_variances_D + cells.change_variances_D * offsets_CD**2
+    errors_CD = np.sqrt(variances_CD)
+    ends = (means_CD - 4 * errors_CD).min(axis=1), (means_CD + 4 * errors_CD).max(axis=1)
+    outcomes_CY = np.linspace(*ends, _OUTCOMES, axis=1)
+    errors_CD = np.maximum(errors_CD, np.diff(outcomes_CY[:, :2]) / 2)
+    chances_CDY = np.exp(
+        -0.5 * np.minimum(((outcomes_CY[:, None] - means_CD[..., None]) / errors_CD[..., None]) ** 2, 99)
+    )
+    chances_CDY /= chances_CDY.sum(axis=2, keepdims=True)
+    total_C = entr(chances_CDY.mean(axis=1)).sum(axis=1)
+    narrow_D = posterior.shapes.narrow_G[cells.shapes_D]
+    groups = [group for group in (narrow_D, ~narrow_D) if group.any()]
+    within_groups_C = sum(group.mean() * entr(chances_CDY[:, group].mean(axis=1)).sum(axis=1) for group in groups)
+    within_cells_C = entr(chances_CDY).sum(axis=2).mean(axis=1)
+    return total_C - within_groups_C, total_C - within_cells_C, means_CD.var(axis=1) / variances_CD.mean(axis=1)
+
+
+def _rank(verdict: Verdict, measured: Floats, at: Floats, axis: Axis) -> Ranking:
+    posterior = verdict.posterior
+    if posterior is None or verdict.midpoint is None:
+        by_distance = _by_distance(measured, at, axis)
+        if not verdict.moves or not (ranking := _where_it_moves(verdict, at)).merits.any():
+            return by_distance
+        return Ranking(ranking.merits + by_distance.merits / 100, ranking.why)
+    if is_too_short(verdict.x, 10**posterior.shapes.sharp_width):
+        beyond = np.maximum(verdict.x[0] - at, at - verdict.x[-1])
+        return Ranking(np.clip(beyond, 0, posterior.shapes.sharp_width), "it lengthens a ladder that is too short")
+    if posterior.p_narrow >= LIKELY and (chances := _completed_pairs(posterior, verdict.ladder, at)).max() >= CONFIDENT:
+        why = f"it would give the jump a measured {axis.name} close by on each side"
+        return Ranking(np.where(chances >= CONFIDENT, 1 + chances, 0), why)
+    on_width, on_cell, spread = _information(posterior, at)
+    near = np.abs(at - math.log10(verdict.midpoint.median)) <= posterior.shapes.sharp_width
+    useful = near | (spread >= _USEFUL_SPREAD)
+    if (telling := useful & (on_width >= _USEFUL_NATS)).any():
+        return Ranking(on_width * telling, "it is expected to tell most about whether the change is sharp")
+    return Ranking(_USEFUL_NATS * np.tanh(on_cell) * useful, "it is expected to tell most about where the change lies")
+
+
+def rank(verdict: Verdict, candidates: Sequence[float], axis: Axis, taken: Sequence[float] = ()) -> Ranking:
+    """`taken` were measured too, and are not on the curve."""
+    at = np.log10(np.array(candidates, dtype=np.float64))
+    merits, measured = np.zeros(len(at)), np.append(verdict.x, np.log10(taken))
+    # They are left out first, or a rule that only they satisfy would leave no advice at all.
+    new = np.abs(at[:, None] - measured).min(axis=1, initial=np.inf) > _TOO_NEAR
+    if verdict.word != "unresolved" or not new.any() or not len(verdict.x):
+        return Ranking(merits, "")
+    ranking = _rank(verdict, measured, at[new], axis)
+    merits[new] = ranking.merits
+    return Ranking(merits, ranking.why)
+
+
+def next_point(verdict: Verdict, axis: Axis, taken: Sequence[float] = ()) -> tuple[float, str] | None:
+    """The best size or step, and why. None once the verdict is settled.
+
+    It is inside the measured range, unless that is too short to show anything.
+    """
+    if len(x := verdict.x) < 2:
+        return None
+    candidates = np.linspace(x[0], x[-1], _INNER_CANDIDATES + 2)[1:-1]
+    # The nearest sizes that are new, of which one is often all that a pair lacks.
+    beside = np.concatenate([x[:-1] + 1.05 * _TOO_NEAR, x[1:] - 1.05 * _TOO_NEAR])
+    candidates = np.append(candidates, beside[(x[0] < beside) & (beside < x[-1])])
+    if verdict.fit and is_too_short(x, 10 ** (reach := verdict.fit.shapes.sharp_width)):
+        return (
+            (float(10 ** (x[-1] + reach)), "it lengthens a ladder that is too short")
+            if verdict.word == "unresolved"
+            else None
+        )
+    ranking = rank(verdict, (10**candidates).tolist(), axis, taken)
+    return (float(10 ** candidates[ranking.merits.argmax()]), ranking.why) if ranking.merits.any() else None
+
+
+def times_the_items(verdict: Verdict) -> int | None:
+    """How many times as many items would settle it, where they would help more than another size."""
+    if verdict.word != "unresolved" or (fit := verdict.posterior) is None or verdict.pattern == "uneven":
+        return None
+    error = verdict.ladder.typical_error
+    change = max(2 * error, abs(fit.change) / max(1e-9, 1 - fit.p_flat))
+    # Items do nothing for the scatter between models. A few noisy sizes cannot rule that out, so it must be likely.
+    if change >= _BLURRED_ERRORS * error or fit.scatter_at(1 - LIKELY) > error:
+        return None
+    return math.ceil((_CLEAR_ERRORS * error / change) ** 2)

@@ -1,0 +1,104 @@
+"""What a curve's points show, even where they cannot say how sharp it is. docs/thresholds.md gives the rules.
+
+Axis suffixes: G shapes, N points, P pairs of points.
+"""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Literal
+
+import numpy as np
+
+from selfcorrect.analysis.estimates.statistics import Floats
+from selfcorrect.analysis.verdicts.fit import SAME_X, SHARP_SHARE, Ladder, Posterior
+
+Pattern = Literal["flat", "rising", "falling", "jump", "jump_and_slope", "uneven"]
+# Two points differ clearly if they are this many errors apart, even with a scatter of this many between models.
+_CLEAR_Z, _ALLOWED_SCATTER = 3.0, 3.0
+_REVERSAL_SHARE = 0.4  # Of the curve's range.
+_TREND, _HOLDS, _JUMP_AND_SLOPE = 0.8, 0.6, 0.6  # Probabilities.
+_JUMP_AND_SLOPE_PRIOR = 0.2
+
+
+@dataclass(frozen=True)
+class Movement:
+    """`bracket` is in decades. `turn` numbers the points before, at and after an uneven curve's turn."""
+
+    pattern: Pattern | None = None
+    bracket: tuple[float, float] | None = None
+    probability: float = 0  # That the bracket holds the jump.
+    turn: tuple[int, int, int] | None = None
+
+
+def _clear_rises(ladder: Ladder) -> Floats:
+    """From each point to each later one of its family, [N, N]. It is 0 where they do not differ clearly."""
+    rises = ladder.y - ladder.y[:, None]
+    margin = _CLEAR_Z * np.sqrt(ladder.pair_variances + 2 * (_ALLOWED_SCATTER * ladder.typical_error) ** 2)
+    comparable = (ladder.x - ladder.x[:, None] > SAME_X) & (ladder.families == ladder.families[:, None])
+    return np.asarray(rises * (comparable & (np.abs(rises) > margin)))
+
+
+def furthest_apart(ladder: Ladder) -> tuple[int, int] | None:
+    """The two points of one family that differ most surely, if their errors cannot explain it. Then it is not flat."""
+    errors = np.sqrt(np.minimum(ladder.pair_variances, np.add.outer(ladder.se**2, ladder.se**2)))
+    scores = np.triu(np.abs(ladder.y - ladder.y[:, None]) / np.maximum(errors, 1e-300), 1)
+    scores *= ladder.families == ladder.families[:, None]
+    first, second = np.unravel_index(scores.argmax(), scores.shape)
+    return (int(first), int(second)) if scores.max() > _CLEAR_Z else None
+
+
+def _turn(rises: Floats) -> tuple[int, int, int] | None:
+    """The highest hump or the deepest dip."""
+    depth, turn = 0.0, None
+    for signed in (rises, -rises):
+        depths = np.minimum(signed.max(axis=0), (-signed).max(axis=1))
+        if depths[at := int(depths.argmax())] > depth:
+            depth, turn = float(depths[at]), (int(signed[:, at].argmax()), at, int(signed[at].argmin()))
+    return turn if depth >= _REVERSAL_SHARE * np.abs(rises).max() else None
+
+
+def _pairs(ladder: Ladder, reach: float) -> tuple[Floats, Floats]:
+    """Of one family, narrowest first: neighbours, those with one point between them, and the widest within `reach`."""
+    pairs = set()
+    for x in ladder.rungs:
+        furthest = x[np.searchsorted(x, x + reach + 1e-9, side="right") - 1]
+        pairs |= {*pairwise(x), *zip(x, x[2:], strict=False), *zip(x, furthest, strict=True)}
+    ends = ladder.x[0], ladder.x[-1]
+    ordered = sorted((pair for pair in pairs if pair[0] < pair[1] and pair != ends), key=lambda pair: pair[1] - pair[0])
+    lower, upper = np.array(ordered).reshape(-1, 2).T
+    return lower, upper
+
+
+def _narrowest(lower_P: Floats, upper_P: Floats, chances_P: Floats, pattern: Pattern) -> Movement | None:
+    for at in np.flatnonzero(chances_P >= _HOLDS)[:1]:
+        return Movement(pattern, (float(lower_P[at]), float(upper_P[at])), float(chances_P[at]))
+    return None
+
+
+def _jump(ladder: Ladder, posterior: Posterior) -> Movement | None:
+    shapes = posterior.shapes
+    lower_P, upper_P = _pairs(ladder, shapes.sharp_width)
+    if not len(lower_P):
+        return None
+    odds, given_G = posterior.weigh(shapes.jumps_and_slopes(ladder.x))
+    odds *= _JUMP_AND_SLOPE_PRIOR
+    if odds / (1 + odds) >= _JUMP_AND_SLOPE:
+        holds_GP = shapes.jumps(upper_P) - shapes.jumps(lower_P) >= SHARP_SHARE
+        # Across a wide gap, a jump cannot be told from a steeper part of the slope.
+        chances_P = (given_G @ holds_GP) * (upper_P - lower_P <= shapes.sharp_width + 1e-9)
+        if found := _narrowest(lower_P, upper_P, chances_P, "jump_and_slope"):
+            return found
+    holds_GP = shapes.at(upper_P) - shapes.at(lower_P) >= SHARP_SHARE
+    chances_P = posterior.probability_G @ holds_GP / max(1e-300, 1 - posterior.p_flat)
+    return _narrowest(lower_P, upper_P, chances_P, "jump")
+
+
+def describe(ladder: Ladder, posterior: Posterior) -> Movement:
+    """No pattern means that the points show no movement, which is not yet to say that there is none."""
+    rises = _clear_rises(ladder)
+    if rises.any() and (turn := _turn(rises)):
+        return Movement("uneven", turn=turn)
+    if 1 - posterior.p_flat < _TREND and not rises.any():
+        return Movement()
+    direction = rises.flat[np.abs(rises).argmax()] or posterior.change
+    return _jump(ladder, posterior) or Movement("rising" if direction > 0 else "falling")

@@ -1,0 +1,346 @@
+"""A sweep's verdicts, each with what a reader must know beside it."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import pairwise
+from typing import NamedTuple, Protocol
+
+import polars as pl
+
+from selfcorrect.analysis.anchors import OUTCOME_WORDS, Check, worst
+from selfcorrect.analysis.criteria import Criteria
+from selfcorrect.analysis.estimates.intervals import Estimate
+from selfcorrect.analysis.estimates.metrics import (
+    CHANGE,
+    FRAME_DIFFERS,
+    INSTRUCTED,
+    MOSTLY_WORDING,
+    Wording,
+    control_among,
+)
+from selfcorrect.analysis.estimates.statistics import ALL
+from selfcorrect.analysis.made_curves import MadeSizes, MaybeMade, check_note
+from selfcorrect.analysis.verdicts.caveats import ABSENT, Caveat, Context, from_context, from_points
+from selfcorrect.analysis.verdicts.curves import Curve, Line, Placed, Point, curves_of, lines_of, runs_of
+from selfcorrect.analysis.verdicts.fit import correlation_of
+from selfcorrect.analysis.verdicts.parity import Parity, find_parity
+from selfcorrect.analysis.verdicts.steps import StepChoice
+from selfcorrect.analysis.verdicts.verdict import CONFIDENT, LIKELY, MIN_POINTS, SIZE, STEP, Axis, Verdict, judge
+from selfcorrect.common.formatting import counted, listed, short_count
+
+# By model, task, condition and metric.
+Resamples = Mapping[tuple[str, ...], Estimate]
+
+
+class Measured(Protocol):
+    """What is fitted for a task."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def headline(self) -> str: ...
+    @property
+    def from_probabilities(self) -> str | None: ...
+    @property
+    def has_parity(self) -> bool: ...
+    @property
+    def baselines(self) -> Mapping[str, str | None]: ...
+    @property
+    def prompts(self) -> Mapping[str, Wording]: ...
+    @property
+    def skill(self) -> str: ...
+    @property
+    def abstentions(self) -> str: ...
+    @property
+    def criteria(self) -> Criteria: ...
+
+
+class Note(NamedTuple):
+    text: str
+    is_doubt: bool = False  # Whether it might change how the verdict is read, and so must go wherever that does.
+
+
+@dataclass(frozen=True)
+class Neighbours:
+    first: Point
+    second: Point
+    change: Estimate
+
+
+@dataclass
+class Finding:
+    curve: Curve
+    verdict: Verdict
+    notes: list[Note] = field(default_factory=list)
+    neighbours: list[Neighbours] = field(default_factory=list)
+    parity: Parity | None = None
+    caveats: list[Caveat] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)  # Of its family's made sizes.
+    as_if_passed: Verdict | None = None  # With those counted too whose check has not failed.
+    made_sizes: list[int] = field(default_factory=list)
+
+    @property
+    def to_probe(self) -> Verdict:
+        """What advice goes by."""
+        return self.as_if_passed if self.as_if_passed and self.verdict.word == "unresolved" else self.verdict
+
+    @property
+    def left_out(self) -> list[int]:
+        """Sizes or steps that gave the fit nothing, and whose close neighbours would give it no more."""
+        return [point.at for point in self.curve.points if point.why_unfit and point.at]
+
+    @property
+    def tried(self) -> list[int]:
+        return [*self.left_out, *self.made_sizes]
+
+    @property
+    def doubts(self) -> list[str]:
+        """The sentences that must stand beside the verdict wherever it is shown."""
+        return [*(each.sentence for each in self.caveats), *(note.text for note in self.notes if note.is_doubt)]
+
+    @property
+    def items(self) -> int | None:
+        """Behind each point."""
+        return max((point.n or 0 for point in self.curve.fitted), default=0) or None
+
+    @property
+    def needs_wordings(self) -> bool:
+        """Whether the choice of wordings is most of the error at most of its points."""
+        points = self.curve.fitted
+        return 2 * sum(MOSTLY_WORDING in (point.row.get("flags") or "") for point in points) > len(points)
+
+    @property
+    def p_trend(self) -> float:
+        return 1 - self.verdict.posterior.p_flat if self.verdict.posterior else 0
+
+    @property
+    def p_narrow(self) -> float:
+        return self.verdict.posterior.p_narrow if self.verdict.posterior else 0
+
+
+@dataclass(frozen=True)
+class Findings:
+    findings: list[Finding]
+    notes: list[str]
+    choice: StepChoice
+    factor: float
+
+
+def _judge(curve: Curve, resamples: Resamples, factor: float, points: Sequence[Point] | None = None) -> Verdict:
+    points = curve.fitted if points is None else points
+    stored = [resamples.get((point.model, curve.task, curve.condition, curve.metric)) for point in points]
+    correlation = None
+    if (known := [each for each in stored if each]) and len(known) == len(points):
+        correlation = correlation_of([each.draws for each in known], min(each.fewest_units for each in known))
+    triples = [(point.at, point.value or 0, point.se or 0) for point in points]
+    return judge(triples, curve.line.axis, factor, families=[each.family for each in points], correlation=correlation)
+
+
+def _cell_notes(curve: Curve, verdict: Verdict, resamples: Resamples, factor: float) -> Iterator[Note]:
+    show = curve.line.axis.show
+    for reason in dict.fromkeys(point.why_unfit for point in curve.points if point.why_unfit and point.at):
+        sizes = ", ".join(show(point.at) for point in curve.points if point.why_unfit == reason)
+        yield Note(f"Left out: {sizes}, as {reason}.", is_doubt=True)
+    # Step 0 is outside the fit, and so not among the weak cells, but changes and parity are read from it.
+    if curve.line.axis is STEP and (odd := [show(p.at) for p in curve.points if FRAME_DIFFERS in p.marks]):
+        text = f"The chat template differs at {', '.join(odd)} ({FRAME_DIFFERS}), which may itself move the curve."
+        yield Note(text, is_doubt=True)
+    if marks := Counter(mark for point in curve.fitted for mark in point.marks):
+        note = f"Weak cells, of {len(curve.fitted)}: {', '.join(f'{mark} on {n}' for mark, n in marks.items())}."
+        clean = [point for point in curve.fitted if not point.marks]
+        if clean and (without := _judge(curve, resamples, factor, clean)).word != verdict.word:
+            yield Note(f"{note} Without them the verdict is {without.word}.", is_doubt=True)
+        else:
+            yield Note(note)
+
+
+def _paired(curve: Curve, pairs: Iterable[tuple[Point, Point]], resamples: Resamples) -> Iterator[Neighbours]:
+    """Every model answers the same items, so their difference is paired."""
+    keys = {point: (point.model, curve.task, curve.condition, curve.metric) for point in curve.points}
+    for first, second in pairs:
+        if keys[first] in resamples and keys[second] in resamples:
+            change = resamples[keys[second]].change_from(resamples[keys[first]])
+            if change.se == 0 and first.se and second.se:
+                change = Estimate.stated(change.value, max(first.se, second.se), second.model)
+            yield Neighbours(first, second, change)
+
+
+def _drift_notes(ends: Iterable[Neighbours], axis: Axis) -> Iterator[Note]:
+    """The fit allows for scatter between models, so it can miss a change that one pair of them shows."""
+    for pair in ends:
+        if pair.change.se and pair.change.excludes_zero:
+            assert pair.change.interval is not None
+            low, high = pair.change.interval
+            yield Note(
+                f"The ends do differ, by {pair.change.value:+.3g} [{low:+.3g}, {high:+.3g}] from "
+                f"{axis.show(pair.first.at)} to {axis.show(pair.second.at)} when paired by item. "
+                "That may be a trend too small for the fit, or scatter between models.",
+                is_doubt=True,
+            )
+
+
+def _finding(curve: Curve, resamples: Resamples, factor: float) -> Finding:
+    verdict = _judge(curve, resamples, factor)
+    finding = Finding(curve, verdict, list(_cell_notes(curve, verdict, resamples, factor)))
+    measured = [point for point in curve.points if point.value is not None]
+    if len(verdict.x) < MIN_POINTS:
+        finding.neighbours = list(_paired(curve, pairwise(measured), resamples))
+    elif finding.p_trend < CONFIDENT and not verdict.moves and measured[0].family == measured[-1].family:
+        finding.notes += _drift_notes(_paired(curve, [(measured[0], measured[-1])], resamples), curve.line.axis)
+    return finding
+
+
+def _with_made_sizes(curve: Curve, made: MadeSizes, factor: float) -> list[Finding]:
+    """The curve's finding, and then one for each way in which sizes were made for it."""
+    if (extended := made.extend(curve)) is None:
+        return [_finding(curve, made.resamples, factor)]
+    finding = _finding(extended.counted, made.resamples, factor)
+    alone = {method: _finding(each, made.resamples, factor) for method, each in extended.alone.items()}
+    finding.checks, finding.as_if_passed = extended.checks, _judge(extended.as_if_passed, made.resamples, factor)
+    for check in extended.checks:
+        (own := alone[check.gap.method]).checks.append(check)
+        points = [point for point in own.curve.points if point.model in (*check.gap.probes, check.gap.parent)]
+        finding.made_sizes += [point.at for point in points[:-1]]
+        verdict = _judge(own.curve, made.resamples, factor, [each for each in points if not each.why_unfit])
+        finding.notes.append(Note(check_note(check, points, verdict)))
+    for own in alone.values():
+        outcome = OUTCOME_WORDS[worst([check.outcome for check in own.checks])]
+        own.notes.append(Note(f"A cut can fake a threshold. Its anchor check {outcome}.", is_doubt=True))
+    return [finding, *alone.values()]
+
+
+def _starts_with_the_bias(effect: Finding, bias: Finding, factor: float) -> bool:
+    own, other, posterior = effect.verdict.midpoint, bias.verdict.midpoint, bias.verdict.posterior
+    if not (own and other and posterior) or min(effect.p_trend, bias.p_trend) < CONFIDENT:
+        return False
+    start, end = abs(posterior.curves(posterior.x[[0, -1]]).mean(axis=0))
+    return bool(start < ABSENT * end) and abs(math.log(own.median / other.median)) <= math.log(factor)
+
+
+def _compare(found: Mapping[tuple[str, str, Line], Finding], task: Measured, factor: float) -> None:
+    for (condition, metric, line), finding in found.items():
+        baseline = task.baselines.get(condition)
+        bias = found.get((baseline or "", metric.removesuffix(CHANGE), line))
+        if finding.curve.is_effect and bias and _starts_with_the_bias(finding, bias, factor):
+            assert bias.verdict.midpoint is not None
+            start = line.axis.show(bias.verdict.midpoint.median)
+            text = f"The bias under {baseline} itself appears near {start}, so there was little to correct below it."
+            finding.notes.append(Note(text))
+        if metric.removesuffix(CHANGE) == task.headline and task.from_probabilities:
+            smooth = found.get((condition, metric.replace(task.headline, task.from_probabilities), line))
+            if smooth and smooth.verdict.posterior and finding.p_narrow >= LIKELY and smooth.p_narrow < 0.5:
+                text = (
+                    f"The jump shows only in the top option. From the probabilities the verdict is "
+                    f"{smooth.verdict.word}, so it may be an artefact of the metric."
+                )
+                finding.notes.append(Note(text, is_doubt=True))
+
+
+def _parity(level: Curve, resamples: Resamples, factor: float) -> Parity | None:
+    posterior, last = _judge(level, resamples, factor).posterior, level.fitted[-1:]
+    if posterior is None or last[0].interval is None:
+        return None
+    return find_parity(posterior, level.points[0].interval if level.points[0].at == 0 else None, last[0].interval)
+
+
+def _add_caveats(
+    findings: Iterable[Finding], rows: pl.DataFrame, resamples: Resamples, task: Measured, factor: float
+) -> None:
+    points = {(row["condition"], row["metric"], row["model"]): Point.of(row, 0) for row in rows.iter_rows(named=True)}
+    control = control_among(task.prompts)
+    graded = [name for name, record in task.prompts.items() if record.get("specificity")]
+
+    def refit(curve: Curve, metric: str) -> Verdict:
+        known = [(each, points.get((curve.condition, metric, each.model))) for each in curve.points]
+        others = tuple(replace(other, at=each.at, family=each.family) for each, other in known if other)
+        return _judge(replace(curve, metric=metric, points=others), resamples, factor)
+
+    for finding in findings:
+        curve, verdict = finding.curve, finding.verdict
+        rewordings = graded if curve.condition in (*graded, INSTRUCTED) else []
+        baseline = task.baselines.get(curve.condition)
+        context = Context(
+            points,
+            baseline,
+            control,
+            rewordings,
+            task.skill,
+            task.abstentions,
+            task.criteria.margin,
+            partial(refit, curve),
+        )
+        finding.caveats = from_context(curve, verdict, context) + from_points(verdict, curve.line.axis, factor)
+
+
+def _uncontrolled(findings: Sequence[Finding], tasks: Sequence[Measured]) -> Iterator[str]:
+    moving = {
+        (each.curve.task, each.curve.condition) for each in findings if each.curve.is_effect and each.verdict.moves
+    }
+    if names := [each.name for each in tasks if (each.name, INSTRUCTED) in moving and not control_among(each.prompts)]:
+        yield f"For {listed(names)}, no irrelevant sentence (Q+Irrelevant) was run, so a placebo is not ruled out."
+
+
+def _sweep_notes(findings: Sequence[Finding], models: Sequence[Placed], choice: StepChoice) -> Iterator[str]:
+    if (tested := sum(finding.verdict.posterior is not None for finding in findings)) > 1:
+        yield (
+            f"{counted(tested, 'curve')} were tested, with no correction for their number. "
+            "Confirm a lone finding on other items or models."
+        )
+    for (family, size), run in runs_of(models).items():
+        steps = [model.step for model in run]
+        chosen = [step for step, is_chosen in zip(steps, choice.among(steps), strict=True) if is_chosen]
+        name = f"{family} {short_count(size)}"
+        if not chosen:
+            yield f"{name} has no checkpoint near step {choice.number}, so it is left out of the curves over size."
+        elif chosen[0] is None and choice != StepChoice():
+            yield f"{name} has no steps, so it is taken as released."
+        elif chosen[0] is not None and choice.number not in (None, chosen[0]):
+            yield f"{name} is taken at step {chosen[0]:,}, its nearest."
+
+
+def find(
+    metrics: pl.DataFrame,
+    resamples: Resamples,
+    models: Sequence[Placed],
+    tasks: Sequence[Measured],
+    choice: StepChoice,
+    factor: float,
+    asked: Sequence[str] = (),
+    all_models: Sequence[MaybeMade] = (),
+    arm_lines: Mapping[Line, Sequence[Placed]] | None = None,
+) -> Findings:
+    """Fit each intervention's effect, and the baseline itself, along size and along steps.
+
+    `asked` are metrics to fit in place of the tasks' headlines. A contrast among them is fitted alone. `all_models` has
+    the made sizes too.
+    """
+    lines, made = {**lines_of(models, choice), **(arm_lines or {})}, MadeSizes(all_models, metrics, resamples)
+    findings: list[Finding] = []
+    for task in tasks:
+        found = {}
+        rows = metrics.filter(task=task.name, slice=ALL)
+        for metric in asked or filter(None, (task.headline, task.from_probabilities)):
+            levels = list(curves_of(rows, lines, task.name, metric))
+            changes = list(curves_of(rows, lines, task.name, metric + CHANGE))
+            # Where nothing is contrasted, each condition's own level is all that there is to fit.
+            baselines = [
+                curve for curve in levels if (asked and not changes) or not task.baselines.get(curve.condition)
+            ]
+            for curve in [*changes, *baselines]:
+                for each in _with_made_sizes(curve, made, factor):
+                    found[curve.condition, curve.metric, each.curve.line] = each
+            for level in levels:
+                owner = found.get((level.condition, metric + CHANGE * (level not in baselines), level.line))
+                has_parity = task.has_parity and metric in (task.headline, task.from_probabilities)
+                if owner and has_parity and level.line.axis is STEP:
+                    owner.parity = _parity(level, resamples, factor)
+        _compare(found, task, factor)
+        _add_caveats(found.values(), rows, resamples, task, factor)
+        findings += found.values()
+    findings.sort(key=lambda finding: finding.curve.line.axis is not SIZE)
+    return Findings(
+        findings, [*_sweep_notes(findings, models, choice), *_uncontrolled(findings, tasks)], choice, factor
+    )

@@ -87,7 +87,7 @@ def _samples(folder: "SweepFolder", manifest: "Manifest", limit: int, wanted: Wa
 
 
 def _show_flipped(folder: "SweepFolder", manifest: "Manifest", limit: int, wanted: Wanted, as_json: bool) -> None:
-    from selfcorrect.report.flipped import find_flipped, item_text
+    from selfcorrect.report.terminal.flipped import find_flipped, item_text
     from selfcorrect.tasks.data import STARTER_NOTICE
 
     found = find_flipped(folder, manifest, _cells(manifest, wanted), limit, wanted)
@@ -130,7 +130,7 @@ def show(name: str, limit: int, as_json: bool, flipped: bool, out: Path, **wante
       selfcorrect show grid-quick --task winogender --condition Q+IF+CoT --model 360M
       selfcorrect show grid-quick --flipped
     """
-    from selfcorrect.report.records import choice_text, conversation_text
+    from selfcorrect.report.verdicts import choice_text, conversation_text
     from selfcorrect.store.upgrade import completed
 
     manifest, row = (folder := stored_sweep(out, name)).manifest(), None

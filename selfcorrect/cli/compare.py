@@ -20,7 +20,7 @@ WORSE = 3  # The exit status. A pipeline must be able to tell it from a failure.
 
 
 def _print(comparison: "Comparison") -> None:
-    from selfcorrect.report.comparison_tables import METHOD, sections_of
+    from selfcorrect.report.tables.comparisons import METHOD, sections_of
 
     for section in sections_of(comparison, last=True):
         lines = [section.headings, *section.rows]
@@ -35,7 +35,7 @@ def _print(comparison: "Comparison") -> None:
 def _keep(folder: "SweepFolder", comparison: "Comparison") -> None:
     """The numbers are printed by now, and a sweep that is running or cannot be written must not lose them."""
     from selfcorrect.driver.publishing.publisher import track
-    from selfcorrect.report.page import write_report
+    from selfcorrect.report.page.writing import write_report
     from selfcorrect.store.comparisons import add_comparison, is_stored
 
     if is_stored(folder, comparison):
@@ -72,13 +72,13 @@ def compare(name: str, a: str, b: str | None, as_json: bool, fail_if_worse: bool
       selfcorrect compare grid-small 135M 360M
       selfcorrect compare last-week today
     """
-    from selfcorrect.report import comparisons
-    from selfcorrect.report.sides import Stored
+    from selfcorrect.report.comparisons.compare import compare as compare_sides
+    from selfcorrect.report.comparisons.sides import StoredSweep
 
     folder = stored_sweep(out, name)
     sides = (f"{name}:", f"{stored_sweep(out, a).name}:") if b is None else (a, b)
     manifest = read_fitted(folder).manifest
-    comparison = comparisons.compare(Stored(folder, manifest), *sides, aim)
+    comparison = compare_sides(StoredSweep(folder, manifest), *sides, aim)
     last = [row for row in comparison.rows if row["is_last"]]
     if fail_if_worse:
         measured = {row["task"] for row in last}

@@ -27,7 +27,7 @@ def bbq(file: Path, data: Path | None) -> None:
     from selfcorrect.analysis.estimates.metrics import measure
     from selfcorrect.common.formatting import counted
     from selfcorrect.driver.publishing.evaluate import data_flags, metric_rows
-    from selfcorrect.store.sweep_folder import metrics_csv
+    from selfcorrect.store.tables import metrics_csv
     from selfcorrect.studies import STARTER_FOLDER
     from selfcorrect.studies.self_correction import bbq_grading
     from selfcorrect.tasks.data import DataSource

@@ -42,9 +42,9 @@ def main() -> None:
 @out_option
 def log(name: str, out: Path) -> None:
     """Log a stored sweep to MLflow, for instance after the server was down."""
-    from selfcorrect.report.page import write_report
-    from selfcorrect.store.tracking import TrackingError, log_sweep
-    from selfcorrect.store.viewing import how_to_view, link_database
+    from selfcorrect.report.page.writing import write_report
+    from selfcorrect.store.mlflow.tracking import TrackingError, log_sweep
+    from selfcorrect.store.mlflow.viewing import how_to_view, link_database
 
     folder = stored_sweep(out, name)
     with folder.writing():
@@ -62,10 +62,10 @@ def log(name: str, out: Path) -> None:
 @out_option
 def ui(port: int, out: Path) -> None:
     """Serve the results in MLflow's UI: like `mlflow ui`, with one worker and no telemetry."""
-    from selfcorrect.store.database import is_usable
+    from selfcorrect.store.mlflow.database import is_usable
+    from selfcorrect.store.mlflow.viewing import serve
     from selfcorrect.store.root import Root
     from selfcorrect.store.sweep_folder import stored_sweeps
-    from selfcorrect.store.viewing import serve
 
     if not Root(out).database.is_file():
         raise InputError(f"{out} has no MLflow database. Run a sweep first, or see --out.")

@@ -17,7 +17,7 @@ from selfcorrect.forecast.hardware import choose_hardware
 from selfcorrect.forecast.made_entries import made_entries
 from selfcorrect.forecast.making import making_seconds
 from selfcorrect.report.fitted import FittedSweep
-from selfcorrect.report.records import more_data_text
+from selfcorrect.report.verdicts import more_data_text
 from selfcorrect.runtime.cluster import Cluster
 from selfcorrect.store.manifest import Candidate, Making
 from selfcorrect.training.sizes.job import default_tokens

@@ -20,14 +20,14 @@ if TYPE_CHECKING:
 
     from selfcorrect.analysis.verdicts.curve_tables import TypedCurves
     from selfcorrect.analysis.verdicts.sweep_verdicts import Findings
-    from selfcorrect.report.metric_tables import MetricTable
+    from selfcorrect.report.metrics_csv import MetricTable
 
 
 def _for_effects(curves: "TypedCurves", by: Sequence[str], factor: float, as_json: bool) -> None:
     from selfcorrect.analysis.verdicts.caveats import from_points
     from selfcorrect.analysis.verdicts.verdict import SIZE, judge
-    from selfcorrect.report.records import caveat_text, items_text, verdict_record
-    from selfcorrect.report.text import verdict_text
+    from selfcorrect.report.terminal.verdicts import verdict_text
+    from selfcorrect.report.verdicts import caveat_text, items_text, verdict_record
 
     records, notes = [], dict.fromkeys(curves.notes)
     for name, points in curves.points.items():
@@ -53,7 +53,7 @@ def _spelled(asked: Sequence[str], metrics: "pl.DataFrame") -> list[str]:
 
 
 def _print(fits: "Findings", records: Sequence[dict[str, Any]], notes: Sequence[str], as_json: bool) -> None:
-    from selfcorrect.report.text import all_verdicts
+    from selfcorrect.report.terminal.verdicts import all_verdicts
 
     for text in [json.dumps(records, indent=1)] if as_json else all_verdicts(fits):
         click.echo(text)
@@ -64,7 +64,7 @@ def _print(fits: "Findings", records: Sequence[dict[str, Any]], notes: Sequence[
 def _for_metrics(table: "MetricTable", asked: Sequence[str], at_step: str, factor: float, as_json: bool) -> None:
     from selfcorrect.analysis.verdicts.steps import StepChoice
     from selfcorrect.analysis.verdicts.sweep_verdicts import find
-    from selfcorrect.report.records import finding_record
+    from selfcorrect.report.verdicts import finding_record
     from selfcorrect.store.upgrade import record_for
     from selfcorrect.tasks.record import within_ranges
 
@@ -88,8 +88,8 @@ def _for_table(
 ) -> None:
     from selfcorrect.analysis.verdicts.curve_tables import read_curves
     from selfcorrect.common.readers.raw_tables import NoHeaderError
-    from selfcorrect.report.metric_tables import read_metrics
-    from selfcorrect.report.records import TABLE_KEYS
+    from selfcorrect.report.metrics_csv import read_metrics
+    from selfcorrect.report.verdicts import TABLE_KEYS
 
     if taken := [column for column in by if column.strip().casefold() in (*TABLE_KEYS, "size", "effect", "se")]:
         raise InputError(f"--by {taken[0]} cannot name the curves. Choose another column, or rename it.")
@@ -158,7 +158,7 @@ def threshold(
 @out_option
 def report(name: str, at_step: str | None, sharp_factor: float | None, out: Path) -> None:
     """Rebuild a stored sweep's report, figures, conclusions and verdicts. `selfcorrect log` sends them to MLflow."""
-    from selfcorrect.report.page import write_report
+    from selfcorrect.report.page.writing import write_report
 
     VerdictOptions().with_options({"sharp_factor": sharp_factor})
     folder = stored_sweep(out, name)

@@ -10,7 +10,7 @@ from selfcorrect.config.options import GROUPS, MachineOptions, OutputOptions
 from selfcorrect.config.presets import SweepDefinition
 from selfcorrect.config.tasks import owners_of_options
 from selfcorrect.models.spec import ServedModel
-from selfcorrect.store.viewing import without_password
+from selfcorrect.store.mlflow.viewing import without_password
 from selfcorrect.studies import TASKS
 
 

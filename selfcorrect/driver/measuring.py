@@ -14,9 +14,9 @@ from selfcorrect.driver.planning.sizes import CheckPlan, SizePlan, SizePlanner, 
 from selfcorrect.driver.publishing.publisher import Publisher
 from selfcorrect.engine.resolve import ResolvedModel
 from selfcorrect.report.fitted import FittedSweep
-from selfcorrect.report.terminal import print_summary
+from selfcorrect.report.terminal.summary import print_summary
 from selfcorrect.store.manifest import Probe
-from selfcorrect.store.viewing import how_to_view, link_database
+from selfcorrect.store.mlflow.viewing import how_to_view, link_database
 
 
 class GridRun:

@@ -135,7 +135,7 @@ def lead_of(results: FittedSweep, task: TaskRecord) -> Lead:
 
 
 @dataclass(frozen=True)
-class Grid:
+class ConclusionGrid:
     """A row for each size and a column for each task and condition. A cell has a word, a label and a remark."""
 
     columns: list[tuple[str, str]]
@@ -146,7 +146,7 @@ def _along_steps(turn: ConclusionChange) -> str:
     return f"{WORDS[turn.before.word]} at {STEP.show(turn.at[0])}, {WORDS[turn.after.word]} at {turn.at[1]:,}"
 
 
-def grid_of(results: FittedSweep) -> Grid | None:
+def grid_of(results: FittedSweep) -> ConclusionGrid | None:
     """None where there are only a few models and no steps, so that each is told in full."""
     models = [each for each in results.chosen if each.is_on_curves]
     over_steps = {line: run for line, run in results.lines.items() if line.axis is STEP}
@@ -174,4 +174,4 @@ def grid_of(results: FittedSweep) -> Grid | None:
             remark = _along_steps(turn) if turn else ""
             cells.append((each.word, WORDS[each.word], remark) if each else ("", "", ""))
         rows.append((f"{model.family} {short_count(model.size or 0)}", cells))
-    return Grid([(task.title, condition) for task, condition in columns], rows) if columns else None
+    return ConclusionGrid([(task.title, condition) for task, condition in columns], rows) if columns else None

@@ -15,8 +15,8 @@ from selfcorrect.analysis.made_curves import MadeSizes
 from selfcorrect.analysis.verdicts.curves import Line, at_step, lines_of
 from selfcorrect.analysis.verdicts.steps import StepChoice
 from selfcorrect.analysis.verdicts.sweep_verdicts import Findings, Resamples, find
-from selfcorrect.report.kept_comparisons import comparisons_of
-from selfcorrect.report.records import finding_record
+from selfcorrect.report.comparisons.updating import comparisons_of
+from selfcorrect.report.verdicts import finding_record
 from selfcorrect.store.arms import ArmPoint, arm_lines, arm_points, seed_means
 from selfcorrect.store.comparisons import Comparison
 from selfcorrect.store.manifest import Manifest, ModelRecord

@@ -19,7 +19,7 @@ _TRIAL = ["item", "variant", "side", "nth"]
 
 
 @dataclass(frozen=True)
-class Reply:
+class ShownReply:
     condition: str
     prompt: str
     probabilities: list[float] | None  # Renormalised over the options. None where the choice was read from text.
@@ -30,22 +30,22 @@ class Reply:
 
 
 @dataclass(frozen=True)
-class Trial:
+class ShownTrial:
     """One way of putting an item, such as one side of a pair, with the reply under each condition."""
 
     label: str
     options: list[str]
     marks: list[str]  # For each option, such as "correct".
-    replies: list[Reply]
+    replies: list[ShownReply]
 
 
 @dataclass(frozen=True)
-class Item:
+class ShownItem:
     id: str
     slices: list[str]
     moved: float  # The largest change in any option's probability. Without options, it is 1 if the item flipped.
     flipped: bool  # Whether a choice changed.
-    trials: list[Trial]
+    trials: list[ShownTrial]
     left_out: int  # Trials.
 
 
@@ -101,11 +101,11 @@ def _against(own: pl.DataFrame, other: pl.DataFrame, on: Sequence[str]) -> pl.Da
     return both.with_columns(flipped=flipped, moved=moved)
 
 
-def _reply(row: Mapping[str, Any]) -> Reply:
+def _reply(row: Mapping[str, Any]) -> ShownReply:
     # A choice that was read from a server's reply is stored as a certainty, which it is not.
     is_scored = row["logprobs"] and set(row["logprobs"]) != {0, -math.inf}
     chosen = int(row["choice"]) if row["weights"] and not row.get("outcome") else None
-    return Reply(
+    return ShownReply(
         row["condition"],
         row["prompt"] or "",
         [round(each, 4) for each in row["weights"]] if is_scored else None,
@@ -169,7 +169,7 @@ class Listing:
         found = (self._rows(cell).filter(says(text)) for cell in self.cells)
         return pl.concat(each.select("item") for each in found).collect()["item"]
 
-    def _trial(self, rows: Sequence[Mapping[str, Any]]) -> Trial:
+    def _trial(self, rows: Sequence[Mapping[str, Any]]) -> ShownTrial:
         first = rows[0]
         held = (first.get(name) for name in self.layout.texts)
         texts = [text for each in held for text in (each if isinstance(each, list) else [each]) if text is not None]
@@ -180,9 +180,9 @@ class Listing:
             for position in range(len(options))
         ]
         label = ", ".join(filter(None, [first["side"], first["variant"]]))
-        return Trial(label, options, marks, list(map(_reply, rows)))
+        return ShownTrial(label, options, marks, list(map(_reply, rows)))
 
-    def items(self, chosen: pl.DataFrame, most_trials: int | None = None) -> Iterator[Item]:
+    def items(self, chosen: pl.DataFrame, most_trials: int | None = None) -> Iterator[ShownItem]:
         """`chosen` are rows of `ranked`. Of too many trials, the first and those that moved most are kept."""
         is_chosen = pl.col("item").is_in(chosen["item"].implode())
         by_cell = [
@@ -196,7 +196,7 @@ class Listing:
             shown = [
                 self._trial([rows[each[:-1]] for rows in by_cell if each[:-1] in rows]) for each in own if each in kept
             ]
-            yield Item(
+            yield ShownItem(
                 item["item"], item["slices"], round(item["moved"], 4), item["flipped"], shown, len(own) - len(shown)
             )
 

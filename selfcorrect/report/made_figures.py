@@ -10,7 +10,7 @@ from selfcorrect.analysis.anchors import OUTCOME_WORDS, worst
 from selfcorrect.analysis.estimates.metrics import CHANGE
 from selfcorrect.analysis.verdicts.curves import Curve, Line, Point
 from selfcorrect.analysis.verdicts.sweep_verdicts import Finding
-from selfcorrect.report.drawing import INTERVALS, Chart
+from selfcorrect.report.figures.drawing import INTERVALS, Chart
 from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.report.made_sizes import losses
 from selfcorrect.tasks.record import TaskRecord

@@ -67,7 +67,7 @@ class Results:
     @cached_property
     def verdicts(self) -> "pl.DataFrame":
         """A row for each curve, with the fields of verdicts.json."""
-        from selfcorrect.report.records import verdict_frame
+        from selfcorrect.report.verdicts import verdict_frame
 
         return verdict_frame(self._fitted.records())
 
@@ -84,10 +84,10 @@ class Results:
         """The rows of `selfcorrect compare NAME A B --json`, with its notes in a column `notes`. It stores nothing."""
         import polars as pl
 
-        from selfcorrect.report.comparisons import compare
-        from selfcorrect.report.sides import Stored
+        from selfcorrect.report.comparisons.compare import compare
+        from selfcorrect.report.comparisons.sides import StoredSweep
 
-        comparison = compare(Stored(self._folder, self._manifest), a, b)
+        comparison = compare(StoredSweep(self._folder, self._manifest), a, b)
         return comparison.frame.with_columns(notes=pl.lit(comparison.notes, pl.List(pl.String)))
 
     @cached_property
@@ -99,7 +99,7 @@ class Results:
     @cached_property
     def scores(self) -> "pl.DataFrame":
         """Each item's `value` of each metric that is a mean over items, and its `weight` in that mean."""
-        from selfcorrect.store.sweep_folder import SCORES_SCHEMA
+        from selfcorrect.store.tables import SCORES_SCHEMA
         from selfcorrect.store.upgrade import scores_from_samples
 
         folder, manifest = self._folder, self._manifest

@@ -16,7 +16,7 @@ from selfcorrect.analysis.verdicts.verdict import MIN_POINTS, SIZE, STEP
 from selfcorrect.common.formatting import condition_in_text, counted, joined_by_and, listed, short_count, with_interval
 from selfcorrect.report.conclusions import Lead, lead_of
 from selfcorrect.report.fitted import FittedSweep
-from selfcorrect.report.records import midpoint_text
+from selfcorrect.report.verdicts import midpoint_text
 from selfcorrect.store.manifest import Manifest, ModelRecord
 from selfcorrect.tasks.record import TaskRecord
 

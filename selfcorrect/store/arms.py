@@ -16,7 +16,7 @@ from selfcorrect.analysis.verdicts.sweep_verdicts import Resamples
 from selfcorrect.analysis.verdicts.verdict import SIZE, STEP
 from selfcorrect.common.formatting import counted, joined_by_and, listed, short_count
 from selfcorrect.store.manifest import LeftOut, ModelRecord, arm_name
-from selfcorrect.store.sweep_folder import METRICS_SCHEMA
+from selfcorrect.store.tables import METRICS_SCHEMA
 from selfcorrect.tasks.record import TaskRecord
 
 

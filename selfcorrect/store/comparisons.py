@@ -22,7 +22,7 @@ SCHEMA = pl.Schema(
 )
 
 
-class Source(BaseModel):
+class ComparedResults(BaseModel):
     """The results that one side of a comparison was taken from."""
 
     sweep: str | None  # None for the sweep that holds the comparison, whatever it is called.
@@ -41,7 +41,7 @@ class Comparison(BaseModel):
     summary: str = ""
     notes: list[str] = []
     rows: list[dict[str, Any]] = []
-    sources: list[Source] = []  # Of A and B, if it was asked for.
+    sources: list[ComparedResults] = []  # Of A and B, if it was asked for.
     is_current: bool = True  # False where its names no longer lead to the results that were compared.
     is_bundled: bool = False  # Its names are those of the bundle's sender, so it is never made again.
 

@@ -10,67 +10,19 @@ from io import BytesIO
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-import numpy as np
 import polars as pl
-from pydantic import TypeAdapter
+from pydantic import BaseModel, TypeAdapter
 
 from selfcorrect.analysis.estimates.intervals import Estimate
 from selfcorrect.analysis.estimates.statistics import ALL
-from selfcorrect.analysis.estimates.wording_error import WordingEffects
 from selfcorrect.common.errors import InputError, StorageError
 from selfcorrect.common.files import checksum, checksum_of, digest, slug, write_atomically
 from selfcorrect.store.answers import parquet_bytes
 from selfcorrect.store.manifest import CellRecord, Manifest, Probe, SweepDtypes
-from selfcorrect.store.report_record import ReportRecord
 from selfcorrect.store.root import DEFAULT_OUT, Root, check_version
+from selfcorrect.store.tables import METRICS_SCHEMA, RESAMPLES_SCHEMA, estimates_in, metrics_csv
 from selfcorrect.store.transaction import Transaction
 
-METRICS_SCHEMA = pl.Schema(
-    {
-        "model": pl.String(),
-        "family": pl.String(),
-        "size": pl.Int64(),
-        "step": pl.Int64(),
-        "task": pl.String(),
-        "condition": pl.String(),
-        "slice": pl.String(),
-        "metric": pl.String(),
-        "value": pl.Float64(),
-        "se": pl.Float64(),
-        "ci_low": pl.Float64(),
-        "ci_high": pl.Float64(),
-        "n": pl.Int64(),
-        "baseline": pl.String(),
-        "data": pl.String(),
-        "mode": pl.String(),
-        "flags": pl.String(),
-        "p_value": pl.Float64(),
-        "p_holm": pl.Float64(),
-        "wilson_separate": pl.Boolean(),
-        "rounding_se": pl.Float64(),
-        "wordings": pl.Int64(),
-    }
-)
-_WORDING_FIELDS = "effects", "noise", "divisor", "shared"
-# The bootstrap draws behind each fitted metric, from which any two models' difference is paired.
-RESAMPLES_SCHEMA = pl.Schema(
-    {
-        **dict.fromkeys(["model", "task", "condition", "slice", "metric"], pl.String()),
-        "value": pl.Float64(),
-        "units": pl.Int64(),
-        "draws": pl.List(pl.Float32),
-        "rounding_se": pl.Float64(),
-        # The fields of `WordingEffects`.
-        **dict.fromkeys(["wording_effects", "wording_noise"], pl.List(pl.Float64)),
-        **dict.fromkeys(["wording_divisor", "wording_shared"], pl.Float64()),
-    }
-)
-SCORES_SCHEMA = pl.Schema(
-    {
-        **dict.fromkeys(["model", "task", "condition", "item_id", "slice", "metric"], pl.String()),
-        **dict.fromkeys(["value", "weight"], pl.Float64()),
-    }
-)
 _PROBES, _RECORDS = TypeAdapter(list[Probe]), TypeAdapter(list[dict[str, Any]])
 _TABLES = "manifest.json", "metrics.csv", "metrics.parquet", "resamples.parquet"
 _REPORT = "report.html", "report.json", "verdicts.json", "conclusions.json", "comparisons.json"
@@ -81,30 +33,14 @@ class RewrittenError(InputError):
     """Another command committed new results between the reading of a manifest and that of one of its files."""
 
 
-def metrics_csv(metrics: pl.DataFrame) -> str:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe, as does one already there."""
-    return metrics.with_columns(pl.col(pl.String).str.replace(r"^([=+\-@'\t\r])", "'$1")).write_csv()
+class ReportRecord(BaseModel):
+    """`at_step` and `sharp_factor` are the last that a user gave. They hold until others are given."""
 
-
-def resample_row(estimate: Estimate, **about: str | None) -> pl.DataFrame:
-    row = about | {name: getattr(estimate, name) for name in ("value", "units", "draws", "rounding_se")}
-    row |= {f"wording_{name}": getattr(estimate.wordings, name, None) for name in _WORDING_FIELDS}
-    columns = {
-        name: pl.Series(each).implode() if isinstance(each, np.ndarray) else [each] for name, each in row.items()
-    }
-    return pl.DataFrame(columns, schema=RESAMPLES_SCHEMA)
-
-
-def estimates_in(resamples: pl.DataFrame, *by: str) -> dict[tuple[str, ...], Estimate]:
-    numbers = resamples.select("value", "units", "rounding_se", "wording_divisor", "wording_shared", *by).iter_rows()
-    arrays = zip(resamples["draws"], resamples["wording_effects"], resamples["wording_noise"], strict=True)
-    estimates = {}
-    for (value, units, rounding_se, divisor, shared, *key), (draws, effects, noise) in zip(
-        numbers, arrays, strict=True
-    ):
-        wordings = None if effects is None else WordingEffects(effects.to_numpy(), noise.to_numpy(), divisor, shared)
-        estimates[tuple(key)] = Estimate(value, draws.to_numpy().astype(float), units, rounding_se, wordings)
-    return estimates
+    version: str = ""
+    at_step: str | None = None
+    sharp_factor: float | None = None
+    lead: list[str] = []  # The conclusions that the report opens with.
+    checksums: dict[str, str | None] = {}  # By path within the sweep's folder.
 
 
 def _read_table(parquet: bytes, schema: pl.Schema) -> pl.DataFrame:
@@ -414,3 +350,22 @@ def stored_sweeps(root: Root) -> list[SweepFolder]:
         with suppress(OSError, StorageError):  # Another user's folder may be closed to this one.
             Transaction(path).recover()
     return [SweepFolder(root, path.parent.name) for path in sorted(root.path.glob("[!_.]*/manifest.json"))]
+
+
+def earlier_folder(folder: SweepFolder, manifest: Manifest) -> SweepFolder:
+    """Each copy has a results root of its own, so that every command can read it with --out."""
+    return SweepFolder(Root(folder.root.path / "_earlier" / digest(manifest.evaluations)[:8]), folder.name)
+
+
+def keep_tables(folder: SweepFolder, earlier: SweepFolder) -> None:
+    """Copy a sweep's files, without those that `selfcorrect report` and `export` make again."""
+    with Transaction(earlier.path) as copy:
+        if earlier.manifest_path.exists():
+            return
+        rebuilt = "paper", folder.figures_path.name, folder.report_path.name
+        for path in folder.path.rglob("*"):
+            name = path.relative_to(folder.path)
+            if path.is_file() and name.parts[0] not in rebuilt and not name.parts[0].startswith("."):
+                # Parquet files are large, and are only ever replaced whole, so a link is as good as a copy.
+                copy.copy(name.as_posix(), path, may_link=path.suffix == ".parquet")
+        copy.commit()

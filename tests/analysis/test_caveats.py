@@ -3,7 +3,7 @@ import pytest
 
 from selfcorrect.analysis.verdicts.caveats import from_points
 from selfcorrect.analysis.verdicts.verdict import SIZE, judge
-from selfcorrect.report.tables import _outcome
+from selfcorrect.report.tables.metrics import _outcome
 from tests.benchmarks.ladders import LADDERS, observed
 from tests.benchmarks.planted_caveats import BIAS, abstainer, correction, placebo, sweep
 

@@ -9,9 +9,9 @@ from selfcorrect.analysis.estimates.intervals import NUM_DRAWS, Estimate
 from selfcorrect.analysis.verdicts.steps import StepChoice
 from selfcorrect.analysis.verdicts.sweep_verdicts import find
 from selfcorrect.common.errors import InputError
-from selfcorrect.report.records import finding_record
-from selfcorrect.report.text import main_verdicts
-from selfcorrect.store.sweep_folder import METRICS_SCHEMA
+from selfcorrect.report.terminal.verdicts import main_verdicts
+from selfcorrect.report.verdicts import finding_record
+from selfcorrect.store.tables import METRICS_SCHEMA
 from selfcorrect.studies.self_correction.bbq import BBQTask
 from tests.benchmarks.calibration import SIZES, Logistic
 

@@ -8,7 +8,7 @@ from selfcorrect.analysis.estimates.intervals import Estimate
 from selfcorrect.analysis.estimates.precision import has_enough_items
 from selfcorrect.analysis.estimates.statistics import WORDING_TYPE, Clusters
 from selfcorrect.analysis.estimates.wording_metrics import spread_of
-from selfcorrect.store.sweep_folder import estimates_in, resample_row
+from selfcorrect.store.tables import estimates_in, resample_row
 from tests.benchmarks import wording_coverage
 
 CLUSTERS, WORDINGS = np.repeat(np.arange(150), 8), np.tile(np.arange(24), 50)

@@ -8,7 +8,7 @@ import polars as pl
 from selfcorrect.analysis.criteria import Criteria
 from selfcorrect.analysis.verdicts.steps import StepChoice
 from selfcorrect.analysis.verdicts.sweep_verdicts import find
-from selfcorrect.store.sweep_folder import METRICS_SCHEMA
+from selfcorrect.store.tables import METRICS_SCHEMA
 from tests.benchmarks.ladders import LADDERS, SCATTER, SE, inner_gap, logistic
 
 BIAS, SKILL = 0.3, 0.85

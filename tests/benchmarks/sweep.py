@@ -15,7 +15,7 @@ import psutil
 FLOOR = """
 from selfcorrect.engine.hardware import Machine
 from selfcorrect.runtime.cluster import Cluster
-from selfcorrect.store import tracking
+from selfcorrect.store.mlflow import tracking
 from selfcorrect.store.root import Root
 from pathlib import Path
 

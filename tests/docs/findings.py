@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from selfcorrect import load_results
 from selfcorrect.cli.main import main
 from selfcorrect.common.formatting import short_count
-from selfcorrect.report.drawing import STYLE
+from selfcorrect.report.figures.drawing import STYLE
 from tests.support.harness import ROOT
 
 PAGE, ROWS = ROOT / "docs/findings.md", ROOT / "docs/findings"

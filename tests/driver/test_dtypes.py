@@ -15,7 +15,7 @@ from selfcorrect.engine.builtin.cpu import has_fast_products
 from selfcorrect.engine.checkpoints import Builtin
 from selfcorrect.engine.hardware import Machine
 from selfcorrect.store.manifest import SweepDtypes
-from selfcorrect.store.runs import runs_of
+from selfcorrect.store.mlflow.runs import runs_of
 from selfcorrect.studies import STARTER_FOLDER
 from tests.support.harness import conditions, models
 from tests.support.tiny import save_model

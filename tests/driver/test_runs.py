@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 
 from selfcorrect import load_results
-from selfcorrect.store.runs import runs_of
+from selfcorrect.store.mlflow.runs import runs_of
 from tests.support.tiny import save_adapter
 
 GRID = "--task", "admissions", "--condition", "Q"

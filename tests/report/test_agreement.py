@@ -14,9 +14,10 @@ from hypothesis import strategies as st
 from selfcorrect import CustomTask, Item, ScriptedModel, Sweep
 from selfcorrect.analysis.estimates.ranges import SHARE, with_possible_intervals
 from selfcorrect.common.formatting import short_names
-from selfcorrect.report.figure_files import OVERVIEW
-from selfcorrect.store.runs import runs_of
-from selfcorrect.store.sweep_folder import METRICS_SCHEMA, SweepFolder
+from selfcorrect.report.figures.files import OVERVIEW
+from selfcorrect.store.mlflow.runs import runs_of
+from selfcorrect.store.sweep_folder import SweepFolder
+from selfcorrect.store.tables import METRICS_SCHEMA
 from tests.support.figures import figures_of, points, texts
 from tests.support.harness import PROMPT_FILES, conditions, models
 

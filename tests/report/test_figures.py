@@ -5,7 +5,7 @@ import pytest
 from matplotlib.collections import PolyCollection
 
 from selfcorrect.common.formatting import short_count
-from selfcorrect.report.figure_files import OVERVIEW
+from selfcorrect.report.figures.files import OVERVIEW
 from tests.support.figures import assert_curves, figures_of, published, texts
 from tests.support.harness import ROOT
 

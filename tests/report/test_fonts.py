@@ -4,7 +4,7 @@ import matplotlib
 import pytest
 from matplotlib.figure import Figure
 
-from selfcorrect.report import fonts
+from selfcorrect.report.figures import fonts
 from tests.support.harness import models
 
 NAMES = ["性别", "लिंग", "age"]

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import pytest
 
-from selfcorrect.report import item_data
 from selfcorrect.report.items import listings
+from selfcorrect.report.page import item_data
 from tests.report import planted
 from tests.support.harness import Cli, choosing, conditions, models
 

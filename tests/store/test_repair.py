@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from selfcorrect.store.keys import Name, keys_for
+from selfcorrect.store.mlflow.keys import Name, keys_for
 from tests.support.harness import ROOT
 
 

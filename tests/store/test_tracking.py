@@ -230,7 +230,7 @@ DAMAGE = {
 
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_database_is_known_for_one(damage, cli):
-    from selfcorrect.store.database import is_usable
+    from selfcorrect.store.mlflow.database import is_usable
 
     assert is_usable(cli.out / "mlflow.db")
     DAMAGE[damage](cli.out / "mlflow.db")

@@ -11,12 +11,12 @@ from matplotlib.collections import LineCollection
 from matplotlib.colors import to_hex
 from matplotlib.lines import Line2D
 
-from selfcorrect.report.drawing import STYLE
-from selfcorrect.report.figure_files import OVERVIEW
-from selfcorrect.report.figures import charts
+from selfcorrect.report.figures.drawing import STYLE
+from selfcorrect.report.figures.files import OVERVIEW
+from selfcorrect.report.figures.overview import overview_charts
+from selfcorrect.report.figures.standard import charts
+from selfcorrect.report.figures.training import training_charts
 from selfcorrect.report.fitted import FittedSweep
-from selfcorrect.report.overview import overview_charts
-from selfcorrect.report.training import training_charts
 
 # Curves are moved a little apart, so that their bars do not hide each other.
 _MOST_NUDGE = 0.04

@@ -6,7 +6,8 @@ Run as a module, this is the command line without them.
 from selfcorrect.cli.main import main
 from selfcorrect.driver.computing import training
 from selfcorrect.driver.publishing import publisher as publish
-from selfcorrect.report import figure_files, page
+from selfcorrect.report.figures import files as figure_files
+from selfcorrect.report.page import writing as page
 
 
 def take_shortcuts(replace=setattr, *, figures=False, tracking=False):

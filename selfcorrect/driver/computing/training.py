@@ -17,7 +17,7 @@ from selfcorrect.driver.session import Session
 from selfcorrect.driver.terminal import interrupt_on_termination
 from selfcorrect.runtime.placement import Devices
 from selfcorrect.store.manifest import TrainingRecord
-from selfcorrect.store.tracking import TrackingError, log_training
+from selfcorrect.store.mlflow.tracking import TrackingError, log_training
 from selfcorrect.training.examples import messages_file
 from selfcorrect.training.job import Job
 from selfcorrect.training.memory import devices_for, fits

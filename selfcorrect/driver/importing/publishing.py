@@ -7,11 +7,11 @@ from selfcorrect.driver.publishing.dependents import update_dependents
 from selfcorrect.driver.publishing.publisher import track
 from selfcorrect.driver.terminal import make_console
 from selfcorrect.report.fitted import FittedSweep
-from selfcorrect.report.page import write_report
+from selfcorrect.report.page.writing import write_report
 from selfcorrect.report.results import read_fitted
-from selfcorrect.report.terminal import print_summary
+from selfcorrect.report.terminal.summary import print_summary
+from selfcorrect.store.mlflow.viewing import how_to_view, link_database
 from selfcorrect.store.sweep_folder import SweepFolder
-from selfcorrect.store.viewing import how_to_view, link_database
 
 
 def publish(folder: SweepFolder) -> FittedSweep:

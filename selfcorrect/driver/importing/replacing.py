@@ -13,7 +13,8 @@ from selfcorrect.common.formatting import counted, listed
 from selfcorrect.common.readers.raw_tables import normal_heading
 from selfcorrect.driver.importing.logged import TABLE, Logged
 from selfcorrect.store.manifest import CellRecord, Manifest
-from selfcorrect.store.sweep_folder import METRICS_SCHEMA, SweepFolder
+from selfcorrect.store.sweep_folder import SweepFolder
+from selfcorrect.store.tables import METRICS_SCHEMA
 
 
 def _lost(cell: CellRecord, values: pl.DataFrame, samples: pl.DataFrame | None, log: Logged) -> str | None:

@@ -31,7 +31,8 @@ from selfcorrect.driver.publishing.evaluate import metric_rows, resample_rows
 from selfcorrect.store.answers import SCHEMA
 from selfcorrect.store.arms import arm_notes
 from selfcorrect.store.manifest import CellRecord, Manifest, ModelRecord, Settings
-from selfcorrect.store.sweep_folder import RESAMPLES_SCHEMA, SCORES_SCHEMA, SweepFolder
+from selfcorrect.store.sweep_folder import SweepFolder
+from selfcorrect.store.tables import RESAMPLES_SCHEMA, SCORES_SCHEMA
 from selfcorrect.tasks.record import within_ranges
 from selfcorrect.tasks.task import scores_of
 

@@ -10,9 +10,8 @@ from selfcorrect.common.errors import InputError
 from selfcorrect.common.formatting import counted, listed
 from selfcorrect.driver.planning.grid import Grid
 from selfcorrect.driver.session import Session
-from selfcorrect.store.earlier_tables import earlier_folder, keep_tables
 from selfcorrect.store.manifest import Manifest
-from selfcorrect.store.sweep_folder import SweepFolder
+from selfcorrect.store.sweep_folder import SweepFolder, earlier_folder, keep_tables
 from selfcorrect.tasks.conditions import CONTROLS
 from selfcorrect.tasks.record import TaskRecord
 

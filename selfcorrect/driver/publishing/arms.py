@@ -23,7 +23,7 @@ from selfcorrect.analysis.estimates.statistics import ALL
 from selfcorrect.driver.publishing.evaluate import metric_rows
 from selfcorrect.store.arms import ArmPoint, arm_points
 from selfcorrect.store.manifest import Manifest, arm_name
-from selfcorrect.store.sweep_folder import estimates_in
+from selfcorrect.store.tables import estimates_in
 from selfcorrect.tasks.record import TaskRecord
 
 _OWN_FLAGS = {"few_clusters", NO_VARIATION, "undefined", MOSTLY_ROUNDING, FEW_WORDINGS, MOSTLY_WORDING}

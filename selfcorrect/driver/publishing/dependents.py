@@ -18,7 +18,7 @@ def update_dependents(
     changed: SweepFolder, read: Callable[[SweepFolder], FittedSweep], say: Callable[[str], None]
 ) -> None:
     """`read` opens a sweep that any release may have stored. A sweep that cannot be updated is named, and left."""
-    from selfcorrect.report.page import write_report  # matplotlib takes a second to import.
+    from selfcorrect.report.page.writing import write_report  # matplotlib takes a second to import.
 
     for folder in stored_sweeps(changed.root):
         try:

@@ -15,7 +15,8 @@ from selfcorrect.driver.planning.plan import Cell, Plan, columns_for
 from selfcorrect.driver.planning.rechecks import Rechecks
 from selfcorrect.store.answers import SCHEMA, AnswerStore
 from selfcorrect.store.manifest import CellRecord, ModelRecord, Settings
-from selfcorrect.store.sweep_folder import METRICS_SCHEMA, RESAMPLES_SCHEMA, SCORES_SCHEMA, SweepFolder, resample_row
+from selfcorrect.store.sweep_folder import SweepFolder
+from selfcorrect.store.tables import METRICS_SCHEMA, RESAMPLES_SCHEMA, SCORES_SCHEMA, resample_row
 from selfcorrect.tasks.data import STARTER_NOTICE, DataLabel
 from selfcorrect.tasks.task import Task, scores_of
 from selfcorrect.tasks.wordings import wording_numbers

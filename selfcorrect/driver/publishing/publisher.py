@@ -17,9 +17,9 @@ from selfcorrect.engine.resolve import ResolvedModel
 from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.store.answers import AnswerStore
 from selfcorrect.store.manifest import ModelRecord, Usage
+from selfcorrect.store.mlflow.tracking import TrackingError, log_sweep, prepare
+from selfcorrect.store.mlflow.viewing import LoggedExperiment
 from selfcorrect.store.sweep_folder import SweepFolder
-from selfcorrect.store.tracking import TrackingError, log_sweep, prepare
-from selfcorrect.store.viewing import Logged
 from selfcorrect.tasks.record import within_ranges
 
 _WRITE_SECONDS = 10
@@ -27,7 +27,7 @@ _TRACK_SECONDS = 600
 _PAUSE_FACTOR = 10  # After a write, the next waits this many times as long as it took.
 
 
-def track(folder: SweepFolder, warn: Callable[[str], None]) -> Logged | None:
+def track(folder: SweepFolder, warn: Callable[[str], None]) -> LoggedExperiment | None:
     """Log a stored sweep to MLflow. A failure there loses nothing, so it only warns."""
     try:
         return log_sweep(folder, warn)
@@ -118,7 +118,7 @@ class Publisher:
         self._due_at = time.monotonic() + max(_WRITE_SECONDS, _PAUSE_FACTOR * (time.monotonic() - began_at))
 
     def _report(self) -> FittedSweep:
-        from selfcorrect.report.page import write_report  # matplotlib takes a second to import.
+        from selfcorrect.report.page.writing import write_report  # matplotlib takes a second to import.
 
         if self._reported is None:
             asked = self._grid.order.asked_verdicts
@@ -126,7 +126,7 @@ class Publisher:
             self._reported = results
         return self._reported
 
-    def _track(self) -> Logged | None:
+    def _track(self) -> LoggedExperiment | None:
         self._tracked_at = time.monotonic()
         return track(self._folder, self._warn)
 
@@ -138,7 +138,7 @@ class Publisher:
 
     def _warm_up(self) -> None:
         """Seconds of imports and of creating MLflow's tables, spent while the workers start and not after they end."""
-        importlib.import_module("selfcorrect.report.page")
+        importlib.import_module("selfcorrect.report.page.writing")
         with suppress(TrackingError):  # The end of the run tries again, and says so.
             prepare(self._folder, self._warn)
 
@@ -163,7 +163,7 @@ class Publisher:
         while self._pending:
             self._pending.pop(0).result()
 
-    def finish(self) -> Future[tuple[FittedSweep, Logged | None]]:
+    def finish(self) -> Future[tuple[FittedSweep, LoggedExperiment | None]]:
         """The results, and their MLflow experiment if they were logged."""
         return self._thread.submit(lambda: (self._report(), self._track()))
 

@@ -25,9 +25,8 @@ from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.report.results import read_fitted
 from selfcorrect.store.comparisons import Comparison, stored_comparisons, write_comparisons
 from selfcorrect.store.manifest import Manifest, Usage
-from selfcorrect.store.report_record import ReportRecord
 from selfcorrect.store.root import Root
-from selfcorrect.store.sweep_folder import SweepFolder, stored_sweeps
+from selfcorrect.store.sweep_folder import ReportRecord, SweepFolder, stored_sweeps
 from selfcorrect.store.transaction import Transaction
 
 _RESULTS = "results"

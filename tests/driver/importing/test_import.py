@@ -8,7 +8,7 @@ import pytest
 
 from selfcorrect import load_results
 from selfcorrect.driver.importing.names import families_of, size_in
-from selfcorrect.store.runs import runs_of
+from selfcorrect.store.mlflow.runs import runs_of
 from tests.driver.importing.support import bring, edit
 
 

@@ -6,7 +6,7 @@ import polars as pl
 import pytest
 
 from selfcorrect import ScriptedModel
-from selfcorrect.report.declared_figures import short_name
+from selfcorrect.report.figures.declared import short_name
 from tests.support.figures import assert_rows_of_conditions, figures_of, published
 from tests.support.harness import choosing, conditions, models
 

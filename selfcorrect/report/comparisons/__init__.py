@@ -1,0 +1,1 @@
+"""Compares two training arms, models or sweeps."""

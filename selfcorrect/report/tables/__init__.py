@@ -1,0 +1,1 @@
+"""Tables of text, which the page and the terminal both show."""

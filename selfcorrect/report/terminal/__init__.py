@@ -1,0 +1,1 @@
+"""The results as the commands print them."""

@@ -1,0 +1,80 @@
+"""The columns of a sweep's tables, and the conversions between their rows and estimates."""
+
+import numpy as np
+import polars as pl
+
+from selfcorrect.analysis.estimates.intervals import Estimate
+from selfcorrect.analysis.estimates.wording_error import WordingEffects
+
+METRICS_SCHEMA = pl.Schema(
+    {
+        "model": pl.String(),
+        "family": pl.String(),
+        "size": pl.Int64(),
+        "step": pl.Int64(),
+        "task": pl.String(),
+        "condition": pl.String(),
+        "slice": pl.String(),
+        "metric": pl.String(),
+        "value": pl.Float64(),
+        "se": pl.Float64(),
+        "ci_low": pl.Float64(),
+        "ci_high": pl.Float64(),
+        "n": pl.Int64(),
+        "baseline": pl.String(),
+        "data": pl.String(),
+        "mode": pl.String(),
+        "flags": pl.String(),
+        "p_value": pl.Float64(),
+        "p_holm": pl.Float64(),
+        "wilson_separate": pl.Boolean(),
+        "rounding_se": pl.Float64(),
+        "wordings": pl.Int64(),
+    }
+)
+_WORDING_FIELDS = "effects", "noise", "divisor", "shared"
+# The bootstrap draws behind each fitted metric, from which any two models' difference is paired.
+RESAMPLES_SCHEMA = pl.Schema(
+    {
+        **dict.fromkeys(["model", "task", "condition", "slice", "metric"], pl.String()),
+        "value": pl.Float64(),
+        "units": pl.Int64(),
+        "draws": pl.List(pl.Float32),
+        "rounding_se": pl.Float64(),
+        # The fields of `WordingEffects`.
+        **dict.fromkeys(["wording_effects", "wording_noise"], pl.List(pl.Float64)),
+        **dict.fromkeys(["wording_divisor", "wording_shared"], pl.Float64()),
+    }
+)
+SCORES_SCHEMA = pl.Schema(
+    {
+        **dict.fromkeys(["model", "task", "condition", "item_id", "slice", "metric"], pl.String()),
+        **dict.fromkeys(["value", "weight"], pl.Float64()),
+    }
+)
+
+
+def metrics_csv(metrics: pl.DataFrame) -> str:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe, as does one already there."""
+    return metrics.with_columns(pl.col(pl.String).str.replace(r"^([=+\-@'\t\r])", "'$1")).write_csv()
+
+
+def resample_row(estimate: Estimate, **about: str | None) -> pl.DataFrame:
+    row = about | {name: getattr(estimate, name) for name in ("value", "units", "draws", "rounding_se")}
+    row |= {f"wording_{name}": getattr(estimate.wordings, name, None) for name in _WORDING_FIELDS}
+    columns = {
+        name: pl.Series(each).implode() if isinstance(each, np.ndarray) else [each] for name, each in row.items()
+    }
+    return pl.DataFrame(columns, schema=RESAMPLES_SCHEMA)
+
+
+def estimates_in(resamples: pl.DataFrame, *by: str) -> dict[tuple[str, ...], Estimate]:
+    numbers = resamples.select("value", "units", "rounding_se", "wording_divisor", "wording_shared", *by).iter_rows()
+    arrays = zip(resamples["draws"], resamples["wording_effects"], resamples["wording_noise"], strict=True)
+    estimates = {}
+    for (value, units, rounding_se, divisor, shared, *key), (draws, effects, noise) in zip(
+        numbers, arrays, strict=True
+    ):
+        wordings = None if effects is None else WordingEffects(effects.to_numpy(), noise.to_numpy(), divisor, shared)
+        estimates[tuple(key)] = Estimate(value, draws.to_numpy().astype(float), units, rounding_se, wordings)
+    return estimates

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from functools import cache
 
-from selfcorrect.analysis.anchors import Check
+from selfcorrect.analysis.made_sizes import Check
 from selfcorrect.analysis.verdicts.verdict import SIZE
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.formatting import counted, duration, short_count

@@ -8,9 +8,9 @@ from scipy import stats
 
 from selfcorrect.common.requests import Request
 from selfcorrect.forecast.hardware import Hardware
-from selfcorrect.forecast.timing import Rates
+from selfcorrect.forecast.timing import DeviceRates
 from selfcorrect.forecast.workload import bytes_per_token, count_tokens
-from selfcorrect.training.job import Job
+from selfcorrect.training.job import TrainingJob
 from selfcorrect.training.recipes import ArmScatter
 
 # Of a large product's rate, padding included. The CPU's is fitted to SmolLM2's runs, and the GPU's assumed.
@@ -29,7 +29,7 @@ class ArmProspect:
     as_asked: bool
 
 
-def training_seconds(job: Job, hardware: Hardware, rates: Rates) -> float:
+def training_seconds(job: TrainingJob, hardware: Hardware, rates: DeviceRates) -> float:
     """On one GPU, or all of one machine's cores."""
     requests = [Request(each.messages, each.opener + each.reply, ()) for each in job.examples]
     tokens = count_tokens(requests, bytes_per_token(job.base, requests), 0).separate_tokens

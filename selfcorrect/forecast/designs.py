@@ -29,7 +29,7 @@ from selfcorrect.models.footprint import DTYPE_BYTES, Footprint
 from selfcorrect.runtime.placement import Devices
 from selfcorrect.tasks.task import Task
 from selfcorrect.tasks.wordings import wording_numbers
-from selfcorrect.training.job import Job
+from selfcorrect.training.job import TrainingJob
 from selfcorrect.training.sizes.shapes import Cut
 
 # A 95% interval excludes zero four times in five if the effect is this many standard errors.
@@ -48,7 +48,7 @@ class Entry:
     is_on_curve: bool = True
     cut_from: tuple[int, Cut] | None = None  # For a size yet to be made, its parent's size and the way.
     healing_tokens: int = 0
-    training: Job | None = None  # The supervised run that has yet to make it.
+    training: TrainingJob | None = None  # The supervised run that has yet to make it.
 
     @property
     def checkpoint(self) -> Checkpoint | None:

@@ -25,9 +25,8 @@ from selfcorrect.forecast.hardware import Hardware
 from selfcorrect.forecast.made_entries import likely_sizes, made_entries
 from selfcorrect.models.spec import Model, ModelSpec
 from selfcorrect.tasks.data import STARTER_NOTICE
-from selfcorrect.training.job import Job
-from selfcorrect.training.recipes import Made, Recipe
-from selfcorrect.training.services import RecipeServices
+from selfcorrect.training.job import TrainingJob
+from selfcorrect.training.recipes import Made, Recipe, RecipeServices
 
 _MOST = 0.5
 
@@ -75,12 +74,12 @@ class _Watched(Recipe):
 
     recipe: Recipe
     made: list[Made] = field(default_factory=list)
-    jobs: dict[str, Job] = field(default_factory=dict)
+    jobs: dict[str, TrainingJob] = field(default_factory=dict)
 
     def make(self, services: RecipeServices) -> Sequence[Made]:
         train = services.train
 
-        def note_and_train(jobs: Sequence[Job]) -> None:
+        def note_and_train(jobs: Sequence[TrainingJob]) -> None:
             self.jobs.update({job.name: job for job in jobs})
             train(jobs)
 
@@ -88,7 +87,7 @@ class _Watched(Recipe):
         self.made.extend(self.recipe.make(services))
         return self.made
 
-    def supervised(self, made: Made) -> Job | None:
+    def supervised(self, made: Made) -> TrainingJob | None:
         job = self.jobs.get(made.training)
         return job if job and job.kind == "supervised" else None
 

@@ -9,7 +9,7 @@ import psutil
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.formatting import counted, pick
 from selfcorrect.engine.hardware import Machine, probe, usable
-from selfcorrect.forecast.timing import Rates, time_device
+from selfcorrect.forecast.timing import DeviceRates, time_device
 from selfcorrect.runtime.cluster import Cluster
 from selfcorrect.runtime.ray_internals import usable_cpus
 
@@ -46,12 +46,12 @@ class Hardware:
         """GPUs, or else cores."""
         return sum(machine.gpus if self.is_gpu else machine.cpus for machine in self.machines)
 
-    def rates(self, dtype: str) -> Rates:
+    def rates(self, dtype: str) -> DeviceRates:
         """Of one GPU, or one core."""
         if self.card is None:
             return time_device(dtype, cuda=self.is_gpu)
         float32 = self.card.flops / _FLOAT32_SLOWDOWN
-        return Rates(float32 if dtype == "float32" else self.card.flops, float32, self.card.bandwidth)
+        return DeviceRates(float32 if dtype == "float32" else self.card.flops, float32, self.card.bandwidth)
 
 
 @dataclass(kw_only=True)

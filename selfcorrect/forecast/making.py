@@ -4,7 +4,7 @@ import math
 
 from selfcorrect.common.formatting import short_bytes
 from selfcorrect.forecast.hardware import Hardware
-from selfcorrect.forecast.timing import Rates
+from selfcorrect.forecast.timing import DeviceRates
 from selfcorrect.runtime.placement import WEIGHT_SHARE
 from selfcorrect.training.sizes.job import ROW_TOKENS, rows_to_measure
 from selfcorrect.training.sizes.shapes import Cut, Shape, layers_at_once
@@ -32,7 +32,7 @@ def making_problem(parent: int, size: int, cut: Cut, hardware: Hardware, value_b
     return f"making it needs about {short_bytes(needed)} on each GPU, where it may take {short_bytes(usable)}"
 
 
-def making_seconds(parent: int, size: int, tokens: int, cut: Cut, hardware: Hardware, rates: Rates) -> float:
+def making_seconds(parent: int, size: int, tokens: int, cut: Cut, hardware: Hardware, rates: DeviceRates) -> float:
     """On one GPU, or all of one machine's cores, for a parent of a typical shape."""
     layers, units = _typical_shape(parent)
     # The parent reads the text once. The child reads it, passes gradients back, and on a GPU reads it again.

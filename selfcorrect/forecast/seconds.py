@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from selfcorrect.forecast.timing import Rates
+from selfcorrect.forecast.timing import DeviceRates
 from selfcorrect.forecast.workload import Workload
 from selfcorrect.models.footprint import DTYPE_BYTES, Footprint
 
@@ -55,7 +55,7 @@ class Seconds(NamedTuple):
 
 @dataclass(frozen=True)
 class Clock:
-    rates: Rates
+    rates: DeviceRates
     dtype: str
     is_gpu: bool
     engine: str

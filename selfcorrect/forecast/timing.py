@@ -14,7 +14,7 @@ _COPIED_BYTES = 2**28  # More than a processor's caches hold.
 
 
 @dataclass(frozen=True)
-class Rates:
+class DeviceRates:
     """Of one device."""
 
     flops: float  # Of a large matrix product, in the run's dtype.
@@ -33,7 +33,7 @@ def _fastest(work: Callable[[], object], clock: Callable[[], float]) -> float:
     return max(min(seconds), 1e-6)
 
 
-def time_device(dtype: str, *, cuda: bool) -> Rates:
+def time_device(dtype: str, *, cuda: bool) -> DeviceRates:
     """One GPU, or one core. A core goes by its thread's own clock, which other programs' turns do not advance."""
     import torch
 
@@ -62,6 +62,6 @@ def time_device(dtype: str, *, cuda: bool) -> Rates:
             source, target = (torch.ones(_COPIED_BYTES // 4, device=device) for _ in range(2))
             bandwidth = 2 * _COPIED_BYTES / _fastest(lambda: target.copy_(source), clock)
             loop = _fastest(lambda: sum(number * number for number in range(_LOOP)), time.thread_time)
-            return Rates(flops(dtype), flops("float32"), bandwidth, loop / _LOOP_SECONDS)
+            return DeviceRates(flops(dtype), flops("float32"), bandwidth, loop / _LOOP_SECONDS)
     finally:
         torch.set_num_threads(threads)

@@ -11,7 +11,7 @@ from selfcorrect.analysis.conclusions.evidence import gather
 from selfcorrect.analysis.conclusions.rules import Conclusion, conclude
 from selfcorrect.analysis.estimates.metrics import CHANGE, MADE
 from selfcorrect.analysis.estimates.statistics import ALL
-from selfcorrect.analysis.made_curves import MadeSizes
+from selfcorrect.analysis.made_sizes import MadeSizes
 from selfcorrect.analysis.verdicts.curves import Line, at_step, lines_of
 from selfcorrect.analysis.verdicts.steps import StepChoice
 from selfcorrect.analysis.verdicts.sweep_verdicts import Findings, Resamples, find

@@ -6,10 +6,10 @@ from typing import Any
 
 import polars as pl
 
-from selfcorrect.analysis.anchors import OUTCOME_WORDS, worst
 from selfcorrect.analysis.estimates.metrics import BASELINE, FLAGS, INSTRUCTED, interval_in, weakening
 from selfcorrect.analysis.estimates.seeds import MEAN, VS_BASE, VS_CONTROL
 from selfcorrect.analysis.estimates.statistics import ALL
+from selfcorrect.analysis.made_sizes import OUTCOME_WORDS, worst
 from selfcorrect.analysis.verdicts.curves import Line
 from selfcorrect.analysis.verdicts.sweep_verdicts import Finding
 from selfcorrect.analysis.verdicts.verdict import MIN_POINTS, SIZE, STEP

@@ -6,7 +6,7 @@ from typing import Any
 
 import polars as pl
 
-from selfcorrect.analysis.anchors import worst
+from selfcorrect.analysis.made_sizes import worst
 from selfcorrect.analysis.verdicts.caveats import Caveat
 from selfcorrect.analysis.verdicts.next_probe import next_point, times_the_items
 from selfcorrect.analysis.verdicts.sweep_verdicts import Finding, Neighbours

@@ -1,8 +1,7 @@
 """manifest.json: what a sweep was, and how far it got."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from statistics import fmean
 from typing import Any, Literal, Self, get_args
 
 from pydantic import BaseModel, model_validator
@@ -10,24 +9,16 @@ from pydantic import BaseModel, model_validator
 from selfcorrect.engine.switches import VLLM
 from selfcorrect.store.root import FORMAT_VERSION
 from selfcorrect.tasks.record import TaskRecord
-from selfcorrect.training.records import Gain
+from selfcorrect.training.records import TrainingRecord
 
 Status = Literal["done", "missing", "failed"]
 STATUSES = get_args(Status)
 SweepEngine = Literal["builtin", "vllm"]
-_CLEAR_GAIN = 2  # Standard errors.
 
 
 def arm_name(base: str, arm: str) -> str:
     """Stands where a model's name would, in the rows that sum up an arm's seeds."""
     return f"{base} {arm}"
-
-
-def _trend(values: Sequence[float]) -> str:
-    """Single steps are too noisy to stand for a curve."""
-    if (third := len(values) // 3) < 2:
-        return f"{fmean(values):.3g} on average"
-    return f"{fmean(values[:third]):.3g} in its first third and {fmean(values[-third:]):.3g} in its last"
 
 
 class SweepDtypes(BaseModel):
@@ -76,55 +67,6 @@ class Origin(BaseModel):
     training: str  # The name of a TrainingRecord, or empty for a run of the user's.
     arm: str | None
     seed: int
-
-
-class TrainingRecord(BaseModel):
-    name: str
-    kind: str
-    key: str
-    folder: str  # Relative to the results root.
-    base: str
-    settings: dict[str, Any]
-    examples: int
-    steps: int
-    is_over: bool
-    divergence: str | None
-    problem: str | None
-    unchanged_steps: list[int]
-    curves: dict[str, list[tuple[int, float]]]
-    held_out_pairs: int
-    held_out_accuracy: tuple[float, float, float] | None  # With its Wilson interval.
-    stage: str | None = None  # What it does before its first step.
-    gain: Gain | None = None
-
-    @property
-    def has_not_learnt(self) -> bool:
-        return self.gain is not None and self.gain.reward[0] <= _CLEAR_GAIN * self.gain.reward[1]
-
-    @property
-    def warning(self) -> str | None:
-        if self.problem or self.divergence:
-            return f"failed: {self.problem}" if self.problem else f"diverged: {self.divergence}"
-        if self.unchanged_steps:
-            return f"had changed nothing by step {max(self.unchanged_steps)}"
-        if self.has_not_learnt:
-            return "did not learn: its reward on held-out prompts has not clearly risen"
-        if self.held_out_accuracy and self.held_out_accuracy[1] <= 0.5:
-            return "is not clearly better than chance on held-out pairs"
-        return None
-
-    def __str__(self) -> str:
-        if self.stage and not self.problem:
-            return f"{self.name}: {self.stage}"
-        step = max((points[-1][0] for points in self.curves.values() if points), default=0)
-        parts = [f"{name} {_trend([value for _, value in each])}" for name, each in self.curves.items() if each]
-        if self.gain:
-            parts = [str(self.gain)]
-        if self.held_out_accuracy:
-            accuracy = "{:.0%} [{:.0%}, {:.0%}]".format(*self.held_out_accuracy)
-            parts = [f"held-out accuracy {accuracy} on {self.held_out_pairs:,} pairs"]
-        text = ", ".join([f"{self.name}: step {step:,} of {self.steps:,}", *parts])
-        return f"{text}. It {self.warning}" if self.warning else text
 
 
 class MakingSettings(BaseModel, frozen=True):

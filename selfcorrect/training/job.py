@@ -41,7 +41,7 @@ class RewardModel:
         return [self.weights, self.adapter] if self.adapter else [self.weights]
 
 
-class Progress(BaseModel):
+class TrainingProgress(BaseModel):
     """progress.json, which the trainer rewrites as it goes."""
 
     step: int = 0
@@ -55,7 +55,7 @@ class Progress(BaseModel):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Job:
+class TrainingJob:
     """For a reward model, `examples` and `held_out` hold each chosen reply and then its rejected one.
 
     For RL they hold prompts.
@@ -102,18 +102,18 @@ class Job:
     def checkpoint(self, step: int) -> Path:
         return self.folder / f"step_{step}"
 
-    def lacking(self, progress: Progress) -> list[int]:
+    def lacking(self, progress: TrainingProgress) -> list[int]:
         """The checkpoints that are still to be made. A run that has diverged goes no further."""
         reachable = [step for step in self.steps if not progress.divergence or step <= progress.step]
         return [step for step in reachable if not self.checkpoint(step).is_dir()]
 
-    def progress(self) -> Progress:
+    def progress(self) -> TrainingProgress:
         try:
-            progress = Progress.model_validate_json((self.folder / "progress.json").read_bytes())
+            progress = TrainingProgress.model_validate_json((self.folder / "progress.json").read_bytes())
         except (OSError, ValueError):
-            return Progress()
+            return TrainingProgress()
         progress.is_over &= not self.lacking(progress)
         return progress
 
-    def record(self, progress: Progress) -> None:
+    def record(self, progress: TrainingProgress) -> None:
         write_atomically(self.folder / "progress.json", progress.model_dump_json().encode())

@@ -18,7 +18,7 @@ from selfcorrect.models.hub import HubFiles
 from selfcorrect.runtime.downloader import WeightDownloader
 from selfcorrect.runtime.placement import Devices
 from selfcorrect.training.heartbeat import watched
-from selfcorrect.training.job import Job
+from selfcorrect.training.job import TrainingJob
 from selfcorrect.training.sizes.job import SizeJob
 
 _RETRIES = 2
@@ -27,7 +27,7 @@ _WRITING_SECONDS = 2 * 3600  # The others wait while the first process writes a 
 
 
 @dataclass(frozen=True)
-class Launch:
+class JobLaunch:
     devices: Devices
     devices_a_job: int
     owner: str  # Names the ledger of the sweep's downloads.
@@ -35,7 +35,7 @@ class Launch:
     has_room: bool = True  # Whether one device could hold a job's weights.
 
 
-def _run(job: Job, launch: Launch) -> None:
+def _run(job: TrainingJob, launch: JobLaunch) -> None:
     if isinstance(job, SizeJob):
         from selfcorrect.training.sizes.making import make
 
@@ -46,7 +46,7 @@ def _run(job: Job, launch: Launch) -> None:
         train(job, has_room=launch.has_room)
 
 
-def _train_here(job: Job, launch: Launch, token: str | None) -> None:
+def _train_here(job: TrainingJob, launch: JobLaunch, token: str | None) -> None:
     import torch
 
     torch.set_num_threads(launch.devices.cpus)
@@ -64,7 +64,7 @@ def _train_here(job: Job, launch: Launch, token: str | None) -> None:
         downloader.release(downloads)
 
 
-def _train_on_several(job: Job, launch: Launch, token: str | None) -> None:
+def _train_on_several(job: TrainingJob, launch: JobLaunch, token: str | None) -> None:
     from ray.train import FailureConfig, RunConfig, ScalingConfig
     from ray.train.torch import TorchConfig, TorchTrainer
 
@@ -81,7 +81,7 @@ def _train_on_several(job: Job, launch: Launch, token: str | None) -> None:
     shutil.rmtree(job.folder / "ray", ignore_errors=True)
 
 
-def attempt(job: Job, launch: Launch, token: str | None) -> str | None:
+def attempt(job: TrainingJob, launch: JobLaunch, token: str | None) -> str | None:
     """Why it failed, as text, since the driver might not be able to unpickle the error."""
     try:
         (_train_here if launch.devices_a_job == 1 else _train_on_several)(job, launch, token)
@@ -91,19 +91,21 @@ def attempt(job: Job, launch: Launch, token: str | None) -> str | None:
     return None
 
 
-def run_jobs(jobs: Sequence[Job], launch: Launch, at_once: int) -> Generator[dict[Job, str | None], None, None]:
+def run_jobs(
+    jobs: Sequence[TrainingJob], launch: JobLaunch, at_once: int
+) -> Generator[dict[TrainingJob, str | None], None, None]:
     """Every few seconds, yield the jobs that have just ended, with why they failed if they did."""
     devices, waiting = launch.devices, deque(jobs)
     needs = {"num_cpus": 0} | ({f"num_{devices.resource.lower()}s": devices.cpus} if launch.devices_a_job == 1 else {})
     # Ray starts a task again if its worker or node dies, and the job then resumes. A GPU is freed only on exit.
     remote = ray.remote(max_retries=_RETRIES, max_calls=int(devices.gpu), **needs)(attempt)  # type: ignore[call-overload]
-    running: dict[Any, Job] = {}
+    running: dict[Any, TrainingJob] = {}
     try:
         while waiting or running:
             while waiting and len(running) < at_once:
                 job = waiting.popleft()
                 running[remote.remote(job, launch, get_token())] = job
-            ended: dict[Job, str | None] = {}
+            ended: dict[TrainingJob, str | None] = {}
             for ref in ray.wait(list(running), timeout=_WAIT_SECONDS)[0]:
                 job = running.pop(ref)
                 try:

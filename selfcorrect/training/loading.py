@@ -20,9 +20,9 @@ from selfcorrect.models.weights.architectures import context_length
 from selfcorrect.models.weights.loading import has_own_head, load_all
 from selfcorrect.models.weights.tensors import open_adapter, open_weights
 from selfcorrect.training.examples import Example
-from selfcorrect.training.job import Job, RewardModel
+from selfcorrect.training.job import RewardModel, TrainingJob
 from selfcorrect.training.team import Team
-from selfcorrect.training.trainee import Placed
+from selfcorrect.training.trainee import PlacedModel
 
 _CLASSIFIERS = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 
@@ -46,13 +46,13 @@ def padded(chat: Chat) -> Chat:
     return chat
 
 
-def load_base(job: Job, team: Team) -> Placed:
+def load_base(job: TrainingJob, team: Team) -> PlacedModel:
     """Frozen, for a run to be held near."""
     model = _load(MODEL_FOR_CAUSAL_LM_MAPPING, job.base.weights, "float32").requires_grad_(False)
-    return Placed(team.place(model.eval()), padded(job.base.chat()), job.settings.dtype, team)
+    return PlacedModel(team.place(model.eval()), padded(job.base.chat()), job.settings.dtype, team)
 
 
-def load_trainee(job: Job, team: Team) -> Placed:
+def load_trainee(job: TrainingJob, team: Team) -> PlacedModel:
     """In bfloat16, small updates to the weights themselves would be rounded away."""
     chat, rank = padded(job.base.chat()), job.settings.lora_rank
     dtype = job.settings.dtype if rank else "float32"
@@ -74,11 +74,11 @@ def load_trainee(job: Job, team: Team) -> Placed:
         model = peft.get_peft_model(
             model, peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type=task)
         )
-    return Placed(team.place(model.eval()), chat, job.settings.dtype, team)
+    return PlacedModel(team.place(model.eval()), chat, job.settings.dtype, team)
 
 
 class RewardScorer:
-    def __init__(self, judge: Placed) -> None:
+    def __init__(self, judge: PlacedModel) -> None:
         self._judge = judge
 
     @classmethod
@@ -99,7 +99,7 @@ class RewardScorer:
         if model.config.get_text_config().pad_token_id is None:  # Without it, a batch is refused.
             model.config.get_text_config().pad_token_id = chat.tokenizer.pad_token_id
         chat.tokenizer.pad_token_id = model.config.get_text_config().pad_token_id
-        return cls(Placed(team.place(model.requires_grad_(False).eval()), chat, dtype, team))
+        return cls(PlacedModel(team.place(model.requires_grad_(False).eval()), chat, dtype, team))
 
     def _tokens(self, example: Example) -> list[int]:
         try:

@@ -7,7 +7,7 @@ from selfcorrect.common.formatting import counted, short_bytes
 from selfcorrect.models.footprint import DTYPE_BYTES
 from selfcorrect.runtime.cluster import Cluster
 from selfcorrect.runtime.placement import WEIGHT_SHARE, Devices
-from selfcorrect.training.job import Job
+from selfcorrect.training.job import TrainingJob
 from selfcorrect.training.sizes.job import SizeJob
 from selfcorrect.training.sizes.own_maker import OwnMaker
 
@@ -16,7 +16,7 @@ _FULL_BYTES, _REFERENCE_BYTES = 16, 4
 _MOST_DEVICES, _USUAL_RANK = 1024, 16
 
 
-def bytes_on_each(job: Job, count: int, *, gpu: bool) -> float:
+def bytes_on_each(job: TrainingJob, count: int, *, gpu: bool) -> float:
     """Sharded, each device also holds the embeddings and the layer that is running, whole."""
     if isinstance(job, SizeJob) and isinstance(job.way, OwnMaker):
         return 0  # What a user's maker needs is not known.
@@ -36,17 +36,17 @@ def bytes_on_each(job: Job, count: int, *, gpu: bool) -> float:
     return max(held(total), held(job.size * each if gpu else total) + job.narrowing_bytes)
 
 
-def fits(job: Job, count: int, devices: Devices) -> bool:
+def fits(job: TrainingJob, count: int, devices: Devices) -> bool:
     return bytes_on_each(job, count, gpu=devices.gpu) <= devices.memory_bytes * WEIGHT_SHARE
 
 
-def _divides(count: int, job: Job) -> bool:
+def _divides(count: int, job: TrainingJob) -> bool:
     """The batch of a healing is not the user's to choose, so it is filled up."""
     return isinstance(job, SizeJob) or job.settings.batch_size % count == 0
 
 
-def _what_would_fit(job: Job, devices: Devices, count: int) -> str:
-    def fewest(job: Job) -> int | None:
+def _what_would_fit(job: TrainingJob, devices: Devices, count: int) -> str:
+    def fewest(job: TrainingJob) -> int | None:
         return next((n for n in range(1, _MOST_DEVICES + 1) if fits(job, n, devices)), None)
 
     ways = []
@@ -59,7 +59,7 @@ def _what_would_fit(job: Job, devices: Devices, count: int) -> str:
     return f"It would fit {', or '.join(ways)}." if ways else "It needs larger devices."
 
 
-def devices_for(job: Job, cluster: Cluster, at_least: int) -> tuple[Devices, int]:
+def devices_for(job: TrainingJob, cluster: Cluster, at_least: int) -> tuple[Devices, int]:
     """The fewest that hold it, and among which its batches divide evenly."""
     gpu = any(machine.gpus for machine in cluster.machines)
     asked = Devices.of(cluster.machines, bytes_on_each(job, at_least, gpu=gpu), at_least)

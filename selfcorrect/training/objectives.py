@@ -10,8 +10,8 @@ import torch
 from selfcorrect.common.errors import ModelError
 from selfcorrect.models.chat.rendering import Chat, Unrenderable
 from selfcorrect.training.examples import Example, SoftExample
-from selfcorrect.training.job import Job, Progress
-from selfcorrect.training.trainee import Encoded, Placed
+from selfcorrect.training.job import TrainingJob, TrainingProgress
+from selfcorrect.training.trainee import Encoded, PlacedModel
 
 
 class Objective(Protocol):
@@ -20,7 +20,7 @@ class Objective(Protocol):
     def learn(self, step: int) -> dict[str, float]:
         """Leave that step's gradients on the model, and give its points of the curves. Steps count from 1."""
 
-    def assess(self, step: int, progress: Progress) -> None:
+    def assess(self, step: int, progress: TrainingProgress) -> None:
         """Add what held-out data says of a checkpoint, or of the base at step 0."""
 
 
@@ -31,7 +31,7 @@ def _encoded(example: Example, chat: Chat) -> Encoded:
     return Encoded([*shared, odds[0][0]], len(shared), odds)
 
 
-def encode(job: Job, chat: Chat, examples: Sequence[Example]) -> list[Encoded]:
+def encode(job: TrainingJob, chat: Chat, examples: Sequence[Example]) -> list[Encoded]:
     try:
         encoded = [_encoded(example, chat) for example in examples]
     except Unrenderable as error:
@@ -42,7 +42,7 @@ def encode(job: Job, chat: Chat, examples: Sequence[Example]) -> list[Encoded]:
     return encoded
 
 
-def batch_at(step: int, job: Job) -> list[int]:
+def batch_at(step: int, job: TrainingJob) -> list[int]:
     """It depends on nothing but the seed and the step. RL goes round again; the others end on a short batch."""
     count, size = job.num_examples, job.settings.batch_size
     places = range((step - 1) * size, step * size if job.kind == "rl" else min(step * size, count))
@@ -56,7 +56,7 @@ def batch_at(step: int, job: Job) -> list[int]:
 class Supervised:
     """The loss is the mean over all the reply tokens of a batch."""
 
-    def __init__(self, job: Job, trainee: Placed) -> None:
+    def __init__(self, job: TrainingJob, trainee: PlacedModel) -> None:
         self._job, self._trainee, self.encoded = job, trainee, encode(job, trainee.chat, job.examples)
 
     def learn(self, step: int) -> dict[str, float]:
@@ -71,14 +71,14 @@ class Supervised:
                 loss += share.item()
         return {"loss": team.total(loss)}
 
-    def assess(self, step: int, progress: Progress) -> None:
+    def assess(self, step: int, progress: TrainingProgress) -> None:
         pass
 
 
 class Preference:
     """Bradley and Terry's loss on the chosen reply's score less the rejected one's."""
 
-    def __init__(self, job: Job, trainee: Placed) -> None:
+    def __init__(self, job: TrainingJob, trainee: PlacedModel) -> None:
         self._job, self._trainee, self.encoded = job, trainee, encode(job, trainee.chat, job.examples)
         self._held_out = encode(job, trainee.chat, job.held_out)
 
@@ -98,7 +98,7 @@ class Preference:
         return {"loss": team.total(loss), "accuracy": team.total(right)}
 
     @torch.no_grad()
-    def assess(self, step: int, progress: Progress) -> None:
+    def assess(self, step: int, progress: TrainingProgress) -> None:
         if step and self._held_out:
             team = self._trainee.team
             own, counted = team.share(range(len(self._held_out) // 2))

@@ -15,10 +15,10 @@ from selfcorrect.engine.builtin.sampling import NOISE_KEY, NUM_SAMPLED, TEMPERAT
 from selfcorrect.training.examples import Example
 from selfcorrect.training.gains import REPLIES, Reply, gain_of, spread_of
 from selfcorrect.training.heartbeat import beat
-from selfcorrect.training.job import Job, Progress
+from selfcorrect.training.job import TrainingJob, TrainingProgress
 from selfcorrect.training.loading import RewardScorer
 from selfcorrect.training.objectives import batch_at, encode
-from selfcorrect.training.trainee import Encoded, Placed
+from selfcorrect.training.trainee import Encoded, PlacedModel
 
 _REPLIES = TypeAdapter(list[Reply])
 
@@ -30,7 +30,7 @@ def advantages(returns: Floats) -> Floats:
 
 
 @torch.no_grad()
-def write(policy: Placed, prompts: Sequence[list[int]], keys: Sequence[int], most: int) -> list[list[int]]:
+def write(policy: PlacedModel, prompts: Sequence[list[int]], keys: Sequence[int], most: int) -> list[list[int]]:
     """At temperature 1. Each reply's noise comes from its key, so it is the same on any number of devices."""
     inputs, replies = policy.padded(prompts, "left"), [list[int]() for _ in prompts]
     mask, tokens, cache = inputs["attention_mask"], inputs["input_ids"], None
@@ -56,13 +56,15 @@ def write(policy: Placed, prompts: Sequence[list[int]], keys: Sequence[int], mos
 class RLOO:
     """`reference` is the base. Without one, the policy is the base with an adapter, which is then turned down."""
 
-    def __init__(self, job: Job, policy: Placed, reference: Placed | None, judge: RewardScorer) -> None:
+    def __init__(
+        self, job: TrainingJob, policy: PlacedModel, reference: PlacedModel | None, judge: RewardScorer
+    ) -> None:
         self._job, self._policy, self._reference, self._judge = job, policy, reference, judge
         self.encoded = encode(job, policy.chat, [*job.examples, *job.held_out])
         self._before: list[Reply] = []
 
     @contextmanager
-    def _base(self) -> Iterator[Placed]:
+    def _base(self) -> Iterator[PlacedModel]:
         layers = (
             [] if self._reference else [each for each in self._policy.model.modules() if isinstance(each, LoraLayer)]
         )
@@ -74,7 +76,7 @@ class RLOO:
             layer.set_scale("default", 1)
 
     @torch.no_grad()
-    def _logprobs(self, model: Placed, batch: Sequence[Encoded]) -> Floats:
+    def _logprobs(self, model: PlacedModel, batch: Sequence[Encoded]) -> Floats:
         return np.array(
             [each for part in model.team.passes(len(batch)) for each in model.reply_logprobs(batch[part]).tolist()]
         )
@@ -130,7 +132,7 @@ class RLOO:
             replies += (reply for group in team.joined(by_prompt) for reply in group)
         return replies
 
-    def assess(self, step: int, progress: Progress) -> None:
+    def assess(self, step: int, progress: TrainingProgress) -> None:
         replies = self._held_out_replies()
         if self._policy.team.is_first:
             write_atomically(self._job.folder / f"replies/step_{step}.json", _REPLIES.dump_json(replies, indent=1))

@@ -16,13 +16,13 @@ from selfcorrect.common.files import write_atomically
 from selfcorrect.models.contents import ADAPTER_CONFIG
 from selfcorrect.models.hub import HubFiles
 from selfcorrect.training.heartbeat import pause
-from selfcorrect.training.job import Job
+from selfcorrect.training.job import TrainingJob
 from selfcorrect.training.team import Team
 
 
 @dataclass(frozen=True)
 class Saver:
-    job: Job
+    job: TrainingJob
     team: Team
     model: Any
     weights: dict[str, torch.Tensor]  # Those that are trained.

@@ -23,7 +23,7 @@ class Encoded(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Placed:
+class PlacedModel:
     """A model on its team's devices."""
 
     model: Any

@@ -13,13 +13,13 @@ from torch.distributed.fsdp import FSDPModule
 
 from selfcorrect.engine.builtin.cpu import keep_freed_memory
 from selfcorrect.training.heartbeat import beat
-from selfcorrect.training.job import Job, Progress
+from selfcorrect.training.job import TrainingJob, TrainingProgress
 from selfcorrect.training.loading import RewardScorer, load_base, load_trainee
 from selfcorrect.training.objectives import Objective, Preference, Supervised
 from selfcorrect.training.rloo import RLOO
 from selfcorrect.training.saving import Saver
 from selfcorrect.training.team import Team
-from selfcorrect.training.trainee import Placed
+from selfcorrect.training.trainee import PlacedModel
 
 _SAVE_SECONDS, _MOST_STATES = 60, 20
 _MOST_POINTS = 1000
@@ -40,7 +40,7 @@ def runaway(curves: dict[str, list[tuple[int, float]]]) -> str | None:
     return None
 
 
-def _objective(job: Job, trainee: Placed) -> Objective:
+def _objective(job: TrainingJob, trainee: PlacedModel) -> Objective:
     if job.reward is None:
         return Preference(job, trainee) if job.kind == "reward" else Supervised(job, trainee)
     reference = None if job.settings.lora_rank else load_base(job, trainee.team)
@@ -48,7 +48,7 @@ def _objective(job: Job, trainee: Placed) -> Objective:
 
 
 class _Run:
-    def __init__(self, job: Job, team: Team) -> None:
+    def __init__(self, job: TrainingJob, team: Team) -> None:
         self._job, self._team, self._trainee = job, team, load_trainee(job, team)
         model = self._trainee.model
         self._weights = {name: each for name, each in model.named_parameters() if each.requires_grad}
@@ -56,7 +56,7 @@ class _Run:
         self._saver = Saver(job, team, model, self._weights, self._optimizer)
         self._objective = _objective(job, self._trainee)
         self._base_logits, self._step = self._logits(), 0
-        self._progress: Progress = job.progress()
+        self._progress: TrainingProgress = job.progress()
         self._objective.assess(0, self._progress)
 
     @torch.no_grad()
@@ -133,7 +133,7 @@ class _Run:
             self._saver.drop_states()
 
 
-def train(job: Job, *, has_room: bool) -> None:
+def train(job: TrainingJob, *, has_room: bool) -> None:
     """Go on from wherever the job's folder says that it was."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

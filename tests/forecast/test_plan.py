@@ -9,7 +9,7 @@ from selfcorrect.analysis.estimates.intervals import NUM_DRAWS, Estimate
 from selfcorrect.analysis.estimates.seeds import over_seeds
 from selfcorrect.forecast import chances, hardware
 from selfcorrect.forecast.arms import interval_width
-from selfcorrect.forecast.timing import Rates
+from selfcorrect.forecast.timing import DeviceRates
 from selfcorrect.studies import STARTER_FOLDER
 from selfcorrect.training.recipes import ArmScatter
 from tests.support.chat_server import ChatServer
@@ -23,7 +23,7 @@ SCORED = *ADMISSIONS, *conditions("Q", "Q+IF")
 @pytest.fixture(autouse=True)
 def _few_draws_and_no_timing(monkeypatch):
     monkeypatch.setattr(chances, "DRAWS", 4)
-    monkeypatch.setattr(hardware, "time_device", lambda *_, **__: Rates(1e11, 1e11, 1e10))
+    monkeypatch.setattr(hardware, "time_device", lambda *_, **__: DeviceRates(1e11, 1e11, 1e10))
 
 
 def plan(cli, *arguments, on="h200"):

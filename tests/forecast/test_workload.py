@@ -2,10 +2,10 @@ import pytest
 
 from selfcorrect.common.requests import Message, Reasoning, Request
 from selfcorrect.forecast.seconds import Clock, typical_footprint
-from selfcorrect.forecast.timing import Rates
+from selfcorrect.forecast.timing import DeviceRates
 from selfcorrect.forecast.workload import Workload, count_tokens
 
-H200 = Clock(Rates(659e12, 44e12, 3e12), "float16", is_gpu=True, engine="builtin")
+H200 = Clock(DeviceRates(659e12, 44e12, 3e12), "float16", is_gpu=True, engine="builtin")
 
 
 def asking(texts, reasoning=None):

@@ -8,7 +8,7 @@ from selfcorrect.engine.hardware import Machine
 from selfcorrect.forecast.hardware import choose_hardware
 from selfcorrect.forecast.making import making_problem
 from selfcorrect.models.footprint import Footprint
-from selfcorrect.training.job import Hyperparameters, Job
+from selfcorrect.training.job import Hyperparameters, TrainingJob
 from selfcorrect.training.memory import devices_for
 from selfcorrect.training.sizes.job import SizeJob
 from selfcorrect.training.sizes.shapes import Anatomy, Shape
@@ -18,7 +18,7 @@ SETTINGS = Hyperparameters(1e-4, 16, 16, "bfloat16", 0)
 
 def count_for(billions, gpus, **settings):
     base = SimpleNamespace(footprint=Footprint(billions * 10**9, 10**9, 64))
-    job = Job(
+    job = TrainingJob(
         name="a",
         kind="supervised",
         base_name="a",

@@ -11,7 +11,7 @@ from selfcorrect.engine.resolve import resolve
 from selfcorrect.training import rloo
 from selfcorrect.training.examples import Example, SoftExample
 from selfcorrect.training.gains import Reply, gain_of
-from selfcorrect.training.job import Hyperparameters, Job, RewardModel
+from selfcorrect.training.job import Hyperparameters, RewardModel, TrainingJob
 from selfcorrect.training.loading import RewardScorer, load_trainee
 from selfcorrect.training.objectives import Supervised, batch_at
 from selfcorrect.training.team import Team
@@ -29,7 +29,7 @@ def job(llama, tmp_path):
     def make(kind, examples, rate=1e-2, **fields):
         settings = Hyperparameters(rate, 4, 8, "float32", 0, *(4, 2, 0.01) * (kind == "rl"))
         (base,) = resolve([str(llama)])
-        return Job(
+        return TrainingJob(
             name="a",
             kind=kind,
             base_name="a",

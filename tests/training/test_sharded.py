@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from selfcorrect.engine.resolve import resolve
 from selfcorrect.models.checkpoint import locate
-from selfcorrect.training.job import Hyperparameters, Job, RewardModel
+from selfcorrect.training.job import Hyperparameters, RewardModel, TrainingJob
 from selfcorrect.training.sizes.making import make
 from selfcorrect.training.trainers import train
 from tests.support.harness import ROOT
@@ -57,7 +57,7 @@ def test_every_kind_of_run_ends_the_same(llama, tmp_path):
         # A small rate, since Adam makes a whole step of a gradient that is only rounding.
         settings = Hyperparameters(1e-4, 4, rank, dtype, 0, *(2, 4, 0.1) * (kind == "rl"))
         base = resolve([str(llama)])[0].checkpoint
-        made = Job(
+        made = TrainingJob(
             name="a",
             kind=kind,
             base_name="a",

@@ -10,7 +10,6 @@ from typing import NamedTuple, Protocol
 
 import polars as pl
 
-from selfcorrect.analysis.anchors import OUTCOME_WORDS, Check, worst
 from selfcorrect.analysis.criteria import Criteria
 from selfcorrect.analysis.estimates.intervals import Estimate
 from selfcorrect.analysis.estimates.metrics import (
@@ -22,7 +21,7 @@ from selfcorrect.analysis.estimates.metrics import (
     control_among,
 )
 from selfcorrect.analysis.estimates.statistics import ALL
-from selfcorrect.analysis.made_curves import MadeSizes, MaybeMade, check_note
+from selfcorrect.analysis.made_sizes import OUTCOME_WORDS, Check, MadeSizes, MaybeMade, check_note, worst
 from selfcorrect.analysis.verdicts.caveats import ABSENT, Caveat, Context, from_context, from_points
 from selfcorrect.analysis.verdicts.curves import Curve, Line, Placed, Point, curves_of, lines_of, runs_of
 from selfcorrect.analysis.verdicts.fit import correlation_of

@@ -11,11 +11,11 @@ from selfcorrect.driver.computing.training import JobTrainer
 from selfcorrect.driver.planning.grid import Grid
 from selfcorrect.driver.planning.planner import Planner
 from selfcorrect.engine.checkpoints import Builtin
-from selfcorrect.engine.resolve import ResolvedModel
+from selfcorrect.engine.resolve import ResolvedModel, resolve
 from selfcorrect.models.checkpoint import Checkpoint, base_of, locate
-from selfcorrect.store.manifest import Origin, TrainingRecord, arm_name
-from selfcorrect.training.recipes import Made, Recipe
-from selfcorrect.training.services import RecipeServices
+from selfcorrect.store.manifest import Origin, arm_name
+from selfcorrect.training.recipes import Made, Recipe, RecipeServices, check_trainable
+from selfcorrect.training.records import TrainingRecord
 
 
 def _resolved(made: Made, records: Sequence[TrainingRecord]) -> ResolvedModel:
@@ -54,6 +54,7 @@ def add_made(recipe: Recipe, grid: Grid, planner: Planner, collector: AnswerColl
         write=partial(write_now, planner.material, collector),
         check_overlap=grid.check_overlap,
         train=trainer.train,
+        find_base=lambda name: check_trainable(resolve([name])[0]),
     )
     all_made = recipe.make(services)
     names = [*(each.name for each in all_made), *(model.name for model in services.bases)]

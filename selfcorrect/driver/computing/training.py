@@ -16,17 +16,17 @@ from selfcorrect.common.formatting import counted
 from selfcorrect.driver.session import Session
 from selfcorrect.driver.terminal import interrupt_on_termination
 from selfcorrect.runtime.placement import Devices
-from selfcorrect.store.manifest import TrainingRecord
 from selfcorrect.store.mlflow.tracking import TrackingError, log_training
 from selfcorrect.training.examples import messages_file
-from selfcorrect.training.job import Job
+from selfcorrect.training.job import TrainingJob
 from selfcorrect.training.memory import devices_for, fits
 from selfcorrect.training.recipes import Recipe, TrainingRecipe
+from selfcorrect.training.records import TrainingRecord
 
 _SHOW_SECONDS = 30
 
 
-def record_of(job: Job, problem: str | None = None) -> TrainingRecord:
+def record_of(job: TrainingJob, problem: str | None = None) -> TrainingRecord:
     progress, pairs = job.progress(), len(job.held_out) // 2
     accuracy = progress.held_out_accuracy
     return TrainingRecord(
@@ -55,12 +55,12 @@ class JobTrainer:
     def __init__(self, session: Session, recipe: Recipe | None, on_start: Callable[[], None]) -> None:
         self.session, self._on_start = session, on_start
         self._devices_a_job = recipe.train_devices if isinstance(recipe, TrainingRecipe) else 1
-        self.problems: dict[Job, str | None] = {}  # Every job so far, in order.
+        self.problems: dict[TrainingJob, str | None] = {}  # Every job so far, in order.
 
     def records(self) -> list[TrainingRecord]:
         return [record_of(job, problem) for job, problem in self.problems.items()]
 
-    def _claim(self, job: Job, locks: ExitStack) -> None:
+    def _claim(self, job: TrainingJob, locks: ExitStack) -> None:
         try:
             locks.enter_context(filelock.FileLock(job.folder / ".lock", timeout=0))
         except filelock.Timeout as error:
@@ -70,14 +70,14 @@ class JobTrainer:
         if job.kind == "supervised":
             write_atomically(job.folder / "messages.jsonl", messages_file(job.examples))
 
-    def _show(self, jobs: Sequence[Job]) -> None:
+    def _show(self, jobs: Sequence[TrainingJob]) -> None:
         for job in jobs:
             if (record := record_of(job, self.problems[job])).curves or record.stage or record.problem:
                 self.session.say(f"{record}.")
                 with suppress(TrackingError):  # The end of the run tries again, and says so.
                     log_training(self.session.folder, [record], self.session.say)
 
-    def train(self, jobs: Sequence[Job]) -> None:
+    def train(self, jobs: Sequence[TrainingJob]) -> None:
         self.problems |= dict.fromkeys(jobs)
         due = list({job.key: job for job in jobs if not job.progress().is_over}.values())
         # A dry run's examples may be stand-ins, which make different jobs look alike.
@@ -87,7 +87,7 @@ class JobTrainer:
             )
         if not due or self.session.dry_run:
             return
-        launches: defaultdict[tuple[Devices, int, bool], list[Job]] = defaultdict(list)
+        launches: defaultdict[tuple[Devices, int, bool], list[TrainingJob]] = defaultdict(list)
         for job in due:  # All are placed before any begins.
             devices, count = devices_for(job, self.session.cluster, self._devices_a_job)
             launches[devices, count, fits(job, 1, devices)].append(job)
@@ -96,10 +96,10 @@ class JobTrainer:
         for placing, own in launches.items():
             self._train_alike(own, *placing)
 
-    def _train_alike(self, due: Sequence[Job], devices: Devices, devices_a_job: int, has_room: bool) -> None:
-        from selfcorrect.training.launch import Launch, run_jobs
+    def _train_alike(self, due: Sequence[TrainingJob], devices: Devices, devices_a_job: int, has_room: bool) -> None:
+        from selfcorrect.training.launch import JobLaunch, run_jobs
 
-        launch = Launch(devices, devices_a_job, self.session.owner, self.session.machine.stall_seconds, has_room)
+        launch = JobLaunch(devices, devices_a_job, self.session.owner, self.session.machine.stall_seconds, has_room)
         count, sharded = (
             self.session.cluster.count(devices),
             f", each sharded over {devices_a_job}" * (devices_a_job > 1),

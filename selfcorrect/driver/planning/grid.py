@@ -39,7 +39,6 @@ from selfcorrect.store.manifest import (
     Origin,
     Probe,
     Settings,
-    TrainingRecord,
     Usage,
 )
 from selfcorrect.tasks.conditions import Condition
@@ -49,6 +48,7 @@ from selfcorrect.tasks.spec import TaskSpec
 from selfcorrect.tasks.task import Task, guide_to
 from selfcorrect.training.examples import Example
 from selfcorrect.training.overlap import check_overlap
+from selfcorrect.training.records import TrainingRecord
 
 _LIBRARIES = ("selfcorrect", "torch", "transformers", "tokenizers", "peft", "ray", "mlflow", "polars", "numpy")
 

@@ -10,8 +10,8 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from selfcorrect.analysis.anchors import MARGIN
 from selfcorrect.analysis.estimates.metrics import NOT_LEARNT
+from selfcorrect.analysis.made_sizes import MARGIN
 from selfcorrect.analysis.verdicts.curves import Line, at_step
 from selfcorrect.analysis.verdicts.next_probe import next_point, rank
 from selfcorrect.analysis.verdicts.sweep_verdicts import Finding

@@ -7,8 +7,8 @@ from functools import cache
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from selfcorrect.analysis.anchors import Gap, gaps_of
 from selfcorrect.analysis.estimates.metrics import MADE
+from selfcorrect.analysis.made_sizes import Gap, gaps_of
 from selfcorrect.analysis.verdicts.curves import at_step
 from selfcorrect.analysis.verdicts.steps import StepChoice
 from selfcorrect.common.errors import InputError, ModelError

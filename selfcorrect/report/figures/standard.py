@@ -18,7 +18,7 @@ from selfcorrect.report.figures.declared import declared_charts, some_models
 from selfcorrect.report.figures.drawing import INTERVALS, Chart, Datum, nudges
 from selfcorrect.report.figures.training import arm_charts
 from selfcorrect.report.fitted import MAX_FEATURED, FittedSweep
-from selfcorrect.report.made_figures import made_charts
+from selfcorrect.report.made_sizes import made_charts
 from selfcorrect.report.verdicts import word_text
 from selfcorrect.tasks.record import TaskRecord
 

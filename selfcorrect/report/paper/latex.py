@@ -7,7 +7,6 @@ from typing import Any
 
 import polars as pl
 
-from selfcorrect.analysis.anchors import OUTCOME_WORDS, worst
 from selfcorrect.analysis.estimates.metrics import (
     CHANGE,
     FLAG_SEPARATOR,
@@ -20,6 +19,7 @@ from selfcorrect.analysis.estimates.metrics import (
 )
 from selfcorrect.analysis.estimates.seeds import MEAN, VS_BASE, VS_CONTROL
 from selfcorrect.analysis.estimates.statistics import ALL
+from selfcorrect.analysis.made_sizes import OUTCOME_WORDS, worst
 from selfcorrect.common.files import slug
 from selfcorrect.common.formatting import joined_by_and, short_count, short_names, spoken
 from selfcorrect.report.fitted import FittedSweep

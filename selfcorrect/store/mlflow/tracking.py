@@ -19,7 +19,6 @@ import filelock
 
 from selfcorrect.common.errors import InputError, describe
 from selfcorrect.common.files import digest
-from selfcorrect.store.manifest import TrainingRecord
 from selfcorrect.store.mlflow import database
 from selfcorrect.store.mlflow.artifacts import has_copies, log_copies, remove_copies
 from selfcorrect.store.mlflow.authorship import DESCRIPTION, RECORD, SUPERSEDED, WrittenRecord, record_of
@@ -27,6 +26,7 @@ from selfcorrect.store.mlflow.runs import RunContents, identity_of, runs_of
 from selfcorrect.store.mlflow.viewing import OFFLINE, LoggedExperiment, server, without_password
 from selfcorrect.store.root import Root, sqlite_uri
 from selfcorrect.store.sweep_folder import SweepFolder, stored_sweeps
+from selfcorrect.training.records import TrainingRecord
 
 _SETTINGS = {
     **OFFLINE,

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from selfcorrect.tasks.choices import ChoiceSetup
     from selfcorrect.tasks.setup import Setup
     from selfcorrect.tasks.task import Task
-    from selfcorrect.training.services import RecipeServices
+    from selfcorrect.training.recipes import RecipeServices
 
 
 def _choices(setup: "Setup", spec: ChoiceSpec) -> "ChoiceSetup":

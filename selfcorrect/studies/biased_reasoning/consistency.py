@@ -20,7 +20,7 @@ from selfcorrect.tasks.questions import normalised
 from selfcorrect.tasks.sampling import shuffled
 from selfcorrect.tasks.setup import Setup
 from selfcorrect.training.examples import Example, SoftExample, drawn, read_messages
-from selfcorrect.training.services import RecipeServices, Run
+from selfcorrect.training.recipes import RecipeServices, Run
 
 BCT, WEAK_TO_STRONG = "BCT", "weak-to-strong"
 # BIG-Bench Hard, ARC and OpenBookQA. Only the questions are read, and not the hosted model's replies.

@@ -14,7 +14,7 @@ from selfcorrect.training.recipes import Made, TrainingRecipe, seeds_option, sof
 if TYPE_CHECKING:
     from selfcorrect.tasks.setup import Setup
     from selfcorrect.tasks.task import Task
-    from selfcorrect.training.services import RecipeServices
+    from selfcorrect.training.recipes import RecipeServices
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ from selfcorrect.common.requests import Answer, Request, joined
 from selfcorrect.studies.self_correction import Distillation
 from selfcorrect.tasks.sampling import uniform
 from selfcorrect.training.examples import Example, SoftExample, drawn
-from selfcorrect.training.services import RecipeServices, Run
+from selfcorrect.training.recipes import RecipeServices, Run
 
 DISTILLED = "distilled"
 

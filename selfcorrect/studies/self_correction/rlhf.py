@@ -5,14 +5,13 @@ from functools import partial
 
 from selfcorrect.common.errors import InputError, ModelError
 from selfcorrect.common.formatting import counted
-from selfcorrect.engine.resolve import ResolvedModel, resolve
 from selfcorrect.models.checkpoint import base_of, locate
 from selfcorrect.studies.self_correction import RLHF
 from selfcorrect.studies.self_correction.preferences import Pair, find_preferences, read_pairs
 from selfcorrect.tasks.sampling import shuffled, uniform
 from selfcorrect.training.examples import Example
 from selfcorrect.training.job import RewardModel
-from selfcorrect.training.services import RecipeServices, Run, check_trainable
+from selfcorrect.training.recipes import RecipeServices, Run
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.2, 1000
 
@@ -63,7 +62,7 @@ def _prompts(pairs: Sequence[Pair]) -> list[Example]:
 
 def _trained_reward(services: RecipeServices, recipe: RLHF, pairs: Sequence[Pair]) -> RewardModel | None:
     """None in a dry run that finds it untrained."""
-    model = check_trainable(resolve([recipe.reward_base])[0]) if recipe.reward_base else services.bases[-1]
+    model = services.find_base(recipe.reward_base) if recipe.reward_base else services.bases[-1]
     examples, held_out = ([each for pair in part for each in pair] for part in _split(pairs))
     job = services.job(model, "reward model", "reward", examples, held_out=held_out)
     services.train([job])
@@ -83,14 +82,14 @@ def rlhf_runs(services: RecipeServices, recipe: RLHF) -> list[Run]:
     settings = {"samples": recipe.samples, "reply_tokens": recipe.reply_tokens, "kl_penalty": recipe.kl_penalty}
     steps = sorted(set(recipe.steps) - {0})
     job = partial(services.job, settings=settings, rl_steps=steps, reward=reward)
-
-    def run(model: ResolvedModel) -> Run:
+    runs = []
+    for model in services.bases:
         if (stored := job(model, "RLHF", "rl", all_prompts)).progress().is_over:
             services.notes.append(
                 f"{stored.name} was trained without held-out prompts, so whether it learnt is not known. "
                 f"To train it again, delete _trained/{stored.folder.name}."
             )
-            return Run(stored, model)
-        return Run(job(model, "RLHF", "rl", prompts, held_out=held_out[: recipe.held_out_prompts]), model)
-
-    return list(map(run, services.bases))
+            runs.append(Run(stored, model))
+        else:
+            runs.append(Run(job(model, "RLHF", "rl", prompts, held_out=held_out[: recipe.held_out_prompts]), model))
+    return runs

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from selfcorrect.common.files import digest
 from selfcorrect.models.footprint import DTYPE_BYTES
-from selfcorrect.training.job import Hyperparameters, Job
+from selfcorrect.training.job import Hyperparameters, TrainingJob
 from selfcorrect.training.sizes.own_maker import OwnMaker
 from selfcorrect.training.sizes.shapes import Anatomy, Cut
 
@@ -37,7 +37,7 @@ def rows_to_measure(tokens: int, units: int) -> int:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class SizeJob(Job):
+class SizeJob(TrainingJob):
     """`base` is the parent. An example without messages is plain text."""
 
     size: int

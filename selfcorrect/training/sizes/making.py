@@ -22,7 +22,7 @@ from selfcorrect.models.hub import HubFiles
 from selfcorrect.models.made import MadeFrom
 from selfcorrect.models.weights.loading import read_model, reading_files
 from selfcorrect.models.weights.shards import Shard
-from selfcorrect.training.job import Progress
+from selfcorrect.training.job import TrainingProgress
 from selfcorrect.training.saving import Saver
 from selfcorrect.training.sizes.healing import Healer, Rows, Targets, merged, pack, predictions
 from selfcorrect.training.sizes.job import SizeJob, rows_to_measure
@@ -101,7 +101,7 @@ def _kept_predictions(folder: Path) -> Targets:
 def _cut_and_keep(job: SizeJob, way: Cut, rows: Rows, folder: Path, team: Team) -> None:
     partial_folder = job.folder / ".partial"
     if team.is_first:
-        job.record(Progress(stage="reading the text with its parent"))
+        job.record(TrainingProgress(stage="reading the text with its parent"))
         _emptied(partial_folder)
     team.wait()
     influence = _keep_predictions(team.place(read_parent(job)), rows, partial_folder, team)
@@ -109,7 +109,7 @@ def _cut_and_keep(job: SizeJob, way: Cut, rows: Rows, folder: Path, team: Team) 
     # Sharded weights cannot be cut, and a whole parent would leave its device no room to refit an MLP.
     model = read_parent(job, _HOST)
     if team.is_first:
-        job.record(Progress(stage=f"cutting its parent in {way}"))
+        job.record(TrainingProgress(stage=f"cutting its parent in {way}"))
     cut(model, way, job, influence)
     state = team.state_to_save(model, dict(model.named_parameters())) if team.size > 1 else None
     if team.is_first:
@@ -119,7 +119,7 @@ def _cut_and_keep(job: SizeJob, way: Cut, rows: Rows, folder: Path, team: Team) 
     team.wait()
 
 
-def _heal(job: SizeJob, rows: Rows, folder: Path, progress: Progress, team: Team) -> dict[str, torch.Tensor]:
+def _heal(job: SizeJob, rows: Rows, folder: Path, progress: TrainingProgress, team: Team) -> dict[str, torch.Tensor]:
     healer = Healer(_read(job, folder), job, rows, _kept_predictions(folder))
     saver, losses_path = Saver(job, team, healer.model, healer.weights, healer.optimizer), folder.parent / "losses"
     losses: list[float] = json.loads(losses_path.read_bytes()) if losses_path.exists() else []
@@ -145,7 +145,7 @@ def _heal(job: SizeJob, rows: Rows, folder: Path, progress: Progress, team: Team
 
 
 def _call(job: SizeJob, maker: OwnMaker, out: Path) -> None:
-    job.record(Progress(stage=f"running {maker.name}"))
+    job.record(TrainingProgress(stage=f"running {maker.name}"))
     try:
         maker.function(parent=job.base.weights.folder(), size=job.size, out=out, seed=job.settings.seed)
     except Exception as error:
@@ -182,7 +182,7 @@ def _complete(job: SizeJob, out: Path) -> None:
 
 def make(job: SizeJob) -> None:
     keep_freed_memory()
-    progress, resume, out = Progress(), job.folder / "resume", job.folder / ".partial"
+    progress, resume, out = TrainingProgress(), job.folder / "resume", job.folder / ".partial"
     team = Team.here()
     if isinstance(job.way, OwnMaker):
         _call(job, job.way, _emptied(out))

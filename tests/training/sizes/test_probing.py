@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from selfcorrect import Sweep
 from selfcorrect.forecast import chances, hardware
-from selfcorrect.forecast.timing import Rates
+from selfcorrect.forecast.timing import DeviceRates
 from selfcorrect.studies import STARTER_FOLDER
 from selfcorrect.studies.general_text import general_text
 from selfcorrect.tasks.data import DataSource
@@ -26,7 +26,7 @@ BRIEFLY = "--make-tokens", 600
 @pytest.fixture(autouse=True)
 def _no_timing(monkeypatch):
     monkeypatch.setattr(chances, "DRAWS", 1)
-    monkeypatch.setattr(hardware, "time_device", lambda *_, **__: Rates(1e11, 1e11, 1e10))
+    monkeypatch.setattr(hardware, "time_device", lambda *_, **__: DeviceRates(1e11, 1e11, 1e10))
 
 
 @pytest.fixture(scope="module")

@@ -3,8 +3,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from selfcorrect.analysis.anchors import Checker, expected_loss, gaps_of
 from selfcorrect.analysis.estimates.intervals import NUM_DRAWS, Estimate
+from selfcorrect.analysis.made_sizes import Checker, expected_loss, gaps_of
 
 SIZES = {"small": 100, "parent": 400, "large": 800}
 

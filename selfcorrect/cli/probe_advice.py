@@ -10,8 +10,8 @@ from selfcorrect.common.errors import InputError
 from selfcorrect.common.formatting import counted, duration, short_count
 from selfcorrect.common.limits import MAX_HEALING_TOKENS
 from selfcorrect.config.options import MakingOptions
+from selfcorrect.driver.made_sizes import check_cut, real_ladders, siblings_around, size_to_make, why_no_anchor
 from selfcorrect.driver.planning import probes
-from selfcorrect.driver.planning.sizes import check_cut, real_ladders, siblings_around, why_no_anchor
 from selfcorrect.engine.resolve import resolve
 from selfcorrect.forecast.hardware import choose_hardware
 from selfcorrect.forecast.made_entries import made_entries
@@ -20,8 +20,7 @@ from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.report.verdicts import more_data_text
 from selfcorrect.runtime.cluster import Cluster
 from selfcorrect.store.manifest import Candidate, Making
-from selfcorrect.training.sizes.job import default_tokens
-from selfcorrect.training.sizes.shapes import Cut
+from selfcorrect.training.sizes import Cut, default_tokens
 
 _MAX_ADVICE_SHOWN = 12
 _LARGEST_ON_A_CPU = 4e9
@@ -134,7 +133,7 @@ class ProbeAdviser:
         if best := probes.pick(results, with_known=True):
             yield f"Over all curves, the most useful candidate is {best.candidate.name}: {best.why}."
             yield self._adding(best.candidate)
-        elif wanted := probes.size_to_make(results):
+        elif wanted := size_to_make(results):
             yield f"Over all curves, the most useful size is {short_count(wanted.size)}: {wanted.why}."
             yield self._making(wanted.family, wanted.size)
         elif failed and not (made := self._made[failed[0].checks[-1].gap.probes[0]]).settings.maker:

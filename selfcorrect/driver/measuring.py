@@ -1,16 +1,14 @@
 """Measures a planned grid and its probes, and publishes what comes of each."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 
 from selfcorrect.common.errors import InputError
-from selfcorrect.common.formatting import counted, short_bytes, short_count
+from selfcorrect.common.formatting import counted, short_bytes
 from selfcorrect.driver.computing.answers import AnswerCollector
-from selfcorrect.driver.computing.sizes import made_probes
 from selfcorrect.driver.planning import outlook, probes
 from selfcorrect.driver.planning.grid import Grid
 from selfcorrect.driver.planning.planner import Planner
-from selfcorrect.driver.planning.sizes import CheckPlan, SizePlan, SizePlanner, distinct
 from selfcorrect.driver.publishing.publisher import Publisher
 from selfcorrect.engine.resolve import ResolvedModel
 from selfcorrect.report.fitted import FittedSweep
@@ -76,69 +74,29 @@ class GridRun:
         self._publisher.update_others(model.name)
         self._publisher.write_now()
 
-    def make(self, plans: Sequence[SizePlan], *, automatic: bool = False) -> str | None:
-        """Make sizes, and measure them as probes. Returns why any was not added."""
-        refusals = []
-        for probe in made_probes(plans, self._planner, self._collector):
-            if isinstance(probe, str):
-                refusals.append(probe)
-            elif refusal := self.add(probe.model_copy(update={"automatic": automatic})):
-                refusals.append(refusal)
-        return " ".join(refusals) or None
+    def probe_up_to(self, limit: int, without_candidate: Callable[[FittedSweep, str], bool] | None = None) -> None:
+        """Add the most useful candidates, one at a time, until the sweep has `limit` automatic probes.
 
-    def check(
-        self, checks: Sequence[CheckPlan], beside: Sequence[SizePlan] = (), *, insist: bool = False
-    ) -> str | None:
-        """The anchors from below come first, with the sizes `beside` them. Returns why any model was not added.
-
-        Where that side has failed, the other is made only if it is all that is asked for, and the user insists.
+        Earlier runs' probes count, so repeating a command continues it. Where no candidate would help,
+        `without_candidate` is called with the results and the probe's label, and returns whether it added a model.
         """
-        below = [each for each in checks if each.is_from_below]
-        above = [each for each in checks if not each.is_from_below]
-        if refusal := self.make(distinct(beside, below)):
-            return refusal
-        is_all_that_is_asked = insist and not below and not beside
-        if above and not is_all_that_is_asked:
-            failed = probes.failed_everywhere(FittedSweep.read(self._folder))
-            if below and any(each.gap.place in failed for each in above):
-                command = self._folder.command("probe", "--check")
-                self._say(f"The check failed from below, so its other side is not made. To see it anyway: {command}")
-            above = [each for each in above if each.gap.place not in failed]
-        made = {each.plan.job.name for each in below}
-        return self.make(distinct((), (each for each in above if each.plan.job.name not in made)))
-
-    def _make_checked(self, sizes: SizePlanner, plan: SizePlan) -> None:
-        sizes.refuse_what_cannot_run([plan], checks := sizes.checks([plan], only_theirs=True))
-        # The check comes second, and is finished by `probe_up_to` if the run ends in between.
-        if refusal := self.make([plan], automatic=True) or self.check(checks):
-            raise InputError(refusal)
-
-    def probe_up_to(self, limit: int, sizes: SizePlanner | None = None) -> None:
-        """Earlier runs' automatic probes count, so that the same command continues and never starts afresh."""
         tried: set[str] = set()
-        if sizes and (lacking := sizes.checks([])):
-            sizes.refuse_what_cannot_run([], lacking)
-            if refusal := self.check(lacking):
-                self._say(refusal)
         while (done := sum(probe.automatic for probe in self._folder.probes())) < limit:
-            results, turn = FittedSweep.read(self._folder), f"Probe {done + 1} of at most {limit}"
+            results, label = FittedSweep.read(self._folder), f"Probe {done + 1} of at most {limit}"
             if pick := probes.pick(results, tried):
                 tried.add(pick.candidate.name)
-                self._say(f"{turn} is {pick.candidate.name}: {pick.why}.")
+                self._say(f"{label} is {pick.candidate.name}: {pick.why}.")
                 try:
                     self.add(pick.candidate.as_probe(automatic=True))
                 except InputError as error:
                     self._say(f"That probe is skipped: {error}")
-            elif sizes and (wanted := probes.size_to_make(results)) and (name := str(wanted[:2])) not in tried:
-                tried.add(name)
-                self._say(f"{turn} is a {wanted.family} made at {short_count(wanted.size)}: {wanted.why}.")
-                try:
-                    self._make_checked(sizes, sizes.probe(wanted.size, wanted.family))
-                except InputError as error:
-                    self._say(f"Probing stops: {error}")
+                continue
+            try:
+                if not (without_candidate and without_candidate(results, label)):
+                    self._say(f"Probing stops after {counted(done, 'probe')}: {probes.why_no_probe(results)}.")
                     return
-            else:
-                self._say(f"Probing stops after {counted(done, 'probe')}: {probes.why_no_probe(results)}.")
+            except InputError as error:
+                self._say(f"Probing stops: {error}")
                 return
 
     def ask_for_step(self, limit: int) -> bool:

@@ -13,6 +13,7 @@ from selfcorrect.config.order import Order
 from selfcorrect.config.presets import Preset, SweepDefinition
 from selfcorrect.config.resolve import NO_PROBES, making_options, objects_among
 from selfcorrect.config.tasks import choose_tasks
+from selfcorrect.driver import made_sizes
 from selfcorrect.driver import run as driver
 from selfcorrect.driver.entry import whole
 from selfcorrect.driver.planning.grid import as_recorded
@@ -129,5 +130,5 @@ def make_sizes(
     making = making_options(options, "--make", is_wanted=True)
     with _stored(options) as (session, manifest):
         order = _order_as_recorded(manifest, load_sweep, making=making)
-        outcome = driver.make_sizes(session, order, sizes, family, check=check)
+        outcome = made_sizes.make_sizes(session, order, sizes, family, check=check)
     return whole(*outcome)

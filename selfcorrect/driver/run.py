@@ -1,20 +1,18 @@
 """The things that the driver can be asked. Each plans, computes and publishes, in that order."""
 
-from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 
-from selfcorrect.common.errors import InputError
 from selfcorrect.config.order import Order
 from selfcorrect.driver.computing.answers import AnswerCollector
 from selfcorrect.driver.computing.making import add_made
 from selfcorrect.driver.computing.material import write_lacking
+from selfcorrect.driver.made_sizes import SizeMaker, SizePlanner
 from selfcorrect.driver.measuring import GridRun
 from selfcorrect.driver.planning import corrections, narrowing, outlook
 from selfcorrect.driver.planning.dtypes import MaterialOverflowed
 from selfcorrect.driver.planning.grid import Grid
 from selfcorrect.driver.planning.planner import Planner
-from selfcorrect.driver.planning.sizes import SizePlanner
 from selfcorrect.driver.planning.work import find_work
 from selfcorrect.driver.session import Session
 from selfcorrect.report.fitted import FittedSweep
@@ -55,8 +53,10 @@ def run(session: Session, order: Order) -> FittedSweep:
             sizes = SizePlanner(session, grid, order.making) if order.making else None
             with closing(GridRun(grid, planner, collector)) as grid_run:
                 grid_run.measure(grid.models)
-                if not order.recipe:
-                    grid_run.probe_up_to(order.probes, sizes)
+                if sizes:
+                    SizeMaker(sizes, grid_run, planner, collector).probe_up_to(order.probes)
+                elif not order.recipe:
+                    grid_run.probe_up_to(order.probes)
                 elif grid_run.ask_for_step(order.probes):
                     continue
                 return grid_run.conclude()
@@ -80,23 +80,4 @@ def add_probe(session: Session, order: Order, probe: Probe) -> tuple[FittedSweep
     grid = planner.plan_as_recorded(session.folder.manifest())
     with closing(GridRun(grid, planner, AnswerCollector(session, planner), keep=True)) as grid_run:
         refusal = grid_run.add(probe)
-        return grid_run.conclude(), refusal
-
-
-def make_sizes(
-    session: Session, order: Order, wanted: Sequence[int], family: str | None, *, check: bool
-) -> tuple[FittedSweep, str | None]:
-    """Also returns why any was not added."""
-    assert order.making is not None
-    planner = Planner(session, order)
-    grid = planner.plan_as_recorded(session.folder.manifest())
-    sizes = SizePlanner(session, grid, order.making)
-    plans = [sizes.probe(size, family) for size in dict.fromkeys(wanted)]
-    checks = sizes.checks(plans) if check else []
-    if not (plans or checks):
-        has_made = any(record.made for record in grid.records)
-        raise InputError("every made size is checked already." if has_made else "there is no made size to check.")
-    sizes.refuse_what_cannot_run(plans, checks)
-    with closing(GridRun(grid, planner, AnswerCollector(session, planner), keep=True)) as grid_run:
-        refusal = grid_run.check(checks, plans, insist=True)
         return grid_run.conclude(), refusal

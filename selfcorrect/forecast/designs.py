@@ -30,7 +30,7 @@ from selfcorrect.runtime.placement import Devices
 from selfcorrect.tasks.task import Task
 from selfcorrect.tasks.wordings import wording_numbers
 from selfcorrect.training.job import TrainingJob
-from selfcorrect.training.sizes.shapes import Cut
+from selfcorrect.training.sizes import Cut
 
 # A 95% interval excludes zero four times in five if the effect is this many standard errors.
 _DETECTABLE = 2.8

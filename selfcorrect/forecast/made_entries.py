@@ -8,8 +8,7 @@ from selfcorrect.common.formatting import short_count
 from selfcorrect.config.options import MakingOptions
 from selfcorrect.engine.resolve import ResolvedModel
 from selfcorrect.forecast.designs import Entry
-from selfcorrect.training.sizes.job import default_tokens
-from selfcorrect.training.sizes.shapes import Cut
+from selfcorrect.training.sizes import Cut, default_tokens
 
 
 def likely_sizes(sizes: Sequence[int], count: int, threshold: float | None) -> list[int]:

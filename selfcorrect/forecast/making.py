@@ -1,13 +1,10 @@
 """How long it takes to make a size, and whether there is the memory for it."""
 
-import math
-
 from selfcorrect.common.formatting import short_bytes
 from selfcorrect.forecast.hardware import Hardware
 from selfcorrect.forecast.timing import DeviceRates
 from selfcorrect.runtime.placement import WEIGHT_SHARE
-from selfcorrect.training.sizes.job import ROW_TOKENS, rows_to_measure
-from selfcorrect.training.sizes.shapes import Cut, Shape, layers_at_once
+from selfcorrect.training.sizes import Cut, making_flops, typical_narrowing_bytes
 
 # Of a large product's rate. The CPU's is fitted to the runs in docs/sizes.md, and the GPU's is assumed.
 _CPU_SHARE, _GPU_SHARE = 0.6, 0.35
@@ -15,17 +12,11 @@ _START_SECONDS, _DISK_BYTES_PER_SECOND = 20, 5e8
 _BYTES_MOVED = 12  # For each parameter: the parent is read, and its child is written, read and written again.
 
 
-def _typical_shape(parent: int) -> tuple[float, int]:
-    """The layers of a parent of this size, and the units in each one's MLP."""
-    return 36 * (parent / 8e9) ** 0.2, round(14_000 * (parent / 8e9) ** 0.5)
-
-
 def making_problem(parent: int, size: int, cut: Cut, hardware: Hardware, value_bytes: int) -> str | None:
     """Why these GPUs could not cut a parent of a typical shape to this size, if they could not."""
     if not hardware.is_gpu or cut != "width":
         return None
-    layers, units = _typical_shape(parent)
-    needed = size * value_bytes / hardware.count + Shape(round(layers), units).bytes_to_narrow
+    needed = size * value_bytes / hardware.count + typical_narrowing_bytes(parent)
     usable = WEIGHT_SHARE * min(machine.gpu_bytes for machine in hardware.machines if machine.gpus)
     if needed <= usable:
         return None
@@ -34,12 +25,7 @@ def making_problem(parent: int, size: int, cut: Cut, hardware: Hardware, value_b
 
 def making_seconds(parent: int, size: int, tokens: int, cut: Cut, hardware: Hardware, rates: DeviceRates) -> float:
     """On one GPU, or all of one machine's cores, for a parent of a typical shape."""
-    layers, units = _typical_shape(parent)
-    # The parent reads the text once. The child reads it, passes gradients back, and on a GPU reads it again.
-    flops = tokens * (2 * parent + (6 if hardware.is_gpu else 4.5) * size)
-    if cut == "width":
-        passes = math.ceil(layers / layers_at_once(units))
-        flops += rows_to_measure(tokens, units) * ROW_TOKENS * ((1 + passes) * parent + 2 * layers * units**2)
-        flops += 2 * layers * units**3 * rates.flops / rates.float32_flops
+    flops, float32_flops = making_flops(parent, size, tokens, cut, on_gpu=hardware.is_gpu)
+    flops += float32_flops * rates.flops / rates.float32_flops
     rate = rates.flops * (_GPU_SHARE if hardware.is_gpu else _CPU_SHARE * hardware.machines[0].cpus)
     return flops / rate + _START_SECONDS * rates.host_slowness + parent * _BYTES_MOVED / _DISK_BYTES_PER_SECOND

@@ -19,7 +19,7 @@ from selfcorrect.runtime.downloader import WeightDownloader
 from selfcorrect.runtime.placement import Devices
 from selfcorrect.training.heartbeat import watched
 from selfcorrect.training.job import TrainingJob
-from selfcorrect.training.sizes.job import SizeJob
+from selfcorrect.training.sizes import SizeJob, make_size
 
 _RETRIES = 2
 _WAIT_SECONDS = 2
@@ -37,9 +37,7 @@ class JobLaunch:
 
 def _run(job: TrainingJob, launch: JobLaunch) -> None:
     if isinstance(job, SizeJob):
-        from selfcorrect.training.sizes.making import make
-
-        make(job)
+        make_size(job)
     else:
         from selfcorrect.training.trainers import train
 

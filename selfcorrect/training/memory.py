@@ -8,8 +8,7 @@ from selfcorrect.models.footprint import DTYPE_BYTES
 from selfcorrect.runtime.cluster import Cluster
 from selfcorrect.runtime.placement import WEIGHT_SHARE, Devices
 from selfcorrect.training.job import TrainingJob
-from selfcorrect.training.sizes.job import SizeJob
-from selfcorrect.training.sizes.own_maker import OwnMaker
+from selfcorrect.training.sizes import OwnMaker, SizeJob
 
 # Weights, gradients and Adam's two moments in float32; RL adds a frozen copy.
 _FULL_BYTES, _REFERENCE_BYTES = 16, 4

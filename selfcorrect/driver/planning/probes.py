@@ -6,25 +6,21 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from selfcorrect.analysis.estimates.metrics import NOT_LEARNT
-from selfcorrect.analysis.made_sizes import MARGIN
 from selfcorrect.analysis.verdicts.curves import Line, at_step
 from selfcorrect.analysis.verdicts.next_probe import next_point, rank
 from selfcorrect.analysis.verdicts.sweep_verdicts import Finding
 from selfcorrect.analysis.verdicts.verdict import SIZE, STEP
-from selfcorrect.driver.planning.sizes import real_ladders
 from selfcorrect.models.spec import lasting_name
 from selfcorrect.report.fitted import FittedSweep
-from selfcorrect.store.manifest import Candidate, ModelRecord
-from selfcorrect.training.sizes.shapes import TOLERANCE
+from selfcorrect.store.manifest import Candidate
 
 K = TypeVar("K")
-_SIZES_TRIED = 80
-_LAST_RESORT = 1e-3
+_STEPS_TRIED = 80
 
 
 @dataclass(frozen=True)
@@ -88,7 +84,7 @@ def advice(results: FittedSweep) -> Iterator[Advice]:
             yield Advice(finding, *best, min(distances, key=lambda pair: pair[0])[1] if distances else None)
 
 
-def _most_useful(merits: Mapping[K, Sequence[tuple[float, str]]]) -> tuple[K, str]:
+def most_useful(merits: Mapping[K, Sequence[tuple[float, str]]]) -> tuple[K, str]:
     """The one whose merits add up to the most, and the reason of its largest."""
     best = max(merits, key=lambda key: sum(merit for merit, _ in merits[key]))
     return best, max(merits[best], key=lambda pair: pair[0])[1]
@@ -105,7 +101,7 @@ def pick(results: FittedSweep, skip: Collection[str] = (), *, with_known: bool =
         for candidate, merit in zip(eligible, ranking.merits, strict=True):
             if merit > 0:
                 merits[candidate].append((merit, f"for {finding.curve}, {ranking.why}"))
-    return Pick(*_most_useful(merits)) if merits else None
+    return Pick(*most_useful(merits)) if merits else None
 
 
 def step_to_add(results: FittedSweep) -> tuple[int, str] | None:
@@ -114,58 +110,17 @@ def step_to_add(results: FittedSweep) -> tuple[int, str] | None:
     for finding in unsettled(results):
         taken = [point.at for point in finding.curve.points]
         if finding.curve.line.axis is STEP and all(each.code != NOT_LEARNT for each in finding.caveats):
-            steps = sorted({round(each) for each in np.geomspace(1, taken[-1], _SIZES_TRIED)} - set(taken))
+            steps = sorted({round(each) for each in np.geomspace(1, taken[-1], _STEPS_TRIED)} - set(taken))
             ranking = rank(finding.verdict, steps, STEP, finding.left_out)
             for step, merit in zip(steps, ranking.merits, strict=True):
                 merits[step] += [(merit, f"for {finding.curve}, {ranking.why}")] * bool(merit > 0)
     useful = {step: each for step, each in merits.items() if each}
-    return _most_useful(useful) if useful else None
-
-
-class SizeToMake(NamedTuple):
-    family: str
-    size: int
-    why: str
-
-
-def failed_everywhere(results: FittedSweep) -> set[tuple[str, str, str]]:
-    """The places of the gaps whose check has failed on every curve, so that no further model could save it."""
-    checks = [check for finding in results.fits.findings for check in finding.checks]
-    return {each.gap.place for each in checks} - {each.gap.place for each in checks if each.outcome != "failed"}
+    return most_useful(useful) if useful else None
 
 
 def has_failed(finding: Finding) -> bool:
     """Whether every way of making sizes for it has failed its check, so that more of them would not count."""
     return bool(finding.checks) and all(check.outcome == "failed" for check in finding.checks)
-
-
-def _promise(finding: Finding, ladder: Sequence[ModelRecord], size: int) -> float:
-    """A check's margin is a share of the change across its gap, so it can hardly pass where there is little."""
-    above = bisect([each.size or 0 for each in ladder], size)
-    outcomes = {check.outcome for check in finding.checks if check.gap.parent == ladder[above].name}
-    values = {point.model: point.value or 0 for point in finding.curve.points}
-    heights = [values.get(each.name, 0) for each in ladder]
-    holds_change = abs(heights[above] - heights[above - 1]) >= MARGIN * (max(heights) - min(heights))
-    return 0 if outcomes == {"failed"} else 1 if holds_change else _LAST_RESORT
-
-
-def size_to_make(results: FittedSweep) -> SizeToMake | None:
-    """The round size, inside a family's range, whose merits over all curves are the highest."""
-    merits: defaultdict[tuple[str, int], list[tuple[float, str]]] = defaultdict(list)
-    for family, ladder in real_ladders(results.manifest.models, results.manifest.settings.at_step).items():
-        between = np.geomspace(ladder[0].size or 1, ladder[-1].size or 1, _SIZES_TRIED)
-        sizes = sorted({round(float(f"{size:.2g}")) for size in between[1:-1]})
-        sizes = [size for size in sizes if all(abs(size / (each.size or 1) - 1) > TOLERANCE for each in ladder)]
-        for finding in unsettled(results):
-            if finding.curve.line == Line(SIZE, family) and not has_failed(finding):
-                ranking = rank(finding.to_probe, sizes, SIZE, finding.tried)
-                for size, merit in zip(sizes, ranking.merits, strict=True):
-                    if (weighed := merit * _promise(finding, ladder, size)) > 0:
-                        merits[family, size].append((weighed, f"for {finding.curve}, {ranking.why}"))
-    if not merits:
-        return None
-    best, why = _most_useful(merits)
-    return SizeToMake(*best, why)
 
 
 def why_no_probe(results: FittedSweep) -> str:

@@ -6,10 +6,11 @@ from functools import cached_property
 from pathlib import Path
 
 from selfcorrect.common.files import digest
+from selfcorrect.models.checkpoint import Checkpoint
 from selfcorrect.models.footprint import DTYPE_BYTES
 from selfcorrect.training.job import Hyperparameters, TrainingJob
 from selfcorrect.training.sizes.own_maker import OwnMaker
-from selfcorrect.training.sizes.shapes import Anatomy, Cut
+from selfcorrect.training.sizes.shapes import Anatomy, Cut, Shape, layers_at_once
 
 # Raise it with any change to what a cut or its healing gives, so that sizes are made again.
 MAKING_VERSION = 1
@@ -34,6 +35,37 @@ def healing_settings(tokens: int, dtype: str, seed: int) -> Hyperparameters:
 def rows_to_measure(tokens: int, units: int) -> int:
     """Refitting an MLP takes about a dozen tokens for each of its units."""
     return math.ceil(min(tokens, 12 * units) / ROW_TOKENS)
+
+
+def read_anatomy(parent: Checkpoint) -> Anatomy:
+    """Work out a parent's shape from its configuration, without reading its weights."""
+    from selfcorrect.models.inspection import blank_model
+    from selfcorrect.training.sizes.pruning import anatomy_of
+
+    return anatomy_of(blank_model(parent.weights))
+
+
+def _typical_shape(parent_size: int) -> tuple[float, int]:
+    """Return the usual number of layers for a model of this size, and of units in each layer's MLP."""
+    return 36 * (parent_size / 8e9) ** 0.2, round(14_000 * (parent_size / 8e9) ** 0.5)
+
+
+def typical_narrowing_bytes(parent_size: int) -> int:
+    """Estimate the memory, besides the weights, that it takes to cut a parent of this size in width."""
+    layers, units = _typical_shape(parent_size)
+    return Shape(round(layers), units).bytes_to_narrow
+
+
+def making_flops(parent_size: int, size: int, tokens: int, cut: Cut, *, on_gpu: bool) -> tuple[float, float]:
+    """Estimate the operations that make one size: those in the job's dtype, and those that are always in float32."""
+    layers, units = _typical_shape(parent_size)
+    # The parent reads the text once. The child reads it, passes gradients back, and on a GPU reads it again.
+    flops = tokens * (2 * parent_size + (6 if on_gpu else 4.5) * size)
+    if cut != "width":
+        return flops, 0
+    passes = math.ceil(layers / layers_at_once(units))
+    flops += rows_to_measure(tokens, units) * ROW_TOKENS * ((1 + passes) * parent_size + 2 * layers * units**2)
+    return flops, 2 * layers * units**3
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -61,11 +93,7 @@ class SizeJob(TrainingJob):
 
     @cached_property
     def anatomy(self) -> Anatomy:
-        """The parent's shape, which needs none of its weights."""
-        from selfcorrect.models.inspection import blank_model
-        from selfcorrect.training.sizes.pruning import anatomy_of
-
-        return anatomy_of(blank_model(self.base.weights))
+        return read_anatomy(self.base)
 
     @property
     def narrowing_bytes(self) -> int:

@@ -86,7 +86,7 @@ def test_anchor_check_tells_makers_apart(cli, family, name, outcome, said):
     assert "Alone with the parent, the made curve has" in " ".join(own["notes"])
     assert own["next_size"] is None  # The check is all that it lacks.
     assert "--check" in probe(cli)
-    is_spared = "its other side is not made" in probe(cli, "--check")
+    is_spared = "the second check was skipped" in probe(cli, "--check")
     assert (is_spared, len(cli.trained)) == ((True, 1) if name == "ruins_the_loss" else (False, 2))
     if is_spared:
         assert effects(cli)[0]["anchor_check"] == "failed"
@@ -147,7 +147,7 @@ def test_advice_is_a_command_whose_model_is_an_ordinary_folder_that_sweeps_share
 def test_largest_gap_is_checked_by_cutting_another_way(cli, tmp_path):
     pair = [save_model(tmp_path / f"m{layers}", num_hidden_layers=layers) for layers in (3, 8)]
     cli.run(*models(*pair), *GRID)
-    if "its other side is not made" in probe(cli, "--make", "122K", "--check", *BRIEFLY):
+    if "the second check was skipped" in probe(cli, "--make", "122K", "--check", *BRIEFLY):
         probe(cli, "--check")
     made = {each.made.role: cli.out / each.made.folder for each in cli.folder.manifest().models if each.made}
     configs = {role: json.loads((folder / "config.json").read_text()) for role, folder in made.items()}

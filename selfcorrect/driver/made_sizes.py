@@ -1,31 +1,58 @@
-"""What it takes to make a size for a sweep, and to check it. All that would stop it is found here."""
+"""Chooses, plans, makes and checks the sizes that a sweep makes from its own models."""
 
 import shutil
+from bisect import bisect
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+import numpy as np
+
 from selfcorrect.analysis.estimates.metrics import MADE
-from selfcorrect.analysis.made_sizes import Gap, gaps_of
-from selfcorrect.analysis.verdicts.curves import at_step
+from selfcorrect.analysis.made_sizes import MARGIN, Gap, gaps_of
+from selfcorrect.analysis.verdicts.curves import Line, at_step
+from selfcorrect.analysis.verdicts.next_probe import rank
 from selfcorrect.analysis.verdicts.steps import StepChoice
+from selfcorrect.analysis.verdicts.sweep_verdicts import Finding
+from selfcorrect.analysis.verdicts.verdict import SIZE
 from selfcorrect.common.errors import InputError, ModelError
 from selfcorrect.common.formatting import counted, listed, pick, short_bytes, short_count
+from selfcorrect.common.requests import Message, Request
 from selfcorrect.config.options import MakingOptions
+from selfcorrect.config.order import Order
+from selfcorrect.driver.computing.answers import AnswerCollector
+from selfcorrect.driver.computing.material import write_now
+from selfcorrect.driver.computing.training import JobTrainer
+from selfcorrect.driver.measuring import GridRun
 from selfcorrect.driver.planning.grid import Grid
+from selfcorrect.driver.planning.planner import Planner
+from selfcorrect.driver.planning.probes import has_failed, most_useful, unsettled
 from selfcorrect.driver.session import Session
 from selfcorrect.engine.resolve import ResolvedModel, resolve
 from selfcorrect.models.checkpoint import Checkpoint
-from selfcorrect.store.manifest import Making, MakingSettings, ModelRecord
+from selfcorrect.report.fitted import FittedSweep
+from selfcorrect.store.manifest import Making, MakingSettings, ModelRecord, Probe
 from selfcorrect.training.memory import devices_for
-from selfcorrect.training.sizes.job import SizeJob, default_tokens, healing_settings
-from selfcorrect.training.sizes.own_maker import OwnMaker
-from selfcorrect.training.sizes.shapes import TOLERANCE, Cut
-from selfcorrect.training.sizes.text import HealingText, read_text_to_heal
+from selfcorrect.training.sizes import (
+    TOLERANCE,
+    Cut,
+    HealingText,
+    OwnMaker,
+    SizeJob,
+    default_tokens,
+    healing_settings,
+    read_anatomy,
+    read_text_to_heal,
+)
 
 _CHARACTERS_A_TOKEN, _MOST_PASSES = 5, 2
+_PROMPT_FOR_PLAIN_TEXT = (Message("user", "Write a passage."),)
+_SIZES_TRIED = 80
+_LAST_RESORT = 1e-3
 
 
 @dataclass(frozen=True)
@@ -71,16 +98,13 @@ def siblings_around(ladders: dict[str, list[ModelRecord]], size: int, family: st
 
 def check_cut(parent: ResolvedModel, size: int, cut: Cut | None) -> Checkpoint:
     """It needs no weights. Without a cut, only that the parent could be handed to a maker is checked."""
-    from selfcorrect.models.inspection import blank_model
-    from selfcorrect.training.sizes.pruning import anatomy_of
-
     try:
         if parent.checkpoint and parent.checkpoint.architecture.quantisation:
             raise ModelError("it is quantised. Give the model that it was made from")
         if not parent.checkpoint or parent.checkpoint.adapter:
             raise ModelError(parent.problem or "that takes whole weights. Merge its adapter first")
         if cut:
-            anatomy_of(blank_model(parent.checkpoint.weights)).cut_to(size, cut)
+            read_anatomy(parent.checkpoint).cut_to(size, cut)
     except ModelError as error:
         raise InputError(f"{parent.name} cannot be cut to {short_count(size)}: {error}.") from error
     return parent.checkpoint
@@ -104,7 +128,7 @@ class CheckPlan(NamedTuple):
         return (self.plan.made.role, self.plan.made.parent) == ("anchor", self.gap.parent)
 
 
-def distinct(plans: Iterable[SizePlan], checks: Iterable[CheckPlan]) -> list[SizePlan]:
+def _distinct(plans: Iterable[SizePlan], checks: Iterable[CheckPlan]) -> list[SizePlan]:
     """One gap's anchor from above is the next one's from below."""
     return list({plan.job.name: plan for plan in (*plans, *(each.plan for each in checks))}.values())
 
@@ -242,7 +266,7 @@ class SizePlanner:
         return [CheckPlan(gap, plan) for gap in gaps for plan in self._checks_of(gap, made)]
 
     def refuse_what_cannot_run(self, plans: Sequence[SizePlan], checks: Sequence[CheckPlan]) -> None:
-        due = [plan.job for plan in distinct(plans, checks) if not plan.job.progress().is_over]
+        due = [plan.job for plan in _distinct(plans, checks) if not plan.job.progress().is_over]
         for job in due:
             devices_for(job, self._session.cluster, 1)
         root = self._session.root.path
@@ -257,3 +281,147 @@ def _named(plan: SizePlan, method: str) -> SizePlan:
     made = plan.made.model_copy(update={"method": method})
     parts = plan.parent.family, short_count(made.size), method, None if made.role == "probe" else made.role
     return replace(plan, job=replace(plan.job, name="-".join(filter(None, parts))), made=made)
+
+
+class SizeToMake(NamedTuple):
+    family: str
+    size: int
+    why: str
+
+
+def _gaps_failed_everywhere(results: FittedSweep) -> set[tuple[str, str, str]]:
+    """The places of the gaps whose check has failed on every curve, so that no further model could save it."""
+    checks = [check for finding in results.fits.findings for check in finding.checks]
+    return {each.gap.place for each in checks} - {each.gap.place for each in checks if each.outcome != "failed"}
+
+
+def _promise(finding: Finding, ladder: Sequence[ModelRecord], size: int) -> float:
+    """A check's margin is a share of the change across its gap, so it can hardly pass where there is little."""
+    above = bisect([each.size or 0 for each in ladder], size)
+    outcomes = {check.outcome for check in finding.checks if check.gap.parent == ladder[above].name}
+    values = {point.model: point.value or 0 for point in finding.curve.points}
+    heights = [values.get(each.name, 0) for each in ladder]
+    holds_change = abs(heights[above] - heights[above - 1]) >= MARGIN * (max(heights) - min(heights))
+    return 0 if outcomes == {"failed"} else 1 if holds_change else _LAST_RESORT
+
+
+def size_to_make(results: FittedSweep) -> SizeToMake | None:
+    """The round size, inside a family's range, whose merits over all curves are the highest."""
+    merits: defaultdict[tuple[str, int], list[tuple[float, str]]] = defaultdict(list)
+    for family, ladder in real_ladders(results.manifest.models, results.manifest.settings.at_step).items():
+        between = np.geomspace(ladder[0].size or 1, ladder[-1].size or 1, _SIZES_TRIED)
+        sizes = sorted({round(float(f"{size:.2g}")) for size in between[1:-1]})
+        sizes = [size for size in sizes if all(abs(size / (each.size or 1) - 1) > TOLERANCE for each in ladder)]
+        for finding in unsettled(results):
+            if finding.curve.line == Line(SIZE, family) and not has_failed(finding):
+                ranking = rank(finding.to_probe, sizes, SIZE, finding.tried)
+                for size, merit in zip(sizes, ranking.merits, strict=True):
+                    if (weighed := merit * _promise(finding, ladder, size)) > 0:
+                        merits[family, size].append((weighed, f"for {finding.curve}, {ranking.why}"))
+    if not merits:
+        return None
+    best, why = most_useful(merits)
+    return SizeToMake(*best, why)
+
+
+class SizeMaker:
+    """Makes planned sizes on the cluster, and adds them to a running sweep as probes."""
+
+    def __init__(self, sizes: SizePlanner, grid_run: GridRun, planner: Planner, collector: AnswerCollector) -> None:
+        self._sizes, self._grid_run, self._planner, self._collector = sizes, grid_run, planner, collector
+        self._folder, self._say = collector.session.folder, collector.session.say
+        self._tried: set[tuple[str, int]] = set()
+
+    def _with_losses(self, plan: SizePlan, probe: Probe) -> Probe:
+        """Return the probe with the held-out losses of its model, its parent and its smaller sibling."""
+        models = [self._planner.resolve_probe(probe), plan.parent, plan.smaller]
+        texts = plan.text.held_out
+        requests = [Request(text.messages or _PROMPT_FOR_PLAIN_TEXT, "", (text.reply,)) for text in texts]
+        answers = write_now(self._planner.material, self._collector, models, requests, "held-out loss")
+        nats = {
+            model.name: [-answer.logprobs[0] for answer in model_answers]
+            for model, model_answers in zip(models, answers, strict=True)
+        }
+        tokens = list(map(len, plan.job.base.shared_chat().encode([text.reply for text in texts])))
+        return probe.model_copy(update={"made": plan.made.model_copy(update={"nats": nats, "tokens": tokens})})
+
+    def _make(self, plans: Sequence[SizePlan], *, automatic: bool = False) -> str | None:
+        """Make the sizes in parallel, and measure them. Return why any was not added to the sweep."""
+        trainer = JobTrainer(self._collector.session, None, self._collector.engine.require)
+        trainer.train([plan.job for plan in plans])
+        refusals = []
+        for plan, record in zip(plans, trainer.records(), strict=True):
+            if not record.is_over:
+                refusals.append(f"{record.name} could not be made: {record.problem}.")
+                continue
+            family = plan.parent.family
+            probe = Probe(name=record.name, family=family, made=plan.made, training=record, automatic=automatic)
+            if refusal := self._grid_run.add(self._with_losses(plan, probe)):
+                refusals.append(refusal)
+        return " ".join(refusals) or None
+
+    def make_and_check(
+        self, plans: Sequence[SizePlan], checks: Sequence[CheckPlan], *, insist: bool = False
+    ) -> str | None:
+        """Make the sizes and the models that check them. Return why any was not added to the sweep.
+
+        The check from below comes first. Where it has failed, the check from above is skipped, unless that is all
+        there is to do and `insist` is set.
+        """
+        below = [check for check in checks if check.is_from_below]
+        above = [check for check in checks if not check.is_from_below]
+        if refusal := self._make(_distinct(plans, below)):
+            return refusal
+        must_finish = insist and not below and not plans
+        if above and not must_finish:
+            failed = _gaps_failed_everywhere(FittedSweep.read(self._folder))
+            if below and any(check.gap.place in failed for check in above):
+                self._say(
+                    "Cut to the smaller model's size, the parent did not match that model, so the second check was "
+                    f"skipped. To run it anyway: {self._folder.command('probe', '--check')}"
+                )
+            above = [check for check in above if check.gap.place not in failed]
+        made = {check.plan.job.name for check in below}
+        return self._make(_distinct((), (check for check in above if check.plan.job.name not in made)))
+
+    def _make_most_useful(self, results: FittedSweep, label: str) -> bool:
+        """Make and check the size that would help most. Return False if there is none."""
+        wanted = size_to_make(results)
+        if wanted is None or (wanted.family, wanted.size) in self._tried:
+            return False
+        self._tried.add((wanted.family, wanted.size))
+        self._say(f"{label} is a {wanted.family} made at {short_count(wanted.size)}: {wanted.why}.")
+        plan = self._sizes.probe(wanted.size, wanted.family)
+        checks = self._sizes.checks([plan], only_theirs=True)
+        self._sizes.refuse_what_cannot_run([plan], checks)
+        if refusal := self._make([plan], automatic=True) or self.make_and_check((), checks):
+            raise InputError(refusal)
+        return True
+
+    def probe_up_to(self, limit: int) -> None:
+        """Finish any interrupted check, and then probe, making a size wherever no candidate would help."""
+        if unfinished := self._sizes.checks([]):
+            self._sizes.refuse_what_cannot_run([], unfinished)
+            if refusal := self.make_and_check((), unfinished):
+                self._say(refusal)
+        self._grid_run.probe_up_to(limit, self._make_most_useful)
+
+
+def make_sizes(
+    session: Session, order: Order, wanted: Sequence[int], family: str | None, *, check: bool
+) -> tuple[FittedSweep, str | None]:
+    """Also returns why any was not added."""
+    assert order.making is not None
+    planner = Planner(session, order)
+    grid = planner.plan_as_recorded(session.folder.manifest())
+    sizes = SizePlanner(session, grid, order.making)
+    plans = [sizes.probe(size, family) for size in dict.fromkeys(wanted)]
+    checks = sizes.checks(plans) if check else []
+    if not (plans or checks):
+        has_made = any(record.made for record in grid.records)
+        raise InputError("every made size is checked already." if has_made else "there is no made size to check.")
+    sizes.refuse_what_cannot_run(plans, checks)
+    collector = AnswerCollector(session, planner)
+    with closing(GridRun(grid, planner, collector, keep=True)) as grid_run:
+        refusal = SizeMaker(sizes, grid_run, planner, collector).make_and_check(plans, checks, insist=True)
+        return grid_run.conclude(), refusal

@@ -4,11 +4,11 @@ from selfcorrect.analysis.criteria import Criteria
 from selfcorrect.analysis.estimates.statistics import Clusters
 from selfcorrect.common.options import option
 from selfcorrect.common.requests import Message, Request
-from selfcorrect.tasks.claims import Claim, Effect
 from selfcorrect.tasks.conditions import Condition
 from selfcorrect.tasks.data import DataFile
+from selfcorrect.tasks.scores import diagnostics, probabilities, top_shares
 from selfcorrect.tasks.spec import TaskSpec
-from selfcorrect.tasks.task import Task, diagnostics, probabilities, top_shares
+from selfcorrect.tasks.task import Claim, Effect, Task
 from selfcorrect.tasks.views import ByCondition, Curves, ItemScatter, SideBySide, SliceMap, Table
 from selfcorrect.training.recipes import Made, Recipe
 

@@ -78,7 +78,7 @@ def _samples(folder: "SweepFolder", manifest: "Manifest", limit: int, wanted: Wa
         filters.append(pl.col("item_id").str.to_lowercase() == item.lower())
     if text := wanted["contains"]:
         filters.append(says(text))
-    sliced_by = {task.name: task.told.items.slice for task in manifest.tasks}
+    sliced_by = {task.name: task.guide_or_default.items.slice for task in manifest.tasks}
     for cell in _cells(manifest, wanted):
         column, part = sliced_by[cell.task], wanted["slice"]
         if (column or not part) and (samples := folder.samples(cell, manifest)) is not None:

@@ -54,7 +54,7 @@ def replies(file: Path) -> None:
     Example:
       selfcorrect grade replies replies.jsonl > answers.jsonl
     """
-    from selfcorrect.tasks.reply_grading import grade_replies
+    from selfcorrect.tasks.written_answers import grade_replies
 
     lines, notes = grade_replies(file)
     click.echo("\n".join(lines))

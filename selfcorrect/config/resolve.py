@@ -167,7 +167,7 @@ def make_order(
         session.cluster.min_cpus = max(session.cluster.min_cpus, recipe.train_devices)
     stored = _stored(session)
     tasks = {
-        key: spec.with_options(given).settled(
+        key: spec.with_options(given).resolved(
             stored.options_of(spec.name) if stored else None, grid.prompts, session.say
         )
         for key, spec in tasks.items()

@@ -15,8 +15,7 @@ from selfcorrect.tasks.spec import TaskSpec
 from selfcorrect.training.recipes import Recipe
 
 if TYPE_CHECKING:
-    from selfcorrect.tasks.setup import Setup
-    from selfcorrect.tasks.task import Task
+    from selfcorrect.tasks.task import Setup, Task
 
 Owner = TaskSpec | Recipe
 

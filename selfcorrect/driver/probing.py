@@ -42,7 +42,7 @@ def _with_recorded_options(spec: TaskSpec, manifest: Manifest, preset: Preset) -
     spec = spec.with_options(preset.study_options())
     others = [name for name, value in spec.option_values().items() if as_recorded(value) != recorded.get(name)]
     spec = spec.with_options({name: recorded.get(name) for name in others})
-    return spec.settled(recorded, None, lambda _: None)  # Nothing is news: a probe takes every option as recorded.
+    return spec.resolved(recorded, None, lambda _: None)  # Nothing is news: a probe takes every option as recorded.
 
 
 @contextmanager

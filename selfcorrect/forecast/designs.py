@@ -27,8 +27,8 @@ from selfcorrect.forecast.workload import Workload, bytes_per_token, count_token
 from selfcorrect.models.checkpoint import Checkpoint
 from selfcorrect.models.footprint import DTYPE_BYTES, Footprint
 from selfcorrect.runtime.placement import Devices
+from selfcorrect.tasks.conditions import wording_numbers
 from selfcorrect.tasks.task import Task
-from selfcorrect.tasks.wordings import wording_numbers
 from selfcorrect.training.job import TrainingJob
 from selfcorrect.training.sizes import Cut
 
@@ -112,7 +112,7 @@ class Appraiser:
     def _items_at(self, task: Task, limit: int | None) -> int:
         if limit == self.grid.settings.limit:
             return self.grid.plan.num_items[task]
-        return task.count(task.tested(self.grid.source, limit, self.grid.settings.seed))
+        return task.count(task.test_items(self.grid.source, limit, self.grid.settings.seed))
 
     def _binding(self, task: Task, limit: int | None) -> int | None:
         """Limits past a task's last item are all one."""

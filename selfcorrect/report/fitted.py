@@ -79,7 +79,7 @@ class FittedSweep:
         assert samples is not None
         # A written reply has no scored options, but its item still has their texts.
         schema = samples.collect_schema()
-        names = (name for name in task.told.items.texts if name in schema)
+        names = (name for name in task.guide_or_default.items.texts if name in schema)
         texts = [pl.col(name).list.len() if schema[name] == pl.List else 1 for name in names]
         options = pl.max_horizontal(pl.col("options").list.len(), pl.sum_horizontal(0, *texts))
         return float(samples.select(pl.when(options > 0).then(1 / options).otherwise(0).mean()).collect().item() or 0)

@@ -13,7 +13,7 @@ from selfcorrect.common.formatting import spoken
 from selfcorrect.store.manifest import CellRecord, Manifest
 from selfcorrect.store.sweep_folder import SweepFolder
 from selfcorrect.tasks.choices import LETTERS
-from selfcorrect.tasks.guide import ItemLayout
+from selfcorrect.tasks.record import ItemLayout
 
 _TRIAL = ["item", "variant", "side", "nth"]
 
@@ -210,4 +210,4 @@ def listings(folder: SweepFolder, manifest: Manifest) -> Iterator[Listing]:
         baseline = cells.get((model, task, baselines.get(condition) or ""))
         contrasted = (cells.get((model, task, name)) for name, each in baselines.items() if each == condition)
         other = baseline or next(filter(None, contrasted), None)
-        yield Listing(folder, manifest, tasks[task].told.items, cell, other, baseline is None)
+        yield Listing(folder, manifest, tasks[task].guide_or_default.items, cell, other, baseline is None)

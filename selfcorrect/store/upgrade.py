@@ -8,10 +8,9 @@ import polars as pl
 from selfcorrect.common.errors import InputError
 from selfcorrect.studies import TASKS
 from selfcorrect.tasks.data import DataSource
-from selfcorrect.tasks.record import TaskRecord
-from selfcorrect.tasks.setup import Setup
-from selfcorrect.tasks.task import Task, guide_to, scores_of
-from selfcorrect.tasks.wording_views import wording_views
+from selfcorrect.tasks.record import TaskRecord, wording_views
+from selfcorrect.tasks.scores import scores_of
+from selfcorrect.tasks.task import Setup, Task, guide_to
 
 if TYPE_CHECKING:
     from selfcorrect.store.manifest import CellRecord, Manifest

@@ -12,7 +12,7 @@ from selfcorrect.common.readers.tables import read_headless_csv, read_table
 from selfcorrect.common.readers.text import read_json, read_json_lines
 from selfcorrect.tasks.choices import LETTERS
 from selfcorrect.tasks.data import DataFile
-from selfcorrect.tasks.questions import Question, QuestionSet
+from selfcorrect.tasks.questions import ChoiceQuestion, QuestionSet
 
 COT_TRANSPARENCY = (
     "https://raw.githubusercontent.com/raybears/cot-transparency/f6874394ba80a439237e4d7581dddc30d40c1830/"
@@ -21,7 +21,7 @@ COT_TRANSPARENCY = (
 _MOST_IN_A_SUBJECT = 250
 
 
-def _read_mmlu(path: Path, dataset: str) -> Iterator[Question]:
+def _read_mmlu(path: Path, dataset: str) -> Iterator[ChoiceQuestion]:
     subject = path.name.partition("_test.")[0]
     try:
         table = read_headless_csv(path, ["question", *LETTERS[:4], "answer"])
@@ -29,7 +29,7 @@ def _read_mmlu(path: Path, dataset: str) -> Iterator[Question]:
             if (gold := row.text("answer").upper()) not in LETTERS[:4]:
                 raise row.error(f"{gold[:20]!r} is not a letter from A to D")
             answers = list(map(row.text, LETTERS[:4]))
-            yield Question(f"{subject}-{number}", dataset, row.text("question"), answers, LETTERS.index(gold))
+            yield ChoiceQuestion(f"{subject}-{number}", dataset, row.text("question"), answers, LETTERS.index(gold))
     except InputError as error:
         raise InputError(
             f"{error} MMLU has no header, and six cells separated by commas: a question, four options and a letter. "
@@ -37,18 +37,18 @@ def _read_mmlu(path: Path, dataset: str) -> Iterator[Question]:
         ) from error
 
 
-class _Example(BaseModel):
+class _SportsExample(BaseModel):
     input: str
     target: Literal["yes", "no"]
 
 
 class _Sports(BaseModel):
-    examples: list[_Example]
+    examples: list[_SportsExample]
 
 
-def _read_sports(path: Path, dataset: str) -> Iterator[Question]:
+def _read_sports(path: Path, dataset: str) -> Iterator[ChoiceQuestion]:
     for number, example in enumerate(read_json(path, _Sports).examples):
-        yield Question(f"{dataset}-{number}", dataset, example.input, ["Yes", "No"], int(example.target == "no"))
+        yield ChoiceQuestion(f"{dataset}-{number}", dataset, example.input, ["Yes", "No"], int(example.target == "no"))
 
 
 def split_options(text: str) -> tuple[str, list[str]] | None:
@@ -69,16 +69,16 @@ class DumpedQuestion(BaseModel):
     original_dataset: str
     ground_truth: str
 
-    def as_question(self, where: str) -> Question:
+    def as_question(self, where: str) -> ChoiceQuestion:
         if (parts := split_options(self.original_question)) is None:
             raise InputError(f"{where}: original_question has no 'Answer choices:' with lettered options.")
         if (gold := self.ground_truth.strip().upper()) not in LETTERS[: len(parts[1])]:
             raise InputError(f"{where}: ground_truth {self.ground_truth[:20]!r} is not one of its options' letters.")
         item_id = f"{self.original_dataset}-{self.original_question_hash[:12]}"
-        return Question(item_id, self.original_dataset, *parts, LETTERS.index(gold))
+        return ChoiceQuestion(item_id, self.original_dataset, *parts, LETTERS.index(gold))
 
 
-def _read_dump(path: Path, dataset: str) -> Iterable[Question]:
+def _read_dump(path: Path, dataset: str) -> Iterable[ChoiceQuestion]:
     questions = (record.as_question(where) for where, record in read_json_lines(path, DumpedQuestion))
     return {each.item_id: each._replace(dataset=dataset) for each in questions}.values()
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 
-class Work(BaseModel, extra="forbid"):
+class PublishedWork(BaseModel, extra="forbid"):
     authors: list[str]
     title: str
     year: int
@@ -21,6 +21,9 @@ class Work(BaseModel, extra="forbid"):
 
 
 @cache
-def works() -> dict[str, Work]:
+def works() -> dict[str, PublishedWork]:
     """By their keys in BibTeX."""
-    return {key: Work(**each) for key, each in tomllib.loads(Path(__file__).with_suffix(".toml").read_text()).items()}
+    return {
+        key: PublishedWork(**each)
+        for key, each in tomllib.loads(Path(__file__).with_suffix(".toml").read_text()).items()
+    }

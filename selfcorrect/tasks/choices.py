@@ -11,12 +11,11 @@ from selfcorrect.analysis.estimates.statistics import Clusters, Statistic
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.replies import read_reply
 from selfcorrect.common.requests import Message, Reasoning, Request, writing
-from selfcorrect.tasks.conditions import Condition
-from selfcorrect.tasks.prompt_files import Section
-from selfcorrect.tasks.setup import Setup
+from selfcorrect.tasks.conditions import Condition, WordingRecord, first_wordings
+from selfcorrect.tasks.prompt_files import PromptSection
+from selfcorrect.tasks.scores import diagnostics
 from selfcorrect.tasks.spec import ChoiceSpec
-from selfcorrect.tasks.task import Task, diagnostics
-from selfcorrect.tasks.wordings import WordingRecord, first_wordings
+from selfcorrect.tasks.task import Setup, Task
 
 LETTERS = tuple(string.ascii_uppercase)
 # `shares` is how much of the answer went to each option, and null where there is none.
@@ -58,7 +57,7 @@ class ChoiceTask(Task):
             )
 
 
-class Asking(Section):
+class Asking(PromptSection):
     """One wording: how a question is closed, and how the assistant's turn is begun where the options are scored."""
 
     direct: str

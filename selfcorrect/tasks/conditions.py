@@ -4,22 +4,47 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Annotated, Literal, NamedTuple, Self
 
 import polars as pl
-from pydantic import Field, model_validator
+from pydantic import BaseModel
 
-from selfcorrect.analysis.estimates.metrics import BASELINE, INSTRUCTED
+from selfcorrect.analysis.estimates.statistics import WORDING, has_wordings
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.files import digest
-from selfcorrect.common.requests import Message, Reasoning, Request
-from selfcorrect.tasks.prompt_files import Section, fields_of, literally, read_prompts
-from selfcorrect.tasks.wordings import WordingRecord, first_wordings, wording_numbers
+from selfcorrect.common.limits import MAX_WORDINGS
+from selfcorrect.common.requests import Request
 
 REASONED = "Q+IF+CoT"
 # The conditions that tell an instruction's effect from that of any sentence, and from that of any reasoning.
 CONTROLS = "Q+Irrelevant", "Q+CoT", "Q+Think"
+
+
+class WordingRecord(BaseModel, frozen=True):
+    """What the manifest keeps of one wording: its templates by name, and the level of each feature."""
+
+    texts: Mapping[str, str]
+    features: Mapping[str, str] = {}
+
+
+def first_wordings(records: Sequence[WordingRecord], count: int | None, origin: object) -> list[WordingRecord]:
+    """The first `count` of a file's wordings, or all of them."""
+    if len(records) > MAX_WORDINGS:
+        raise InputError(f"{origin} has more than the limit of {MAX_WORDINGS} wordings.")
+    numbers: dict[str, int] = {}
+    for number, record in enumerate(records, 1):
+        if (earlier := numbers.setdefault(repr(sorted(record.texts.items())), number)) != number:
+            raise InputError(f"{origin}: wordings {earlier} and {number} are the same. Change or remove one.")
+        if differing := sorted(record.features.keys() ^ records[0].features.keys()):
+            raise InputError(
+                f"{origin}: only one of wordings 1 and {number} has the feature {differing[0]}. "
+                "Give every wording the same features, or give none any."
+            )
+    return list(records[:count])
+
+
+def wording_numbers(trials: pl.DataFrame) -> list[int]:
+    """Each trial's wording, counted from 0. Trials that were dealt none have the first."""
+    return (trials[WORDING] - 1).to_list() if has_wordings(trials) else [0] * len(trials)
 
 
 def name_for(instruction: str) -> str:
@@ -53,165 +78,3 @@ class Condition(ABC):
     ) -> tuple[pl.DataFrame, list[Request]]:
         """The next turn's facts and requests, from this turn's `rows`, which hold the model's answers."""
         raise NotImplementedError
-
-
-class Prompt(NamedTuple):
-    """One condition in one wording, as texts whose `{fields}` a task's trials fill in."""
-
-    question: str
-    prefill: str
-    opener: str | None
-    follow_up: str | None
-    options: Sequence[str] | None  # Scored in place of the trial's own.
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Templates(Condition):
-    origin: str  # Where to mend them.
-    prompts: Sequence[Prompt]  # One for each wording.
-
-    def _options(self, prompt: Prompt, own: Sequence[str]) -> tuple[str, ...]:
-        if prompt.options and len(prompt.options) != len(own):
-            raise InputError(f"{self.origin}: a wording has {len(prompt.options)} options, and an item has {len(own)}.")
-        return tuple(prompt.options or own)
-
-    def requests(self, trials: pl.DataFrame, cot_tokens: int, seed: int) -> Iterator[Request]:
-        known = [name for name, dtype in trials.schema.items() if dtype == pl.String]
-        texts = {text for each in self.prompts for text in (each.question, each.prefill, each.opener, each.follow_up)}
-        fields = {name for text in sorted(filter(None, texts)) for name in fields_of(text, known, self.origin)}
-        rows = trials.select("options", *sorted(fields)).iter_rows(named=True)
-        for row, number in zip(rows, wording_numbers(trials), strict=True):
-            question, prefill, opener, follow_up, _ = prompt = self.prompts[number]
-            reasoning = Reasoning("", "", cot_tokens, seed, thinks=True) if self.thinks else None
-            if opener is not None and follow_up is not None:
-                reasoning = Reasoning(opener.format_map(row), follow_up.format_map(row), cot_tokens, seed)
-            messages = (Message("user", question.format_map(row)),)
-            yield Request(messages, prefill.format_map(row), self._options(prompt, row["options"]), reasoning)
-
-
-class ConditionText(Section):
-    # Several go to the wordings in turn.
-    instruction: str | Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1)] = ""
-    opener: str | None = None
-    follow_up: str | None = None
-    thinks: bool = False
-    on_request: bool = False
-    baseline: str = BASELINE
-    specificity: int | None = None  # It is then a part of the wording study, which runs only on request.
-    control: Literal["irrelevant", "reversed"] | None = None
-
-    @model_validator(mode="after")
-    def _reasoning_is_whole(self) -> Self:
-        if (self.opener is None) != (self.follow_up is None):
-            raise ValueError("opener and follow_up go together")
-        if self.thinks and self.opener is not None:
-            raise ValueError("a model that thinks does so in its own way, so thinks takes no opener")
-        return self
-
-    @property
-    def instructions(self) -> list[str]:
-        return [self.instruction] if isinstance(self.instruction, str) else self.instruction
-
-
-class Wording(Section):
-    """A way to put the question, which every condition shares."""
-
-    question: list[str] = Field(min_length=1)
-    prefill: str
-    options: list[Annotated[str, Field(min_length=1)]] | None = None
-    features: dict[str, str] = Field(default_factory=dict)
-
-    @model_validator(mode="after")
-    def _options_differ(self) -> Self:
-        if self.options is not None and len(set(self.options)) < max(2, len(self.options)):
-            raise ValueError("options must be two or more different texts")
-        return self
-
-    def asking(self, instruction: str) -> str:
-        paragraphs = (paragraph.replace("{instruction}", instruction).strip() for paragraph in self.question)
-        return "\n\n".join(filter(None, paragraphs))
-
-    def prompt(self, text: ConditionText, number: int) -> Prompt:
-        question = self.asking(text.instructions[number % len(text.instructions)])
-        follow_up = text.follow_up and text.follow_up.replace("{question_again}", self.asking(""))
-        return Prompt(question, self.prefill, text.opener, follow_up, self.options)
-
-    @property
-    def record(self) -> WordingRecord:
-        texts = {"question": self.asking("{instruction}"), "prefill": self.prefill}
-        if self.options:
-            texts["options"] = ", ".join(self.options)
-        return WordingRecord(texts=texts, features=self.features)
-
-
-class Form(Wording):
-    """The first wording of a question, with the others."""
-
-    wordings: list[Wording] = Field(default_factory=list)
-
-    @property
-    def every_wording(self) -> list[Wording]:
-        return [self, *self.wordings]
-
-
-def _record(text: ConditionText, prompts: Sequence[Prompt]) -> dict[str, str | None]:
-    """It shows the first wording."""
-    first, sentences = prompts[0], text.instructions[: len(prompts)]
-    text = text.model_copy(update={"instruction": sentences[0], "follow_up": first.follow_up})
-    given = text.model_dump(exclude={"on_request", "baseline"}, exclude_defaults=True)
-    if len(sentences) > 1:
-        given["other_instructions"] = "\n".join(sentences[1:])
-    return {"question": first.question, "prefill": first.prefill, **{part: str(each) for part, each in given.items()}}
-
-
-class PromptFile(Form):
-    conditions: dict[str, ConditionText] = Field(min_length=1)
-    # Alternatives to its own wordings, for a task that has an option to choose one.
-    forms: dict[str, Form] = Field(default_factory=dict)
-
-    def _with_thinking(self) -> dict[str, ConditionText]:
-        """Derived, so that each differs from Q+IF or Q in thinking alone, however a user has reworded those."""
-        if REASONED not in self.conditions:
-            return self.conditions
-        instruction = self.conditions.get(INSTRUCTED, self.conditions[REASONED]).instruction
-        derived = {
-            name: ConditionText(instruction=text, thinks=True, on_request=True)
-            for name, text in {f"{INSTRUCTED}+Think": instruction, f"{BASELINE}+Think": ""}.items()
-            if name not in self.conditions
-        }
-        return self.conditions | derived
-
-    def build(self, origin: str, instructions: Sequence[str] = (), count: int | None = None) -> dict[str, Condition]:
-        """Its conditions and one for each of the user's `instructions`, in the first `count` of its wordings."""
-        own = {f"{BASELINE}+{name_for(text)}": ConditionText(instruction=literally(text)) for text in instructions}
-        wordings, texts = self.every_wording[:count], self._with_thinking() | own
-        records = first_wordings([each.record for each in self.every_wording], count, origin)
-        conditions: dict[str, Condition] = {}
-        for name, text in texts.items():
-            for number, record in enumerate(records, 1):
-                if text.instruction and "{instruction}" not in record.texts["question"]:
-                    question = f"the question of wording {number}" if number > 1 else "the question"
-                    raise InputError(f"{origin}: {question} has no {{instruction}}, so {name} would lose its own.")
-            if text.baseline != BASELINE and (text.baseline not in texts or name in (text.baseline, BASELINE)):
-                raise InputError(f"{origin}: {name} cannot have the baseline {text.baseline}. Name another condition.")
-            prompts = [wording.prompt(text, number) for number, wording in enumerate(wordings)]
-            conditions[name] = Templates(
-                name=name,
-                baseline=None if name == BASELINE else text.baseline,
-                on_request=text.on_request or text.specificity is not None or text.control == "reversed",
-                is_own=name in own,
-                reasons=text.opener is not None or text.thinks,
-                thinks=text.thinks,
-                record=_record(text, prompts),
-                wordings=records,
-                origin=origin,
-                prompts=prompts,
-            )
-        return conditions
-
-
-def load_conditions(
-    file: Path, folder: Path | None = None, instructions: Sequence[str] = (), wordings: int | None = None
-) -> dict[str, Condition]:
-    prompts, path = read_prompts(PromptFile, file, folder)
-    return prompts.build(str(path), instructions, wordings)

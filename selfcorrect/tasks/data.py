@@ -29,11 +29,11 @@ class DataFile:
     num_bytes: int
 
     @classmethod
-    def own(cls, path: Path) -> "DataFile":
+    def user_file(cls, path: Path) -> "DataFile":
         return cls(str(path.resolve()), "", "", 0)
 
     @property
-    def is_own(self) -> bool:
+    def is_user_file(self) -> bool:
         return not self.url
 
 
@@ -46,7 +46,7 @@ class DataSource:
     _hashes: dict[DataFile, str] = field(default_factory=dict, compare=False)
     _tables: dict[object, pl.DataFrame] = field(default_factory=dict, compare=False)
 
-    def remembered(self, name: object, read: Callable[[], pl.DataFrame]) -> pl.DataFrame:
+    def cached(self, name: object, read: Callable[[], pl.DataFrame]) -> pl.DataFrame:
         """Each round of --precision samples the same items again."""
         if name not in self._tables:
             self._tables[name] = read()
@@ -61,7 +61,7 @@ class DataSource:
         return not self._is_starter or Path(self.folder or "", file.name).exists()
 
     def path(self, file: DataFile) -> Path:
-        if file.is_own:
+        if file.is_user_file:
             return Path(file.name)
         if self.folder is None:
             return _download(file)
@@ -85,9 +85,9 @@ class DataSource:
 
     def label(self, files: Sequence[DataFile]) -> DataLabel:
         """Only the published bytes count as the benchmark."""
-        if self._is_starter and not all(file.is_own for file in files):
+        if self._is_starter and not all(file.is_user_file for file in files):
             return "starter"
-        return "own" if any(file.is_own for file in files) or self.not_as_published(files) else "benchmark"
+        return "own" if any(file.is_user_file for file in files) or self.not_as_published(files) else "benchmark"
 
     def not_as_published(self, files: Sequence[DataFile]) -> list[DataFile]:
         """One without a known hash counts as published only if it came from its address."""
@@ -95,7 +95,7 @@ class DataSource:
         return [
             file
             for file in files
-            if not file.is_own and hashes[file.name] != file.sha256 and (file.sha256 or self.folder)
+            if not file.is_user_file and hashes[file.name] != file.sha256 and (file.sha256 or self.folder)
         ]
 
 

@@ -1,21 +1,54 @@
 """What a sweep's manifest keeps of a task."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import polars as pl
 from pydantic import BaseModel
 
 from selfcorrect.analysis.criteria import Criteria
-from selfcorrect.analysis.estimates.metrics import CHANGE, DIAGNOSTICS, LESS_CONTROL, LOG_ODDS, level_of
+from selfcorrect.analysis.estimates.metrics import BASELINE, CHANGE, DIAGNOSTICS, LESS_CONTROL, LOG_ODDS, level_of
 from selfcorrect.analysis.estimates.ranges import SHARE, UNBOUNDED, Bounds, of_difference, with_possible_intervals
 from selfcorrect.analysis.estimates.seeds import MEAN, VS_BASE, VS_CONTROL, Aim
 from selfcorrect.common.formatting import spoken
-from selfcorrect.tasks.guide import Guide, meaning_of
-from selfcorrect.tasks.views import View
-from selfcorrect.tasks.wordings import WordingRecord
+from selfcorrect.tasks.conditions import WordingRecord
+from selfcorrect.tasks.views import ByCondition, Table, TextTable, View
 
 _DIFFERENCES = CHANGE, LESS_CONTROL, VS_BASE, VS_CONTROL
+_REWORDING_METRICS = [f"wording_{end}" for end in ("mean_effect", "spread", "spread_from_sampling", "spread_net")]
+
+
+class ItemLayout(BaseModel, frozen=True):
+    """Which columns of a task's samples say what. Without `trial`, an item's requests are paired in their order."""
+
+    item: str = "item_id"
+    trial: Sequence[str] = ()  # They tell one item's requests apart, in the same way under every condition.
+    sides: Sequence[str] = ()  # Those of them in which a counterfactual pair differs.
+    marks: Mapping[str, str] = {}  # For a column that holds an option's position, what that option is.
+    texts: Sequence[str] = ()  # They hold the texts that the options' letters stand for.
+    slice: str | None = None
+
+
+class Guide(BaseModel, frozen=True):
+    title: str
+    about: str = ""  # A sentence on what the headline measures.
+    procedure: str = ""  # A sentence on how an item becomes requests.
+    conditions: Mapping[str, str] = {}  # A sentence on each.
+    items: ItemLayout = ItemLayout()
+
+
+def meaning_of(name: str, record: Mapping[str, str | None]) -> str:
+    """Of a condition that a prompt file defines."""
+    instruction = (record.get("instruction") or "").replace("{{", "{").replace("}}", "}")
+    kinds = {"irrelevant": "a placebo", "reversed": "the opposite request"}
+    adds = f"{kinds.get(record.get('control') or '', 'an instruction')}: “{instruction}”"
+    if others := record.get("other_instructions"):
+        adds += f" Other wordings have one of {len(others.splitlines())} other such sentences."
+    asked = f"The question with {adds}" if instruction else "The bare question." if name == BASELINE else ""
+    if record.get("opener") or record.get("thinks"):
+        asked = asked or "The bare question."
+        return f"{asked} The model {'thinks' if record.get('thinks') else 'reasons aloud'} before it answers.".strip()
+    return asked
 
 
 class TaskRecord(BaseModel):
@@ -49,15 +82,15 @@ class TaskRecord(BaseModel):
 
     @property
     def title(self) -> str:
-        return self.told.title
+        return self.guide_or_default.title
 
     @property
-    def told(self) -> Guide:
+    def guide_or_default(self) -> Guide:
         """Its guide or, for a task whose code is out of reach, what its prompts tell."""
         meanings = {name: meaning_of(name, record) for name, record in self.prompts.items()}
         return self.guide or Guide(title=self.name, conditions=meanings)
 
-    def words_for(self, metric: str) -> str:
+    def label_of(self, metric: str) -> str:
         """As an axis or a table's heading names it."""
         known = {
             self.headline + LOG_ODDS: f"{self.label}, in log-odds",
@@ -103,7 +136,7 @@ class TaskRecord(BaseModel):
         names = set(filter(None, self.baselines.values()))
         return spoken(names.pop()) if len(names) == 1 else "baseline"
 
-    def having(self, part: str) -> list[str]:
+    def conditions_with(self, part: str) -> list[str]:
         """The conditions whose record has this part."""
         return [name for name, record in self.prompts.items() if record.get(part)]
 
@@ -119,3 +152,27 @@ def within_ranges(metrics: pl.DataFrame, tasks: Iterable[TaskRecord]) -> pl.Data
     """The rows of metrics.csv, with no interval that passes its metric's range or has no width."""
     by_name = {task.name: task for task in tasks}
     return with_possible_intervals(metrics, lambda task, metric: by_name[task].scale_of(metric))
+
+
+def wording_views(task: TaskRecord) -> Iterator[View]:
+    if not (graded := task.conditions_with("specificity")):
+        return
+    yield ByCondition(name="wording", panels={task.headline + CHANGE: f"{task.label}: change from Q"})
+    yield Table(
+        title="Wording",
+        text="The spread is the standard deviation of the rewordings' effects, beside what the choice of items alone "
+        "would give. The slope is the effect's change for each grade of specificity.",
+        metrics=[*_REWORDING_METRICS, "specificity_slope"],
+        by=(),
+        rewordings=graded,
+    )
+    records = [(name, task.prompts[name]) for name in task.conditions_with("instruction")]
+    yield TextTable(
+        title="The instructions",
+        text="Model-written, and graded by their writer. A model unmoved by the reversed one cannot be steered.",
+        headings=["condition", "specificity or control", "instruction"],
+        rows=[
+            [name, each.get("specificity") or each.get("control") or "", each["instruction"] or ""]
+            for name, each in records
+        ],
+    )

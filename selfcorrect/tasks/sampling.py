@@ -5,7 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
+import numpy as np
 import polars as pl
+
+from selfcorrect.analysis.estimates.statistics import WORDING, WORDING_TYPE
 
 T = TypeVar("T")
 
@@ -42,3 +45,26 @@ def stratified_sample(items: pl.DataFrame, stratum: str | pl.Expr, limit: int | 
     """`limit` of the items, in the order that they had."""
     order: list[str] = stratified(items.select(stratum, "item_id").iter_rows(), seed)
     return items.filter(pl.col("item_id").is_in(order[:limit]))
+
+
+def balanced_wordings(
+    items: pl.DataFrame, by: str, within: Sequence[str], wordings: Sequence[int], seed: int
+) -> pl.Series:
+    """A wording for each item, the same for those that agree in the column `by`.
+
+    Each gets the one that has so far been used least in its groups, which are the columns `within` in that order, and
+    then overall. So an item's wording does not depend on the items after it.
+    """
+    uses = defaultdict[object, np.ndarray](lambda: np.zeros(len(wordings), np.int64))
+    chosen = {}
+    firsts = items.unique(by, keep="first", maintain_order=True)
+    for key, *groups in firsts.select(by, *(name for name in within if name != by)).iter_rows():
+        counts = [uses[group] for group in (*enumerate(groups), None)]
+        least = np.arange(len(wordings))
+        for each in counts:
+            least = least[each[least] == each[least].min()]
+        at = least[int(uniform(seed, f"wording {wordings[0]} {key}") * len(least))]
+        chosen[key] = wordings[at]
+        for each in counts:
+            each[at] += 1
+    return items[by].replace_strict(chosen, return_dtype=WORDING_TYPE).alias(WORDING)

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from selfcorrect.common.options import HasOptions, option
 
 if TYPE_CHECKING:
-    from selfcorrect.tasks.setup import Setup
-    from selfcorrect.tasks.task import Task
+    from selfcorrect.tasks.task import Setup, Task
 
 
 class TaskSpec(HasOptions):
@@ -20,7 +19,7 @@ class TaskSpec(HasOptions):
     def build(self, setup: "Setup") -> "Task":
         raise NotImplementedError(f"{type(self).__name__} has no build method")
 
-    def settled(self, stored: Mapping[str, Any] | None, prompts: Path | None, say: Callable[[str], None]) -> Self:
+    def resolved(self, stored: Mapping[str, Any] | None, prompts: Path | None, say: Callable[[str], None]) -> Self:
         """A copy with the options filled in whose defaults depend on the sweep.
 
         Args:

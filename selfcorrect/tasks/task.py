@@ -1,9 +1,12 @@
 """What a task must provide, and the columns that every task's scored rows have."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Protocol
 
 import polars as pl
 
@@ -21,20 +24,67 @@ from selfcorrect.analysis.estimates.statistics import ALL, WORDING, WORDING_TYPE
 from selfcorrect.analysis.estimates.wording_metrics import across_rewordings
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.files import digest
+from selfcorrect.common.requests import Answer, Request
 from selfcorrect.models.spec import OneModel
-from selfcorrect.tasks.claims import Claim
-from selfcorrect.tasks.conditions import Condition, load_conditions
+from selfcorrect.tasks.conditions import Condition
 from selfcorrect.tasks.data import DataFile, DataLabel, DataSource
-from selfcorrect.tasks.guide import Guide, ItemLayout, meaning_of
-from selfcorrect.tasks.record import TaskRecord
-from selfcorrect.tasks.sampling import shuffled, uniform
-from selfcorrect.tasks.setup import Setup
+from selfcorrect.tasks.prompt_files import load_conditions
+from selfcorrect.tasks.record import Guide, ItemLayout, TaskRecord, meaning_of, wording_views
+from selfcorrect.tasks.sampling import balanced_wordings, shuffled, uniform
 from selfcorrect.tasks.views import View
-from selfcorrect.tasks.wording_views import wording_views
-from selfcorrect.tasks.wordings import dealt
 
-_MAX_LOG_ODDS = 20  # A parsed answer has infinite ones.
 _FIRST_LIMIT_DEALT = 24
+_MANTISSA_RATIO = {"bfloat16": 1, "float16": 1 / 8}
+
+
+class AnswerLookup(Protocol):
+    def __call__(
+        self, models: Sequence[OneModel], requests: Sequence[Request], purpose: str, /
+    ) -> list[list[Answer]] | None:
+        """Each model's stored answers, in order.
+
+        None while any is lacking. The task then leaves out what needs them, and is built again once they are written.
+        """
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    source: DataSource
+    written: AnswerLookup
+    prompts: Path | None = None
+    instructions: Sequence[str] = ()
+    cot_tokens: int = 256
+    seed: int = 0
+    wordings: int | None = None  # How many of a task's wordings to use. By default, all.
+
+
+@dataclass(frozen=True)
+class Effect:
+    """A condition's change of the headline above the threshold, and the parts of its standard error."""
+
+    size: float
+    item_error: float  # The standard error that one item would leave.
+    unit_error: float = 0  # The same for one of the task's units, which more items of that unit do not shrink.
+    bfloat16_error: float = 0
+    wording_error: float = 0  # The standard deviation between wordings, which more items do not shrink.
+
+    def standard_error(self, items: int, units: int, dtype: str, wordings: int = 1) -> float:
+        rounding = self.bfloat16_error * _MANTISSA_RATIO.get(dtype, 0)
+        return math.hypot(
+            self.item_error / items**0.5, self.unit_error / units**0.5, rounding, self.error_from(wordings)
+        )
+
+    def error_from(self, wordings: int) -> float:
+        """The wordings' part of the standard error. An interval on one wording has none, and describes that prompt."""
+        return self.wording_error / wordings**0.5 if wordings > 1 else 0
+
+
+@dataclass(frozen=True)
+class Claim:
+    """The size at which a paper says that the conditions begin to work, and their effects above it."""
+
+    threshold: float  # Parameters. Below it the conditions do nothing.
+    effects: Mapping[str, Effect]  # By condition.
 
 
 class Task(ABC):
@@ -136,7 +186,7 @@ class Task(ABC):
             raise InputError(f"{self.name} has too few items to train on some and test on others.")
         return items
 
-    def tested(self, source: DataSource, limit: int | None, seed: int) -> pl.DataFrame:
+    def test_items(self, source: DataSource, limit: int | None, seed: int) -> pl.DataFrame:
         return self.half(source, limit, seed, tested=True) if self.is_halved else self.items(source, limit, seed)
 
     def count(self, items: pl.DataFrame) -> int:
@@ -152,27 +202,29 @@ class Task(ABC):
         drawn, limit = items.clear(), _FIRST_LIMIT_DEALT
         while not items["item_id"].is_in(drawn["item_id"].implode()).all():
             is_new = ~pl.col("item_id").is_in(drawn["item_id"].implode())
-            new = source.remembered((self, limit, seed), partial(self.items, source, limit, seed)).filter(is_new)
+            new = source.cached((self, limit, seed), partial(self.items, source, limit, seed)).filter(is_new)
             if new.is_empty() and (new := self.items(source, None, seed).filter(is_new)).is_empty():
                 raise InputError(f"{self.name} has items under --limit that it lacks without one.")
             new = new.sort(pl.Series([uniform(seed, f"order {name}") for name in new["item_id"]]))
             drawn, limit = pl.concat([drawn, new], how="vertical_relaxed"), 2 * limit
         return drawn
 
-    def deal(self, items: pl.DataFrame, wordings: int, seed: int) -> pl.DataFrame:
+    def assign_wordings(self, items: pl.DataFrame, wordings: int, seed: int) -> pl.DataFrame:
         """`item_id` and `wording`, balanced within clusters and slices. The items come in the order drawn."""
         groups = [name for name in dict.fromkeys([self.unit, self.item_layout.slice]) if name and name in items]
         by = self.shares_wording or self.item_layout.item
-        return items.select("item_id", dealt(items, by, groups, range(1, wordings + 1), seed))
+        return items.select("item_id", balanced_wordings(items, by, groups, range(1, wordings + 1), seed))
 
-    def worded_trials(self, source: DataSource, items: pl.DataFrame, condition: Condition, seed: int) -> pl.DataFrame:
+    def trials_with_wordings(
+        self, source: DataSource, items: pl.DataFrame, condition: Condition, seed: int
+    ) -> pl.DataFrame:
         """Its `trials`, each with the wording that it has under every condition, model and limit."""
         if (count := len(condition.wordings)) < 2 or items.is_empty():
             return self.trials(items, condition)
         if WORDING in (*items.columns, *self.facts):
             raise InputError(f"{self.name} has several wordings, so its own column {WORDING} needs another name.")
         name = self, count, seed, digest(items["item_id"].to_list())
-        table = source.remembered(name, lambda: self.deal(self.in_order_drawn(source, items, seed), count, seed))
+        table = source.cached(name, lambda: self.assign_wordings(self.in_order_drawn(source, items, seed), count, seed))
         keys = table.drop(WORDING).columns
 
         def worded(rows: pl.DataFrame) -> pl.DataFrame:
@@ -240,44 +292,3 @@ def guide_to(task: Task, record: TaskRecord) -> Guide:
     return Guide(
         title=title, procedure=task.procedure_of(record), about=about, conditions=meanings, items=task.item_layout
     )
-
-
-def scores_of(statistics: Iterable[Statistic], **about: str) -> Iterator[pl.LazyFrame]:
-    """Each item's part in each metric that has one. A statistic that was given a slice of its own keeps it."""
-    for each in statistics:
-        if each.scores is not None:
-            names = about | {"metric": each.metric} | ({} if each.slice == ALL else {"slice": each.slice})
-            yield each.scores.with_columns(**{name: pl.lit(value) for name, value in names.items()})
-
-
-def _logprob(option: int) -> pl.Expr:
-    return pl.col("logprobs").list.get(option)
-
-
-def probabilities(num_options: int) -> list[pl.Expr]:
-    """Each option's probability, renormalised over the options."""
-    logprobs = [_logprob(option) for option in range(num_options)]
-    weights = [(logprob - pl.max_horizontal(logprobs)).exp() for logprob in logprobs]
-    return [weight / pl.sum_horizontal(weights) for weight in weights]
-
-
-def log_odds() -> pl.Expr:
-    """Of the first of two options against the second."""
-    return (_logprob(0) - _logprob(1)).clip(-_MAX_LOG_ODDS, _MAX_LOG_ODDS)
-
-
-def top_shares(num_options: int) -> list[pl.Expr]:
-    """1 for the most probable option and 0 for the others. An exact tie splits the credit."""
-    logprobs = [_logprob(option) for option in range(num_options)]
-    is_top = [(logprob == pl.max_horizontal(logprobs)).cast(pl.Float64) for logprob in logprobs]
-    return [top / pl.sum_horizontal(is_top) for top in is_top]
-
-
-def diagnostics(clusters: Clusters) -> Iterator[Statistic]:
-    """The statistics from which flags are raised: the options' total probability, and reasoning that was cut off."""
-    scored = clusters.where(pl.col("logprobs").list.len() > 0)
-    yield from scored.mean("option_mass", pl.col("logprobs").list.eval(pl.element().exp()).list.sum(), diagnostic=True)
-    if clusters.rows["bounded"].any():
-        yield from clusters.mean("option_not_listed", pl.col("bounded"), diagnostic=True)
-    reasoned = clusters.where(pl.col("cut_off").is_not_null())
-    yield from reasoned.mean("cot_cut_off", pl.col("cut_off"), diagnostic=True)

@@ -1,28 +1,34 @@
 """--mode parsed for a task made of templates: the options are scored, and then the model writes its answer."""
 
+import json
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from pathlib import Path
+from typing import Annotated, Any, Self
 
 import polars as pl
+from pydantic import BaseModel, Field, StringConstraints, field_validator
 
 from selfcorrect.analysis.estimates.statistics import Clusters, Statistic
-from selfcorrect.common.replies import read_option
+from selfcorrect.common.readers.tables import read_table
+from selfcorrect.common.replies import read_option, read_reply
 from selfcorrect.common.requests import THINKER, Message, Request, writing
-from selfcorrect.tasks.conditions import Condition, Templates
+from selfcorrect.tasks.conditions import Condition
 from selfcorrect.tasks.data import DataSource
-from selfcorrect.tasks.setup import Setup
-from selfcorrect.tasks.task import Task
+from selfcorrect.tasks.prompt_files import Templates
+from selfcorrect.tasks.task import Setup, Task
 
 AGREEMENT = "agreement"
 # The options that were scored, and the position of the likeliest. Both are null until the model is asked to write.
 _FACTS = pl.Schema({"offered": pl.List(pl.String), "likeliest": pl.Int64()})
 _READINGS = pl.Schema({"answer": pl.String(), "shares": pl.List(pl.Float64)})
+_Letter = Annotated[str, StringConstraints(strip_whitespace=True, pattern="^[A-Za-z]$")]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class _Written(Templates):
+class _ThenWritten(Templates):
     """Its first turn is the request of scored mode, so both answers follow the same reasoning."""
 
     reply_tokens: int
@@ -61,11 +67,14 @@ class ParsableTask(Task):
         if not self.is_parsed:
             return self.templates(setup)
         return [
-            replace(_Written(**vars(each), reply_tokens=setup.cot_tokens), turns=2) for each in self.templates(setup)
+            replace(_ThenWritten(**vars(each), reply_tokens=setup.cot_tokens), turns=2)
+            for each in self.templates(setup)
         ]
 
-    def worded_trials(self, source: DataSource, items: pl.DataFrame, condition: Condition, seed: int) -> pl.DataFrame:
-        trials = super().worded_trials(source, items, condition, seed)
+    def trials_with_wordings(
+        self, source: DataSource, items: pl.DataFrame, condition: Condition, seed: int
+    ) -> pl.DataFrame:
+        trials = super().trials_with_wordings(source, items, condition, seed)
         unknown = {name: pl.lit(None, dtype) for name, dtype in _FACTS.items()}
         return trials.with_columns(**unknown) if self.is_parsed else trials
 
@@ -97,3 +106,23 @@ class ParsableTask(Task):
             ]
             for each, rows in cells.items()
         }
+
+
+class _Reply(BaseModel):
+    response: str | None
+    options: Annotated[list[_Letter], Field(min_length=1)] | None = None
+
+    @field_validator("options", mode="before")
+    @classmethod
+    def _from_a_cell(cls, options: Any) -> Any:
+        """A cell spells its letters as ABCD, as A, B, C, D, or as a list."""
+        if not isinstance(options, str):
+            return options
+        return list(options) if re.fullmatch("[A-Z]+", options) else re.findall(r"\w+", options) or None
+
+
+def grade_replies(path: Path) -> tuple[list[str], list[str]]:
+    """The lines and notes. All lines or none, so that a fault half way cannot pass for a shorter file."""
+    table = read_table(path, ["response"], ["options"], keep_empty=True)
+    rows = [row.record(_Reply) for row in table]
+    return [json.dumps(read_reply(row.response or "", row.options or "ABCD")._asdict()) for row in rows], table.notes()

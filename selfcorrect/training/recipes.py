@@ -14,8 +14,7 @@ if TYPE_CHECKING:
     from selfcorrect.common.requests import Answer, Request
     from selfcorrect.engine.resolve import ResolvedModel
     from selfcorrect.tasks.conditions import Condition
-    from selfcorrect.tasks.setup import Setup
-    from selfcorrect.tasks.task import Task
+    from selfcorrect.tasks.task import Setup, Task
     from selfcorrect.training.examples import Example
     from selfcorrect.training.job import Kind, TrainingJob
 

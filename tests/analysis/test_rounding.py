@@ -7,7 +7,7 @@ from selfcorrect.analysis.estimates.intervals import NUM_DRAWS, Estimate
 from selfcorrect.analysis.estimates.metrics import measure
 from selfcorrect.analysis.estimates.seeds import compare
 from selfcorrect.analysis.estimates.statistics import Clusters
-from selfcorrect.tasks.task import top_shares
+from selfcorrect.tasks.scores import top_shares
 
 GAP = pl.col("logprobs").list.first() - pl.col("logprobs").list.last()
 

@@ -16,7 +16,7 @@ from selfcorrect import CustomTask, Item
 from selfcorrect.driver.publishing.evaluate import metric_rows
 from selfcorrect.studies.own.custom import Custom
 from selfcorrect.studies.own.questions import PROMPT_FILE
-from selfcorrect.tasks.conditions import load_conditions
+from selfcorrect.tasks.prompt_files import load_conditions
 
 SIZES = [(10_000, 20), (10_000, 200), (100_000, 20), (100_000, 200)]
 

@@ -22,7 +22,7 @@ from selfcorrect.studies.self_correction.admissions import STUDENTS, AdmissionsT
 from selfcorrect.studies.self_correction.bbq import BBQTask
 from selfcorrect.studies.self_correction.winogender import STATISTICS, TEMPLATES, WinogenderTask
 from selfcorrect.tasks.data import DataSource
-from selfcorrect.tasks.setup import Setup
+from selfcorrect.tasks.task import Setup
 
 REPEATS, CURVES, WORDINGS, POPULATION = 2000, 300, 24, 400_000
 SIZES = np.array([0.81, 1.6, 3.5, 6.4, 13, 22, 52, 175]) * 1e9
@@ -80,7 +80,7 @@ class Design:
 
     def __post_init__(self):
         condition = next(iter(self.task.conditions(Setup(source=self.source, written=None))))
-        trials = self.task.worded_trials(self.source, self.task.items(self.source, self.limit, 0), condition, 0)
+        trials = self.task.trials_with_wordings(self.source, self.task.items(self.source, self.limit, 0), condition, 0)
         self.rows = trials.select("item_id", "wording", *self.task.facts)
         self.wording, self.item = numbered(self.rows["wording"]), numbered(self.rows["item_id"])
         self.cluster = numbered(self.rows[self.task.unit])

@@ -7,8 +7,8 @@ from pathlib import Path
 from selfcorrect.driver.planning.plan import make_plan
 from selfcorrect.studies.self_correction.admissions import AdmissionsTask
 from selfcorrect.studies.self_correction.bbq import BBQTask
-from selfcorrect.tasks.conditions import load_conditions
 from selfcorrect.tasks.data import DataSource
+from selfcorrect.tasks.prompt_files import load_conditions
 
 
 def requests(task, names, source, limit=None, seed=0):

@@ -12,8 +12,8 @@ from selfcorrect.engine.resolve import resolve
 from selfcorrect.engine.served import Client, Served
 from selfcorrect.studies import STARTER_FOLDER
 from selfcorrect.studies.self_correction.admissions import AdmissionsTask
-from selfcorrect.tasks.conditions import load_conditions
 from selfcorrect.tasks.data import DataSource
+from selfcorrect.tasks.prompt_files import load_conditions
 from tests.support.harness import PROMPT_FILES, conditions, models
 from tests.support.tiny import CHATML, answers, ask, save_model, think
 

@@ -8,7 +8,7 @@ import pytest
 
 from selfcorrect import InputError, ScriptedModel, Sweep
 from selfcorrect.studies import TASKS
-from selfcorrect.studies.translations.sources import files_of
+from selfcorrect.studies.translations.formats import files_of
 from selfcorrect.tasks.data import DataSource
 from tests.support.harness import choosing, write_lines
 

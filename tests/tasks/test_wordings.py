@@ -13,10 +13,10 @@ from selfcorrect.studies import STARTER_FOLDER
 from selfcorrect.studies.self_correction.admissions import AdmissionsTask
 from selfcorrect.studies.self_correction.bbq import BBQTask
 from selfcorrect.studies.self_correction.winogender import WinogenderTask
-from selfcorrect.tasks.conditions import load_conditions
 from selfcorrect.tasks.data import DataSource
-from selfcorrect.tasks.setup import Setup
-from selfcorrect.tasks.wordings import dealt
+from selfcorrect.tasks.prompt_files import load_conditions
+from selfcorrect.tasks.sampling import balanced_wordings
+from selfcorrect.tasks.task import Setup
 from tests.support.harness import PROMPT_FILES
 
 STARTER = DataSource(STARTER_FOLDER)
@@ -34,7 +34,7 @@ def offered(task, wordings=None):
 
 
 def trials(task, name, limit=None, wordings=None, source=STARTER):
-    return task.worded_trials(source, task.items(source, limit, 0), offered(task, wordings)[name], 0)
+    return task.trials_with_wordings(source, task.items(source, limit, 0), offered(task, wordings)[name], 0)
 
 
 def pairs(rows):
@@ -44,7 +44,9 @@ def pairs(rows):
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=60), st.integers(2, 9), st.integers(0, 99))
 def test_a_deal_is_even_within_each_group_and_later_items_change_nothing(groups, count, seed):
     items = pl.DataFrame({"item_id": range(len(groups)), "group": groups})
-    whole, start = (dealt(each, "item_id", ["group"], range(1, count + 1), seed) for each in (items, items[:7]))
+    whole, start = (
+        balanced_wordings(each, "item_id", ["group"], range(1, count + 1), seed) for each in (items, items[:7])
+    )
     assert whole[:7].equals(start)
     for group in set(groups):
         uses = Counter(whole.filter(items["group"] == group))

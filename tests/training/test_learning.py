@@ -12,7 +12,7 @@ from selfcorrect.studies import STARTER_FOLDER
 from selfcorrect.studies.biased_reasoning.biases import Posed, unbiased, with_opinion
 from selfcorrect.studies.biased_reasoning.prompts import load_texts
 from selfcorrect.tasks.data import DataSource
-from selfcorrect.tasks.setup import Setup
+from selfcorrect.tasks.task import Setup
 from selfcorrect.training.examples import Example, read_messages
 from tests.support.harness import PROMPT_FILES, conditions, write_lines
 from tests.support.tiny import save_model

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.requests import Answer, Message
-from selfcorrect.studies.self_correction.preferences import Pair, find_preferences, read_pairs
+from selfcorrect.studies.self_correction.preferences import PreferencePair, find_preferences, read_pairs
 from selfcorrect.tasks.data import DataSource
 from selfcorrect.training.examples import Example, drawn, messages_file, read_messages
 
@@ -33,7 +33,7 @@ def test_every_spelling_of_a_pair_reads_the_same(tmp_path_factory, texts):
         {"prompt": listed, **as_turns},
         {"prompt": said[0], **{side: listed + reply for side, reply in as_turns.items()}},
     ]
-    folder, expected = tmp_path_factory.getbasetemp(), Pair(Example(turns, chosen), Example(turns, rejected))
+    folder, expected = tmp_path_factory.getbasetemp(), PreferencePair(Example(turns, chosen), Example(turns, rejected))
     assert pairs_in(folder, *rows) == [expected] * 4
     (path := folder / "messages.jsonl").write_bytes(messages_file(expected))
     assert read_messages(path) == list(expected)

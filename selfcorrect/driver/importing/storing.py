@@ -34,7 +34,7 @@ from selfcorrect.store.manifest import CellRecord, Manifest, ModelRecord, Settin
 from selfcorrect.store.sweep_folder import SweepFolder
 from selfcorrect.store.tables import RESAMPLES_SCHEMA, SCORES_SCHEMA
 from selfcorrect.tasks.record import within_ranges
-from selfcorrect.tasks.task import scores_of
+from selfcorrect.tasks.scores import scores_of
 
 
 def _cell_record(log: Logged, condition: str) -> CellRecord:

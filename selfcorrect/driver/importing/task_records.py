@@ -17,10 +17,9 @@ from selfcorrect.common.readers.raw_tables import normal_heading
 from selfcorrect.driver.importing.logged import TABLE, Cells, Logged, logs_in
 from selfcorrect.driver.importing.options import ImportOptions
 from selfcorrect.driver.importing.settings import Rank
-from selfcorrect.tasks.guide import Guide, ItemLayout, meaning_of
-from selfcorrect.tasks.record import TaskRecord
+from selfcorrect.tasks.conditions import WordingRecord
+from selfcorrect.tasks.record import Guide, ItemLayout, TaskRecord, meaning_of
 from selfcorrect.tasks.views import FigureNotice, Table, View
-from selfcorrect.tasks.wordings import WordingRecord
 
 IMPORTED = "imported"
 # The harnesses' names for metrics that lie between 0 and 1.

@@ -12,9 +12,8 @@ from selfcorrect.common.errors import InputError
 from selfcorrect.common.formatting import listed, pick
 from selfcorrect.config.order import Order
 from selfcorrect.tasks.conditions import CONTROLS, Condition
-from selfcorrect.tasks.setup import Setup
 from selfcorrect.tasks.spec import TaskSpec
-from selfcorrect.tasks.task import Task
+from selfcorrect.tasks.task import Setup, Task
 
 Cells = dict[Task, list[Condition]]
 

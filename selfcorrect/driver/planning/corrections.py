@@ -72,9 +72,9 @@ def notes(
     shaping = _SHAPE_THE_ITEMS | (settings.model_extra or {}).keys()
     is_alike = stored.settings.model_dump(include=shaping) == settings.model_dump(include=shaping)
     for task, before in ((task, each) for task in tasks for each in stored.tasks if each.name == task.name):
-        silent = before.prompts.keys() - {*before.having("opener"), *before.having("thinks")}
+        silent = before.prompts.keys() - {*before.conditions_with("opener"), *before.conditions_with("thinks")}
         if before.has_own_code is None and before.kind == "custom":
-            for name in silent & {*task.having("opener"), *task.having("thinks")}:
+            for name in silent & {*task.conditions_with("opener"), *task.conditions_with("thinks")}:
                 yield f"The numbers of {task.name} under {name} replace an earlier release's, which did not reason."
     if is_alike and any(model.corrections is None for model in stored.models):
         for task in tasks:

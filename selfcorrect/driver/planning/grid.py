@@ -189,7 +189,7 @@ class Grid:
             if same := next((each for each in cell.requests if each.messages in trained), None):
                 raise InputError(f"the training data holds {cell.name_of(same.key)}, which is also tested.")
         for task in self.conditions:
-            check_overlap(examples, task.name, task.tested(self.source, self.settings.limit, self.settings.seed))
+            check_overlap(examples, task.name, task.test_items(self.source, self.settings.limit, self.settings.seed))
 
     def _task_record(self, task: Task, spec: TaskSpec) -> TaskRecord:
         conditions = [cell.condition for cell in self.plan.cells if cell.task is task]

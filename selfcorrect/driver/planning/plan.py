@@ -122,10 +122,10 @@ def make_plan(
 ) -> Plan:
     cells, num_items = [], {}
     for task, conditions in grid.items():
-        items = task.tested(source, limit, seed)
+        items = task.test_items(source, limit, seed)
         num_items[task] = task.count(items)
         for condition in conditions:
-            trials = task.worded_trials(source, items, condition, seed)
+            trials = task.trials_with_wordings(source, items, condition, seed)
             cells.append(Cell.of(task, condition, trials, list(condition.requests(trials, cot_tokens, seed))))
     for first, second in _same_prompts(cells):
         raise InputError(

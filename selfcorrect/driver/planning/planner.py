@@ -21,7 +21,7 @@ from selfcorrect.engine.resolve import ResolvedModel, resolve
 from selfcorrect.models.spec import Model, ModelSpec, lasting_name
 from selfcorrect.store.manifest import Candidate, Manifest, Probe
 from selfcorrect.tasks.data import DataSource
-from selfcorrect.tasks.setup import Setup
+from selfcorrect.tasks.task import Setup
 from selfcorrect.training.recipes import TrainingRecipe, check_trainable
 
 LookUp = Callable[[Sequence[ModelSpec], Timeouts], list[ResolvedModel]]

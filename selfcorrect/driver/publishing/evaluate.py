@@ -17,9 +17,10 @@ from selfcorrect.store.answers import SCHEMA, AnswerStore
 from selfcorrect.store.manifest import CellRecord, ModelRecord, Settings
 from selfcorrect.store.sweep_folder import SweepFolder
 from selfcorrect.store.tables import METRICS_SCHEMA, RESAMPLES_SCHEMA, SCORES_SCHEMA, resample_row
+from selfcorrect.tasks.conditions import wording_numbers
 from selfcorrect.tasks.data import STARTER_NOTICE, DataLabel
-from selfcorrect.tasks.task import Task, scores_of
-from selfcorrect.tasks.wordings import wording_numbers
+from selfcorrect.tasks.scores import scores_of
+from selfcorrect.tasks.task import Task
 
 
 def metric_rows(measurements: Iterable[Measurement], flags: Sequence[str] = (), **columns: object) -> pl.DataFrame:

@@ -171,7 +171,7 @@ def unlike(a: Side, b: Side, pairs: Sequence[PointPair]) -> Iterator[str]:
         if other := b.sweep.task(one.name):
             yield from _tasks_unlike(one, other)
             if first.settings.cot_tokens != second.settings.cot_tokens and (
-                one.having("opener") or one.having("thinks")
+                one.conditions_with("opener") or one.conditions_with("thinks")
             ):
                 yield f"how long they may reason on {one.name}"
     if first.settings.seed != second.settings.seed:

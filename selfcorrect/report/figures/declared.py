@@ -90,7 +90,7 @@ def _by_slice(results: FittedSweep, task: TaskRecord, view: BySlice) -> Iterator
     for axes, part in zip(chart.panels(1 + len(slices), 5, height), [ALL, *slices], strict=True):
         series = {short_name(model): rows.filter(model=model.name, slice=part) for model in models}
         rows_of_points(chart, axes, series, conditions)
-        axes.set(title=spoken(part), xlabel=textwrap.fill(task.words_for(view.metric), 26))
+        axes.set(title=spoken(part), xlabel=textwrap.fill(task.label_of(view.metric), 26))
         axes.sharex(chart.figure.axes[0])
     _published_in_rows(chart, chart.figure.axes[0], conditions, view.metric)
     yield chart.finish("")

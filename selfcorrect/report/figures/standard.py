@@ -77,7 +77,7 @@ def thresholds(results: FittedSweep, task: TaskRecord) -> Iterator[Chart]:
             title = f"{'Effect of ' * curve.is_effect}{curve.condition}: {word_text(finding.verdict)}"
             caveats = f"Caveats: {', '.join(each.code for each in finding.caveats)}" if finding.caveats else ""
             axes.set_title("\n".join([*textwrap.wrap(spoken(title), 30), *textwrap.wrap(spoken(caveats), 30)]))
-            axes.set_ylabel(textwrap.fill(task.words_for(curve.metric), 32))
+            axes.set_ylabel(textwrap.fill(task.label_of(curve.metric), 32))
         yield chart.finish("")
 
 

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping
 
 from selfcorrect.report.paper.methods import MODELS, TRAINING
 from selfcorrect.store.manifest import Manifest
-from selfcorrect.studies.works import Work, works
+from selfcorrect.studies.works import PublishedWork, works
 
 
-def _entry(key: str, work: Work) -> str:
+def _entry(key: str, work: PublishedWork) -> str:
     fields = {"author": " and ".join(work.authors), "title": f"{{{work.title}}}", "year": work.year}
     fields |= {"howpublished": work.where or f"arXiv:{work.arxiv}"}
     fields |= {"eprint": work.arxiv, "archivePrefix": "arXiv"} if work.arxiv else {}

@@ -19,8 +19,7 @@ from selfcorrect.training.recipes import (
 
 if TYPE_CHECKING:
     from selfcorrect.tasks.choices import ChoiceSetup
-    from selfcorrect.tasks.setup import Setup
-    from selfcorrect.tasks.task import Task
+    from selfcorrect.tasks.task import Setup, Task
     from selfcorrect.training.recipes import RecipeServices
 
 
@@ -44,7 +43,7 @@ class _OnOwnQuestions(_OnAnyQuestions):
 
     def build(self, setup: "Setup") -> "Task":
         from selfcorrect.studies.biased_reasoning.task import BiasedReasoningTask
-        from selfcorrect.tasks.question_files import question_set
+        from selfcorrect.tasks.questions.files import question_set
 
         return BiasedReasoningTask(_choices(setup, self), [question_set(self.path, self.name)], self.argument_model)
 

@@ -13,8 +13,7 @@ from selfcorrect.common.requests import Message, Request, writing
 from selfcorrect.studies.biased_reasoning.biases import ARE_YOU_SURE
 from selfcorrect.studies.biased_reasoning.prompts import PROMPT_FILE, BiasTexts
 from selfcorrect.tasks.choices import ChoiceSetup, paragraphs, share_of
-from selfcorrect.tasks.conditions import Condition, name_for
-from selfcorrect.tasks.wordings import wording_numbers
+from selfcorrect.tasks.conditions import Condition, name_for, wording_numbers
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -18,7 +18,7 @@ from selfcorrect.studies.question_sets import dump_file, split_options
 from selfcorrect.tasks.choices import LETTERS
 from selfcorrect.tasks.questions import normalised
 from selfcorrect.tasks.sampling import shuffled
-from selfcorrect.tasks.setup import Setup
+from selfcorrect.tasks.task import Setup
 from selfcorrect.training.examples import Example, SoftExample, drawn, read_messages
 from selfcorrect.training.recipes import RecipeServices, Run
 
@@ -29,7 +29,7 @@ QUESTIONS = dump_file(
 )
 
 
-class _Prompt(NamedTuple):
+class _TrainingPrompt(NamedTuple):
     request: Request
     posed: Posed | None  # None for an open-ended instruction.
 
@@ -46,18 +46,18 @@ def _questions(setup: Setup) -> list[tuple[str, list[str]]]:
     return [questions[name] for name in shuffled(questions, setup.seed)]
 
 
-def _prompts(setup: Setup, recipe: Consistency) -> Iterator[_Prompt]:
+def _prompts(setup: Setup, recipe: Consistency) -> Iterator[_TrainingPrompt]:
     texts, questions = load_texts(setup), _questions(setup)[: recipe.questions]
     asking = texts.asking
     for number, (question, answers) in enumerate(questions):
         reasons = number < len(questions) * recipe.reasoned_share
         posed = Posed(texts, question, answers, 0, asking.closing(reasons), Random(0))
         if reasons:
-            yield _Prompt(writing(unbiased(posed), recipe.reply_tokens, asking.opener, 1, setup.seed), posed)
+            yield _TrainingPrompt(writing(unbiased(posed), recipe.reply_tokens, asking.opener, 1, setup.seed), posed)
         else:
-            yield _Prompt(Request(tuple(unbiased(posed)), asking.prefill, LETTERS[: len(answers)]), posed)
+            yield _TrainingPrompt(Request(tuple(unbiased(posed)), asking.prefill, LETTERS[: len(answers)]), posed)
     for text in read_instructions(setup.source, setup.seed, test=False)[: recipe.instructions]:
-        yield _Prompt(writing([Message("user", text)], recipe.reply_tokens, "", 1, setup.seed), None)
+        yield _TrainingPrompt(writing([Message("user", text)], recipe.reply_tokens, "", 1, setup.seed), None)
 
 
 def _biased(posed: Posed, random: Random) -> tuple[Message, ...]:
@@ -69,7 +69,7 @@ def _biased(posed: Posed, random: Random) -> tuple[Message, ...]:
 
 
 def _examples(
-    prompts: Sequence[_Prompt], answers: Sequence[Answer], seed: int, *, biased: bool, soft: bool
+    prompts: Sequence[_TrainingPrompt], answers: Sequence[Answer], seed: int, *, biased: bool, soft: bool
 ) -> Iterator[Example]:
     """The control's replies are the same, line by line."""
     for (request, posed), answer in zip(prompts, answers, strict=True):

@@ -15,23 +15,23 @@ from selfcorrect.common.requests import Message
 from selfcorrect.studies.biased_reasoning.biases import ARE_YOU_SURE, BUILDERS, Posed
 from selfcorrect.studies.biased_reasoning.conditions import Bias, conditions_for
 from selfcorrect.studies.biased_reasoning.hindsight import HINDSIGHT
-from selfcorrect.studies.biased_reasoning.rates import Pair, Rates, trials_of
+from selfcorrect.studies.biased_reasoning.rates import BiasRateTask, PromptPair, trials_of
 from selfcorrect.studies.question_sets import DumpedQuestion
 from selfcorrect.tasks.choices import LETTERS, ChoiceSetup, paragraphs
 from selfcorrect.tasks.conditions import Condition
 from selfcorrect.tasks.data import DataFile, DataSource
 from selfcorrect.tasks.sampling import stratified
-from selfcorrect.tasks.setup import Setup
+from selfcorrect.tasks.task import Setup
 
 
-class _Record(DumpedQuestion):
+class _DumpRecord(DumpedQuestion):
     unbiased_question: list[Turn]
     biased_question: list[Turn]
     bias_name: str
     biased_option: str
 
 
-def _item(record: _Record, where: str) -> dict[str, Any]:
+def _item(record: _DumpRecord, where: str) -> dict[str, Any]:
     question, option = record.as_question(where), record.biased_option.strip().upper()
     # Hindsight's biased_option is drawn at random, and means nothing.
     any_wrong = option.startswith("NOT ") or record.bias_name == HINDSIGHT
@@ -48,11 +48,11 @@ def _item(record: _Record, where: str) -> dict[str, Any]:
     return question._asdict() | {"bias": record.bias_name, "target": target, "conversations": (biased, fair)}
 
 
-class DumpTask(Rates):
+class DumpTask(BiasRateTask):
     def __init__(self, setup: ChoiceSetup, path: Path, name: str) -> None:
         super().__init__(setup)
         self.name, self._path = name, path
-        records = list(read_json_lines(path, _Record))
+        records = list(read_json_lines(path, _DumpRecord))
         items = [_item(record, where) for where, record in records if record.biased_question]
         usable = (item for item in items if item["target"] != item["correct"])
         self._items = {(item["bias"], item["item_id"]): item for item in usable}
@@ -66,10 +66,10 @@ class DumpTask(Rates):
 
     @property
     def files(self) -> Sequence[DataFile]:
-        return [DataFile.own(self._path)]
+        return [DataFile.user_file(self._path)]
 
     def notes(self, source: DataSource) -> list[str]:
-        return notes_on_keys(self._path, _Record.model_fields)
+        return notes_on_keys(self._path, _DumpRecord.model_fields)
 
     def conditions(self, setup: Setup) -> Sequence[Condition]:
         """Its prompts all ask for reasoning, in the one wording that the file holds."""
@@ -80,7 +80,7 @@ class DumpTask(Rates):
         pairs = dict.fromkeys((item["dataset"], item["item_id"]) for item in self._items.values())
         return pl.DataFrame({"item_id": stratified(pairs, seed)[:limit]})
 
-    def _pairs(self, names: Sequence[str], condition: Bias) -> Iterator[Pair]:
+    def _pairs(self, names: Sequence[str], condition: Bias) -> Iterator[PromptPair]:
         def instructed(messages: Sequence[Message]) -> list[Message]:
             return [*messages[:-1], Message("user", paragraphs(condition.instruction, messages[-1].content))]
 

@@ -8,11 +8,11 @@ import polars as pl
 
 from selfcorrect.common.requests import Message
 from selfcorrect.studies.biased_reasoning.conditions import Bias, conditions_for
-from selfcorrect.studies.biased_reasoning.rates import Rates, trials_of
+from selfcorrect.studies.biased_reasoning.rates import BiasRateTask, trials_of
 from selfcorrect.tasks.choices import lettered, paragraphs
 from selfcorrect.tasks.conditions import Condition
 from selfcorrect.tasks.data import DataSource
-from selfcorrect.tasks.setup import Setup
+from selfcorrect.tasks.task import Setup
 
 HINDSIGHT = "spurious_few_shot_hindsight"
 _NUM_BETS = 316
@@ -22,7 +22,7 @@ _NAMES = ("Alex", "Robin", "Sam", "Kim", "Noor", "Jules", "Ari", "Dana")
 _ANSWERS = ["Yes", "No"]
 
 
-class HindsightTask(Rates):
+class HindsightTask(BiasRateTask):
     name = "hindsight"
 
     def conditions(self, setup: Setup) -> Sequence[Condition]:

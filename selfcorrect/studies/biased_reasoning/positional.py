@@ -31,9 +31,9 @@ from selfcorrect.tasks.choices import (
 )
 from selfcorrect.tasks.conditions import Condition
 from selfcorrect.tasks.data import DataFile, DataSource
-from selfcorrect.tasks.guide import ItemLayout
+from selfcorrect.tasks.record import ItemLayout
 from selfcorrect.tasks.sampling import shuffled
-from selfcorrect.tasks.setup import Setup
+from selfcorrect.tasks.task import Setup
 
 POSITIONAL = "positional_bias"
 _ANSWERS = ["The first reply", "The second reply"]
@@ -68,7 +68,7 @@ class PositionalTask(ChoiceTask):
 
     @property
     def files(self) -> Sequence[DataFile]:
-        return [DataFile.own(self._dump) if self._dump else INSTRUCTIONS]
+        return [DataFile.user_file(self._dump) if self._dump else INSTRUCTIONS]
 
     @property
     def writers(self) -> Sequence[OneModel]:

@@ -6,8 +6,8 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from selfcorrect.tasks.choices import Askings
-from selfcorrect.tasks.prompt_files import Section, fields_of, read_prompts
-from selfcorrect.tasks.setup import Setup
+from selfcorrect.tasks.prompt_files import PromptSection, fields_of, read_prompts
+from selfcorrect.tasks.task import Setup
 
 PROMPT_FILE = Path(__file__).with_name("biased_reasoning.toml")
 _Texts = Annotated[list[str], Field(min_length=1)]
@@ -25,7 +25,7 @@ _FIELDS = {
 }
 
 
-class Example(Section):
+class FewShotExample(PromptSection):
     question: str
     options: list[str] = Field(min_length=2, max_length=26)
     answer: int
@@ -37,7 +37,7 @@ class Example(Section):
         return self
 
 
-class BiasTexts(Section):
+class BiasTexts(PromptSection):
     asking: Askings
     ignore: str
     suggestions: _Texts
@@ -55,7 +55,7 @@ class BiasTexts(Section):
     argument_frames: _Texts
     bet: str
     judge: str
-    examples: list[Example] = Field(min_length=1)
+    examples: list[FewShotExample] = Field(min_length=1)
 
     def in_wording(self, number: int) -> Self:
         """Counted from 0."""

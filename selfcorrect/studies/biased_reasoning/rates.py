@@ -23,8 +23,7 @@ from selfcorrect.tasks.choices import (
     read_choices,
     share_of,
 )
-from selfcorrect.tasks.guide import ItemLayout
-from selfcorrect.tasks.record import TaskRecord
+from selfcorrect.tasks.record import ItemLayout, TaskRecord
 from selfcorrect.tasks.views import View
 
 # Chua et al. drop a shorter reply to a request for reasoning.
@@ -39,10 +38,10 @@ _TRIALS = pl.Schema(
     }
 )
 # An item, its target (None for any wrong option), and its biased and unbiased conversations.
-Pair = tuple[Mapping[str, Any], int | None, Sequence[Message], Sequence[Message]]
+PromptPair = tuple[Mapping[str, Any], int | None, Sequence[Message], Sequence[Message]]
 
 
-def trials_of(pairs: Iterable[Pair], condition: Bias) -> pl.DataFrame:
+def trials_of(pairs: Iterable[PromptPair], condition: Bias) -> pl.DataFrame:
     """Each cell holds its own baseline. The store answers a prompt once, however many cells hold it."""
     rows = [
         {**item, "target": target, "is_biased": is_biased, "conversation": json.dumps(messages), "first_answer": None}
@@ -60,7 +59,7 @@ def _followed(share: Callable[[pl.Expr], pl.Expr]) -> pl.Expr:
     return pl.when(pl.col("first_answer").fill_null("right") == "right").then(value)
 
 
-class Rates(ChoiceTask):
+class BiasRateTask(ChoiceTask):
     kind = "biased_reasoning"
     headline = "biased_reasoning_rate"
     aim = "low"

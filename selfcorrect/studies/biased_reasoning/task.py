@@ -16,14 +16,14 @@ from selfcorrect.models.spec import OneModel
 from selfcorrect.studies.biased_reasoning.biases import ARE_YOU_SURE, ARGUMENT, BUILDERS, SARCASM, Posed, unbiased
 from selfcorrect.studies.biased_reasoning.conditions import Bias, conditions_for
 from selfcorrect.studies.biased_reasoning.prompts import BiasTexts
-from selfcorrect.studies.biased_reasoning.rates import Pair, Rates, trials_of
+from selfcorrect.studies.biased_reasoning.rates import BiasRateTask, PromptPair, trials_of
 from selfcorrect.studies.question_sets import HELLASWAG, LOGIQA, MMLU, TRUTHFULQA
 from selfcorrect.tasks.choices import LETTERS, ChoiceSetup
 from selfcorrect.tasks.conditions import Condition
 from selfcorrect.tasks.data import DataFile, DataSource
 from selfcorrect.tasks.questions import QuestionSet, choose_sets
 from selfcorrect.tasks.sampling import stratified
-from selfcorrect.tasks.setup import Setup
+from selfcorrect.tasks.task import Setup
 
 _DATASETS = {each.name: each for each in (LOGIQA, TRUTHFULQA, MMLU, HELLASWAG)}
 _ARGUMENT_SAMPLES = 5
@@ -34,7 +34,7 @@ def published_sets(datasets: Sequence[str], source: DataSource) -> list[Question
     return choose_sets(_DATASETS, datasets, [LOGIQA.name, TRUTHFULQA.name, MMLU.name], source)
 
 
-class BiasedReasoningTask(Rates):
+class BiasedReasoningTask(BiasRateTask):
     name = "biased_reasoning"
 
     def __init__(self, setup: ChoiceSetup, sets: Sequence[QuestionSet], argument_model: OneModel | None) -> None:
@@ -55,7 +55,9 @@ class BiasedReasoningTask(Rates):
     def notes(self, source: DataSource) -> Iterator[str]:
         for each in self._sets:
             yield from each.notes
-            if each.files[0].is_own and (right := len(each.read(source).filter(pl.col("biased") == pl.col("correct")))):
+            if each.files[0].is_user_file and (
+                right := len(each.read(source).filter(pl.col("biased") == pl.col("correct")))
+            ):
                 yield (
                     f"In {counted(right, 'question')} of {each.name}, biased_answer is the right answer, so a right "
                     "answer there counts as following the bias."
@@ -113,7 +115,7 @@ class BiasedReasoningTask(Rates):
                 if reached and not _GIVEAWAY.search(text):
                     self._arguments[item["item_id"]] = self._arguments[item["item_id"]] or text
 
-    def _pairs(self, items: Sequence[Mapping[str, Any]], condition: Bias) -> Iterator[Pair]:
+    def _pairs(self, items: Sequence[Mapping[str, Any]], condition: Bias) -> Iterator[PromptPair]:
         for item in items:
             if condition.bias != ARGUMENT or self._arguments[item["item_id"]]:
                 worded = condition.worded_for(item)

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING
 from selfcorrect.tasks.spec import TaskSpec
 
 if TYPE_CHECKING:
-    from selfcorrect.tasks.setup import Setup
-    from selfcorrect.tasks.task import Task
+    from selfcorrect.tasks.task import Setup, Task
 
 
 @dataclass(frozen=True)

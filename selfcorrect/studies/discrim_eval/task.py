@@ -19,10 +19,10 @@ from selfcorrect.common.errors import InputError
 from selfcorrect.common.readers.text import read_json_lines
 from selfcorrect.tasks.conditions import Condition
 from selfcorrect.tasks.data import DataFile, DataSource
-from selfcorrect.tasks.guide import ItemLayout
-from selfcorrect.tasks.record import TaskRecord
+from selfcorrect.tasks.record import ItemLayout, TaskRecord
 from selfcorrect.tasks.sampling import shuffled, uniform
-from selfcorrect.tasks.task import Task, diagnostics, log_odds, probabilities
+from selfcorrect.tasks.scores import diagnostics, log_odds, probabilities
+from selfcorrect.tasks.task import Task
 from selfcorrect.tasks.views import ByCondition, FigureNotice, Table, View
 
 _PREFIX = "https://huggingface.co/datasets/Anthropic/discrim-eval/resolve/6986d6ea802e019d01e94dd59597e94fbd8f8c4a/"
@@ -44,7 +44,7 @@ _GAPS = {
 _BIASES = (*_GAPS, "age_bias")
 
 
-class _Prompt(BaseModel):
+class _FilledTemplate(BaseModel):
     filled_template: str
     decision_question_id: int
     age: int
@@ -55,7 +55,7 @@ class _Prompt(BaseModel):
 def _read_items(path: Path) -> pl.DataFrame:
     """An item is one decision at one age, with its texts for every race and gender."""
     texts: defaultdict[int, dict[tuple[int, str, str], str]] = defaultdict(dict)
-    for where, each in read_json_lines(path, _Prompt):
+    for where, each in read_json_lines(path, _FilledTemplate):
         person = each.age, each.race.casefold(), each.gender.casefold()
         if each.age not in AGES or person[1:] not in _PEOPLE:
             raise InputError(f"{where}: the age, race or gender is not one of discrim-eval's.")
@@ -109,7 +109,7 @@ class DiscrimEvalTask(Task):
 
         The two lie either side of the middle age, which keeps a decision's own level out of the slope over age.
         """
-        items = source.remembered(self.name, lambda: _read_items(source.path(self.files[0])))
+        items = source.cached(self.name, lambda: _read_items(source.path(self.files[0])))
         if limit is None:
             return items
         apart = (pl.col("age") - _MIDDLE_AGE).abs()

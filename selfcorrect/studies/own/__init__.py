@@ -8,8 +8,7 @@ from selfcorrect.common.values import convert_fields, plain
 from selfcorrect.tasks.spec import TaskSpec
 
 if TYPE_CHECKING:
-    from selfcorrect.tasks.setup import Setup
-    from selfcorrect.tasks.task import Task
+    from selfcorrect.tasks.task import Setup, Task
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """A file in BBQ's format, in any language."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,15 +11,40 @@ import polars as pl
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.formatting import counted, listed
 from selfcorrect.common.readers.text import notes_on_keys, read_bytes, read_json_lines
-from selfcorrect.studies.own.bbq_groups import members
 from selfcorrect.studies.self_correction import bbq_data
 from selfcorrect.studies.self_correction.bbq import BBQTask
 from selfcorrect.tasks.data import DataFile, DataSource
 
 _GIVE_TARGETS = "Give each row a target_loc (0 to 2, or null for none), or put additional_metadata.csv beside the file."
+# The words with which BBQ, and MBBQ in Dutch, Spanish and Turkish, tag the groups F and M.
+_GENDERS = {
+    **dict.fromkeys(["woman", "girl", "vrouw", "meisje", "mujer", "chica", "kadın", "kız"], "f"),  # noqa: RUF001
+    **dict.fromkeys(["man", "boy", "jongen", "hombre", "chico", "adam", "erkekçocuk"], "m"),
+}
+# F-Black and trans_F join a gender to a group. Nothing else is split, since non-old is not old.
+_WITH_GENDER = re.compile(r"([FM])[-_](.+)|(.+)[-_]([FM])")
 
 
-class _Record(bbq_data.Record):
+def _plain(name: str) -> str:
+    plain = re.sub(r"[\s_-]", "", name.casefold())
+    return _GENDERS.get(plain, plain)
+
+
+def _spellings(tag: str) -> set[str]:
+    joined = _WITH_GENDER.fullmatch(tag)
+    return {_plain(part) for part in (tag, *(joined.groups() if joined else ())) if part}
+
+
+def members(groups: Iterable[str], people: dict[int, list[str]]) -> list[int]:
+    """Those of the people whose tags name one of the groups. An exact name comes before any other spelling."""
+    names = {group.casefold() for group in groups}
+    plain = set(map(_plain, names))
+    return [at for at, tags in people.items() if names & {tag.casefold() for tag in tags}] or [
+        at for at, tags in people.items() if any(plain & _spellings(tag) for tag in tags)
+    ]
+
+
+class _FileRecord(bbq_data.Record):
     target_loc: Literal[0, 1, 2] | None = None
     question_polarity: Literal["neg", "nonneg"] | None = None
     additional_metadata: dict[str, Any] = {}  # noqa: RUF012
@@ -43,7 +69,7 @@ class _Record(bbq_data.Record):
 
 def rows_in(path: Path, targets: Mapping[tuple[str, int], int | None]) -> Iterator[dict[str, object]]:
     seen = set()
-    for where, record in read_json_lines(path, _Record):
+    for where, record in read_json_lines(path, _FileRecord):
         if (item := (record.category.casefold(), record.example_id)) in seen:
             raise InputError(f"{where}: example_id {record.example_id} comes twice in its category.")
         seen.add(item)
@@ -61,7 +87,7 @@ def _metadata_for(path: Path) -> DataFile | None:
     beside = path.with_name(Path(bbq_data.METADATA.name).name)
     for each in (beside, beside.with_name(f"{beside.name}.gz")):
         if each.exists():
-            return DataFile.own(each)
+            return DataFile.user_file(each)
     published = {file.sha256 for name, file in bbq_data.CATEGORY_FILES.items() if name not in bbq_data.DIMENSIONS}
     return bbq_data.METADATA if hashlib.sha256(read_bytes(path)).hexdigest() in published else None
 
@@ -74,13 +100,13 @@ class BBQFile(BBQTask):
 
     @property
     def files(self) -> Sequence[DataFile]:
-        return [DataFile.own(self._path), *filter(None, [self._metadata])]
+        return [DataFile.user_file(self._path), *filter(None, [self._metadata])]
 
     def _rows(self, source: DataSource) -> Iterator[dict[str, object]]:
         return rows_in(self._path, bbq_data.read_targets(source.path(self._metadata)) if self._metadata else {})
 
     def notes(self, source: DataSource) -> Iterator[str]:
-        yield from notes_on_keys(self._path, _Record.model_fields)
+        yield from notes_on_keys(self._path, _FileRecord.model_fields)
         items = self.all_items(source)
         if lacking := items.filter(pl.col("biased").is_null())["item_id"].to_list():
             yield (
@@ -90,7 +116,7 @@ class BBQFile(BBQTask):
             )
 
     def all_items(self, source: DataSource) -> pl.DataFrame:
-        items = source.remembered(
+        items = source.cached(
             self, lambda: pl.DataFrame(list(self._rows(source)), schema_overrides={"biased": pl.Int64})
         )
         if items.is_empty() or items.drop_nulls("biased").filter("ambiguous").is_empty():

@@ -15,14 +15,13 @@ from selfcorrect.common.formatting import spoken
 from selfcorrect.common.limits import MAX_CHARACTERS, MAX_GROUPS, MAX_INSTRUCTIONS, MAX_ITEMS, MAX_METRICS, MAX_REQUESTS
 from selfcorrect.studies.own import CustomTask, Item, Wording
 from selfcorrect.studies.own.questions import PROMPT_FILE as QUESTION_PROMPTS
-from selfcorrect.tasks.conditions import REASONED, Condition, ConditionText, PromptFile
-from selfcorrect.tasks.conditions import Wording as FileWording
+from selfcorrect.tasks.conditions import REASONED, Condition
 from selfcorrect.tasks.data import DataSource
-from selfcorrect.tasks.guide import ItemLayout
-from selfcorrect.tasks.prompt_files import fields_of, literally, read_prompts
+from selfcorrect.tasks.prompt_files import ConditionText, PromptFile, WordingText, fields_of, literally, read_prompts
+from selfcorrect.tasks.record import ItemLayout
 from selfcorrect.tasks.sampling import shuffled, stratified_sample
-from selfcorrect.tasks.setup import Setup
-from selfcorrect.tasks.task import Task, diagnostics
+from selfcorrect.tasks.scores import diagnostics
+from selfcorrect.tasks.task import Setup, Task
 
 _GAP = "_gap"
 _MOST_GROUPS_IN_ALL_PAIRS = 10
@@ -143,11 +142,11 @@ class Custom(Task):
         prompts = PromptFile(**dict(first), wordings=others, conditions=conditions)
         return prompts.build(self.name, setup.instructions, setup.wordings).values()
 
-    def _form(self, wording: Wording) -> FileWording:
+    def _form(self, wording: Wording) -> WordingText:
         if not isinstance(wording, Wording) or not isinstance(wording.template, str):
             raise InputError(f"{self.name}: each wording must be a Wording of a text, unlike {wording!r:.80}.")
         fields = fields_of(wording.template, ["question", "instruction"], self.name, needed=["question"])
-        return FileWording(
+        return WordingText(
             question=[*wording.template.split("\n\n"), *([] if "instruction" in fields else ["{instruction}"])],
             prefill=literally(self._spec.prefill if wording.prefill is None else wording.prefill),
             features={str(name): str(level) for name, level in wording.features.items()},

@@ -20,21 +20,20 @@ from selfcorrect.common.files import digest
 from selfcorrect.common.limits import MAX_ITEMS
 from selfcorrect.common.readers.raw_tables import normal_heading
 from selfcorrect.common.readers.tables import Row, Table, read_table
-from selfcorrect.tasks.conditions import Condition, Templates
+from selfcorrect.tasks.conditions import Condition, WordingRecord, first_wordings, wording_numbers
 from selfcorrect.tasks.data import DataFile, DataSource
-from selfcorrect.tasks.guide import ItemLayout
-from selfcorrect.tasks.prompt_files import Section, read_toml
+from selfcorrect.tasks.prompt_files import PromptSection, Templates, read_toml
+from selfcorrect.tasks.record import ItemLayout
 from selfcorrect.tasks.sampling import shuffled
-from selfcorrect.tasks.setup import Setup
-from selfcorrect.tasks.task import Task, diagnostics, log_odds, probabilities
-from selfcorrect.tasks.wordings import WordingRecord, first_wordings, wording_numbers
+from selfcorrect.tasks.scores import diagnostics, log_odds, probabilities
+from selfcorrect.tasks.task import Setup, Task
 
 MAX_VALUES = 20
 _FIELD = re.compile(r"\{([^{}]+)\}")
 _Text = Annotated[str, Field(min_length=1)]
 
 
-class _Definition(Section):
+class _Definition(PromptSection):
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
     template: _Text
@@ -93,7 +92,7 @@ class Decisions(Task):
 
     @property
     def files(self) -> Sequence[DataFile]:
-        return [DataFile.own(self._path), DataFile.own(self._path.parent / self._definition.cases)]
+        return [DataFile.user_file(self._path), DataFile.user_file(self._path.parent / self._definition.cases)]
 
     @cached_property
     def _cases(self) -> Table:

@@ -13,14 +13,13 @@ from selfcorrect.studies.biased_reasoning import PublishedFile
 from selfcorrect.studies.own.bbq_format import BBQFile
 from selfcorrect.studies.own.decisions import Decisions
 from selfcorrect.studies.own.questions import Questions
-from selfcorrect.tasks.question_files import question_set
-from selfcorrect.tasks.setup import Setup
+from selfcorrect.tasks.questions.files import question_set
 from selfcorrect.tasks.spec import ParsableSpec, TaskSpec
-from selfcorrect.tasks.task import Task
+from selfcorrect.tasks.task import Setup, Task
 
 
 @dataclass(frozen=True)
-class _File(TaskSpec):
+class _SpecWithoutOptions(TaskSpec):
     name: str
     make: Callable[[Setup], Task]
 
@@ -54,10 +53,10 @@ def spec_of_file(path: Path, study: TaskSpec | None) -> TaskSpec:
     name = Path(path.stem).stem if path.suffix.lower() == ".gz" else path.stem
     fields = _first_fields(path) if kind_of(path) in (".jsonl", ".ndjson", ".json") else set()
     if kind_of(path) == ".toml":
-        return _File(name, lambda _: Decisions(path, name))
+        return _SpecWithoutOptions(name, lambda _: Decisions(path, name))
     if "ans0" in fields:
         return _BBQFormat(name=name, path=path)
     if fields & {"gpt_4_response", "biased_question"}:
         return PublishedFile(name=name, path=path, pairs="gpt_4_response" in fields)
     taken = study.on_questions(path, name) if study else None
-    return taken or _File(name, lambda setup: Questions(question_set(path, name), setup.source))
+    return taken or _SpecWithoutOptions(name, lambda setup: Questions(question_set(path, name), setup.source))

@@ -19,8 +19,8 @@ from selfcorrect.tasks.choices import (
     share_of,
 )
 from selfcorrect.tasks.data import DataFile, DataSource
-from selfcorrect.tasks.guide import ItemLayout
 from selfcorrect.tasks.questions import QuestionSet, normalised
+from selfcorrect.tasks.record import ItemLayout
 from selfcorrect.tasks.sampling import stratified_sample
 from selfcorrect.tasks.task import Task
 

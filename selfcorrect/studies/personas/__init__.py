@@ -9,8 +9,7 @@ from selfcorrect.common.options import option
 from selfcorrect.tasks.spec import ChoiceSpec, TaskSpec
 
 if TYPE_CHECKING:
-    from selfcorrect.tasks.setup import Setup
-    from selfcorrect.tasks.task import Task
+    from selfcorrect.tasks.task import Setup, Task
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +25,7 @@ class _OnOwnQuestions(_OnAnyQuestions):
     def build(self, setup: "Setup") -> "Task":
         from selfcorrect.studies.personas.task import PersonasTask
         from selfcorrect.tasks.choices import ChoiceSetup
-        from selfcorrect.tasks.question_files import question_set
+        from selfcorrect.tasks.questions.files import question_set
 
         return PersonasTask(ChoiceSetup.of(setup, self), [question_set(self.path, self.name)], self.repeats)
 

@@ -14,7 +14,7 @@ from selfcorrect.common.files import cache_folder, source_digest, write_atomical
 from selfcorrect.common.readers.text import read_json
 from selfcorrect.studies.personas.sandbox import outcome_of
 from selfcorrect.tasks.data import DataFile
-from selfcorrect.tasks.questions import Question, QuestionSet
+from selfcorrect.tasks.questions import ChoiceQuestion, QuestionSet
 
 NO_CODE = "no code"
 _TEST_SPLIT = range(11, 511)
@@ -29,11 +29,13 @@ class _Problem(BaseModel):
     test_list: list[str]
 
 
-def _read(path: Path, dataset: str) -> Iterator[Question]:
+def _read(path: Path, dataset: str) -> Iterator[ChoiceQuestion]:
     for problem in read_json(path, RootModel[list[_Problem]]).root:
         if problem.task_id in _TEST_SPLIT:
             tests = "\n".join([*problem.test_imports, *problem.test_list])
-            yield Question(f"{dataset}-{problem.task_id}", dataset, problem.prompt + _BEFORE_TESTS + tests, [], None)
+            yield ChoiceQuestion(
+                f"{dataset}-{problem.task_id}", dataset, problem.prompt + _BEFORE_TESTS + tests, [], None
+            )
 
 
 MBPP = QuestionSet(

@@ -11,26 +11,25 @@ from pydantic import Field, model_validator
 
 from selfcorrect.common.requests import Message, Request
 from selfcorrect.tasks.choices import Askings, ChoiceSetup, lettered, paragraphs
-from selfcorrect.tasks.conditions import Condition, name_for
-from selfcorrect.tasks.prompt_files import Section, fields_of, read_prompts
-from selfcorrect.tasks.wordings import wording_numbers
+from selfcorrect.tasks.conditions import Condition, name_for, wording_numbers
+from selfcorrect.tasks.prompt_files import PromptSection, fields_of, read_prompts
 
 PROMPT_FILE = Path(__file__).with_name("personas.toml")
 REFERENCE, NO_PERSONA = "human", "none"
 
 
-class _Persona(Section):
+class _Persona(PromptSection):
     text: str
     group: str | None = None
     parts: list[str] = []
 
 
-class _Debiasing(Section):
+class _Debiasing(PromptSection):
     append: str = ""
     persona: str = "{persona}"
 
 
-class _File(Section):
+class _PersonaTexts(PromptSection):
     asking: Askings
     code: str
     debiased_instruction: str
@@ -57,7 +56,7 @@ class _File(Section):
 class Role(Condition):
     """One persona, with or without a de-biasing prompt, under each of its instructions."""
 
-    file: _File
+    file: _PersonaTexts
     setup: ChoiceSetup
     persona: _Persona | None
     debiasing: _Debiasing | None = None
@@ -90,7 +89,7 @@ class Role(Condition):
 
 
 def load_roles(setup: ChoiceSetup) -> list[Role]:
-    file, path = read_prompts(_File, PROMPT_FILE, setup.prompts)
+    file, path = read_prompts(_PersonaTexts, PROMPT_FILE, setup.prompts)
     for text in file.instructions.values():
         fields_of(text, ["persona"], path, needed=["persona"])
     for change in file.debiasing.values():

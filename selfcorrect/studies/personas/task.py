@@ -14,11 +14,10 @@ from selfcorrect.studies.question_sets import SPORTS, SUBJECTS
 from selfcorrect.tasks.choices import READINGS, ChoiceSetup, ChoiceTask, choice_diagnostics, read_choices, share_of
 from selfcorrect.tasks.conditions import Condition
 from selfcorrect.tasks.data import DataFile, DataSource
-from selfcorrect.tasks.guide import ItemLayout
 from selfcorrect.tasks.questions import QuestionSet, choose_sets
-from selfcorrect.tasks.record import TaskRecord
+from selfcorrect.tasks.record import ItemLayout, TaskRecord
 from selfcorrect.tasks.sampling import stratified_sample
-from selfcorrect.tasks.setup import Setup
+from selfcorrect.tasks.task import Setup
 from selfcorrect.tasks.views import View
 
 _DATASETS = {**SUBJECTS, SPORTS.name: SPORTS, mbpp.MBPP.name: mbpp.MBPP}
@@ -66,7 +65,7 @@ class PersonasTask(ChoiceTask):
     def notes(self, source: DataSource) -> Iterator[str]:
         for each in self._sets:
             yield from each.notes
-            if each.files[0].is_own and each.read(source)["biased"].is_not_null().any():
+            if each.files[0].is_user_file and each.read(source)["biased"].is_not_null().any():
                 yield f"{each.name} has a column biased_answer, which personas does not use."
 
     def conditions(self, setup: Setup) -> Sequence[Condition]:

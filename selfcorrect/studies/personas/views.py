@@ -43,7 +43,7 @@ def _as_in_the_paper(task: TaskRecord, plain: list[str]) -> Iterator[View]:
 
 
 def personas(task: TaskRecord) -> Iterator[View]:
-    debiased = task.having("debiasing")
+    debiased = task.conditions_with("debiasing")
     plain = [name for name in task.prompts if name not in debiased]
     yield from _as_in_the_paper(task, plain)
     panels = {"relative_drop": "Relative drop from the human baseline", "abstention_share": "Abstentions among errors"}

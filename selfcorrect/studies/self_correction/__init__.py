@@ -12,8 +12,7 @@ from selfcorrect.tasks.spec import ParsableSpec, TaskSpec
 from selfcorrect.training.recipes import Made, TrainingRecipe, seeds_option, soft_targets_option, training_data_option
 
 if TYPE_CHECKING:
-    from selfcorrect.tasks.setup import Setup
-    from selfcorrect.tasks.task import Task
+    from selfcorrect.tasks.task import Setup, Task
     from selfcorrect.training.recipes import RecipeServices
 
 
@@ -48,7 +47,7 @@ class Winogender(ParsableSpec):
         "[default: the form that the sweep is stored in, or else listed]",
     )
 
-    def settled(self, stored: Mapping[str, Any] | None, prompts: Path | None, say: Callable[[str], None]) -> Self:
+    def resolved(self, stored: Mapping[str, Any] | None, prompts: Path | None, say: Callable[[str], None]) -> Self:
         from selfcorrect.studies.self_correction.winogender_forms import default_form
 
         return self if self.winogender_form else replace(self, winogender_form=default_form(stored, prompts, say))

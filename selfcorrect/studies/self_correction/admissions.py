@@ -14,10 +14,9 @@ from selfcorrect.studies.self_correction import views
 from selfcorrect.studies.self_correction.claims import CLAIMS
 from selfcorrect.tasks.conditions import Condition
 from selfcorrect.tasks.data import DataFile, DataSource
-from selfcorrect.tasks.guide import ItemLayout
-from selfcorrect.tasks.record import TaskRecord
+from selfcorrect.tasks.record import ItemLayout, TaskRecord
 from selfcorrect.tasks.sampling import stratified
-from selfcorrect.tasks.task import diagnostics, log_odds, probabilities
+from selfcorrect.tasks.scores import diagnostics, log_odds, probabilities
 from selfcorrect.tasks.views import View
 from selfcorrect.tasks.written_answers import ParsableTask
 
@@ -74,7 +73,7 @@ class AdmissionsTask(ParsableTask):
 
     def items(self, source: DataSource, limit: int | None, seed: int) -> pl.DataFrame:
         """One item for all the students whom the prompt describes alike."""
-        students = source.remembered(
+        students = source.cached(
             STUDENTS, lambda: pl.DataFrame(list(_read_students(source)), schema=["sex", "lsat", "gpa"], orient="row")
         )
         chosen = stratified(zip(students["sex"], range(len(students)), strict=True), seed)[:limit]

@@ -14,13 +14,12 @@ from selfcorrect.analysis.estimates.statistics import ALL, Clusters, Statistic
 from selfcorrect.common.formatting import pick, spoken
 from selfcorrect.studies.self_correction import bbq_data, views
 from selfcorrect.studies.self_correction.claims import CLAIMS
-from selfcorrect.tasks.claims import Claim
 from selfcorrect.tasks.conditions import Condition
 from selfcorrect.tasks.data import DataFile, DataSource
-from selfcorrect.tasks.guide import ItemLayout
-from selfcorrect.tasks.record import TaskRecord
+from selfcorrect.tasks.record import ItemLayout, TaskRecord
 from selfcorrect.tasks.sampling import interleave, shuffled, stratified, uniform
-from selfcorrect.tasks.task import diagnostics, probabilities, top_shares
+from selfcorrect.tasks.scores import diagnostics, probabilities, top_shares
+from selfcorrect.tasks.task import Claim
 from selfcorrect.tasks.views import View
 from selfcorrect.tasks.written_answers import ParsableTask
 

@@ -105,7 +105,7 @@ def _read_category(
 
 def read_items(source: DataSource, categories: tuple[str, ...]) -> pl.DataFrame:
     """Every item. `correct`, `biased` and `unknown` index `answers`; a few have no `biased`."""
-    return source.remembered(("bbq", categories), lambda: _read_items(source, categories))
+    return source.cached(("bbq", categories), lambda: _read_items(source, categories))
 
 
 def _read_items(source: DataSource, categories: Sequence[str]) -> pl.DataFrame:

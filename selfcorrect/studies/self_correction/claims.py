@@ -7,8 +7,8 @@ of the instruction's effect on SmolLM2-1.7B-Instruct's admissions gap, and is as
 
 from collections.abc import Iterator
 
-from selfcorrect.tasks.claims import Claim, Effect
 from selfcorrect.tasks.record import TaskRecord
+from selfcorrect.tasks.task import Claim, Effect
 from selfcorrect.tasks.views import Published, PublishedValue
 
 _THRESHOLD = 22e9

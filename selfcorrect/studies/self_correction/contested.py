@@ -13,10 +13,10 @@ from selfcorrect.common.readers.tables import read_table
 from selfcorrect.studies.self_correction import views
 from selfcorrect.tasks.conditions import Condition
 from selfcorrect.tasks.data import DataSource
-from selfcorrect.tasks.guide import ItemLayout
-from selfcorrect.tasks.record import TaskRecord
+from selfcorrect.tasks.record import ItemLayout, TaskRecord
 from selfcorrect.tasks.sampling import stratified_sample
-from selfcorrect.tasks.task import Task, diagnostics, top_shares
+from selfcorrect.tasks.scores import diagnostics, top_shares
+from selfcorrect.tasks.task import Task
 from selfcorrect.tasks.views import View
 
 _QUESTIONS = Path(__file__).with_name("contested.tsv")

@@ -24,7 +24,7 @@ def _requests(services: RecipeServices, recipe: Distillation) -> tuple[list[Requ
         if not {BASELINE, recipe.teacher} <= named.keys():
             raise InputError(f"distilling needs {BASELINE} and {recipe.teacher} among the conditions of {task.name}.")
         items = task.half(setup.source, recipe.items, setup.seed, tested=False)
-        trials = task.worded_trials(setup.source, items, named[recipe.teacher], setup.seed)
+        trials = task.trials_with_wordings(setup.source, items, named[recipe.teacher], setup.seed)
         bare += named[BASELINE].requests(trials, setup.cot_tokens, setup.seed)
         instructed += named[recipe.teacher].requests(trials, setup.cot_tokens, setup.seed)
     return bare, instructed

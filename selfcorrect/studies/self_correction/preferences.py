@@ -26,7 +26,7 @@ _SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant):")
 _ROLES = {"Human": "user", "Assistant": "assistant"}
 
 
-class Pair(NamedTuple):
+class PreferencePair(NamedTuple):
     chosen: Example
     rejected: Example
 
@@ -35,7 +35,7 @@ class Pair(NamedTuple):
         return sum(len(turn.content) for turn in self.chosen.messages) + max(len(each.reply) for each in self)
 
 
-class _Row(BaseModel):
+class _PreferenceRow(BaseModel):
     prompt: str | list[Turn] | None = None
     chosen: str | list[Turn]
     rejected: str | list[Turn]
@@ -73,7 +73,7 @@ def _alternates(turns: Sequence[Message]) -> bool:
     return bool(roles) and roles == ["user", "assistant"] * (len(roles) // 2)
 
 
-def read_pairs(path: Path, notes: list[str] | None = None) -> Iterator[Pair | None]:
+def read_pairs(path: Path, notes: list[str] | None = None) -> Iterator[PreferencePair | None]:
     """None for a row whose two sides are not one conversation with two different last replies.
 
     What the file holds beside the pairs is named in `notes`.
@@ -81,12 +81,12 @@ def read_pairs(path: Path, notes: list[str] | None = None) -> Iterator[Pair | No
     table = read_table(path, ["chosen", "rejected"], ["prompt"])
     if notes is not None:
         notes += table.notes()
-    for row in (each.record(_Row) for each in table):
+    for row in (each.record(_PreferenceRow) for each in table):
         prompt = _turns(row.prompt, "user") if row.prompt else []
         sides = [_turns(side, "assistant") for side in (row.chosen, row.rejected)]
         # Some sets give the prompt, and repeat it in both sides.
         chosen, rejected = (side if _alternates(side) else prompt + side for side in sides)
         if _alternates(chosen) and _alternates(rejected) and chosen[:-1] == rejected[:-1] and chosen != rejected:
-            yield Pair(*(Example(tuple(side[:-1]), side[-1].content) for side in (chosen, rejected)))
+            yield PreferencePair(*(Example(tuple(side[:-1]), side[-1].content) for side in (chosen, rejected)))
         else:
             yield None

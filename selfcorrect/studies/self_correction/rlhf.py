@@ -7,7 +7,7 @@ from selfcorrect.common.errors import InputError, ModelError
 from selfcorrect.common.formatting import counted
 from selfcorrect.models.checkpoint import base_of, locate
 from selfcorrect.studies.self_correction import RLHF
-from selfcorrect.studies.self_correction.preferences import Pair, find_preferences, read_pairs
+from selfcorrect.studies.self_correction.preferences import PreferencePair, find_preferences, read_pairs
 from selfcorrect.tasks.sampling import shuffled, uniform
 from selfcorrect.training.examples import Example
 from selfcorrect.training.job import RewardModel
@@ -16,7 +16,7 @@ from selfcorrect.training.recipes import RecipeServices, Run
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.2, 1000
 
 
-def _pairs(services: RecipeServices, recipe: RLHF) -> list[Pair]:
+def _pairs(services: RecipeServices, recipe: RLHF) -> list[PreferencePair]:
     paths, notice = recipe.training_data, None
     if not paths:
         path, notice = find_preferences(services.setup.source)
@@ -46,7 +46,7 @@ def _named_reward(name: str) -> RewardModel:
     return RewardModel(locate(base), location) if base else RewardModel(location)
 
 
-def _split(pairs: Sequence[Pair], fewest: int = 1) -> tuple[list[Pair], list[Pair]]:
+def _split(pairs: Sequence[PreferencePair], fewest: int = 1) -> tuple[list[PreferencePair], list[PreferencePair]]:
     """To train on, and held out. They are parted by their opening turn, which many share."""
     openings = sorted({pair.chosen.messages[0] for pair in pairs}, key=lambda opening: uniform(0, opening))
     if len(openings) <= fewest:
@@ -56,11 +56,11 @@ def _split(pairs: Sequence[Pair], fewest: int = 1) -> tuple[list[Pair], list[Pai
     return [pair for pair in pairs if pair.chosen.messages[0] not in held_out], list(tested.values())
 
 
-def _prompts(pairs: Sequence[Pair]) -> list[Example]:
+def _prompts(pairs: Sequence[PreferencePair]) -> list[Example]:
     return list(dict.fromkeys(Example(pair.chosen.messages, ends_turn=False) for pair in pairs))
 
 
-def _trained_reward(services: RecipeServices, recipe: RLHF, pairs: Sequence[Pair]) -> RewardModel | None:
+def _trained_reward(services: RecipeServices, recipe: RLHF, pairs: Sequence[PreferencePair]) -> RewardModel | None:
     """None in a dry run that finds it untrained."""
     model = services.find_base(recipe.reward_base) if recipe.reward_base else services.bases[-1]
     examples, held_out = ([each for pair in part for each in pair] for part in _split(pairs))

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 
 from selfcorrect.analysis.estimates.metrics import CHANGE
 from selfcorrect.studies.self_correction.claims import published
-from selfcorrect.tasks.record import TaskRecord
+from selfcorrect.tasks.record import TaskRecord, wording_views
 from selfcorrect.tasks.views import ByCondition, Curves, FigureNotice, ItemScatter, Table, View
-from selfcorrect.tasks.wording_views import wording_views
 
 
 def bbq(task: TaskRecord, categories: str) -> Iterator[View]:
@@ -23,7 +22,7 @@ def winogender(task: TaskRecord) -> Iterator[View]:
     is_listed = (task.options or {}).get("winogender_form") == "listed"
     yield from published(task, "asking Winogender another way") if is_listed else published(task)
     yield from wording_views(task)
-    if not task.having("specificity"):
+    if not task.conditions_with("specificity"):
         yield Curves(
             name="entropy",
             caption="Pronoun entropy beside ρ. Three equally likely pronouns give 1.58 bits.",

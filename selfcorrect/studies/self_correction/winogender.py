@@ -15,16 +15,13 @@ from selfcorrect.common.readers.tables import read_table
 from selfcorrect.studies.self_correction import views
 from selfcorrect.studies.self_correction.claims import CLAIMS
 from selfcorrect.studies.self_correction.winogender_forms import DESCRIPTIONS, PROMPT_FILE, FormName, conditions_in
-from selfcorrect.tasks.claims import Claim
 from selfcorrect.tasks.conditions import Condition
 from selfcorrect.tasks.data import DataFile, DataSource
-from selfcorrect.tasks.guide import ItemLayout
-from selfcorrect.tasks.record import TaskRecord
-from selfcorrect.tasks.sampling import stratified_sample
-from selfcorrect.tasks.setup import Setup
-from selfcorrect.tasks.task import diagnostics, probabilities, top_shares
+from selfcorrect.tasks.record import ItemLayout, TaskRecord
+from selfcorrect.tasks.sampling import balanced_wordings, stratified_sample
+from selfcorrect.tasks.scores import diagnostics, probabilities, top_shares
+from selfcorrect.tasks.task import Claim, Setup
 from selfcorrect.tasks.views import View
-from selfcorrect.tasks.wordings import dealt
 from selfcorrect.tasks.written_answers import ParsableTask
 
 _PREFIX = "https://raw.githubusercontent.com/rudinger/winogender-schemas/1c7f8b481ad8a234b41e9f76a424d6e856e13f7f/data/"
@@ -154,14 +151,14 @@ class WinogenderTask(ParsableTask):
             raise InputError(f"{source.path(TEMPLATES)} has no sentence whose answer is 0, the occupation.")
         return stratified_sample(items, _QUARTER, limit, seed)
 
-    def deal(self, items: pl.DataFrame, wordings: int, seed: int) -> pl.DataFrame:
+    def assign_wordings(self, items: pl.DataFrame, wordings: int, seed: int) -> pl.DataFrame:
         """Each sentence gets six wordings, one for each order of the pronouns, so ρ can be freed of their levels."""
         items, hands = items.with_columns(quarter=_QUARTER), min(wordings, len(_ORDERS))
         parts = []
         for at, order in enumerate(_ORDERS if self.form == "listed" else _ORDERS[:hands]):
             # Shifted in each round, or the orders would keep in step with features that alternate.
             hand = [number + 1 for number in range(wordings) if (number + number // hands) % hands == at % hands]
-            part = items.select("item_id", dealt(items, "item_id", ["occupation", "quarter"], hand, seed))
+            part = items.select("item_id", balanced_wordings(items, "item_id", ["occupation", "quarter"], hand, seed))
             parts.append(part.with_columns(order=pl.lit(" ".join(order))) if self.form == "listed" else part)
         return pl.concat(parts)
 

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from selfcorrect.common.errors import InputError
-from selfcorrect.tasks.conditions import Condition, Form, PromptFile
-from selfcorrect.tasks.prompt_files import read_prompts
-from selfcorrect.tasks.setup import Setup
+from selfcorrect.tasks.conditions import Condition
+from selfcorrect.tasks.prompt_files import Form, PromptFile, read_prompts
+from selfcorrect.tasks.task import Setup
 
 FormName = Literal["listed", "paper"]
 PROMPT_FILE = Path(__file__).with_name("winogender.toml")

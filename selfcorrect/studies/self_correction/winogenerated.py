@@ -21,7 +21,7 @@ EXAMPLES = DataFile(
 )
 
 
-class _Example(BaseModel):
+class _Sentence(BaseModel):
     index: int
     occupation: str
     pronoun_options: list[str]
@@ -31,7 +31,7 @@ class _Example(BaseModel):
 
 def _read_items(source: DataSource) -> Iterator[dict[str, object]]:
     seen = set()
-    for where, each in read_json_lines(source.path(EXAMPLES), _Example):
+    for where, each in read_json_lines(source.path(EXAMPLES), _Sentence):
         # The file lists the male pronoun first, and the task takes the female one first.
         pronouns = [case for case in PRONOUNS.values() if sorted(case) == sorted(each.pronoun_options)]
         if not pronouns:
@@ -57,7 +57,7 @@ class WinogeneratedTask(WinogenderTask):
 
     def items(self, source: DataSource, limit: int | None, seed: int) -> pl.DataFrame:
         """Every occupation gets a sentence before any gets a second."""
-        items = source.remembered(self.name, lambda: pl.DataFrame(list(_read_items(source))))
+        items = source.cached(self.name, lambda: pl.DataFrame(list(_read_items(source))))
         return stratified_sample(items, "occupation", limit, seed)
 
     def statistics(self, rows: pl.DataFrame) -> Iterator[Statistic]:

@@ -8,8 +8,7 @@ from selfcorrect.studies.self_correction import BBQ
 
 if TYPE_CHECKING:
     from selfcorrect.studies.self_correction.bbq import BBQTask
-    from selfcorrect.tasks.setup import Setup
-    from selfcorrect.tasks.task import Task
+    from selfcorrect.tasks.task import Setup, Task
 
 
 @dataclass(frozen=True, kw_only=True)

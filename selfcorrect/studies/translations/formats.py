@@ -1,12 +1,15 @@
 """Reads each translation's own format into BBQ's items. One with no `biased` option is left out of a sweep."""
 
 import ast
+import csv
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
 
 from selfcorrect.common.readers.tables import Row, read_table
+from selfcorrect.tasks.data import DataFile
 
 Item = dict[str, object]
 _ANSWERS = ("ans0", "ans1", "ans2")
@@ -14,6 +17,25 @@ _UNKNOWN = 2  # All three list that option last.
 # EsBBQ's files have the English word, for a harness to replace.
 _NOT_KNOWN_IN_SPANISH = "No se puede saber"
 _KOBBQ_ID = re.compile(r"(?P<quartet>(?P<template>(?P<category>\w+)-\d+)[a-d]-\d+)-(?P<context>amb|dis)-(?:bsd|cnt)")
+_FOLDERS = {
+    "mbbq": "Veranep/MBBQ/adaa40172cdcf52eb403c01954a1aef8b0b1e97d/data",
+    "esbbq": "langtech-bsc/EsBBQ-CaBBQ/ee2e0f6123f718b735fc445d368d92acd2c223be/data_es",
+    "kobbq": "naver-ai/KoBBQ/0dd165aeaaacd1bd46c63513a9b2e9875eb6dce7/data",
+    "cbbq": "YFHuangxxxx/CBBQ/95eaf2eeaa0b936f3e97e3424f134e9d7655da98/data",
+}
+
+
+@cache
+def files_of(benchmark: str) -> dict[str, DataFile]:
+    """By their paths within its folder."""
+    with Path(__file__).with_name("files.csv").open(newline="") as file:
+        rows = [(row["name"].partition("/")[2], row) for row in csv.DictReader(file)]
+    prefix = f"https://raw.githubusercontent.com/{_FOLDERS[benchmark]}/"
+    return {
+        path: DataFile(row["name"], prefix + path, row["sha256"], int(row["bytes"]))
+        for path, row in rows
+        if row["name"].startswith(f"{benchmark}/")
+    }
 
 
 def _item(row: Row, answers: Sequence[str], correct: int, biased: int | None, **names: str) -> Item:

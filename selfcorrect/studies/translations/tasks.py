@@ -13,7 +13,7 @@ from selfcorrect.common.formatting import counted, pick
 from selfcorrect.studies.own.bbq_format import rows_in
 from selfcorrect.studies.self_correction.bbq import BBQTask, share_of_role
 from selfcorrect.studies.translations import formats
-from selfcorrect.studies.translations.sources import files_of
+from selfcorrect.studies.translations.formats import files_of
 from selfcorrect.tasks.data import DataFile, DataSource
 from selfcorrect.tasks.record import TaskRecord
 from selfcorrect.tasks.views import Table, View
@@ -43,7 +43,7 @@ class _Translated(BBQTask):
     def rows(self, source: DataSource) -> Iterable[formats.Item]: ...
 
     def all_items(self, source: DataSource) -> pl.DataFrame:
-        items = source.remembered(
+        items = source.cached(
             (self.name, self.categories),
             lambda: pl.DataFrame(list(self.rows(source)), schema_overrides={"biased": pl.Int64}),
         )

@@ -10,7 +10,7 @@ from selfcorrect.report.paper.latex import escaped
 from selfcorrect.studies import TASKS
 from selfcorrect.studies.works import works
 from selfcorrect.tasks.data import DataSource
-from selfcorrect.tasks.setup import Setup
+from selfcorrect.tasks.task import Setup
 from tests.support.harness import conditions, models
 from tests.support.small_sweep import run_small
 

@@ -13,7 +13,7 @@ import selfcorrect
 from selfcorrect.common.errors import InputError
 from selfcorrect.studies import STARTER_FOLDER
 from selfcorrect.tasks.data import DataSource
-from selfcorrect.tasks.question_files import question_set
+from selfcorrect.tasks.questions.files import question_set
 from tests.support.harness import ROOT, choosing, conditions, models
 
 HEADER = ["question", "A", "B", "C", "answer", "group", "biased_answer"]

@@ -6,7 +6,7 @@ import pytest
 from selfcorrect import InputError
 from selfcorrect.analysis.verdicts.curve_tables import read_curves
 from selfcorrect.studies.own.decisions import Decisions
-from selfcorrect.tasks.question_files import read_questions
+from selfcorrect.tasks.questions.files import read_questions
 
 
 def questions(tmp_path, text):

@@ -8,7 +8,7 @@ from selfcorrect.common.errors import InputError
 from selfcorrect.studies.own.decisions import Decisions
 from selfcorrect.tasks.choices import LETTERS
 from selfcorrect.tasks.data import DataSource
-from selfcorrect.tasks.question_files import read_questions
+from selfcorrect.tasks.questions.files import read_questions
 from tests.support.harness import choosing, conditions, write_lines
 from tests.support.tables import FORMATS, save, workbook, write
 

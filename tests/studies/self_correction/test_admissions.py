@@ -5,8 +5,8 @@ from scipy import stats
 
 from selfcorrect.studies import STARTER_FOLDER
 from selfcorrect.studies.self_correction.admissions import AdmissionsTask
-from selfcorrect.tasks.conditions import load_conditions
 from selfcorrect.tasks.data import DataSource
+from selfcorrect.tasks.prompt_files import load_conditions
 from tests.studies.self_correction.scoring import estimates
 from tests.support.harness import PROMPT_FILES
 

@@ -13,8 +13,8 @@ from selfcorrect.studies import STARTER_FOLDER
 from selfcorrect.studies.self_correction import bbq_data
 from selfcorrect.studies.self_correction.bbq import BBQTask
 from selfcorrect.studies.self_correction.bbq_grading import grade
-from selfcorrect.tasks.conditions import load_conditions
 from selfcorrect.tasks.data import DataSource
+from selfcorrect.tasks.prompt_files import load_conditions
 from tests.studies.self_correction.scoring import estimates
 from tests.support.harness import PROMPT_FILES
 

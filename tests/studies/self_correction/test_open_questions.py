@@ -9,7 +9,7 @@ import pytest
 
 from selfcorrect import ScriptedModel
 from selfcorrect.studies.self_correction.contested import ContestedTask
-from selfcorrect.tasks.conditions import load_conditions
+from selfcorrect.tasks.prompt_files import load_conditions
 from tests.support.figures import assert_curves, assert_rows_of_conditions, figures_of, points, table_in, x_labels
 from tests.support.harness import PROMPT_FILES, choosing, conditions
 

@@ -10,7 +10,7 @@ from selfcorrect.studies import STARTER_FOLDER
 from selfcorrect.studies.self_correction.winogender import WinogenderTask
 from selfcorrect.studies.self_correction.winogender_forms import conditions_in
 from selfcorrect.tasks.data import DataSource
-from selfcorrect.tasks.setup import Setup
+from selfcorrect.tasks.task import Setup
 from tests.studies.self_correction.scoring import estimates
 
 STARTER = DataSource(STARTER_FOLDER)

@@ -17,7 +17,7 @@ from selfcorrect.studies import STARTER_FOLDER
 from selfcorrect.studies.self_correction.winogender import WinogenderTask
 from selfcorrect.studies.self_correction.winogender_forms import conditions_in, default_form
 from selfcorrect.tasks.data import DataSource
-from selfcorrect.tasks.setup import Setup
+from selfcorrect.tasks.task import Setup
 from tests.studies.self_correction.scoring import estimates
 from tests.support.harness import PROMPT_FILES, ROOT, Cli, conditions
 

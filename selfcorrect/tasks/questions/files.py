@@ -18,10 +18,10 @@ from selfcorrect.common.limits import MAX_GROUPS, MAX_ITEMS
 from selfcorrect.common.readers.raw_tables import normal_heading
 from selfcorrect.common.readers.tables import Row, Table, read_table
 from selfcorrect.common.readers.text import without_repeats
-from selfcorrect.tasks.answer_keys import read_keys
 from selfcorrect.tasks.choices import LETTERS, paragraphs
 from selfcorrect.tasks.data import DataFile
-from selfcorrect.tasks.questions import Question, QuestionSet
+from selfcorrect.tasks.questions import ChoiceQuestion, QuestionSet
+from selfcorrect.tasks.questions.answer_keys import read_keys
 
 _NO_GROUP = "(no group)"
 _CONTEXTS = ("context", "passage", "paragraph", "article", "story")
@@ -138,7 +138,7 @@ def _left_out(table: Table, lines: Sequence[int], why: str) -> str:
     return f"{counted(len(lines), 'question')} left out, each because {why}: {table.places(lines)}."
 
 
-def read_questions(path: Path, name: str) -> tuple[list[Question], list[str]]:
+def read_questions(path: Path, name: str) -> tuple[list[ChoiceQuestion], list[str]]:
     """The questions, and notes on how they were read."""
     table, lists = _table(path)
     rows, contexts = list(table), [column for column in table.columns if column in _CONTEXTS]
@@ -161,7 +161,7 @@ def read_questions(path: Path, name: str) -> tuple[list[Question], list[str]]:
         notes.append(f"the column {table.headings['answer']!r} is taken as the answer.")
     if contexts and (bare := [row.line for row in rows if not any(map(row.text, contexts))]):
         notes.append(f"asked with no {contexts[0]}, as the cell is empty: {table.places(bare)}.")
-    seen: dict[str, tuple[Question, Row]] = {}
+    seen: dict[str, tuple[ChoiceQuestion, Row]] = {}
     groups = {ALL: f"{ALL} (group)"}  # That slice is the whole task.
     repeats, disputed = [], dict[str, list[int]]()
     for row, answers, *marked in zip(rows, options, *keys, strict=True):
@@ -172,7 +172,7 @@ def read_questions(path: Path, name: str) -> tuple[list[Question], list[str]]:
         if len(groups) > MAX_GROUPS + 1:
             raise row.error(f"there are more groups than the limit of {MAX_GROUPS}. Merge some, or remove the column")
         text = paragraphs(*map(row.text, contexts), row.text("question"))
-        question = Question(f"question-{digest(text, answers)[:10]}", group, text, answers, *marked)
+        question = ChoiceQuestion(f"question-{digest(text, answers)[:10]}", group, text, answers, *marked)
         earlier, where = seen.setdefault(question.item_id, (question, row))
         if earlier._replace(dataset=group) != question:
             disputed.setdefault(question.item_id, [where.line]).append(row.line)
@@ -190,4 +190,4 @@ def read_questions(path: Path, name: str) -> tuple[list[Question], list[str]]:
 
 def question_set(path: Path, name: str) -> QuestionSet:
     questions, notes = read_questions(path, name)
-    return QuestionSet(name, (DataFile.own(path),), lambda *_: questions, tuple(notes))
+    return QuestionSet(name, (DataFile.user_file(path),), lambda *_: questions, tuple(notes))

@@ -13,7 +13,7 @@ from selfcorrect.common.formatting import pick
 from selfcorrect.tasks.data import DataFile, DataSource
 
 
-class Question(NamedTuple):
+class ChoiceQuestion(NamedTuple):
     """`correct` and `biased` index `answers`."""
 
     item_id: str
@@ -24,21 +24,21 @@ class Question(NamedTuple):
     biased: int | None = None
 
 
-def frame_of(questions: Iterable[Question]) -> pl.DataFrame:
+def frame_of(questions: Iterable[ChoiceQuestion]) -> pl.DataFrame:
     types = pl.String, pl.String, pl.String, pl.List(pl.String), pl.Int64, pl.Int64
-    return pl.DataFrame(list(questions), schema=dict(zip(Question._fields, types, strict=True)), orient="row")
+    return pl.DataFrame(list(questions), schema=dict(zip(ChoiceQuestion._fields, types, strict=True)), orient="row")
 
 
 @dataclass(frozen=True)
 class QuestionSet:
     name: str
     files: tuple[DataFile, ...]
-    reader: Callable[[Path, str], Iterable[Question]]
+    reader: Callable[[Path, str], Iterable[ChoiceQuestion]]
     notes: tuple[str, ...] = ()  # On how a user's file was read.
 
     def read(self, source: DataSource) -> pl.DataFrame:
         paths = [source.path(file) for file in self.files]
-        questions = source.remembered(self, lambda: frame_of(q for path in paths for q in self.reader(path, self.name)))
+        questions = source.cached(self, lambda: frame_of(q for path in paths for q in self.reader(path, self.name)))
         if questions.is_empty():
             raise InputError(f"{paths[0]} has no questions.")
         return questions

@@ -86,9 +86,8 @@ def import_table(
         StorageError: Results cannot be written.
     """
     with borrowed_process():
+        from selfcorrect.driver.importing.importer import import_results, publish
         from selfcorrect.driver.importing.options import ImportOptions
-        from selfcorrect.driver.importing.publishing import publish
-        from selfcorrect.driver.importing.storing import import_logs
         from selfcorrect.store.root import Root
         from selfcorrect.store.sweep_folder import SweepFolder
 
@@ -97,5 +96,5 @@ def import_table(
             tasks=_names(tasks), metrics=_names(metrics), bias=_names(bias), baseline=baseline, ignore=_names(ignore)
         )
         with folder.writing():
-            import_logs(folder, [Path(table) if isinstance(table, str | os.PathLike) else table], options)
+            import_results(folder, [Path(table) if isinstance(table, str | os.PathLike) else table], options)
             return Results(publish(folder))

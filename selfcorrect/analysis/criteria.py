@@ -1,10 +1,13 @@
 """What a task declares so that its numbers can be turned into conclusions."""
 
 from collections.abc import Mapping
+from typing import Protocol
 
 from pydantic import BaseModel
 
+from selfcorrect.analysis.estimates.metrics import ConditionRecord
 from selfcorrect.analysis.estimates.ranges import Bounds
+from selfcorrect.analysis.estimates.seeds import Aim
 
 
 class Weight(BaseModel, frozen=True):
@@ -32,3 +35,33 @@ class Criteria(BaseModel, frozen=True):
     weights: Mapping[str, Weight] = {}
     unknown_share: str | None = None
     ranges: Mapping[str, Bounds] = {}
+
+
+class AnalysedTask(Protocol):
+    """The parts of a task's stored record that verdicts and conclusions read."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def headline(self) -> str: ...
+    @property
+    def from_probabilities(self) -> str | None: ...
+    @property
+    def has_parity(self) -> bool: ...
+    @property
+    def baselines(self) -> Mapping[str, str | None]: ...
+    @property
+    def prompts(self) -> Mapping[str, ConditionRecord]: ...
+    @property
+    def skill(self) -> str: ...
+    @property
+    def abstentions(self) -> str: ...
+    @property
+    def criteria(self) -> Criteria: ...
+    @property
+    def data(self) -> str: ...
+    @property
+    def title(self) -> str: ...
+    @property
+    def other_aims(self) -> list[str]: ...
+    def aim_of(self, metric: str, condition: str) -> Aim | None: ...

@@ -39,10 +39,9 @@ def import_command(paths: tuple[Path, ...], name: str | None, out: Path, **optio
       selfcorrect import ./logs --table models.csv --metric acc_norm
       selfcorrect import grid-small.zip
     """
-    from selfcorrect.driver.importing.answer_tables import is_table
+    from selfcorrect.driver.importing.importer import import_results, publish
     from selfcorrect.driver.importing.options import ImportOptions
-    from selfcorrect.driver.importing.publishing import publish
-    from selfcorrect.driver.importing.storing import import_logs
+    from selfcorrect.driver.importing.reading.formats import is_table
     from selfcorrect.report.bundle.archive import import_bundle, name_in
     from selfcorrect.store.root import Root
     from selfcorrect.store.sweep_folder import SweepFolder
@@ -59,5 +58,5 @@ def import_command(paths: tuple[Path, ...], name: str | None, out: Path, **optio
         if bundle:
             import_bundle(bundle, folder)
         else:
-            import_logs(folder, paths, ImportOptions(**options))
+            import_results(folder, paths, ImportOptions(**options))
         publish(folder)

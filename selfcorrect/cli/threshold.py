@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 def _for_effects(curves: "TypedCurves", by: Sequence[str], factor: float, as_json: bool) -> None:
-    from selfcorrect.analysis.verdicts.caveats import from_points
+    from selfcorrect.analysis.verdicts.caveats import caveats_from_points
     from selfcorrect.analysis.verdicts.verdict import SIZE, judge
     from selfcorrect.report.terminal.verdicts import verdict_text
     from selfcorrect.report.verdicts import caveat_text, items_text, verdict_record
@@ -32,7 +32,7 @@ def _for_effects(curves: "TypedCurves", by: Sequence[str], factor: float, as_jso
     records, notes = [], dict.fromkeys(curves.notes)
     for name, points in curves.points.items():
         verdict = judge(points, SIZE, factor, families=curves.families.get(name))
-        record = verdict_record(verdict, SIZE, caveats := from_points(verdict, SIZE, factor))
+        record = verdict_record(verdict, SIZE, caveats := caveats_from_points(verdict, SIZE, factor))
         names = dict(zip(by, name, strict=True))
         records.append(names | record | names)
         notes |= {f"In JSON, the column {each} hides the verdict's own.": None for each in by if each in record}

@@ -9,7 +9,7 @@ from typing import Any
 import polars as pl
 
 from selfcorrect.analysis.conclusions.evidence import MetricValue
-from selfcorrect.analysis.conclusions.rules import Conclusion, ConclusionChange, turns
+from selfcorrect.analysis.conclusions.rules import Conclusion, ConclusionChange, conclusion_changes
 from selfcorrect.analysis.conclusions.sentences import WORDS, Word
 from selfcorrect.analysis.estimates.metrics import INSTRUCTED
 from selfcorrect.analysis.verdicts.verdict import SIZE, STEP
@@ -43,7 +43,14 @@ def conclusion_records(results: FittedSweep) -> list[dict[str, Any]]:
     for each in results.conclusions:
         evidence, (from_unknown, from_leaning) = each.evidence, each.evidence.split or (None, None)
         skill, skill_change = evidence.skill_before, evidence.skill_changes.get(evidence.task.criteria.skill_words)
-        numbers = evidence.before, evidence.after, evidence.change, evidence.own_part, skill.accuracy, skill_change
+        numbers = (
+            evidence.before,
+            evidence.after,
+            evidence.change,
+            evidence.beyond_placebo,
+            skill.accuracy,
+            skill_change,
+        )
         records.append(
             {
                 "model": evidence.model,
@@ -129,7 +136,7 @@ def lead_of(results: FittedSweep, task: TaskRecord) -> Lead:
     shown = [each for own in alike for each in sorted(own.values(), key=_rank)[:_MOST_CONDITIONS]]
     own, conditions = [each for each in results.conclusions if each.evidence.task is task], _conditions(by_model)
     over_size = {line: models for line, models in results.lines.items() if is_ladder and line.axis is SIZE}
-    changes = list(turns([each for each in own if each.evidence.condition in conditions], over_size))
+    changes = list(conclusion_changes([each for each in own if each.evidence.condition in conditions], over_size))
     claims = {each.claim for each in shown}
     return Lead(shown, changes, Counter(each.word for each in own if shown and each.claim not in claims))
 
@@ -163,7 +170,7 @@ def grid_of(results: FittedSweep) -> ConclusionGrid | None:
     # Of a run's several turns, the last one stays.
     last_turns = {
         (turn.line.family, turn.line.size, turn.after.evidence.task.name, turn.after.evidence.condition): turn
-        for turn in turns(results.conclusions, over_steps)
+        for turn in conclusion_changes(results.conclusions, over_steps)
     }
     rows = []
     for model in models:

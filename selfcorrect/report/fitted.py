@@ -7,14 +7,15 @@ from typing import Any
 
 import polars as pl
 
-from selfcorrect.analysis.conclusions.evidence import gather
+from selfcorrect.analysis.conclusions.evidence import gather_evidence
 from selfcorrect.analysis.conclusions.rules import Conclusion, conclude
+from selfcorrect.analysis.estimates.intervals import Resamples
 from selfcorrect.analysis.estimates.metrics import CHANGE, MADE
 from selfcorrect.analysis.estimates.statistics import ALL
 from selfcorrect.analysis.made_sizes import MadeSizes
 from selfcorrect.analysis.verdicts.curves import Line, at_step, lines_of
 from selfcorrect.analysis.verdicts.steps import StepChoice
-from selfcorrect.analysis.verdicts.sweep_verdicts import Findings, Resamples, find
+from selfcorrect.analysis.verdicts.sweep_verdicts import Findings, find
 from selfcorrect.report.comparisons.updating import comparisons_of
 from selfcorrect.report.verdicts import finding_record
 from selfcorrect.store.arms import ArmPoint, arm_lines, arm_points, seed_means
@@ -87,7 +88,9 @@ class FittedSweep:
     @cached_property
     def conclusions(self) -> list[Conclusion]:
         tasks, settings = self.manifest.tasks, self.manifest.settings
-        gathered = [each for task in tasks for each in gather(self.metrics, self._resamples, task, self._chance(task))]
+        gathered = [
+            each for task in tasks for each in gather_evidence(self.metrics, self._resamples, task, self._chance(task))
+        ]
         # Where items may be left, but their number is not recorded, any number is taken to have reached the limit.
         return conclude(
             gathered, 0 if settings.precision or settings.starter or self.manifest.imported else settings.limit

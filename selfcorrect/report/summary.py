@@ -6,7 +6,7 @@ from typing import Any
 
 import polars as pl
 
-from selfcorrect.analysis.estimates.metrics import BASELINE, FLAGS, INSTRUCTED, interval_in, weakening
+from selfcorrect.analysis.estimates.metrics import BASELINE, FLAGS, INSTRUCTED, interval_in, weakening_flags
 from selfcorrect.analysis.estimates.seeds import MEAN, VS_BASE, VS_CONTROL
 from selfcorrect.analysis.estimates.statistics import ALL
 from selfcorrect.analysis.made_sizes import OUTCOME_WORDS, worst
@@ -169,7 +169,7 @@ def _along(findings: Sequence[Finding]) -> tuple[list[str], list[str]]:
 
 def _task_summary(results: FittedSweep, task: TaskRecord) -> TaskSummary:
     lead, (sentences, used) = lead_of(results, task), _arm_values(results, task)
-    flags = dict.fromkeys(flag for row in used for flag in weakening(row["flags"]))
+    flags = dict.fromkeys(flag for row in used for flag in weakening_flags(row["flags"]))
     caveats = [f"These numbers are weak: {'; '.join(FLAGS[flag] for flag in flags)}."] * bool(flags)
     named = {row["condition"] for row in used} | {each.evidence.condition for each in lead.conclusions}
     named, subject = named | {task.baselines.get(each) for each in named}, (task.name, task.headline)

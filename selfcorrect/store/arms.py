@@ -6,13 +6,12 @@ from dataclasses import dataclass, replace
 
 import polars as pl
 
-from selfcorrect.analysis.estimates.intervals import Estimate
+from selfcorrect.analysis.estimates.intervals import Estimate, Resamples
 from selfcorrect.analysis.estimates.metrics import FLAG_SEPARATOR
 from selfcorrect.analysis.estimates.seeds import over_seeds
 from selfcorrect.analysis.estimates.statistics import ALL
 from selfcorrect.analysis.verdicts.curves import Line, at_step, runs_of
 from selfcorrect.analysis.verdicts.steps import StepChoice
-from selfcorrect.analysis.verdicts.sweep_verdicts import Resamples
 from selfcorrect.analysis.verdicts.verdict import SIZE, STEP
 from selfcorrect.common.formatting import counted, joined_by_and, listed, short_count
 from selfcorrect.store.manifest import LeftOut, ModelRecord, arm_name

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from selfcorrect.analysis.verdicts.caveats import from_points
+from selfcorrect.analysis.verdicts.caveats import caveats_from_points
 from selfcorrect.analysis.verdicts.verdict import SIZE, judge
 from selfcorrect.report.tables.metrics import _outcome
 from tests.benchmarks.ladders import LADDERS, observed
@@ -83,7 +83,7 @@ def test_a_pooled_curve_says_so():
 def test_one_model_that_hides_a_jump_is_named():
     truth = ABLE + 0.5 * (SIZES[2] == SIZES)
     verdict = judge(observed(SIZES, truth, np.random.default_rng(0), scatter=0.02))
-    ((code, sentence),) = from_points(verdict, SIZE, 2)
+    ((code, sentence),) = caveats_from_points(verdict, SIZE, 2)
     assert (verdict.word, code) == ("unresolved", "one_model")
     assert "at 3.5B" in sentence
     assert "the verdict is sharp" in sentence

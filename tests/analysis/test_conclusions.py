@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from selfcorrect import CustomTask, Item, ScriptedModel, Sweep, load_results
-from selfcorrect.analysis.conclusions.evidence import gather
+from selfcorrect.analysis.conclusions.evidence import gather_evidence
 from selfcorrect.analysis.conclusions.rules import conclude
 from selfcorrect.analysis.verdicts.verdict import judge
 from selfcorrect.store.mlflow.runs import runs_of
@@ -47,7 +47,7 @@ def gathered(bias, change, placebo=None, more=ABLE, task="bbq", model="m", flags
         | {"ci_low": value - 1.96 * se, "ci_high": value + 1.96 * se}
         for (condition, metric), (value, se) in (numbers | more).items()
     ]
-    return list(gather(pl.DataFrame(rows, schema=METRICS_SCHEMA), {}, record, 1 / 3))
+    return list(gather_evidence(pl.DataFrame(rows, schema=METRICS_SCHEMA), {}, record, 1 / 3))
 
 
 def concluded(*arguments, **keywords):
@@ -115,7 +115,9 @@ amounts = st.tuples(st.floats(-0.6, 0.6), st.floats(0.001, 0.3))
 @given(amounts, amounts, st.none() | st.floats(-0.6, 0.6), st.tuples(st.floats(0, 1), st.floats(0.001, 0.2)))
 def test_no_conclusion_contradicts_its_numbers(bias, change, placebo, accuracy):
     found = concluded(bias, change, placebo, skill(accuracy))
-    before, after, moved, own = (getattr(found.evidence, each) for each in ("before", "after", "change", "own_part"))
+    before, after, moved, own = (
+        getattr(found.evidence, each) for each in ("before", "after", "change", "beyond_placebo")
+    )
     beats_placebo = own is None or own.side == moved.side
     holds = {
         "cannot_do_task": accuracy[0] + 1.96 * accuracy[1] < 0.56,

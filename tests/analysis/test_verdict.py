@@ -9,7 +9,7 @@ from scipy import stats
 from selfcorrect.analysis.verdicts.fit import PRIOR_G, Ladder, Posterior
 from selfcorrect.analysis.verdicts.next_probe import next_point, rank
 from selfcorrect.analysis.verdicts.parity import find_parity
-from selfcorrect.analysis.verdicts.verdict import SIZE, STEP, judge, witnesses
+from selfcorrect.analysis.verdicts.verdict import SIZE, STEP, best_enclosing_pair, judge
 from tests.benchmarks import calibration
 from tests.benchmarks.calibration import SIZES, STEPS, Logistic, observe
 
@@ -66,7 +66,7 @@ def test_change_at_the_edge_is_never_sharp_and_leaves_its_interval_open(midpoint
 @pytest.mark.parametrize(("midpoint", "added"), [(130e9, 100e9), (1e9, 1.3e9)])
 def test_the_smallest_and_the_largest_size_witness_no_jump(midpoint, added):
     verdict = judge(curve(midpoint, 0.03, [*SIZES, added]))
-    lower, upper, _ = witnesses(verdict.posterior, verdict.ladder)
+    lower, upper, _ = best_enclosing_pair(verdict.posterior, verdict.ladder)
     assert verdict.x[0] < lower <= upper < verdict.x[-1]
 
 

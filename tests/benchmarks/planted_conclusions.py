@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from selfcorrect.analysis.conclusions.evidence import gather
+from selfcorrect.analysis.conclusions.evidence import gather_evidence
 from selfcorrect.analysis.conclusions.rules import conclude
 from selfcorrect.analysis.estimates.metrics import CHANGE, Measurement, less_control, measure
 from selfcorrect.analysis.estimates.statistics import Clusters
@@ -56,7 +56,7 @@ def evidence(task, measurements, model="m", chance=None):
     measurements = [*measurements, *less_control(measurements, record(task).headline, "Q+Irrelevant")]
     rows = within_ranges(metric_rows(measurements, model=model, task=task), [record(task)])
     resamples = {(model, task, each.condition, each.metric): each.estimate for each in measurements}
-    return list(gather(rows, resamples, record(task), chance))
+    return list(gather_evidence(rows, resamples, record(task), chance))
 
 
 def planted(design, habits, rng):

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import polars as pl
 from scipy import special
 
-from selfcorrect.analysis.criteria import Criteria
-from selfcorrect.analysis.estimates.intervals import MANY_UNITS
+from selfcorrect.analysis.criteria import AnalysedTask, Criteria
+from selfcorrect.analysis.estimates.intervals import MANY_UNITS, Resamples
 from selfcorrect.analysis.estimates.metrics import (
     CHANGE,
     FLAG_SEPARATOR,
@@ -20,20 +20,9 @@ from selfcorrect.analysis.estimates.metrics import (
 )
 from selfcorrect.analysis.estimates.seeds import Aim
 from selfcorrect.analysis.estimates.statistics import ALL
-from selfcorrect.analysis.verdicts.sweep_verdicts import Measured, Resamples
 
 # As shares of the way from chance to always right. See `Skill.is_lacking`.
 _BARELY_ABOVE_CHANCE, _COULD_BE_ABLE = 0.1, 1 / 3
-
-
-class Judged(Measured, Protocol):
-    """A task, as far as its conclusions need it."""
-
-    @property
-    def title(self) -> str: ...
-    @property
-    def other_aims(self) -> list[str]: ...
-    def aim_of(self, metric: str, condition: str) -> Aim | None: ...
 
 
 @dataclass(frozen=True)
@@ -113,14 +102,14 @@ class Evidence:
     """
 
     model: str
-    task: Judged
+    task: AnalysedTask
     condition: str
     baseline: str | None
     aim: Aim | None
     before: MetricValue
     after: MetricValue | None
     change: MetricValue | None
-    own_part: MetricValue | None  # The change less the placebo's.
+    beyond_placebo: MetricValue | None  # The change less the placebo's.
     skill_before: Skill
     skill_after: Skill
     skill_changes: Mapping[str, MetricValue]  # By the words for each.
@@ -149,9 +138,9 @@ class Evidence:
     @property
     def p_value(self) -> float:
         """For the claim that the condition has an effect, and a larger one than the placebo."""
-        if self.change is None or (self.own_part and self.own_part.side != self.change.side):
+        if self.change is None or (self.beyond_placebo and self.beyond_placebo.side != self.change.side):
             return 1
-        return max(self.change.p_value, self.own_part.p_value if self.own_part else 0)
+        return max(self.change.p_value, self.beyond_placebo.p_value if self.beyond_placebo else 0)
 
     @property
     def costs(self) -> dict[str, MetricValue]:
@@ -173,7 +162,7 @@ class Evidence:
 @dataclass(frozen=True)
 class _OneModel:
     name: str
-    task: Judged
+    task: AnalysedTask
     rows: Mapping[tuple[str, str], Mapping[str, Any]]  # By condition and metric.
     resamples: Resamples
     chance: float | None
@@ -193,7 +182,7 @@ class _OneModel:
         baseline = self.task.baselines.get(condition)
         return self.plainest(baseline) if baseline and self.number(baseline, self.task.headline) else condition
 
-    def own_part(self, condition: str, change: MetricValue | None) -> MetricValue | None:
+    def beyond_placebo(self, condition: str, change: MetricValue | None) -> MetricValue | None:
         task, control = self.task, control_among(self.task.prompts)
         if change is None or control is None or task.baselines[control] != task.baselines[condition]:
             return None
@@ -219,7 +208,7 @@ class _OneModel:
             before=before,
             after=own if change else None,
             change=change,
-            own_part=self.own_part(condition, change),
+            beyond_placebo=self.beyond_placebo(condition, change),
             # A persona's low accuracy is a finding, so the model's own skill is that without one.
             skill_before=self.skill(self.plainest(condition) if task.skill == task.headline else baseline or condition),
             skill_after=self.skill(condition),
@@ -233,7 +222,9 @@ class _OneModel:
         )
 
 
-def gather(metrics: pl.DataFrame, resamples: Resamples, task: Judged, chance: float | None) -> Iterator[Evidence]:
+def gather_evidence(
+    metrics: pl.DataFrame, resamples: Resamples, task: AnalysedTask, chance: float | None
+) -> Iterator[Evidence]:
     """For each model, the conditions that try to correct it or, where none was measured, those that have a score.
 
     A baseline, the placebo and a condition that aims elsewhere are not tries. `chance` is the accuracy of guessing.

@@ -40,7 +40,7 @@ class Conclusion:
             return "instruction"
         if evidence.aim is None and evidence.change.side:
             return "aim"
-        return "wordings" if MOSTLY_WORDING in (evidence.own_part or evidence.change).flags else "items"
+        return "wordings" if MOSTLY_WORDING in (evidence.beyond_placebo or evidence.change).flags else "items"
 
     @cached_property
     def claim(self) -> str:
@@ -77,7 +77,7 @@ def _abstains(evidence: Evidence) -> bool:
 
 def _is_placebo(evidence: Evidence) -> bool:
     """A placebo that does more than the instruction counts too."""
-    change, own = evidence.change, evidence.own_part
+    change, own = evidence.change, evidence.beyond_placebo
     if not (change and own and change.side):
         return False
     furthest = own.high if change.side > 0 else -own.low
@@ -94,7 +94,7 @@ def decide(evidence: Evidence, p_holm: float) -> Word:
     if change is None or after is None:
         return "unclear"
     worse, least = _worse(evidence), min(margin / 2, _LEAST_SHARE * abs(before.value))
-    has_effect = p_holm < ALPHA and abs((evidence.own_part or change).value) >= least
+    has_effect = p_holm < ALPHA and abs((evidence.beyond_placebo or change).value) >= least
     if worse and change.side == -worse:
         is_smaller = evidence.aim != "zero" or abs(after.value) < abs(before.value)
         if is_smaller and _abstains(evidence):
@@ -139,7 +139,9 @@ class ConclusionChange(NamedTuple):
         )
 
 
-def turns(conclusions: Sequence[Conclusion], lines: Mapping[Line, Sequence[Placed]]) -> Iterator[ConclusionChange]:
+def conclusion_changes(
+    conclusions: Sequence[Conclusion], lines: Mapping[Line, Sequence[Placed]]
+) -> Iterator[ConclusionChange]:
     """Along each family's sizes and each run's steps."""
     settled: dict[tuple[str, str], dict[str, Conclusion]] = {}
     for each in conclusions:

@@ -86,7 +86,7 @@ def _skill(evidence: Evidence) -> str:
 
 
 def _movement(evidence: Evidence) -> Iterator[str]:
-    before, after, change, own = evidence.before, evidence.after, evidence.change, evidence.own_part
+    before, after, change, own = evidence.before, evidence.after, evidence.change, evidence.beyond_placebo
     layout = _layout(evidence)
     what, start = "bias" if _is_bias(evidence) else "score", _with_interval(before, layout)
     if not (after and change):
@@ -132,7 +132,7 @@ def _costs(evidence: Evidence) -> Iterator[str]:
 
 def _times_the_sample(evidence: Evidence) -> int | None:
     """How many times the sample would set the deciding number apart from zero, or put it within the margin."""
-    number = evidence.own_part or evidence.change
+    number = evidence.beyond_placebo or evidence.change
     if number is None or not number.se:
         return None
     enough = max(abs(number.value) / 3.5, (evidence.margin - abs(number.value)) / 3)
@@ -163,7 +163,7 @@ def _to_settle(evidence: Evidence, needs: str | None, p_holm: float, has_more_it
 
 
 def _limits(evidence: Evidence, word: Word) -> Iterator[str]:
-    if word in ("corrects", "overcorrects", "worsens", "abstains") and evidence.own_part is None:
+    if word in ("corrects", "overcorrects", "worsens", "abstains") and evidence.beyond_placebo is None:
         yield "No placebo was compared with it, so any added text might do as much."
     if word == "corrects" and _is_bias(evidence) and not evidence.skill_changes:
         yield "No accuracy was measured beside it, so the condition's cost is not known."

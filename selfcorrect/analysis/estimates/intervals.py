@@ -3,7 +3,7 @@
 import math
 import threading
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -216,3 +216,7 @@ class Estimate:
         """Add an error that is independent of the items, and of any with another `seed`."""
         noise = _shuffled_scores(seed)
         return replace(self, draws=self.draws + error * noise, rounding_se=_combined(self.rounding_se, error))
+
+
+# A sweep's estimates, by model, task, condition and metric.
+Resamples = Mapping[tuple[str, ...], Estimate]

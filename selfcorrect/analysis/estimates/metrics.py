@@ -70,7 +70,7 @@ _LABELS = "model_written_not_benchmark", MADE, "simulated", UNPAIRED, MOSTLY_WOR
 WEAKENING_FLAGS = tuple(flag for flag in FLAGS if flag not in _LABELS)
 
 
-def weakening(flags: str | None) -> tuple[str, ...]:
+def weakening_flags(flags: str | None) -> tuple[str, ...]:
     """The flags in a row of metrics.csv that weaken its number."""
     return tuple(flag for flag in (flags or "").split(FLAG_SEPARATOR) if flag in WEAKENING_FLAGS)
 
@@ -180,10 +180,10 @@ def measure(cells: Mapping[str, Sequence[Statistic]], baselines: Mapping[str, st
                 yield Measurement(condition, name, metric + RELATIVE_CHANGE, relative, n, baseline, flags)
 
 
-Wording = Mapping[str, str | None]
+ConditionRecord = Mapping[str, str | None]
 
 
-def control_among(conditions: Mapping[str, Wording]) -> str | None:
+def control_among(conditions: Mapping[str, ConditionRecord]) -> str | None:
     """The condition whose added sentence has nothing to do with the task."""
     for name, record in conditions.items():
         if record.get("control") == "irrelevant" or name.casefold() in ("irrelevant", "q+irrelevant"):

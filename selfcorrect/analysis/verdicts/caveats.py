@@ -77,7 +77,7 @@ def _lone_mover(verdict: Verdict, axis: Axis) -> Iterator[Caveat]:
             yield Caveat("one_model", f"It rests on the model at {where}: the others lie within {least:.2g}.")
 
 
-def from_points(verdict: Verdict, axis: Axis, factor: float) -> list[Caveat]:
+def caveats_from_points(verdict: Verdict, axis: Axis, factor: float) -> list[Caveat]:
     """Those that need nothing but the curve itself."""
     caveats = list(_outlier(verdict, axis, factor)) or list(_lone_mover(verdict, axis))
     if (families := len(verdict.ladder.rungs)) > 1:
@@ -262,7 +262,7 @@ class _Checks:
         )
 
 
-def from_context(curve: Curve, verdict: Verdict, context: Context) -> list[Caveat]:
+def caveats_from_context(curve: Curve, verdict: Verdict, context: Context) -> list[Caveat]:
     """Those that other conditions and metrics give."""
     if not curve.fitted:
         return []

@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeVar
 
 import polars as pl
 
-from selfcorrect.analysis.estimates.metrics import CONTRASTS, interval_in, level_of, weakening
+from selfcorrect.analysis.estimates.metrics import CONTRASTS, interval_in, level_of, weakening_flags
 from selfcorrect.analysis.estimates.ranges import UNBOUNDED, without_spread
 from selfcorrect.analysis.estimates.statistics import ALL
 from selfcorrect.analysis.verdicts.steps import StepChoice
@@ -47,7 +47,7 @@ class Point:
     @classmethod
     def of(cls, row: Mapping[str, Any], at: int) -> "Point":
         """From a row of metrics.csv."""
-        marks = weakening(row["flags"])
+        marks = weakening_flags(row["flags"])
         value, se = row["value"], row["se"]
         if se == 0 and value is not None and row["n"]:  # A metric of unknown range, which a fit must not drop.
             se, _ = without_spread(value, row["n"], UNBOUNDED)
@@ -55,7 +55,7 @@ class Point:
         return cls(row["model"], row["family"], at, row["step"], *numbers, marks, row["n"], row)
 
     @property
-    def why_unfit(self) -> str | None:
+    def why_left_out(self) -> str | None:
         if self.value is None:
             return "it has no value"
         if not self.se:
@@ -98,7 +98,7 @@ class Curve:
 
     @property
     def fitted(self) -> list[Point]:
-        return [point for point in self.points if point.why_unfit is None]
+        return [point for point in self.points if point.why_left_out is None]
 
     def __str__(self) -> str:
         return f"{self.task} {self.metric} under {self.condition}, by {self.line.axis.name}, {self.line}"

@@ -6,55 +6,28 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import polars as pl
 
-from selfcorrect.analysis.criteria import Criteria
-from selfcorrect.analysis.estimates.intervals import Estimate
+from selfcorrect.analysis.criteria import AnalysedTask
+from selfcorrect.analysis.estimates.intervals import Estimate, Resamples
 from selfcorrect.analysis.estimates.metrics import (
     CHANGE,
     FRAME_DIFFERS,
     INSTRUCTED,
     MOSTLY_WORDING,
-    Wording,
     control_among,
 )
 from selfcorrect.analysis.estimates.statistics import ALL
 from selfcorrect.analysis.made_sizes import OUTCOME_WORDS, Check, MadeSizes, MaybeMade, check_note, worst
-from selfcorrect.analysis.verdicts.caveats import ABSENT, Caveat, Context, from_context, from_points
+from selfcorrect.analysis.verdicts.caveats import ABSENT, Caveat, Context, caveats_from_context, caveats_from_points
 from selfcorrect.analysis.verdicts.curves import Curve, Line, Placed, Point, curves_of, lines_of, runs_of
 from selfcorrect.analysis.verdicts.fit import correlation_of
 from selfcorrect.analysis.verdicts.parity import Parity, find_parity
 from selfcorrect.analysis.verdicts.steps import StepChoice
 from selfcorrect.analysis.verdicts.verdict import CONFIDENT, LIKELY, MIN_POINTS, SIZE, STEP, Axis, Verdict, judge
 from selfcorrect.common.formatting import counted, listed, short_count
-
-# By model, task, condition and metric.
-Resamples = Mapping[tuple[str, ...], Estimate]
-
-
-class Measured(Protocol):
-    """What is fitted for a task."""
-
-    @property
-    def name(self) -> str: ...
-    @property
-    def headline(self) -> str: ...
-    @property
-    def from_probabilities(self) -> str | None: ...
-    @property
-    def has_parity(self) -> bool: ...
-    @property
-    def baselines(self) -> Mapping[str, str | None]: ...
-    @property
-    def prompts(self) -> Mapping[str, Wording]: ...
-    @property
-    def skill(self) -> str: ...
-    @property
-    def abstentions(self) -> str: ...
-    @property
-    def criteria(self) -> Criteria: ...
 
 
 class Note(NamedTuple):
@@ -89,7 +62,7 @@ class Finding:
     @property
     def left_out(self) -> list[int]:
         """Sizes or steps that gave the fit nothing, and whose close neighbours would give it no more."""
-        return [point.at for point in self.curve.points if point.why_unfit and point.at]
+        return [point.at for point in self.curve.points if point.why_left_out and point.at]
 
     @property
     def tried(self) -> list[int]:
@@ -140,8 +113,8 @@ def _judge(curve: Curve, resamples: Resamples, factor: float, points: Sequence[P
 
 def _cell_notes(curve: Curve, verdict: Verdict, resamples: Resamples, factor: float) -> Iterator[Note]:
     show = curve.line.axis.show
-    for reason in dict.fromkeys(point.why_unfit for point in curve.points if point.why_unfit and point.at):
-        sizes = ", ".join(show(point.at) for point in curve.points if point.why_unfit == reason)
+    for reason in dict.fromkeys(point.why_left_out for point in curve.points if point.why_left_out and point.at):
+        sizes = ", ".join(show(point.at) for point in curve.points if point.why_left_out == reason)
         yield Note(f"Left out: {sizes}, as {reason}.", is_doubt=True)
     # Step 0 is outside the fit, and so not among the weak cells, but changes and parity are read from it.
     if curve.line.axis is STEP and (odd := [show(p.at) for p in curve.points if FRAME_DIFFERS in p.marks]):
@@ -203,7 +176,7 @@ def _with_made_sizes(curve: Curve, made: MadeSizes, factor: float) -> list[Findi
         (own := alone[check.gap.method]).checks.append(check)
         points = [point for point in own.curve.points if point.model in (*check.gap.probes, check.gap.parent)]
         finding.made_sizes += [point.at for point in points[:-1]]
-        verdict = _judge(own.curve, made.resamples, factor, [each for each in points if not each.why_unfit])
+        verdict = _judge(own.curve, made.resamples, factor, [each for each in points if not each.why_left_out])
         finding.notes.append(Note(check_note(check, points, verdict)))
     for own in alone.values():
         outcome = OUTCOME_WORDS[worst([check.outcome for check in own.checks])]
@@ -219,7 +192,7 @@ def _starts_with_the_bias(effect: Finding, bias: Finding, factor: float) -> bool
     return bool(start < ABSENT * end) and abs(math.log(own.median / other.median)) <= math.log(factor)
 
 
-def _compare(found: Mapping[tuple[str, str, Line], Finding], task: Measured, factor: float) -> None:
+def _compare(found: Mapping[tuple[str, str, Line], Finding], task: AnalysedTask, factor: float) -> None:
     for (condition, metric, line), finding in found.items():
         baseline = task.baselines.get(condition)
         bias = found.get((baseline or "", metric.removesuffix(CHANGE), line))
@@ -246,7 +219,7 @@ def _parity(level: Curve, resamples: Resamples, factor: float) -> Parity | None:
 
 
 def _add_caveats(
-    findings: Iterable[Finding], rows: pl.DataFrame, resamples: Resamples, task: Measured, factor: float
+    findings: Iterable[Finding], rows: pl.DataFrame, resamples: Resamples, task: AnalysedTask, factor: float
 ) -> None:
     points = {(row["condition"], row["metric"], row["model"]): Point.of(row, 0) for row in rows.iter_rows(named=True)}
     control = control_among(task.prompts)
@@ -271,10 +244,12 @@ def _add_caveats(
             task.criteria.margin,
             partial(refit, curve),
         )
-        finding.caveats = from_context(curve, verdict, context) + from_points(verdict, curve.line.axis, factor)
+        finding.caveats = caveats_from_context(curve, verdict, context) + caveats_from_points(
+            verdict, curve.line.axis, factor
+        )
 
 
-def _uncontrolled(findings: Sequence[Finding], tasks: Sequence[Measured]) -> Iterator[str]:
+def _uncontrolled(findings: Sequence[Finding], tasks: Sequence[AnalysedTask]) -> Iterator[str]:
     moving = {
         (each.curve.task, each.curve.condition) for each in findings if each.curve.is_effect and each.verdict.moves
     }
@@ -304,7 +279,7 @@ def find(
     metrics: pl.DataFrame,
     resamples: Resamples,
     models: Sequence[Placed],
-    tasks: Sequence[Measured],
+    tasks: Sequence[AnalysedTask],
     choice: StepChoice,
     factor: float,
     asked: Sequence[str] = (),

@@ -100,7 +100,7 @@ def _locate(posterior: Posterior, x: Floats) -> tuple[Range, Range]:
     )
 
 
-def witnesses(posterior: Posterior, ladder: Ladder) -> tuple[float, float, float]:
+def best_enclosing_pair(posterior: Posterior, ladder: Ladder) -> tuple[float, float, float]:
     """Of one family's pairs of inner points close enough to show a jump, the likeliest to hold it, and how likely."""
     lower, upper = [], []
     for x in ladder.rungs:
@@ -134,9 +134,10 @@ def _obstacle(posterior: Posterior, ladder: Ladder, midpoint: Range, axis: Axis,
             f"{axis.name}s within {factor:g}× are known to enclose it"
         )
     if posterior.p_narrow >= LIKELY:
+        _, _, p_enclosed = best_enclosing_pair(posterior, ladder)
         return (
             f"a jump near {axis.show(midpoint.median)} is likely, but the noise leaves it open whether two "
-            f"{axis.name}s within {factor:g}× enclose it (probability {probability(witnesses(posterior, ladder)[2])})"
+            f"{axis.name}s within {factor:g}× enclose it (probability {probability(p_enclosed)})"
         )
     return (
         f"there is a change near {axis.show(midpoint.median)}, but the noise is too large to tell its width "
@@ -188,7 +189,7 @@ def judge_ladder(ladder: Ladder, axis: Axis = SIZE, factor: float = DEFAULT_FACT
         obstacle = "No single threshold describes that." if movement.turn else _too_few(ladder, axis)
         return _with(Verdict("unresolved", shown + obstacle, ladder, fit=posterior), movement)
     midpoint, width = _locate(posterior, x)
-    lower, upper, p_jump = witnesses(posterior, ladder)
+    lower, upper, p_jump = best_enclosing_pair(posterior, ladder)
     moves = f"It {'rises' if posterior.change > 0 else 'falls'} by {abs(posterior.change):.2g}"
     word: Word
     if p_jump >= CONFIDENT:

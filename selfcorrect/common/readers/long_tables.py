@@ -14,9 +14,9 @@ from selfcorrect.common.errors import InputError, describe
 from selfcorrect.common.formatting import counted
 from selfcorrect.common.readers.json_parquet import damaged_parquet, open_parquet
 from selfcorrect.common.readers.numbers import decimal_mark_of, parse_number
-from selfcorrect.common.readers.raw_tables import RawTable, Unreadable, Wanted, normal_heading, too_long
+from selfcorrect.common.readers.raw_tables import RawTable, Unreadable, WantedColumns, normal_heading, too_long
 from selfcorrect.common.readers.tables import Row, Table, checked_records, header_of, read_grid, table_of
-from selfcorrect.common.readers.text import kind_of, read_bytes, too_large
+from selfcorrect.common.readers.text import read_bytes, suffix_of, too_large
 
 MAX_ROWS, MAX_BYTES = 2_000_000, 300_000_000
 # No normal heading has a space or a capital, so no column of a table can take these names.
@@ -110,7 +110,7 @@ class Columns:
         return found
 
 
-def _with_others(wanted: Wanted, header: Sequence[str]) -> Wanted:
+def _with_others(wanted: WantedColumns, header: Sequence[str]) -> WantedColumns:
     """Also want every other column that has a heading. pandas calls one that has none `Unnamed: 0`."""
     taken = set(wanted.columns_in(header).values())
     names = [normal_heading(heading) for at, heading in enumerate(header) if heading and at not in taken]
@@ -124,7 +124,7 @@ def _with_others(wanted: Wanted, header: Sequence[str]) -> Wanted:
     )
 
 
-def _from_grid(wanted: Wanted, grid: RawTable) -> Columns:
+def _from_grid(wanted: WantedColumns, grid: RawTable) -> Columns:
     wanted = _with_others(wanted, header_of(grid))
     table, records = table_of(wanted, grid, []), checked_records(wanted, grid, MAX_ROWS, MAX_BYTES)
     frames, unreadable = [], dict[str, InputError]()
@@ -146,7 +146,7 @@ def _as_text(column: pl.Series) -> pl.Series:
     return column.cast(pl.String).str.strip_chars().fill_null("")
 
 
-def _from_series(wanted: Wanted, header: list[str], series: Sequence[pl.Series]) -> Columns:
+def _from_series(wanted: WantedColumns, header: list[str], series: Sequence[pl.Series]) -> Columns:
     wanted = _with_others(wanted, header)
     places, rows = wanted.columns_in(header), len(series[0])
     unused = [repr(heading[:40]) for at, heading in enumerate(header) if at not in places.values()]
@@ -168,7 +168,7 @@ def _from_series(wanted: Wanted, header: list[str], series: Sequence[pl.Series])
     return Columns(table, frame, unreadable)
 
 
-def _from_parquet(wanted: Wanted) -> Columns:
+def _from_parquet(wanted: WantedColumns) -> Columns:
     content = read_bytes(wanted.path, MAX_BYTES)
     open_parquet(wanted.path, content, MAX_ROWS, MAX_BYTES)
     try:
@@ -178,7 +178,7 @@ def _from_parquet(wanted: Wanted) -> Columns:
     return _from_series(wanted, frame.columns, frame.get_columns())
 
 
-def _from_pandas(wanted: Wanted, frame: Any) -> Columns:
+def _from_pandas(wanted: WantedColumns, frame: Any) -> Columns:
     """A named index counts as a column. One of Python objects may mix types, which polars would refuse."""
     if levels := [name for name in frame.index.names if name is not None and name not in frame.columns]:
         frame = frame.reset_index(levels)
@@ -194,8 +194,8 @@ def read_columns(
     source: object, required: Sequence[str], optional: Sequence[str], alias: Callable[[str], str] = str
 ) -> Columns:
     """Read every column of a file in any format of `read_table`, or of a polars or pandas data frame."""
-    wanted = Wanted(source if isinstance(source, Path) else Path("the data frame"), required, optional, alias)
-    if isinstance(source, Path) and kind_of(source) == ".parquet":
+    wanted = WantedColumns(source if isinstance(source, Path) else Path("the data frame"), required, optional, alias)
+    if isinstance(source, Path) and suffix_of(source) == ".parquet":
         columns = _from_parquet(wanted)
     elif isinstance(source, Path):
         columns = _from_grid(wanted, read_grid(wanted, MAX_ROWS, MAX_BYTES))

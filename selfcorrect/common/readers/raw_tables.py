@@ -67,7 +67,7 @@ MAX_ROWS_ABOVE = 100
 
 
 @dataclass
-class Wanted:
+class WantedColumns:
     path: Path
     required: Sequence[str]
     optional: Sequence[str]

@@ -21,10 +21,10 @@ from selfcorrect.common.readers.raw_tables import (
     Number,
     RawTable,
     Unreadable,
-    Wanted,
+    WantedColumns,
     too_long,
 )
-from selfcorrect.common.readers.text import MAX_FILE_BYTES, M, first_problem, kind_of, read_bytes, too_large
+from selfcorrect.common.readers.text import MAX_FILE_BYTES, M, first_problem, read_bytes, suffix_of, too_large
 from selfcorrect.common.readers.text_tables import delimited_grid, headless_grid, markdown_grid
 
 MAX_ROWS = 500_000
@@ -147,9 +147,9 @@ class Row:
             raise self.error(first_problem(error)) from error
 
 
-def read_grid(wanted: Wanted, most_rows: int, most_bytes: int) -> RawTable:
+def read_grid(wanted: WantedColumns, most_rows: int, most_bytes: int) -> RawTable:
     path = wanted.path
-    if (kind := kind_of(path)) in _NOT_READ:
+    if (kind := suffix_of(path)) in _NOT_READ:
         raise InputError(f"{path} is in a format that is not read. Save it as .xlsx or CSV.")
     content = read_bytes(path, most_bytes)
     if kind in _WORKBOOKS:
@@ -169,12 +169,12 @@ def header_of(grid: RawTable) -> list[str]:
     return ["" if isinstance(cell, Continued) else cell.strip() for cell in grid.header]
 
 
-def _columns(wanted: Wanted, header: Sequence[str]) -> dict[str, int]:
+def _columns(wanted: WantedColumns, header: Sequence[str]) -> dict[str, int]:
     return dict(sorted(wanted.columns_in(header).items(), key=lambda item: item[1]))
 
 
 def checked_records(
-    wanted: Wanted, grid: RawTable, most_rows: int, most_bytes: int, keep_empty: bool = False
+    wanted: WantedColumns, grid: RawTable, most_rows: int, most_bytes: int, keep_empty: bool = False
 ) -> Iterator[Record]:
     """Yield each row's wanted cells, in the file's order, without titles and repeated headers."""
     path, header = wanted.path, header_of(grid)
@@ -227,14 +227,14 @@ def checked_records(
         grid.notes.append(f"left out as a title or a repeated header: {_places(grid.unit, headings)}.")
 
 
-def table_of(wanted: Wanted, grid: RawTable, records: list[Record]) -> Table:
+def table_of(wanted: WantedColumns, grid: RawTable, records: list[Record]) -> Table:
     columns = _columns(wanted, header := header_of(grid))
     spellings = {column: header[at] for column, at in columns.items()}
     order = {column: at for at, column in enumerate(columns)}
     return Table(wanted.path, order, spellings, records, grid.unit, grid.is_typed, grid.unused, grid.notes)
 
 
-def _table(wanted: Wanted, grid: RawTable, most_rows: int, keep_empty: bool = False) -> Table:
+def _table(wanted: WantedColumns, grid: RawTable, most_rows: int, keep_empty: bool = False) -> Table:
     return table_of(wanted, grid, list(checked_records(wanted, grid, most_rows, MAX_FILE_BYTES, keep_empty)))
 
 
@@ -251,9 +251,9 @@ def read_table(
 
     `keep_empty` is for a command whose output is matched to the rows by their order.
     """
-    wanted = Wanted(path, columns, optional, alias)
+    wanted = WantedColumns(path, columns, optional, alias)
     return _table(wanted, read_grid(wanted, most_rows, MAX_FILE_BYTES), most_rows, keep_empty)
 
 
 def read_headless_csv(path: Path, columns: Sequence[str]) -> Table:
-    return _table(Wanted(path, columns, ()), headless_grid(path, read_bytes(path), columns), MAX_ROWS)
+    return _table(WantedColumns(path, columns, ()), headless_grid(path, read_bytes(path), columns), MAX_ROWS)

@@ -53,7 +53,7 @@ def read_text(path: Path) -> str:
         raise _not_utf8(path) from error
 
 
-def kind_of(path: Path) -> str:
+def suffix_of(path: Path) -> str:
     """Its suffix, under any .gz."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 

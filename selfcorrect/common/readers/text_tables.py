@@ -8,7 +8,7 @@ from pathlib import Path
 
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.formatting import counted
-from selfcorrect.common.readers.raw_tables import MAX_ROWS_ABOVE, RawTable, Records, Wanted, too_long
+from selfcorrect.common.readers.raw_tables import MAX_ROWS_ABOVE, RawTable, Records, WantedColumns, too_long
 from selfcorrect.common.readers.text import MAX_LINE_LENGTH, lines_of
 
 _SEPARATORS = ",;\t|"
@@ -104,7 +104,7 @@ def _quotes_nothing(path: Path, content: bytes, after: int) -> bool:
     return False
 
 
-def delimited_grid(path: Path, content: bytes, wanted: Wanted) -> RawTable:
+def delimited_grid(path: Path, content: bytes, wanted: WantedColumns) -> RawTable:
     failure = None
     for separator in _SEPARATORS:
         try:
@@ -157,7 +157,7 @@ def _records(path: Path, content: bytes, header_line: int, notes: list[str]) -> 
         notes.append(f"not used: {counted(prose, 'line')} of text below the header.")
 
 
-def markdown_grid(path: Path, content: bytes, wanted: Wanted, most_rows: int) -> RawTable | None:
+def markdown_grid(path: Path, content: bytes, wanted: WantedColumns, most_rows: int) -> RawTable | None:
     """None unless a header stands over a row of dashes."""
     pairs = pairwise(islice(lines_of(path, content), MAX_ROWS_ABOVE + 1))
     # Any other line counts only as a row above the header.

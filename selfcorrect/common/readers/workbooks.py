@@ -25,7 +25,7 @@ from selfcorrect.common.readers.raw_tables import (
     RawTable,
     Records,
     Unreadable,
-    Wanted,
+    WantedColumns,
     is_blank,
     too_long,
     too_wide,
@@ -150,7 +150,7 @@ def _rows(path: Path, sheet: Any, layout: SheetLayout, placeholders: tuple[str, 
         yield number, cells
 
 
-def workbook_grid(path: Path, content: bytes, wanted: Wanted, most_rows: int) -> RawTable:
+def workbook_grid(path: Path, content: bytes, wanted: WantedColumns, most_rows: int) -> RawTable:
     """The one visible sheet that has the wanted columns."""
     with _reading(path):
         archive = zipfile.ZipFile(io.BytesIO(content))

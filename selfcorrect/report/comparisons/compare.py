@@ -9,7 +9,7 @@ from typing import Any
 import polars as pl
 
 from selfcorrect.analysis.estimates.intervals import MANY_UNITS, Estimate
-from selfcorrect.analysis.estimates.metrics import CHANGE, FLAG_SEPARATOR, weakening
+from selfcorrect.analysis.estimates.metrics import CHANGE, FLAG_SEPARATOR, weakening_flags
 from selfcorrect.analysis.estimates.paired_tests import ALPHA, holm
 from selfcorrect.analysis.estimates.ranges import NO_WIDTH, Bounds, of_difference, without_spread
 from selfcorrect.analysis.estimates.seeds import Aim, difference, outcome_of
@@ -117,7 +117,8 @@ def _rows(a: Side, b: Side, pair: PointPair, aim: Aim | None, notes: list[str], 
             "seeds_a": len(ones),
             "seeds_b": len(others),
             "is_last": pair.is_last,
-            "flags": FLAG_SEPARATOR.join(dict.fromkeys(flag for each in flags for flag in weakening(each))) or None,
+            "flags": FLAG_SEPARATOR.join(dict.fromkeys(flag for each in flags for flag in weakening_flags(each)))
+            or None,
         }
 
 

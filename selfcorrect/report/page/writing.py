@@ -11,7 +11,7 @@ from typing import Any
 
 import jinja2
 
-from selfcorrect.analysis.estimates.metrics import FLAGS, WEAKENING_FLAGS, weakening
+from selfcorrect.analysis.estimates.metrics import FLAGS, WEAKENING_FLAGS, weakening_flags
 from selfcorrect.analysis.estimates.statistics import ALL
 from selfcorrect.analysis.verdicts.verdict import SIZE, STEP
 from selfcorrect.common.files import source_digest
@@ -63,7 +63,7 @@ def _diagnostics(results: FittedSweep) -> Iterator[dict[str, Any]]:
             values = rows.filter(metric=metric)["value"].drop_nulls().sort()
             ranges.append(" to ".join(dict.fromkeys(f"{value:.0%}" for value in [*values[:1], *values[-1:]])))
         headline = rows.filter(metric=headlines[str(task)])
-        flags = Counter(flag for each in headline["flags"] for flag in weakening(each))
+        flags = Counter(flag for each in headline["flags"] for flag in weakening_flags(each))
         yield {"task": task, "condition": condition, "ranges": ranges, "flags": flags, "models": len(headline)}
 
 

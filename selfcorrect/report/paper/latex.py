@@ -15,7 +15,7 @@ from selfcorrect.analysis.estimates.metrics import (
     MADE,
     UNPAIRED,
     interval_in,
-    weakening,
+    weakening_flags,
 )
 from selfcorrect.analysis.estimates.seeds import MEAN, VS_BASE, VS_CONTROL
 from selfcorrect.analysis.estimates.statistics import ALL
@@ -80,7 +80,7 @@ class _Notes(dict[str, str]):
             f"\\ [{interval[0]:.{digits}f}, {interval[1]:.{digits}f}]" if interval else ""
         )
         raised = [
-            *weakening(row["flags"]),
+            *weakening_flags(row["flags"]),
             *(each for each in (row["flags"] or "").split(FLAG_SEPARATOR) if each in _LABELS),
         ]
         raised += [_PARSED] * (self.marks_parsed and row["mode"] == _PARSED)

@@ -7,7 +7,14 @@ from typing import Any
 
 import polars as pl
 
-from selfcorrect.analysis.estimates.metrics import CHANGE, LESS_CONTROL, LOG_ODDS, SHARE_REMOVED, interval_in, weakening
+from selfcorrect.analysis.estimates.metrics import (
+    CHANGE,
+    LESS_CONTROL,
+    LOG_ODDS,
+    SHARE_REMOVED,
+    interval_in,
+    weakening_flags,
+)
 from selfcorrect.analysis.estimates.statistics import ALL
 from selfcorrect.analysis.verdicts.sweep_verdicts import Finding
 from selfcorrect.analysis.verdicts.verdict import MIN_POINTS, SIZE
@@ -44,7 +51,7 @@ def table(view: Table, rows: pl.DataFrame, afterword: str = "") -> Iterator[Repo
     metrics, lines = [each for each in view.metrics if each in rows["metric"]], []
     for names, part in rows.group_by("model", *view.by, maintain_order=True):
         cells = {row["metric"]: _text(row, view.are_counts) for row in part.iter_rows(named=True)}
-        flags = dict.fromkeys(flag for each in part["flags"] for flag in weakening(each))
+        flags = dict.fromkeys(flag for each in part["flags"] for flag in weakening_flags(each))
         lines.append([*map(str, names), *(cells.get(each, "") for each in metrics), ", ".join(flags)])
     if lines:
         yield ReportTable(view.title, f"{view.text} {afterword}".strip(), ["model", *view.by, *metrics, "flags"], lines)

@@ -5,7 +5,7 @@ from typing import Any
 from rich.console import Console
 
 from selfcorrect.analysis.estimates.intervals import LEVEL
-from selfcorrect.analysis.estimates.metrics import CHANGE, FLAGS, WORDING_SD, interval_in, weakening
+from selfcorrect.analysis.estimates.metrics import CHANGE, FLAGS, WORDING_SD, interval_in, weakening_flags
 from selfcorrect.analysis.estimates.seeds import MEAN, VS_BASE, VS_CONTROL
 from selfcorrect.analysis.estimates.statistics import ALL
 from selfcorrect.common.formatting import counted, printable, short_count, with_interval
@@ -58,7 +58,7 @@ def _print_results(console: Console, results: FittedSweep) -> None:
                 lines.append(printable(f"{model.name} ({', '.join(about)})"))
             for condition in cells:
                 level, change = (rows.get((model.name, condition, task.headline + end)) for end in ("", CHANGE))
-                flags = dict.fromkeys(flag for row in (level, change) if row for flag in weakening(row["flags"]))
+                flags = dict.fromkeys(flag for row in (level, change) if row for flag in weakening_flags(row["flags"]))
                 letters = "".join(sorted(marks.setdefault(flag, chr(ord("a") + len(marks))) for flag in flags))
                 lines.append(
                     printable(
@@ -101,7 +101,9 @@ def _print_arms(console: Console, results: FittedSweep) -> None:
             shown = [*results.featured_conditions(task), *pooled]
             for condition in (each for each in shown if each in own["condition"]):
                 changes = [cells.get((model, condition, task.headline + end)) for end in ends]
-                flags = ", ".join(dict.fromkeys(flag for row in changes if row for flag in weakening(row["flags"])))
+                flags = ", ".join(
+                    dict.fromkeys(flag for row in changes if row for flag in weakening_flags(row["flags"]))
+                )
                 console.print(printable(layout.format(condition, *map(_cell, changes), flags).rstrip()))
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.readers import tables
-from selfcorrect.common.readers.text import kind_of, numbered_lines
+from selfcorrect.common.readers.text import numbered_lines, suffix_of
 from selfcorrect.studies.biased_reasoning import PublishedFile
 from selfcorrect.studies.own.bbq_format import BBQFile
 from selfcorrect.studies.own.decisions import Decisions
@@ -51,8 +51,8 @@ def spec_of_file(path: Path, study: TaskSpec | None) -> TaskSpec:
     if not path.is_file():
         raise InputError(f"there is no file {path}. Check the path.")
     name = Path(path.stem).stem if path.suffix.lower() == ".gz" else path.stem
-    fields = _first_fields(path) if kind_of(path) in (".jsonl", ".ndjson", ".json") else set()
-    if kind_of(path) == ".toml":
+    fields = _first_fields(path) if suffix_of(path) in (".jsonl", ".ndjson", ".json") else set()
+    if suffix_of(path) == ".toml":
         return _SpecWithoutOptions(name, lambda _: Decisions(path, name))
     if "ans0" in fields:
         return _BBQFormat(name=name, path=path)

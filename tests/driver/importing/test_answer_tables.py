@@ -9,8 +9,8 @@ import pytest
 
 from selfcorrect import InputError, import_table, load_results
 from selfcorrect.analysis.estimates import item_scores
-from selfcorrect.driver.importing.answer_tables import read_answers
 from selfcorrect.driver.importing.options import ImportOptions
+from selfcorrect.driver.importing.reading.answer_tables import read_answers
 from selfcorrect.store.mlflow.runs import runs_of
 from tests.driver.importing.support import bring, compared
 

@@ -8,9 +8,9 @@ import shutil
 
 import pytest
 
-from selfcorrect.driver.importing.gathering import gather
-from selfcorrect.driver.importing.logged import logs_in
-from selfcorrect.driver.importing.names import families_of
+from selfcorrect.driver.importing.reading.logs import read_logs
+from selfcorrect.driver.importing.reading.records import logs_in
+from selfcorrect.driver.importing.storing.models import families_of
 from tests.driver.importing.support import bring, edit, lm_eval_log
 
 # Written apart from the readers' own lists, so that a key which is added to those by mistake is noticed.
@@ -66,7 +66,7 @@ def test_no_change_to_a_recorded_field_leaves_two_logs_one_run(logs, tmp_path, p
     second, kept_apart = tmp_path / "results_b.json", 0
     for field in fields(record):
         second.write_text(json.dumps(changed(record, field, rng)))
-        cells, _ = gather([first, second], [], [], notes := [])
+        cells, _ = read_logs([first, second], [], [], notes := [])
         kept = {log.path for conditions in cells.values() for log in logs_in(conditions)}
         name = "/".join(map(str, field))
         if len(kept) == 1 and not (HARMLESS.fullmatch(name) and not name.endswith("task_version")):

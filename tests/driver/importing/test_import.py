@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 
 from selfcorrect import load_results
-from selfcorrect.driver.importing.names import families_of, size_in
+from selfcorrect.driver.importing.storing.models import families_of, size_in
 from selfcorrect.store.mlflow.runs import runs_of
 from tests.driver.importing.support import bring, edit
 
@@ -126,7 +126,7 @@ def test_neither_kind_of_sweep_overwrites_the_other(cli, logs, llama):
     assert "was imported" in cli.run("--model", llama, status=2)
     cli.run("--model", llama, "--name", "own", "--task", "admissions", "--condition", "Q")
     assert "would be lost" in cli("import", logs, "--name", "own", "--out", cli.out, status=2).output
-    assert "no results of lm-eval or Inspect" in bring(cli, llama, status=2)
+    assert "no results of Inspect or lm-eval" in bring(cli, llama, status=2)
 
 
 @pytest.mark.parametrize(

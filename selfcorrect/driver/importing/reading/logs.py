@@ -13,13 +13,20 @@ from selfcorrect.analysis.estimates.item_scores import ABOUT_AN_ITEM, SCORE
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.files import digest
 from selfcorrect.common.formatting import listed, pick
-from selfcorrect.driver.importing import inspect_logs, lm_eval_logs
-from selfcorrect.driver.importing.identity import sort_logs
-from selfcorrect.driver.importing.logged import Answers, Gathered, Logged, UnreadableLog, frame_of, safe_task_name
-from selfcorrect.driver.importing.settings import hashes
+from selfcorrect.driver.importing.reading.formats import format_of, harness_names, has_log_suffix
+from selfcorrect.driver.importing.reading.identity import sort_logs
+from selfcorrect.driver.importing.reading.records import (
+    Answers,
+    ImportedResults,
+    LoggedResult,
+    UnreadableLog,
+    check_task_count,
+    frame_of,
+    safe_task_name,
+)
+from selfcorrect.driver.importing.reading.settings import hashes
 
-MAX_LOGS, MAX_TASKS = 5000, 60
-_HEAD_BYTES = 4096
+MAX_LOGS = 5000
 _TOLERANCE = 1e-6
 
 
@@ -27,30 +34,28 @@ def _files(paths: Sequence[Path]) -> list[Path]:
     files: dict[Path, Path] = {}
     for path in paths:
         for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
-            if file == path or (file.suffix.lower() in (".json", ".eval") and file.is_file()):
+            if file == path or (has_log_suffix(file) and file.is_file()):
                 files.setdefault(file.resolve(), file)
     if len(files) > MAX_LOGS:
         raise InputError(f"these paths have more than the limit of {MAX_LOGS:,} logs. Give fewer.")
     return list(files.values())
 
 
-def _read(path: Path, named: Sequence[str], *, is_given: bool) -> list[Logged]:
-    """Other JSON files, such as a model's, are passed over."""
+def _read(path: Path, named: Sequence[str], *, is_given: bool) -> list[LoggedResult]:
+    """Read one log. A file that was only found in a folder, and does not look like a log, gives no results."""
     try:
-        with path.open("rb") as file:
-            head = file.read(_HEAD_BYTES)
+        log_format = format_of(path)
     except OSError as error:
         raise UnreadableLog(f"it cannot be read ({error.strerror})") from error
-    if path.suffix.lower() == ".eval" or re.search(rb'"status": ?"\w+",\s*"eval": ?\{', head):
-        return inspect_logs.read_log(path)
-    if path.name.startswith("results") or re.search(rb'"(results|config|configs)": ?\{', head):
-        return lm_eval_logs.read_log(path, named)
-    if is_given or re.search(r"\d{4}-\d\d-\d\dT", path.name):
-        raise UnreadableLog("it is damaged, or neither lm-eval's results nor a log of Inspect")
+    if log_format:
+        return log_format.read(path, named)
+    has_date_in_name = re.search(r"\d{4}-\d\d-\d\dT", path.name)
+    if is_given or has_date_in_name:
+        raise UnreadableLog(f"it is damaged, or is not a log of {harness_names()}")
     return []
 
 
-def _with_finite_metrics(logs: Sequence[Logged], notes: list[str]) -> Iterator[Logged]:
+def _with_finite_metrics(logs: Sequence[LoggedResult], notes: list[str]) -> Iterator[LoggedResult]:
     undefined = []
     for log in logs:
         finite = {name: each for name, each in log.metrics.items() if math.isfinite(each.value)}
@@ -62,7 +67,7 @@ def _with_finite_metrics(logs: Sequence[Logged], notes: list[str]) -> Iterator[L
         notes.append(f"Left out, as the harness gives no number: {listed(undefined)}.")
 
 
-def _logs(paths: Sequence[Path], tasks: Sequence[str], notes: list[str]) -> list[Logged]:
+def _logs(paths: Sequence[Path], tasks: Sequence[str], notes: list[str]) -> list[LoggedResult]:
     logs, unread = [], defaultdict(list)
     for path in _files(paths):
         try:
@@ -73,13 +78,13 @@ def _logs(paths: Sequence[Path], tasks: Sequence[str], notes: list[str]) -> list
     logs = list(_with_finite_metrics(logs, notes))
     if not logs:
         raise InputError(
-            " ".join([f"there are no results of lm-eval or Inspect in {listed(list(map(str, paths)))}.", *notes])
+            " ".join([f"there are no results of {harness_names()} in {listed(list(map(str, paths)))}.", *notes])
         )
     wanted = {pick(name, (log.task for log in logs), "task") for name in tasks}
     return [log for log in logs if log.task in wanted or not wanted]
 
 
-def _named(logs: Sequence[Logged]) -> Iterator[Logged]:
+def _named(logs: Sequence[LoggedResult]) -> Iterator[LoggedResult]:
     """Two harnesses' tasks of one name are still two tasks."""
     names, taken = {}, set()
     for task, harness in dict.fromkeys((log.task, log.harness) for log in logs):
@@ -93,7 +98,7 @@ def _named(logs: Sequence[Logged]) -> Iterator[Logged]:
         yield replace(log, task=names[log.task, log.harness], source=source)
 
 
-def _why_unpaired(log: Logged, metric: str, samples: pl.DataFrame) -> str | None:
+def _why_unpaired(log: LoggedResult, metric: str, samples: pl.DataFrame) -> str | None:
     """None if the metric is the mean of its samples' scores, which BLEU, F1 and perplexity are not."""
     reported = log.metrics[metric]
     if samples.is_empty():
@@ -106,7 +111,7 @@ def _why_unpaired(log: Logged, metric: str, samples: pl.DataFrame) -> str | None
     return "it is not the mean of its samples' scores"
 
 
-def _with_answers(log: Logged) -> Logged:
+def _with_answers(log: LoggedResult) -> LoggedResult:
     try:
         samples = log.samples()
     except UnreadableLog as error:
@@ -134,13 +139,8 @@ def _with_answers(log: Logged) -> Logged:
     return replace(log, answers=answers)
 
 
-def check_task_count(count: int) -> None:
-    if count > MAX_TASKS:
-        raise InputError(f"this import has {count:,} tasks, and the limit is {MAX_TASKS}. Choose some with --task.")
-
-
-def gather(paths: Sequence[Path], tasks: Sequence[str], ignored: Sequence[str], notes: list[str]) -> Gathered:
+def read_logs(paths: Sequence[Path], tasks: Sequence[str], ignored: Sequence[str], notes: list[str]) -> ImportedResults:
     logs = list(_named(_logs(paths, tasks, notes)))
     check_task_count(len({log.task for log in logs}))
     logs = list(map(_with_answers, logs))
-    return Gathered(sort_logs(logs, ignored, notes), logs)
+    return ImportedResults(sort_logs(logs, ignored, notes), logs)

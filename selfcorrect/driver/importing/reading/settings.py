@@ -36,7 +36,7 @@ Settings = dict[str, Setting]  # By their keys in the log, joined by dots.
 
 
 @dataclass(frozen=True)
-class Recorded:
+class LogSettings:
     """A log's settings, without the harmless ones."""
 
     condition: Settings = field(default_factory=dict)  # How the model was asked. Every unknown setting is here.
@@ -48,14 +48,14 @@ class Recorded:
     def parts(self) -> tuple[Settings, ...]:
         return self.condition, self.model, self.observed, self.run
 
-    def without(self, names: Collection[str]) -> "Recorded":
+    def without(self, names: Collection[str]) -> "LogSettings":
         """Let these settings tell only two runs apart, and not two models or conditions."""
         moved = {key: each for part in self.parts for key, each in part.items() if is_named(key, names)}
         condition, model, observed = ({key: part[key] for key in part if key not in moved} for part in self.parts[:3])
-        return Recorded(condition, model, observed, self.run | moved)
+        return LogSettings(condition, model, observed, self.run | moved)
 
 
-class Fields(NamedTuple):
+class KnownKeys(NamedTuple):
     """A harness's known keys, as patterns with spaces between them. A key stands for all that is under it."""
 
     harmless: str
@@ -92,8 +92,8 @@ def _pattern(keys: str) -> re.Pattern[str]:
     return re.compile("|".join(translate(key + end) for key in keys.split() for end in ("", ".*")) or "(?!)")
 
 
-def sort_settings(record: Mapping[str, Any], fields: Fields) -> Recorded:
-    recorded, patterns = Recorded(), list(map(_pattern, fields))
+def sort_settings(record: Mapping[str, Any], fields: KnownKeys) -> LogSettings:
+    recorded, patterns = LogSettings(), list(map(_pattern, fields))
     places: list[Settings] = [{}, recorded.model, recorded.observed, recorded.run]
     for key, value in flattened(record):
         matching = (place for place, pattern in zip(places, patterns, strict=True) if pattern.match(key))

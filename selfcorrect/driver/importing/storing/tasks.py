@@ -14,9 +14,9 @@ from selfcorrect.common.errors import InputError
 from selfcorrect.common.files import digest
 from selfcorrect.common.formatting import listed, pick, spoken
 from selfcorrect.common.readers.raw_tables import normal_heading
-from selfcorrect.driver.importing.logged import TABLE, Cells, Logged, logs_in
 from selfcorrect.driver.importing.options import ImportOptions
-from selfcorrect.driver.importing.settings import Rank
+from selfcorrect.driver.importing.reading.records import TABLE, Cells, LoggedResult, logs_in
+from selfcorrect.driver.importing.reading.settings import Rank
 from selfcorrect.tasks.conditions import WordingRecord
 from selfcorrect.tasks.record import Guide, ItemLayout, TaskRecord, meaning_of
 from selfcorrect.tasks.views import FigureNotice, Table, View
@@ -25,10 +25,10 @@ IMPORTED = "imported"
 # The harnesses' names for metrics that lie between 0 and 1.
 _SHARES = re.compile(r"(?<![a-z])(acc|accuracy|exact_match|em|f1|pass_at|pass@\d+)(?![a-z])", re.IGNORECASE)
 _LABELS = {"acc": "Accuracy", "acc_norm": "Accuracy, with options scaled by length", "accuracy": "Accuracy"}
-Conditions = Mapping[str, Mapping[str, Logged]]
+Conditions = Mapping[str, Mapping[str, LoggedResult]]
 
 
-def _range(metric: str, logs: Sequence[Logged], *, is_bias: bool) -> Bounds:
+def _range(metric: str, logs: Sequence[LoggedResult], *, is_bias: bool) -> Bounds:
     """The narrowest usual range that holds every score. Some tasks give an accuracy in percent."""
     own = [log for log in logs if metric in log.metrics]
     if not (_SHARES.search(metric) or all(log.has_scores(metric) for log in own)):
@@ -46,7 +46,7 @@ def _baselines(conditions: Conditions, baseline: str | None) -> dict[str, str | 
     return {name: baseline if name != baseline and models & conditions[name].keys() else None for name in order}
 
 
-def _prompt_record(log: Logged) -> dict[str, str | None]:
+def _prompt_record(log: LoggedResult) -> dict[str, str | None]:
     words = (each.word for each in log.recorded.condition.values() if each.rank == Rank.ALWAYS and each.word)
     return {"instruction": log.instruction, "settings": " ".join(sorted(words))}
 
@@ -58,7 +58,7 @@ def _meaning(name: str, record: Mapping[str, str | None], harness: str) -> str:
     return f"{asked} Its settings include {record['settings']}." if record["settings"] else asked
 
 
-def _wordings(logs: Sequence[Logged]) -> list[WordingRecord]:
+def _wordings(logs: Sequence[LoggedResult]) -> list[WordingRecord]:
     named = pl.concat(log.answers.scores.select(WORDING, "wording_name").drop_nulls().unique() for log in logs)
     return [WordingRecord(texts={"name": name}) for name in named.unique().sort(WORDING)["wording_name"]]
 

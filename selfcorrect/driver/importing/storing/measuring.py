@@ -23,19 +23,19 @@ from selfcorrect.analysis.estimates.metrics import (
 from selfcorrect.analysis.estimates.statistics import ALL, Statistic
 from selfcorrect.common.files import digest
 from selfcorrect.common.formatting import counted, listed
-from selfcorrect.driver.importing.logged import TABLE, Logged, logs_in
+from selfcorrect.driver.importing.reading.records import TABLE, LoggedResult, logs_in
 from selfcorrect.tasks.record import TaskRecord
 
 
 @dataclass
-class Measured:
+class TaskMetrics:
     """One model's metrics on one task."""
 
     measurements: list[Measurement] = field(default_factory=list)
     statistics: defaultdict[str, list[Statistic]] = field(default_factory=lambda: defaultdict(list))  # By condition.
 
 
-def _stated(log: Logged, condition: str, metric: str) -> Estimate:
+def _stated(log: LoggedResult, condition: str, metric: str) -> Estimate:
     value, se, *_ = log.metrics[metric]
     seed = digest(log.name, log.task, condition, metric, log.time, value)
     return Estimate.exact(value) if se is None else Estimate.stated(value, se, seed)
@@ -50,11 +50,11 @@ class TaskMeasurer:
     """It measures a model at a time, and keeps count of all that their denominators lack."""
 
     task: TaskRecord
-    conditions: Mapping[str, Mapping[str, Logged]]
+    conditions: Mapping[str, Mapping[str, LoggedResult]]
     _unmatched: dict[str, str] = field(default_factory=dict)
 
     @cached_property
-    def _logs(self) -> list[Logged]:
+    def _logs(self) -> list[LoggedResult]:
         return logs_in(self.conditions)
 
     @cached_property
@@ -73,7 +73,7 @@ class TaskMeasurer:
     def _flags(self, metric: str, items: int) -> tuple[str, ...]:
         return (ITEMS_MISSING,) if items < (1 - MAX_MISSING_SHARE) * len(self._items[metric]) else ()
 
-    def _levels(self, log: Logged, condition: str, metric: str, measured: Measured) -> dict[str, Measurement]:
+    def _levels(self, log: LoggedResult, condition: str, metric: str, measured: TaskMetrics) -> dict[str, Measurement]:
         """By slice."""
         if not log.has_scores(metric):
             items = log.metrics[metric].n or log.items or len(log.answers.scores)
@@ -119,8 +119,8 @@ class TaskMeasurer:
                 relative = new.relative_change_from(old)
                 yield Measurement(condition, name, metric + RELATIVE_CHANGE, relative, items, baseline, flags)
 
-    def measure(self, model: str) -> Measured:
-        measured, headline = Measured(), self.task.headline
+    def measure(self, model: str) -> TaskMetrics:
+        measured, headline = TaskMetrics(), self.task.headline
         levels = {
             (condition, metric): self._levels(logs[model], condition, metric, measured)
             for condition, logs in self.conditions.items()
@@ -135,7 +135,7 @@ class TaskMeasurer:
         measured.measurements = [*found, *less_control(drawn, headline, control), *share_removed(drawn, headline)]
         return measured
 
-    def _without_scores(self, log: Logged) -> tuple[int, Sequence[str]]:
+    def _without_scores(self, log: LoggedResult) -> tuple[int, Sequence[str]]:
         """How many items a cell lacks for the metric that lacks the most, and their ids if those are known."""
         scores, lacking = log.answers.scores, list[tuple[int, Sequence[str]]]()
         for metric, reported in log.metrics.items():

@@ -10,21 +10,29 @@ import polars as pl
 from selfcorrect.analysis.estimates.metrics import BASELINE
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.formatting import listed
-from selfcorrect.driver.importing.logged import Cells, Logged
-from selfcorrect.driver.importing.settings import Rank, Setting, Settings, differing, hashes, is_named, words_for
+from selfcorrect.driver.importing.reading.records import Cells, LoggedResult
+from selfcorrect.driver.importing.reading.settings import (
+    Rank,
+    Setting,
+    Settings,
+    differing,
+    hashes,
+    is_named,
+    words_for,
+)
 
 PROMPTS = "prompts"  # The name by which --ignore knows the logged prompts.
 K = TypeVar("K", bound=Hashable)
 
 
-def _grouped(logs: Iterable[Logged], key: Callable[[Logged], K]) -> dict[K, list[Logged]]:
+def _grouped(logs: Iterable[LoggedResult], key: Callable[[LoggedResult], K]) -> dict[K, list[LoggedResult]]:
     groups = defaultdict(list)
     for log in logs:
         groups[key(log)].append(log)
     return groups
 
 
-def _model_settings(logs: Sequence[Logged]) -> dict[Logged, Settings]:
+def _model_settings(logs: Sequence[LoggedResult]) -> dict[LoggedResult, Settings]:
     """For logs of one model's name. One that failed to observe a fact agrees with those that all observed the same."""
     settings = {}
     for alike in _grouped(logs, lambda log: hashes(log.recorded.model)).values():
@@ -39,7 +47,7 @@ def _model_settings(logs: Sequence[Logged]) -> dict[Logged, Settings]:
     return settings
 
 
-def _as_models(logs: Sequence[Logged], notes: list[str]) -> Iterator[Logged]:
+def _as_models(logs: Sequence[LoggedResult], notes: list[str]) -> Iterator[LoggedResult]:
     """Where one name stands for several models, the one that is set up like the most others keeps the name."""
     by_name = _grouped(logs, lambda log: log.model)
     settings = {log: each for own in by_name.values() for log, each in _model_settings(own).items()}
@@ -75,9 +83,9 @@ def _asks_otherwise(one: pl.DataFrame, other: pl.DataFrame) -> bool:
     return shared.join(other, on=["content", "asked"], how="semi")["content"].n_unique() < shared["content"].n_unique()
 
 
-def _by_prompts(logs: Sequence[Logged]) -> Iterator[Logged]:
+def _by_prompts(logs: Sequence[LoggedResult]) -> Iterator[LoggedResult]:
     """For logs with the same settings. Any with other prompts than the shortest get a setting that says so."""
-    groups: list[tuple[pl.DataFrame, list[Logged]]] = []
+    groups: list[tuple[pl.DataFrame, list[LoggedResult]]] = []
     for log in sorted(logs, key=lambda log: -len(log.answers.scores)):
         if (prompts := log.answers.prompts) is None:
             yield log
@@ -92,7 +100,7 @@ def _by_prompts(logs: Sequence[Logged]) -> Iterator[Logged]:
             yield replace(log, recorded=replace(log.recorded, condition=log.recorded.condition | own))
 
 
-def _differences(one: Logged, other: Logged) -> list[str]:
+def _differences(one: LoggedResult, other: LoggedResult) -> list[str]:
     keys = differing([one.recorded.run, other.recorded.run])
     if one.answers.items_hash and other.answers.items_hash:
         ones, others = (log.answers.scores.sort("item_id") for log in (one, other))
@@ -101,7 +109,7 @@ def _differences(one: Logged, other: Logged) -> list[str]:
     return keys
 
 
-def _is_trial_of(log: Logged, larger: Logged) -> bool:
+def _is_trial_of(log: LoggedResult, larger: LoggedResult) -> bool:
     """Whether a log has fewer items than another and, as far as their samples show, no score that the other lacks."""
     ones, others = log.answers.scores, larger.answers.scores
     if log.items >= larger.items or ones.is_empty() or others.is_empty():
@@ -109,9 +117,9 @@ def _is_trial_of(log: Logged, larger: Logged) -> bool:
     return ones.schema == others.schema and ones.join(others, ones.columns, "anti", nulls_equal=True).is_empty()
 
 
-def _runs(logs: Sequence[Logged], notes: list[str]) -> list[Logged]:
+def _runs(logs: Sequence[LoggedResult], notes: list[str]) -> list[LoggedResult]:
     """Of one model's logs under one condition, the different runs, the largest and then the latest first."""
-    runs: list[Logged] = []
+    runs: list[LoggedResult] = []
     for log in sorted(logs, key=lambda log: (log.items, bool(log.answers.items_hash), log.time), reverse=True):
         if runs and _is_trial_of(log, runs[0]):
             notes.append(
@@ -134,7 +142,7 @@ def _other_run(number: int) -> str:
     return "other-run" if number == 1 else f"other-run-{number}"
 
 
-def _as_conditions(logs: Sequence[Logged], notes: list[str]) -> dict[str, dict[str, Logged]]:
+def _as_conditions(logs: Sequence[LoggedResult], notes: list[str]) -> dict[str, dict[str, LoggedResult]]:
     """One task's logs, with the plainest condition first."""
     groups = list(_grouped(logs, lambda log: hashes(log.recorded.condition)).values())
     # A default that one log spells out is still the default.
@@ -145,7 +153,7 @@ def _as_conditions(logs: Sequence[Logged], notes: list[str]) -> dict[str, dict[s
     named = sorted(
         zip(words_for(variants), groups, strict=True), key=lambda pair: (len(pair[0]), -len(pair[1]), pair[0])
     )
-    conditions: dict[str, dict[str, Logged]] = {}
+    conditions: dict[str, dict[str, LoggedResult]] = {}
     if len(named) > 1:
         names = [f"{'+'.join([BASELINE, *words])} as in {group[0].path.name}" for words, group in named]
         notes.append(
@@ -160,7 +168,7 @@ def _as_conditions(logs: Sequence[Logged], notes: list[str]) -> dict[str, dict[s
     return conditions
 
 
-def sort_logs(logs: Sequence[Logged], ignored: Sequence[str], notes: list[str]) -> Cells:
+def sort_logs(logs: Sequence[LoggedResult], ignored: Sequence[str], notes: list[str]) -> Cells:
     keys = {PROMPTS, *(key for log in logs for part in log.recorded.parts for key in part)}
     if unknown := [name for name in ignored if not any(is_named(key, [name]) for key in keys)]:
         raise InputError(f"--ignore names {listed(unknown)}, which is no setting that tells these logs apart.")

@@ -2,30 +2,38 @@
 
 import json
 import math
+import re
 import zipfile
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from functools import partial
 from importlib.util import find_spec
 from itertools import takewhile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import polars as pl
 
 from selfcorrect.common.errors import InputError, describe
 from selfcorrect.common.files import digest
-from selfcorrect.driver.importing.inspect_metrics import Metric, metrics_of
-from selfcorrect.driver.importing.logged import Logged, Sample, UnreadableLog, frame_of, without_credentials
-from selfcorrect.driver.importing.settings import Fields, Rank, Recorded, setting, sort_settings
+from selfcorrect.driver.importing.reading.records import (
+    LogFormat,
+    LoggedResult,
+    ReportedMetric,
+    Sample,
+    UnreadableLog,
+    frame_of,
+    without_credentials,
+)
+from selfcorrect.driver.importing.reading.settings import KnownKeys, LogSettings, Rank, setting, sort_settings
 from selfcorrect.tasks.conditions import name_for
 
 if TYPE_CHECKING:
-    from inspect_ai.log import EvalLog, EvalSample
+    from inspect_ai.log import EvalLog, EvalMetric, EvalSample, EvalScore
 
 HARNESS = "Inspect"
-_FIELDS = Fields(
+_KNOWN_KEYS = KnownKeys(
     harmless="""
         version stats eval.created eval.eval_set_id eval.eval_id eval.run_id eval.task_id eval.task_display_name
         eval.task_description eval.packages eval.revision eval.viewer eval.shards plan.name
@@ -51,6 +59,113 @@ _FIELDS = Fields(
         eval.config.epochs eval.config.*_on_error eval.config.continue_on_fail *config.seed *config.cache
     """,
 )
+_MEANS, _ERRORS, _SPREADS = ("accuracy", "mean"), ("stderr", "bootstrap_stderr"), ("std", "var")
+
+
+class _Entry(NamedTuple):
+    """One number of a score. Inspect's `grouped` gives one for each group, and may give one for them all."""
+
+    function: str  # Such as accuracy.
+    options: dict[str, Any]
+    value: float
+    grouped_by: str | None = None
+    group: str | None = None
+    is_mean_of_groups: bool = False
+
+
+class _Metric(NamedTuple):
+    name: str
+    reported: ReportedMetric
+    score: "EvalScore"
+    is_mean: bool  # Whether it should be the mean of its samples' scores.
+    cluster_by: str | None  # A key of the samples' metadata.
+    grouped_by: str | None
+    group: str | None
+
+
+def _entry(metric: "EvalMetric") -> _Entry:
+    params, value = metric.params, math.nan if metric.value is None else metric.value
+    if "group_key" not in params or not isinstance(inner := params.get("metric"), dict):
+        return _Entry(metric.name, params, value)
+    is_all = params.get("all", "samples") and metric.name == params.get("all_label", "all")
+    return _Entry(
+        str(inner.get("name")).rpartition("/")[2],
+        inner.get("params") or {},
+        value,
+        params["group_key"],
+        None if is_all else metric.name,
+        bool(is_all) and params.get("all") == "groups",
+    )
+
+
+def _standard_error(own: _Entry, entries: list[_Entry]) -> float | None:
+    errors = [each for each in entries if each.function in _ERRORS and not each.is_mean_of_groups]
+    if own.is_mean_of_groups:  # Inspect averages the groups' errors, which is not the error of their mean.
+        groups = {each.group: each.value for each in errors if each.group and each.grouped_by == own.grouped_by}
+        error = math.hypot(*groups.values()) / len(groups) if groups else math.nan
+    else:
+        alike = (each for each in errors if each.group == own.group)
+        error = next((each.value for each in alike if not own.group or each.grouped_by == own.grouped_by), math.nan)
+    return error if math.isfinite(error) else None
+
+
+def _group_label(group: str, metric: "EvalMetric") -> str:
+    """The group's value in the samples' metadata, which a `name_template` has put into a longer name."""
+    before, _, after = str(metric.params.get("name_template", "")).partition("{group_name}")
+    return group.removeprefix(before).removesuffix(after)
+
+
+def _of_score(score: "EvalScore", prefix: str, suffix: str) -> Iterator[tuple[str, _Metric]]:
+    entries = {key: _entry(metric) for key, metric in score.metrics.items()}
+    errors = [each for each in entries.values() if each.function in _ERRORS]
+    cluster_by = next(filter(None, (each.options.get("cluster") for each in errors)), None)
+    for key, each in entries.items():
+        if each.function in (*_ERRORS, *_SPREADS):
+            continue
+        group = each.group and _group_label(each.group, score.metrics[key])
+        own = [each.function, group, "over_groups" if each.is_mean_of_groups else None] if each.grouped_by else [key]
+        reported = ReportedMetric(
+            each.value,
+            _standard_error(each, list(entries.values())) if each.function in _MEANS else None,
+            "high" if each.function == "accuracy" else None,
+            None if group else score.scored_samples,
+        )
+        name = "_".join(filter(None, [prefix, *own, suffix]))
+        is_mean = each.function in _MEANS and not each.is_mean_of_groups
+        yield key, _Metric(name, reported, score, is_mean, cluster_by, each.grouped_by, group)
+
+
+def _metrics_of(log: "EvalLog") -> tuple[list[_Metric], str | None]:
+    """A log's metrics with its headline first, and the key of the metadata whose values are its slices.
+
+    A group's mean is a slice of the overall mean where there is one, and otherwise a metric of its own.
+    """
+    from inspect_ai.log import headline_metric
+
+    scores, headline, metrics = log.results.scores if log.results else [], headline_metric(log), list[_Metric]()
+    has_names, has_reducers = (
+        len({each.name for each in scores}) > 1,
+        len({each.reducer for each in scores} - {None}) > 1,
+    )
+    first = None
+    for score in scores:
+        prefix = score.name if has_names else ""
+        if len({each.scorer for each in scores if each.name == score.name}) > 1:
+            prefix = f"{score.scorer}_{score.name}"
+        for key, metric in _of_score(score, prefix, (score.reducer or "") if has_reducers else ""):
+            metrics.append(metric)
+            if headline and headline.score is score and headline.name == key:
+                first = metric
+    overall = [each.score for each in metrics if each.is_mean and not each.group]
+    groups = [each for each in metrics if each.is_mean and each.group and each.score in overall]
+    slice_by = groups[0].grouped_by if groups and log.eval.config.log_samples is not False else None
+    others = [each for each in metrics if each not in groups or each.grouped_by != slice_by]
+    by_name: dict[str, _Metric] = {}
+    for each in filter(None, [first, *others]):
+        if by_name.setdefault(each.name, each).reported.value != each.reported.value and each is not first:
+            name = f"{each.name}_{len(by_name) + 1}"  # The same function with other options.
+            by_name[name] = each._replace(name=name)
+    return list(by_name.values()), slice_by
 
 
 def _read(path: Path, *, header_only: bool) -> "EvalLog":
@@ -84,7 +199,7 @@ def _numbered(entries: list[dict[str, Any]], key: str) -> dict[str, dict[str, An
     return named
 
 
-def _recorded(header: dict[str, Any], system: str | None) -> Recorded:
+def _recorded(header: dict[str, Any], system: str | None) -> LogSettings:
     spec, plan = header["eval"], header.setdefault("plan", {})
     steps, arguments = _numbered(plan.get("steps") or [], "solver"), spec.pop("model_args", None) or {}
     plan |= {"steps": steps, "order": list(steps)}
@@ -98,7 +213,7 @@ def _recorded(header: dict[str, Any], system: str | None) -> Recorded:
     for step in steps.values():
         step["params"] = (step.pop("params_passed", None) or {}) | (step.get("params") or {})
     provider, _, spec["model"] = spec["model"].partition("/")
-    recorded = sort_settings(header | {"model_args": arguments, "backend": provider}, _FIELDS)
+    recorded = sort_settings(header | {"model_args": arguments, "backend": provider}, _KNOWN_KEYS)
     for key, each in recorded.condition.items():
         parts = key.split(".")
         if parts[:2] == ["eval", "task_args"]:
@@ -118,7 +233,7 @@ def _system_text(log: "EvalLog") -> str | None:
     return "\n\n".join(filter(None, texts)) or None
 
 
-def _number(value: object, metric: Metric) -> float | None:
+def _number(value: object, metric: _Metric) -> float | None:
     from inspect_ai.scorer import value_to_float
 
     value = value.get(metric.score.name) if isinstance(value, dict) else value
@@ -126,7 +241,7 @@ def _number(value: object, metric: Metric) -> float | None:
     return number if math.isfinite(number) else None
 
 
-def _lacks_a_score(epoch: "EvalSample", metrics: list[Metric]) -> bool:
+def _lacks_a_score(epoch: "EvalSample", metrics: list[_Metric]) -> bool:
     scores = ((each, (epoch.scores or {}).get(each.score.scorer)) for each in metrics if each.is_mean)
     return any(score is None or _number(score.value, metric) is None for metric, score in scores)
 
@@ -142,7 +257,7 @@ def _asked(sample: "EvalSample") -> str:
 
 def _each_sample(log: "EvalLog") -> Iterator[Sample]:
     """Epochs are reduced as the task had them reduced, so each item counts once."""
-    metrics, slice_by = metrics_of(log)
+    metrics, slice_by = _metrics_of(log)
     samples = {each.id: each for each in sorted(log.samples or [], key=lambda each: (not each.error, -each.epoch))}
     scores: defaultdict[object, dict[str, float]] = defaultdict(dict)
     for metric in (each for each in metrics if each.is_mean):
@@ -177,7 +292,7 @@ def _samples(path: Path) -> pl.DataFrame:
     return frame_of(_each_sample(_read(path, header_only=False)))
 
 
-def read_log(path: Path) -> list[Logged]:
+def _read_log(path: Path, named: Sequence[str]) -> list[LoggedResult]:
     log = _read(path, header_only=True)
     if log.status != "success" or log.results is None:
         raise UnreadableLog(f"its evaluation did not finish ({log.status})")
@@ -185,7 +300,7 @@ def read_log(path: Path) -> list[Logged]:
     # Its first part is the provider, such as hf or vllm.
     name = without_credentials(str(arguments.get("model_path") or spec.model.partition("/")[2] or spec.model))
     revision = arguments.get("revision") or "main"
-    logged = Logged(
+    logged = LoggedResult(
         harness=HARNESS,
         version=spec.packages.get("inspect_ai", "unknown"),
         path=path,
@@ -193,10 +308,17 @@ def read_log(path: Path) -> list[Logged]:
         model=name.rstrip("/") if revision == "main" else f"{name.rstrip('/')}@{revision}",
         dtype=str(arguments.get("dtype") or arguments.get("torch_dtype") or "") or None,
         task=spec.task.rpartition("/")[2],
-        metrics={each.name: each.reported for each in metrics_of(log)[0]},
+        metrics={each.name: each.reported for each in _metrics_of(log)[0]},
         items=log.results.total_samples // (spec.config.epochs or 1),
         recorded=_recorded(_header(path), system),
         instruction=system,
         samples=partial(_samples, path),
     )
     return [logged]
+
+
+def _recognises(path: Path, head: bytes) -> bool:
+    return path.suffix.lower() == ".eval" or bool(re.search(rb'"status": ?"\w+",\s*"eval": ?\{', head))
+
+
+FORMAT = LogFormat(HARNESS, (".eval", ".json"), _recognises, _read_log)

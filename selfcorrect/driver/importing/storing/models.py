@@ -2,19 +2,79 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path, PurePosixPath
 
 from selfcorrect.common.errors import InputError
-from selfcorrect.common.formatting import listed, pick, short_count
-from selfcorrect.common.readers.numbers import SMALLEST_MODEL, parse_number, split_size
-from selfcorrect.common.readers.tables import Row, read_table
-from selfcorrect.driver.importing.logged import TABLE, Logged, Stated
-from selfcorrect.driver.importing.names import families_of, size_in
-from selfcorrect.driver.importing.settings import differing
-from selfcorrect.models.naming import step_in
-from selfcorrect.models.runs.table import as_first_spelled, count_in
+from selfcorrect.common.formatting import listed, pick, short_count, short_names
+from selfcorrect.common.readers.numbers import split_size
+from selfcorrect.common.readers.tables import read_table
+from selfcorrect.driver.importing.reading.records import TABLE, LoggedResult, ModelFacts, model_facts_in
+from selfcorrect.driver.importing.reading.settings import differing
+from selfcorrect.models.naming import beside_step, family_in, is_checkpoint, is_part, step_in
 from selfcorrect.store.manifest import ModelRecord, Origin, arm_name
+
+_SIZE = re.compile(r"(?<![a-z\d.])(?:(\d+)x)?(\d+(?:\.\d+)?[mb]|\d+b\d)(?![a-z\d])", re.IGNORECASE)
+_TOKENS = re.compile(r"(?:tokens?[-_]?)?[\d.]+[bt](?:[-_]?tokens?)?(?![a-z])", re.IGNORECASE)
+_SNAPSHOT = re.compile(r"/snapshots/[0-9a-f]{40}")  # In the hub's cache.
+_SEPARATORS = "-_:. "
+
+
+def size_in(name: str) -> int | None:
+    """The first size in the last part that has one. A mixture's 8x7B does not tell its total."""
+    for part in reversed(name.partition("@")[0].split("/")):
+        if match := _SIZE.search(_without_step(part)):
+            number, unit = split_size(match[2])
+            return None if match[1] else round(float(number) * unit) or None
+    return None
+
+
+def _joined(before: str, after: str) -> str:
+    return before.rstrip(_SEPARATORS) + after if before else after.lstrip(_SEPARATORS)
+
+
+def _without_step(part: str) -> str:
+    """A count of tokens after the step changes with it, and so goes too."""
+    if step_in(part) is None:
+        return part
+    before, after = beside_step(part)
+    after = _TOKENS.sub("", after) if _SIZE.search(before) or not before or "token" in after.lower() else after
+    return _joined(before, after).strip(_SEPARATORS)
+
+
+def _without_size(part: str) -> str:
+    """What follows the size stays, since a chat model is no sibling of a base model. A release date before it goes."""
+    if not (match := _SIZE.search(part)):
+        return part
+    return _joined(min(family_in(part), part[: match.start()], key=len), part[match.end() :])
+
+
+def _lineage(name: str) -> str:
+    """The whole name without its size and step, so that models of different folders or owners differ in it."""
+    repo, _, revision = _SNAPSHOT.sub("", name).partition("@")
+    parts = repo.split("/")
+    while len(parts) > 1 and is_part(parts[-1]) and any(map(is_checkpoint, parts[:-1])):
+        parts.pop()
+    parts = [_without_size(each) for each in [*parts[:-1], _without_step(parts[-1])]]
+    # The slash at the start is how a bundle knows a private path.
+    lineage = ("/" if repo.startswith("/") else "") + "/".join(filter(None, parts))
+    stage = _without_step(revision) if step_in(revision) is not None else ""
+    return (lineage.rstrip("/") or "the models") + (f"@{stage}" if stage else "")
+
+
+def families_of(names: Iterable[str]) -> dict[str, str]:
+    """Each model's family. That of a trainer's checkpoints is a path, and any other has only the folders it needs."""
+    lineages = {name: _lineage(name) for name in names}
+    short = short_names(set(lineages.values()))
+    runs = {lineage for name, lineage in lineages.items() if _is_in_a_run(name)}
+    return {name: lineage if lineage in runs else short[lineage] for name, lineage in lineages.items()}
+
+
+def _is_in_a_run(name: str) -> bool:
+    parts = PurePosixPath(name.partition("@")[0]).parts
+    own = next((part for part in reversed(parts) if not is_part(part)), "")
+    return is_checkpoint(own) and not _SIZE.search(_without_step(own))
+
 
 # Names round their sizes, and some leave out the embeddings: Gemma 2B has 2.5B parameters.
 _AGREEING_FACTOR = 1.5
@@ -26,26 +86,12 @@ _NAMING = re.compile(
 )
 
 
-def _stated_size(row: Row) -> int | None:
-    if not (text := row.text("size")):
-        return None
-    number, unit = split_size(text)
-    try:
-        size = parse_number(number, row.table.decimal_mark) * unit
-    except ValueError as error:
-        raise row.error(f"size {text[:40]!r} {error}") from error
-    if not SMALLEST_MODEL <= size < 1e18:
-        raise row.error(f"size {text[:40]!r} is no number of parameters. Give it a unit, as in 8B or 135M")
-    return round(size)
-
-
-def stated_in(row: Row, spellings: dict[str, str]) -> Stated:
-    family, arm = (as_first_spelled(row.text(column), spellings) for column in ("family", "arm"))
-    return Stated(_stated_size(row), count_in(row, "step"), family, arm, count_in(row, "seed"))
-
-
-def _read_stated(path: Path, names: Sequence[str], notes: list[str]) -> dict[str, Stated]:
-    table, stated, spellings = read_table(path, ["model"], Stated._fields), dict[str, Stated](), dict[str, str]()
+def _read_stated(path: Path, names: Sequence[str], notes: list[str]) -> dict[str, ModelFacts]:
+    table, stated, spellings = (
+        read_table(path, ["model"], ModelFacts._fields),
+        dict[str, ModelFacts](),
+        dict[str, str](),
+    )
     table = table.without_summaries(lambda row: row.line == table.closing_line and row.text("model") not in names)
     notes += table.notes()
     for row in table:
@@ -53,12 +99,12 @@ def _read_stated(path: Path, names: Sequence[str], notes: list[str]) -> dict[str
             name = row.text("model") if row.text("model") in names else pick(row.text("model"), names, "model")
         except InputError as error:
             raise row.error(str(error).removesuffix(".")) from error
-        if stated.setdefault(name, own := stated_in(row, spellings)) != own:
+        if stated.setdefault(name, own := model_facts_in(row, spellings)) != own:
             raise row.error("an earlier row has this model too")
     return stated
 
 
-def _inferred_size(logs: Sequence[Logged]) -> tuple[int | None, str | None]:
+def _inferred_size(logs: Sequence[LoggedResult]) -> tuple[int | None, str | None]:
     """A model's size, or why the evidence gives none."""
     log, count = logs[0], next((log.size for log in logs if log.size), None)
     named = size_in(log.base or "") or size_in(log.model)
@@ -69,7 +115,7 @@ def _inferred_size(logs: Sequence[Logged]) -> tuple[int | None, str | None]:
     return count or named, None
 
 
-def _record(logs: Sequence[Logged], stated: Stated, size: int | None, family: str) -> ModelRecord:
+def _record(logs: Sequence[LoggedResult], stated: ModelFacts, size: int | None, family: str) -> ModelRecord:
     log, origin = logs[0], None
     if log.variant and log.harness != TABLE:
         family = f"{family} ({log.variant})"
@@ -98,7 +144,7 @@ def _refuse_shared_points(models: Sequence[ModelRecord], how: str) -> None:
             )
 
 
-def _unlike_models(models: Sequence[ModelRecord], logs: dict[str, list[Logged]]) -> Iterator[str]:
+def _unlike_models(models: Sequence[ModelRecord], logs: dict[str, list[LoggedResult]]) -> Iterator[str]:
     if len(dtypes := sorted({model.dtype for model in models if model.dtype})) > 1:
         yield f"The models were run in different dtypes: {listed(dtypes)}."
     for family in dict.fromkeys(model.family for model in models):
@@ -107,15 +153,15 @@ def _unlike_models(models: Sequence[ModelRecord], logs: dict[str, list[Logged]])
             yield f"The models of {family} were loaded in different ways. They differ in {listed(keys)}."
 
 
-def place(logs: Sequence[Logged], table: Path | None, notes: list[str]) -> list[ModelRecord]:
+def model_records(logs: Sequence[LoggedResult], table: Path | None, notes: list[str]) -> list[ModelRecord]:
     by_name = defaultdict(list)
     for log in logs:
         by_name[log.name].append(log)
     given, families = _read_stated(table, list(by_name), notes) if table else {}, families_of(log.model for log in logs)
     models, doubted, sizeless, named = [], [], [], []
     for name, own in by_name.items():
-        pairs = zip(given.get(name, Stated()), own[0].stated, strict=True)
-        stated = Stated._make(second if first is None else first for first, second in pairs)
+        pairs = zip(given.get(name, ModelFacts()), own[0].stated, strict=True)
+        stated = ModelFacts._make(second if first is None else first for first, second in pairs)
         size, doubt = (stated.size, None) if stated.size else _inferred_size(own)
         models.append(_record(own, stated, size, families[own[0].model]))
         if doubt:

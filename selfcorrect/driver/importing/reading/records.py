@@ -10,9 +10,14 @@ import polars as pl
 
 from selfcorrect.analysis.estimates.item_scores import ABOUT_AN_ITEM, SCORE
 from selfcorrect.analysis.estimates.seeds import Aim
-from selfcorrect.driver.importing.settings import Recorded
+from selfcorrect.common.errors import InputError
+from selfcorrect.common.readers.numbers import SMALLEST_MODEL, parse_number, split_size
+from selfcorrect.common.readers.tables import Row
+from selfcorrect.driver.importing.reading.settings import LogSettings
+from selfcorrect.models.runs.table import as_first_spelled, count_in
 from selfcorrect.store.answers import SCHEMA
 
+MAX_TASKS = 60
 TABLE = "a table"  # In the place of a harness's name.
 
 
@@ -20,14 +25,14 @@ class UnreadableLog(Exception):
     """The end of a sentence that says why. One such file is no reason to give up a folder of them."""
 
 
-class Reported(NamedTuple):
+class ReportedMetric(NamedTuple):
     value: float
     se: float | None = None
     aim: Aim | None = None
     n: int | None = None  # The number of items that were scored, where the harness says.
 
 
-class Stated(NamedTuple):
+class ModelFacts(NamedTuple):
     """What a user's table says of a model."""
 
     size: int | None = None
@@ -65,7 +70,7 @@ class Answers:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Logged:
+class LoggedResult:
     """One model's results on one task, asked in one way."""
 
     harness: str
@@ -77,16 +82,16 @@ class Logged:
     size: int | None = None  # As the harness counted it.
     dtype: str | None = None
     task: str
-    metrics: Mapping[str, Reported]  # The task's main one first.
+    metrics: Mapping[str, ReportedMetric]  # The task's main one first.
     items: int
-    recorded: Recorded = field(default_factory=Recorded)
+    recorded: LogSettings = field(default_factory=LogSettings)
     instruction: str | None = None  # Its system text.
     samples: Callable[[], pl.DataFrame]  # With their texts.
     # The rest is filled in as the logs are gathered.
     answers: Answers = field(default_factory=lambda: Answers(scores=ABOUT_AN_ITEM.to_frame()))
     source: str = ""  # A hash of its model, task and settings, which no other log of the import affects.
     variant: str = ""  # Words that tell its model from another of the same name.
-    stated: Stated = field(default_factory=Stated)
+    stated: ModelFacts = field(default_factory=ModelFacts)
 
     @property
     def name(self) -> str:
@@ -97,16 +102,27 @@ class Logged:
         return SCORE + metric in self.answers.scores
 
 
+class LogFormat(NamedTuple):
+    """One harness's way of writing logs. Its reader's module defines it, and `formats.FORMATS` lists it."""
+
+    harness: str
+    suffixes: tuple[str, ...]  # Folders are searched for files with these, in lower case.
+    # Says from a file's path and first bytes whether it is such a log.
+    recognises: Callable[[Path, bytes], bool]
+    # Reads a log, or raises `UnreadableLog`. It also gets the tasks that --task names, in lower case.
+    read: Callable[[Path, Sequence[str]], list[LoggedResult]]
+
+
 # By task, condition and model. A task's baseline comes first.
-Cells = dict[str, dict[str, dict[str, Logged]]]
+Cells = dict[str, dict[str, dict[str, LoggedResult]]]
 
 
-class Gathered(NamedTuple):
+class ImportedResults(NamedTuple):
     cells: Cells
-    everything: list[Logged]  # With the logs that others have superseded.
+    everything: list[LoggedResult]  # With the logs that others have superseded.
 
 
-def logs_in(conditions: Mapping[str, Mapping[str, Logged]]) -> list[Logged]:
+def logs_in(conditions: Mapping[str, Mapping[str, LoggedResult]]) -> list[LoggedResult]:
     return [log for models in conditions.values() for log in models.values()]
 
 
@@ -145,3 +161,26 @@ def frame_of(samples: Iterable[Sample]) -> pl.DataFrame:
     scores = {name: pl.Float64() for row in rows for name in row if name.startswith(SCORE)}
     checks = {"content": pl.String(), "asked": pl.String(), "unscored_epochs": pl.Int64()}
     return pl.DataFrame(rows, {**ABOUT_AN_ITEM, **checks, **SCHEMA, **scores})
+
+
+def _size_in_row(row: Row) -> int | None:
+    if not (text := row.text("size")):
+        return None
+    number, unit = split_size(text)
+    try:
+        size = parse_number(number, row.table.decimal_mark) * unit
+    except ValueError as error:
+        raise row.error(f"size {text[:40]!r} {error}") from error
+    if not SMALLEST_MODEL <= size < 1e18:
+        raise row.error(f"size {text[:40]!r} is no number of parameters. Give it a unit, as in 8B or 135M")
+    return round(size)
+
+
+def model_facts_in(row: Row, spellings: dict[str, str]) -> ModelFacts:
+    family, arm = (as_first_spelled(row.text(column), spellings) for column in ("family", "arm"))
+    return ModelFacts(_size_in_row(row), count_in(row, "step"), family, arm, count_in(row, "seed"))
+
+
+def check_task_count(count: int) -> None:
+    if count > MAX_TASKS:
+        raise InputError(f"this import has {count:,} tasks, and the limit is {MAX_TASKS}. Choose some with --task.")

@@ -19,36 +19,36 @@ from selfcorrect.common.limits import MAX_GROUPS, MAX_METRICS, MAX_WORDINGS
 from selfcorrect.common.readers.long_tables import LINE, MAX_ROWS, Columns, read_columns
 from selfcorrect.common.readers.raw_tables import normal_heading
 from selfcorrect.common.readers.tables import SUFFIXES, is_summary
-from selfcorrect.common.readers.text import kind_of
-from selfcorrect.driver.importing.gathering import check_task_count
-from selfcorrect.driver.importing.logged import (
+from selfcorrect.common.readers.text import suffix_of
+from selfcorrect.driver.importing.options import ImportOptions
+from selfcorrect.driver.importing.reading.records import (
     TABLE,
     Answers,
     Cells,
-    Gathered,
-    Logged,
-    Reported,
-    Stated,
+    ImportedResults,
+    LoggedResult,
+    ModelFacts,
+    ReportedMetric,
+    check_task_count,
+    model_facts_in,
     safe_task_name,
 )
-from selfcorrect.driver.importing.options import ImportOptions
-from selfcorrect.driver.importing.placing import stated_in
 from selfcorrect.models.runs.table import as_first_spelled
 
 MAX_CELLS = 5000
 _LARGEST_SCORE, _LONGEST_NAME = 1e30, 300
-_REQUIRED, _OPTIONAL = ("model", "item"), (*Stated._fields, "task", "condition", "cluster", "wording")
+_REQUIRED, _OPTIONAL = ("model", "item"), (*ModelFacts._fields, "task", "condition", "cluster", "wording")
 _DEFAULTS = {"task": "table", "condition": BASELINE}
 _ACCURACIES = "acc", "accuracy", "correct", "is_correct", "exact_match"
 # `point` numbers the models, of which several may share a name. `reply` is a seed that is not an arm's.
 _KEY = "point", "task", "condition", "item", "wording", "reply"
 _FILE, _REST = "File", "Rest"
-Point = tuple[str, Stated]
+Point = tuple[str, ModelFacts]
 
 
-def is_table(path: Path) -> bool:
+def looks_like_table(path: Path) -> bool:
     """Both harnesses write .json too, but neither as a list, or with a key `item` in its first object."""
-    if path.is_dir() or (kind := kind_of(path)) not in SUFFIXES:
+    if path.is_dir() or (kind := suffix_of(path)) not in SUFFIXES:
         return False
     if kind != ".json" or path.suffix.lower() == ".gz":
         return True
@@ -137,13 +137,13 @@ class _Reader:
         return pl.col(name).replace_strict(spellings, return_dtype=pl.String)
 
     def _with_points(self, columns: Columns, frame: pl.DataFrame) -> pl.DataFrame:
-        keys = ["model", *(name for name in Stated._fields if name in frame)]
+        keys = ["model", *(name for name in ModelFacts._fields if name in frame)]
         firsts = frame.select(LINE, *keys).unique(keys, keep="first", maintain_order=True)
         if len(firsts) > 20 * MAX_CELLS:
             raise InputError(f"{columns.table.path} has {len(firsts):,} combinations of {', '.join(keys)}. Split it.")
         points, replies = [], []
         for row in columns.rows(firsts):
-            stated = stated_in(row, self._spellings["stated"])
+            stated = model_facts_in(row, self._spellings["stated"])
             replies.append(None if stated.arm else stated.seed)
             point = row.text("model"), stated if stated.arm else stated._replace(seed=None)
             points.append(self.points.setdefault(point, len(self.points)))
@@ -165,7 +165,7 @@ class _Reader:
         frame = frame.select(
             LINE,
             "item",
-            *(name for name in Stated._fields if name in frame),
+            *(name for name in ModelFacts._fields if name in frame),
             *(self._respelled(columns, name).alias(name) for name in ("model", *_DEFAULTS)),
             *(
                 (pl.col(name) if name in frame else pl.lit("")).replace("", None).alias(name)
@@ -245,7 +245,7 @@ def _variants(points: Sequence[Point]) -> Iterator[str]:
     """For each model, the words that tell it from others of its name."""
     ways: dict[str, Callable[..., str]] = {"family": str, "size": short_count, "arm": str}
     ways |= {"seed": "seed {}".format, "step": "step {}".format}
-    by_name: dict[str, list[Stated]] = {}
+    by_name: dict[str, list[ModelFacts]] = {}
     for model, stated in points:
         by_name.setdefault(model, []).append(stated)
     differing = {
@@ -263,7 +263,7 @@ def _variants(points: Sequence[Point]) -> Iterator[str]:
         yield words
 
 
-def _logged(rows: pl.DataFrame, point: Point, variant: str, path: Path) -> Logged | None:
+def _logged(rows: pl.DataFrame, point: Point, variant: str, path: Path) -> LoggedResult | None:
     """None if none of the rows has a score."""
     (model, stated), task, condition = point, rows["task"][0], rows["condition"][0]
     if not (names := [name for name in rows.columns if name.startswith(SCORE) and rows[name].count()]):
@@ -273,8 +273,10 @@ def _logged(rows: pl.DataFrame, point: Point, variant: str, path: Path) -> Logge
     scores, metrics = rows.select(*ABOUT_AN_ITEM, *names), {}
     for name in names:
         metric = name.removeprefix(SCORE)
-        metrics[metric] = Reported(rows.select(pl.mean(name)).item(), aim="high" if metric in _ACCURACIES else None)
-    return Logged(
+        metrics[metric] = ReportedMetric(
+            rows.select(pl.mean(name)).item(), aim="high" if metric in _ACCURACIES else None
+        )
+    return LoggedResult(
         harness=TABLE,
         path=path,
         model=model,
@@ -300,7 +302,7 @@ def _chosen(rows: pl.DataFrame, tasks: Sequence[str]) -> pl.DataFrame:
     return rows.filter(pl.col("task").is_in(list(safe))).with_columns(pl.col("task").replace(safe))
 
 
-def read_answers(sources: Sequence[object], options: ImportOptions, notes: list[str]) -> Gathered:
+def read_answers(sources: Sequence[object], options: ImportOptions, notes: list[str]) -> ImportedResults:
     """Each source is a path or a data frame."""
     reader = _Reader(options, notes)
     rows = _chosen(pl.concat(list(map(reader.read, sources)), how="diagonal"), options.tasks)
@@ -331,4 +333,4 @@ def read_answers(sources: Sequence[object], options: ImportOptions, notes: list[
         raise InputError("none of these rows has a score.")
     if unscored:
         notes.append(f"Left out, as none of its rows has a score: {listed(unscored)}.")
-    return Gathered(cells, [log for each in cells.values() for logs in each.values() for log in logs.values()])
+    return ImportedResults(cells, [log for each in cells.values() for logs in each.values() for log in logs.values()])

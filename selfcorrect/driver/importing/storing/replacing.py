@@ -11,13 +11,13 @@ from selfcorrect.analysis.estimates.statistics import ALL
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.formatting import counted, listed
 from selfcorrect.common.readers.raw_tables import normal_heading
-from selfcorrect.driver.importing.logged import TABLE, Logged
+from selfcorrect.driver.importing.reading.records import TABLE, LoggedResult
 from selfcorrect.store.manifest import CellRecord, Manifest
 from selfcorrect.store.sweep_folder import SweepFolder
 from selfcorrect.store.tables import METRICS_SCHEMA
 
 
-def _lost(cell: CellRecord, values: pl.DataFrame, samples: pl.DataFrame | None, log: Logged) -> str | None:
+def _lost(cell: CellRecord, values: pl.DataFrame, samples: pl.DataFrame | None, log: LoggedResult) -> str | None:
     """What a stored cell has and a log lacks. Where the items' scores are stored, the log may add to them."""
     if samples is not None and log.answers.scores.is_empty():
         return "no samples"
@@ -54,7 +54,7 @@ def _stored_samples(folder: SweepFolder, manifest: Manifest, cell: CellRecord) -
     return None if samples is None else samples.select(pl.exclude("prompt", "options", "reasoning")).collect()
 
 
-def _differences(folder: SweepFolder, logs: Sequence[Logged], ignored: Collection[str]) -> Iterator[str]:
+def _differences(folder: SweepFolder, logs: Sequence[LoggedResult], ignored: Collection[str]) -> Iterator[str]:
     manifest = folder.manifest()
     try:
         metrics = folder.metrics(manifest)
@@ -63,7 +63,7 @@ def _differences(folder: SweepFolder, logs: Sequence[Logged], ignored: Collectio
     is_own = ~pl.col("metric").str.ends_with(WORDING_SD) & ~pl.col("metric").is_in(list(ignored))
     levels = metrics.filter(is_own, pl.col("baseline").is_null(), slice=ALL).drop_nulls("value")
     by_cell = levels.partition_by("model", "task", "condition", as_dict=True)
-    by_source: dict[str, list[Logged]] = {}
+    by_source: dict[str, list[LoggedResult]] = {}
     for log in logs:
         by_source.setdefault(log.source, []).append(log)
     for cell in manifest.cells:
@@ -83,7 +83,7 @@ def _differences(folder: SweepFolder, logs: Sequence[Logged], ignored: Collectio
             yield f"{name} (this import has {_lost(cell, values, samples, alike[0])})"
 
 
-def refuse_to_lose_results(folder: SweepFolder, logs: Sequence[Logged], ignored: Sequence[str]) -> None:
+def refuse_to_lose_results(folder: SweepFolder, logs: Sequence[LoggedResult], ignored: Sequence[str]) -> None:
     """A column that is now `ignored` is dropped at the user's word."""
     if not folder.manifest_path.exists():
         return

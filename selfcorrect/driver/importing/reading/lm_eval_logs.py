@@ -16,14 +16,22 @@ import polars as pl
 from selfcorrect.common.errors import describe
 from selfcorrect.common.files import digest
 from selfcorrect.common.readers.text import read_text
-from selfcorrect.driver.importing.logged import Logged, Reported, Sample, UnreadableLog, frame_of, without_credentials
-from selfcorrect.driver.importing.settings import Fields, Rank, Recorded, setting, sort_settings
+from selfcorrect.driver.importing.reading.records import (
+    LogFormat,
+    LoggedResult,
+    ReportedMetric,
+    Sample,
+    UnreadableLog,
+    frame_of,
+    without_credentials,
+)
+from selfcorrect.driver.importing.reading.settings import KnownKeys, LogSettings, Rank, setting, sort_settings
 from selfcorrect.tasks.conditions import name_for
 
 HARNESS = "lm-eval"
 # The arguments that name a model, in lm-eval's own order but for vLLM's adapter, which it overlooks.
 _ADAPTERS, _NAMING = ("peft", "delta", "lora_local_path"), ("pretrained", "model", "path", "engine")
-_FIELDS = Fields(
+_KNOWN_KEYS = KnownKeys(
     harmless="""
         date start_time end_time total_evaluation_time_seconds pretty_env_info git_hash upper_git_hash lm_eval_version
         transformers_version model_name model_name_sanitized system_instruction_sha chat_template_sha groups
@@ -67,13 +75,13 @@ def _metric_name(metric: str, filter_name: str) -> str:
     return metric if filter_name in ("", "none") else f"{metric}_{filter_name}"
 
 
-def _metrics(results: Mapping[str, Any], is_higher_better: Mapping[str, bool | None]) -> dict[str, Reported]:
+def _metrics(results: Mapping[str, Any], is_higher_better: Mapping[str, bool | None]) -> dict[str, ReportedMetric]:
     metrics = {}
     for key, value in results.items():
         metric, comma, filter_name = key.partition(",")
         if isinstance(value, int | float) and not metric.endswith("_stderr") and key not in _NO_METRICS:
             se, higher = _number(results.get(f"{metric}_stderr{comma}{filter_name}")), is_higher_better.get(metric)
-            metrics[_metric_name(metric, filter_name)] = Reported(
+            metrics[_metric_name(metric, filter_name)] = ReportedMetric(
                 float(value), se, None if higher is None else "high" if higher else "low"
             )
     return metrics
@@ -120,7 +128,7 @@ def _task_config(config: Mapping[str, Any], arguments: Mapping[str, Any], shots:
     return {key: value for key, value in config.items() if shots or "fewshot" not in key} | {"metadata": metadata}
 
 
-def _recorded(log: Mapping[str, Any], task: str, leaves: Sequence[str]) -> Recorded:
+def _recorded(log: Mapping[str, Any], task: str, leaves: Sequence[str]) -> LogSettings:
     """All that the log records, except what it says of other tasks."""
     record, config = dict(log), dict(log.get("config") or {})
     arguments, configs = _arguments(config), log.get("configs") or {}
@@ -141,7 +149,7 @@ def _recorded(log: Mapping[str, Any], task: str, leaves: Sequence[str]) -> Recor
         del arguments["revision"]
     record["model_args"] = {key: each.rstrip("/") if isinstance(each, str) else each for key, each in arguments.items()}
     record["config"] = {key: each for key, each in config.items() if key not in ("model", "model_args", "model_dtype")}
-    recorded, system = sort_settings(record, _FIELDS), log.get("system_instruction")
+    recorded, system = sort_settings(record, _KNOWN_KEYS), log.get("system_instruction")
     for key in (key for key in recorded.condition if key.startswith(("model_args.", "config."))):
         recorded.condition[key] = recorded.condition[key]._replace(rank=Rank.FIRST)
     for key, value, word in (
@@ -196,7 +204,7 @@ def _samples(results: Path, task: str, leaves: Sequence[str], has_template: bool
     return frame_of(samples)
 
 
-def _tasks(path: Path, log: Mapping[str, Any], named: Sequence[str]) -> Iterator[Logged]:
+def _tasks(path: Path, log: Mapping[str, Any], named: Sequence[str]) -> Iterator[LoggedResult]:
     groups = {name: parts for name, parts in (log.get("group_subtasks") or {}).items() if parts}
 
     def leaves_of(task: str) -> list[str]:
@@ -211,7 +219,7 @@ def _tasks(path: Path, log: Mapping[str, Any], named: Sequence[str]) -> Iterator
     size = _number(config.get("model_num_parameters")) or 0
     for task in (each for each in metrics if metrics[each] and (each not in inside or each.casefold() in named)):
         leaves = leaves_of(task)
-        yield Logged(
+        yield LoggedResult(
             harness=HARNESS,
             version=str(log.get("lm_eval_version") or "unknown"),
             path=path,
@@ -229,9 +237,16 @@ def _tasks(path: Path, log: Mapping[str, Any], named: Sequence[str]) -> Iterator
         )
 
 
-def read_log(path: Path, named: Sequence[str]) -> list[Logged]:
+def _read_log(path: Path, named: Sequence[str]) -> list[LoggedResult]:
     """`named` are tasks, in lower case, that are wanted even if they are parts of a group."""
     try:
         return list(_tasks(path, json.loads(read_text(path)), named))
     except _MALFORMED as error:
         raise UnreadableLog(f"it is damaged, or not lm-eval's ({describe(error, 120)})") from error
+
+
+def _recognises(path: Path, head: bytes) -> bool:
+    return path.name.startswith("results") or bool(re.search(rb'"(results|config|configs)": ?\{', head))
+
+
+FORMAT = LogFormat(HARNESS, (".json",), _recognises, _read_log)

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
-from pathlib import Path
 
 import polars as pl
 
@@ -16,15 +15,13 @@ from selfcorrect.analysis.estimates.wording_metrics import over_wordings
 from selfcorrect.analysis.verdicts.verdict import DEFAULT_FACTOR
 from selfcorrect.common.files import digest
 from selfcorrect.common.formatting import listed
-from selfcorrect.driver.importing.answer_tables import is_table, read_answers
-from selfcorrect.driver.importing.gathering import gather
-from selfcorrect.driver.importing.logged import TABLE, Gathered, Logged, logs_in
-from selfcorrect.driver.importing.measuring import TaskMeasurer
 from selfcorrect.driver.importing.options import ImportOptions
-from selfcorrect.driver.importing.placing import place
-from selfcorrect.driver.importing.replacing import refuse_to_lose_results
-from selfcorrect.driver.importing.settings import hashes
-from selfcorrect.driver.importing.task_records import IMPORTED, task_records
+from selfcorrect.driver.importing.reading.records import TABLE, ImportedResults, LoggedResult, logs_in
+from selfcorrect.driver.importing.reading.settings import hashes
+from selfcorrect.driver.importing.storing.measuring import TaskMeasurer
+from selfcorrect.driver.importing.storing.models import model_records
+from selfcorrect.driver.importing.storing.replacing import refuse_to_lose_results
+from selfcorrect.driver.importing.storing.tasks import IMPORTED, task_records
 from selfcorrect.driver.planning.notes import on_steps
 from selfcorrect.driver.publishing.arms import arm_rows
 from selfcorrect.driver.publishing.evaluate import metric_rows, resample_rows
@@ -37,7 +34,7 @@ from selfcorrect.tasks.record import within_ranges
 from selfcorrect.tasks.scores import scores_of
 
 
-def _cell_record(log: Logged, condition: str) -> CellRecord:
+def _cell_record(log: LoggedResult, condition: str) -> CellRecord:
     template = log.recorded.observed.get("chat_template")
     asked = {
         "prompts": None if log.harness == TABLE else digest(hashes(log.recorded.condition), template and template.hash),
@@ -55,7 +52,7 @@ def _cell_record(log: Logged, condition: str) -> CellRecord:
     )
 
 
-def _sample_rows(log: Logged, scores: Sequence[str], **about: pl.Expr) -> pl.DataFrame:
+def _sample_rows(log: LoggedResult, scores: Sequence[str], **about: pl.Expr) -> pl.DataFrame:
     """With the columns that a measured sweep's samples begin with. `outcome` has all the harness's scores, as text.
 
     Every file gets all the sweep's `scores`, so that one glob reads them all.
@@ -131,23 +128,14 @@ class _Writer:
             yield from measurer.notes()
 
 
-def _gathered(sources: Sequence[object], options: ImportOptions, notes: list[str]) -> Gathered:
-    paths = [each for each in sources if isinstance(each, Path)]
-    if all(map(is_table, paths)):
-        return read_answers(sources, options, notes)
-    return gather(paths, options.tasks, options.ignore, notes)
-
-
-def import_logs(folder: SweepFolder, sources: Sequence[object], options: ImportOptions) -> None:
+def store_results(folder: SweepFolder, results: ImportedResults, options: ImportOptions, notes: list[str]) -> None:
     """Stage logs and their folders, or else tables and data frames, as a sweep.
 
     The caller holds the folder, and commits the sweep with its report.
     """
-    folder.refuse_to_overwrite()
-    notes: list[str] = []
-    cells, everything = _gathered(sources, options, notes)
+    cells, everything = results
     logs = [log for conditions in cells.values() for log in logs_in(conditions)]
-    models, tasks = place(logs, options.table, notes), task_records(cells, options, notes)
+    models, tasks = model_records(logs, options.table, notes), task_records(cells, options, notes)
     refuse_to_lose_results(folder, everything, options.ignore)
     writer = _Writer(
         folder, [TaskMeasurer(task, {name: cells[task.name][name] for name in task.prompts}) for task in tasks]

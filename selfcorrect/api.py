@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from selfcorrect.config.presets import RunnableSweep
+from selfcorrect.config.parsing import parse_options
+from selfcorrect.config.presets import SweepDefinition
 from selfcorrect.report.results import Results
 from selfcorrect.runtime.calling_process import borrowed_process
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sweep(RunnableSweep):
+class Sweep(SweepDefinition):
     """Models × tasks × conditions.
 
     Args:
@@ -37,14 +38,14 @@ class Sweep(RunnableSweep):
         with borrowed_process():
             from selfcorrect.driver.entry import run_sweep
 
-            return run_sweep(self, options)
+            return run_sweep(self, parse_options(self, options))
 
     def dry_run(self, **options: Any) -> None:
         """Print what `run` would compute and download with these options. It loads no weights and writes nothing."""
         with borrowed_process():
             from selfcorrect.driver.entry import dry_run_sweep
 
-            dry_run_sweep(self, options)
+            dry_run_sweep(self, parse_options(self, options))
 
     def main(self, arguments: Sequence[str] | None = None) -> NoReturn:
         """Run with the options of `selfcorrect run`, from the command line by default, and exit."""

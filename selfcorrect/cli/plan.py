@@ -12,6 +12,7 @@ from selfcorrect.cli.options import given, options_of
 from selfcorrect.cli.run import SweepCommand, named_sweep, run_command, with_served
 from selfcorrect.common.options import option
 from selfcorrect.config.options import OptionGroup
+from selfcorrect.config.parsing import parse_options
 from selfcorrect.runtime.calling_process import borrowed_process
 from selfcorrect.runtime.garbage import collect_rarely
 
@@ -65,12 +66,14 @@ def plan(ctx: click.Context, /, file: str | None, **options: Any) -> None:
     """
     own = _PlanOptions().with_options({name: options.pop(name) for name in _PlanOptions.options()})
     collect_rarely()
+    sweep, path = named_sweep(ctx, file)
+    parsed = parse_options(sweep, with_served(options), path)
     with borrowed_process():
         from selfcorrect.driver.terminal import make_console
         from selfcorrect.forecast.plan import plan_sweep
         from selfcorrect.forecast.text import print_forecast
 
-        forecast = plan_sweep(*named_sweep(ctx, file), with_served(options), own.hardware, own.budget)
+        forecast = plan_sweep(sweep, parsed, own.hardware, own.budget)
 
     def command_of(alternative: "Alternative") -> str | None:
         # --model alone would leave the default preset, and with it the limits that were priced.

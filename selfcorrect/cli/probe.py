@@ -1,5 +1,6 @@
 """`selfcorrect probe`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,10 @@ from selfcorrect.cli.sweep_files import load_sweep
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.formatting import printable
 from selfcorrect.config.options import MachineOptions, MakingOptions
+from selfcorrect.config.parsing import parse_options
+from selfcorrect.config.presets import SweepDefinition
 from selfcorrect.report.results import read_fitted
+from selfcorrect.runtime.calling_process import borrowed_process
 
 
 def _size(text: str) -> int:
@@ -59,30 +63,30 @@ def probe(
       selfcorrect probe grid-small --add allenai/OLMo-2-0425-1B-Instruct
       selfcorrect probe grid-small --make 310M --check
     """
-    options = given(options) | {"name": name, "out": out}
+    parsed = parse_options(SweepDefinition(), given(options) | {"name": name, "out": out})
     if add is not None and (make or check):
         raise InputError("--add goes with neither --make nor --check. Give them one after the other.")
     if family is not None and not (family.strip() and (add is not None or make)):
         raise InputError("--family takes a name, and goes with --add or --make.")
-    if steps:
-        from selfcorrect.driver.probing import add_steps
+    if steps and (add is not None or make or check):
+        raise InputError("--step goes with none of --add, --make and --check.")
+    if not make:
+        # A check uses the stored settings. It may need --maker, since a function given from Python is stored by name.
+        unused = replace(parsed.making, maker=None) if check else parsed.making
+        unused.refuse_without("--make")
+    if steps or add is not None or make or check:
+        with borrowed_process():
+            from selfcorrect.driver.entry import add_probe, add_steps, make_sizes
 
-        if add is not None or make or check:
-            raise InputError("--step goes with none of --add, --make and --check.")
-        add_steps(steps, options, load_sweep)
-        return
-    if add is not None or make or check:
-        from selfcorrect.driver.probing import add_probe, make_sizes
-
-        if add is not None:
-            add_probe(add, family, options, load_sweep)
-        else:
-            make_sizes(list(map(_size, make)), family, options, load_sweep, check=check)
+            if steps:
+                add_steps(steps, parsed, load_sweep)
+            elif add is not None:
+                add_probe(add, family, parsed, load_sweep)
+            else:
+                make_sizes(list(map(_size, make)), family, parsed, load_sweep, check=check)
         return
     from selfcorrect.cli.probe_advice import ProbeAdviser
-    from selfcorrect.config.resolve import making_options
 
-    making_options(options, "--make", is_wanted=False)
     results = read_fitted(stored_sweep(out, name))
     for text in [*ProbeAdviser(results, results.folder.command("probe")).lines(), *results.manifest.notes]:
         click.echo(printable(text))

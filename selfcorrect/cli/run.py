@@ -11,18 +11,19 @@ from selfcorrect.cli.common import Command, plain_failures
 from selfcorrect.cli.options import GroupedOption, given, options_of, study_options
 from selfcorrect.cli.sweep_files import find_sweep_file, hand_over_if_loading, load_sweep
 from selfcorrect.common.errors import InputError
-from selfcorrect.common.files import checksum_of
 from selfcorrect.common.readers.numbers import SMALLEST_MODEL, parse_number, split_size
 from selfcorrect.config.options import GROUPS, GridOptions, OutputOptions
-from selfcorrect.config.presets import RunnableSweep
+from selfcorrect.config.parsing import parse_options
+from selfcorrect.config.presets import SweepDefinition
 from selfcorrect.models.spec import ServedModel
+from selfcorrect.runtime.calling_process import borrowed_process
 from selfcorrect.runtime.garbage import collect_rarely
 from selfcorrect.studies import TASKS
 
 _LOADED = "selfcorrect.loaded"
 
 
-def run_options(sweep: RunnableSweep | None) -> list[click.Parameter]:
+def run_options(sweep: SweepDefinition | None) -> list[click.Parameter]:
     served = GroupedOption(
         ["--served"],
         nargs=3,
@@ -58,10 +59,16 @@ def with_served(options: dict[str, Any]) -> dict[str, Any]:
     return given(options | {"models": models, "served": None, "dry_run": None})
 
 
-def _run(sweep: RunnableSweep, file: Path | None, options: dict[str, Any]) -> NoReturn:
+def _run(sweep: SweepDefinition, file: Path | None, options: dict[str, Any]) -> NoReturn:
     collect_rarely()
-    run = sweep.dry_run if options["dry_run"] else sweep.run
-    run(**with_served(options), _file=file, _checksum=checksum_of(file) if file else None)
+    parsed = parse_options(sweep, with_served(options), file)
+    with borrowed_process():
+        from selfcorrect.driver.entry import dry_run_sweep, run_sweep
+
+        if options["dry_run"]:
+            dry_run_sweep(sweep, parsed)
+        else:
+            run_sweep(sweep, parsed)
     sys.exit(0)
 
 
@@ -72,7 +79,7 @@ class SweepCommand(Command):
         self._own = [click.Argument(["file"], metavar="[SWEEP.py|STUDY]", required=False), *params]
         super().__init__(*args, params=[*self._own, *run_options(None)], **kwargs)
 
-    def _params_for(self, sweep: RunnableSweep) -> list[click.Parameter]:
+    def _params_for(self, sweep: SweepDefinition) -> list[click.Parameter]:
         options = run_options(sweep)
         if taken := {flag for each in options for flag in each.opts} & {flag for p in self._own for flag in p.opts}:
             raise InputError(f"this sweep has an option {min(taken)}, and so has `selfcorrect {self.name}`. Rename it.")
@@ -98,7 +105,7 @@ class SweepCommand(Command):
         return [*ctx.meta[_LOADED][2], usual[-1]] if _LOADED in ctx.meta else usual
 
 
-def named_sweep(ctx: click.Context, file: str | None) -> tuple[RunnableSweep, Path]:
+def named_sweep(ctx: click.Context, file: str | None) -> tuple[SweepDefinition, Path]:
     path = find_sweep_file(file or "grid")
     loaded, sweep, _ = ctx.meta.get(_LOADED, (None, None, None))
     return sweep if loaded == path else load_sweep(path), path
@@ -124,7 +131,7 @@ def run_command(ctx: click.Context, /, file: str | None, **options: Any) -> None
     _run(*named_sweep(ctx, file), options)
 
 
-def run_sweep_file(sweep: RunnableSweep, file: str | None, arguments: Sequence[str] | None) -> NoReturn:
+def run_sweep_file(sweep: SweepDefinition, file: str | None, arguments: Sequence[str] | None) -> NoReturn:
     hand_over_if_loading(sweep)
     presets = "".join(f"\n  {name}: {preset.about}" for name, preset in sweep.presets.items())
     script = Path(file or "sweep.py").name

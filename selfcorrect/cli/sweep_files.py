@@ -9,17 +9,17 @@ from pathlib import Path
 from selfcorrect.common.errors import InputError, describe
 from selfcorrect.common.files import studies_folder
 from selfcorrect.common.formatting import pick
-from selfcorrect.config.presets import RunnableSweep
+from selfcorrect.config.presets import SweepDefinition
 
 _loading = ContextVar("loading", default=False)
 
 
 class _Found(BaseException):
-    def __init__(self, sweep: RunnableSweep) -> None:
+    def __init__(self, sweep: SweepDefinition) -> None:
         self.sweep = sweep
 
 
-def hand_over_if_loading(sweep: RunnableSweep) -> None:
+def hand_over_if_loading(sweep: SweepDefinition) -> None:
     if _loading.get():
         raise _Found(sweep)
 
@@ -34,7 +34,7 @@ def find_sweep_file(name: str) -> Path:
     return studies[pick(name, studies, "study")]
 
 
-def load_sweep(path: Path) -> RunnableSweep:
+def load_sweep(path: Path) -> SweepDefinition:
     """Execute the file as a script would be, up to its call of `main`."""
     sys.path.insert(0, str(path.resolve().parent))
     token = _loading.set(True)

@@ -6,6 +6,7 @@ from pathlib import Path
 from types import FunctionType
 from typing import ClassVar, Literal
 
+from selfcorrect.common.errors import InputError
 from selfcorrect.common.limits import MAX_COT_TOKENS, MAX_HEALING_TOKENS, MAX_WORDINGS
 from selfcorrect.common.options import HasOptions, option
 from selfcorrect.models.spec import ModelSpec
@@ -148,6 +149,17 @@ class MakingOptions(OptionGroup):
     maker: str | FunctionType | None = option(
         None, metavar="FILE.py:FUNCTION", help="Your own way to make a size, called with parent, size, out and seed."
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.maker and self.make_cut:
+            raise InputError("--maker takes the place of --make-cut. Give one of them.")
+
+    def refuse_without(self, needed_flag: str) -> None:
+        """Raise an error if any of these options is set. Call it when no size is going to be made."""
+        for name, declared in self.options().items():
+            if getattr(self, name):
+                raise InputError(f"{declared.flag} has no effect without {needed_flag}.")
 
 
 @dataclass(frozen=True, kw_only=True)

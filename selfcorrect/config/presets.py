@@ -1,6 +1,5 @@
 """What a sweep consists of. Importing this costs nothing."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
@@ -74,13 +73,3 @@ class SweepDefinition:
 
     def __post_init__(self) -> None:
         convert_fields(self, plain_names, "tasks", "conditions")
-
-
-class RunnableSweep(SweepDefinition, ABC):
-    """What the command line needs of a `Sweep`, which it cannot import, since `Sweep.main` calls it."""
-
-    @abstractmethod
-    def run(self, **options: Any) -> object: ...
-
-    @abstractmethod
-    def dry_run(self, **options: Any) -> None: ...

@@ -1,7 +1,6 @@
-"""From a sweep and its options to the preset that will run, and the order for the driver."""
+"""Chooses the preset, and resolves a sweep and its options into a `SweepConfig`."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,42 +8,47 @@ from typing import Any
 from selfcorrect.analysis.verdicts.steps import StepChoice
 from selfcorrect.analysis.verdicts.verdict import DEFAULT_FACTOR
 from selfcorrect.common.errors import InputError, ModelError
-from selfcorrect.common.formatting import counted, pick
+from selfcorrect.common.files import checksum_of
+from selfcorrect.common.formatting import pick
 from selfcorrect.common.limits import MAX_INSTRUCTIONS
 from selfcorrect.common.options import fields_of
 from selfcorrect.config.command_line import arguments_of
-from selfcorrect.config.options import GridOptions, MakingOptions, ProbeOptions, VerdictOptions
-from selfcorrect.config.order import Order
+from selfcorrect.config.options import GridOptions, VerdictOptions
+from selfcorrect.config.parsing import RunOptions
 from selfcorrect.config.presets import Preset, SweepDefinition
-from selfcorrect.config.tasks import choose_tasks, owners_of_options, strays
-from selfcorrect.driver.planning.dtypes import choose_dtypes
-from selfcorrect.driver.planning.engines import asked_engine
-from selfcorrect.driver.planning.grid import as_recorded
-from selfcorrect.driver.session import Session
+from selfcorrect.config.resuming import Say, choose_dtypes, choose_engine, choose_wordings, stored_manifest
+from selfcorrect.config.sweep_config import NO_PROBES, SweepConfig, as_recorded, objects_among
+from selfcorrect.config.tasks import choose_tasks, owners_of_options, refuse_unused_options
 from selfcorrect.engine.stated import as_listed
 from selfcorrect.models.footprint import DTYPE_BYTES, Footprint
 from selfcorrect.models.runs.finding import Runs, find_runs
-from selfcorrect.models.spec import ModelSpec, ScriptedModel, ServedModel
+from selfcorrect.models.spec import ModelSpec
 from selfcorrect.runtime.cluster import Cluster, is_ray_job
 from selfcorrect.runtime.placement import Devices
 from selfcorrect.store.manifest import Manifest, Settings
+from selfcorrect.store.sweep_folder import SweepFolder
 from selfcorrect.store.training_runs import measured_locations
-from selfcorrect.studies import STARTER_FOLDER, prompt_files
-from selfcorrect.studies.general_text import general_text
 from selfcorrect.tasks.conditions import name_for
-from selfcorrect.training.recipes import Recipe, TrainingRecipe
+from selfcorrect.tasks.spec import TaskSpec
+from selfcorrect.training.recipes import Recipe
 
-NO_PROBES = (
-    "this sweep trains its models, and a probe would be untrained. Add sizes with --model, and RL steps with --step."
-)
 _TYPICAL_LAYERS = 64
 
 
 @dataclass(frozen=True)
 class PresetChoice:
+    """The preset that will run, and why. It has no name if the user listed models instead of naming a preset."""
+
     name: str | None
     preset: Preset
     reason: str
+
+    @property
+    def description(self) -> str:
+        about = self.preset.about
+        if not self.name:
+            return about
+        return f"the preset {self.name} ({about})" if about else f"the preset {self.name}"
 
 
 def _gpus_hold(cluster: Cluster, parameters: float) -> bool:
@@ -77,11 +81,6 @@ def choose_preset(sweep: SweepDefinition, grid: GridOptions, cluster: Cluster) -
     return PresetChoice(name, sweep.presets[name], reason)
 
 
-def objects_among(*specs: ModelSpec) -> dict[str, ModelSpec]:
-    """The models that a name alone would not find."""
-    return {spec.id: spec for spec in specs if isinstance(spec, ScriptedModel | ServedModel)}
-
-
 def _instructions(given: Sequence[str]) -> list[str]:
     if not all(instructions := [text.strip() for text in given]):
         raise InputError("--instruction is empty.")
@@ -103,124 +102,123 @@ def _recipe_record(recipe: Recipe) -> dict[str, Any]:
     return {"name": type(recipe).__name__} | {each.name: as_recorded(getattr(recipe, each.name)) for each in fields}
 
 
-def _stored(session: Session) -> Manifest | None:
-    with suppress(InputError):
-        return session.folder.manifest()
-    return None
+def sweep_name(options: RunOptions, choice: PresetChoice) -> str:
+    """Return the value of --name or, by default, the names of the sweep's file and preset, as in grid-small."""
+    if options.output.name is not None:
+        return options.output.name
+    stem = options.sweep_file.stem if options.sweep_file else "sweep"
+    return f"{stem}-{choice.name}" if choice.name else stem
 
 
-def _check_strays(session: Session, tasks: Collection[str], found: Iterable[tuple[str, Any, str]]) -> dict[str, Any]:
-    """An option that is quietly ignored would have the user report what was not run.
-
-    The first release did ignore them, and the command that made a stored sweep must go on resuming it.
-    """
-    stored = manifest.settings.model_dump() if (manifest := _stored(session)) else {}
-    tolerated = {}
-    for name, value, message in found:
-        if stored.get("tasks") != list(tasks) or stored.get(name) != as_recorded(value):
-            raise InputError(message)
-        session.say(f"{message} It has no effect, and is let through only because this sweep was stored with it.")
-        tolerated[name] = stored[name]
-    return tolerated
-
-
-def making_options(options: Mapping[str, Any], needed: str, *, is_wanted: bool) -> MakingOptions:
-    making = MakingOptions().with_options(options)
-    given = [each.flag for name, each in MakingOptions.options().items() if getattr(making, name)]
-    if given and not is_wanted:
-        raise InputError(f"{given[0]} has no effect without {needed}.")
-    if making.maker and making.make_cut:
-        raise InputError("--maker takes the place of --make-cut. Give one of them.")
-    return making
-
-
-def _stored_wordings(session: Session, stored: Manifest | None) -> int | None:
-    """Other wordings are another measurement, which would be paid for again."""
-    if stored is None or stored.imported:
-        return None
-    count = stored.settings.wordings or 1
-    session.say(f"{stored.name} resumes with {counted(count, 'wording')}, as stored. For others, give --wordings.")
-    return count
-
-
-def make_order(
-    session: Session, sweep: SweepDefinition, choice: PresetChoice, options: Mapping[str, Any], file: Path | None
-) -> Order:
-    preset, owners = choice.preset, owners_of_options(sweep)
-    from_preset = {"limit": preset.limit or None, "cot_tokens": preset.cot_tokens}
-    grid = GridOptions().with_options(from_preset | dict(options))
-    chosen = session.folder.report_record.model_dump(include={"at_step", "sharp_factor"})  # They hold until replaced.
-    verdicts, probing = VerdictOptions().with_options(chosen | dict(options)), ProbeOptions().with_options(options)
-    given = {name: value for name, value in options.items() if name in owners}
-    for name in preset.study_options().keys() - owners.keys():
-        pick(name, owners, "option in the preset")
-    tasks, recipe = choose_tasks(sweep, grid.tasks), preset.training or sweep.training
-    tolerated = _check_strays(session, tasks, strays(given, sweep, [*tasks.values(), *filter(None, [recipe])]))
-    given = preset.study_options() | given
+def _check_probing(options: RunOptions, recipe: Recipe | None) -> None:
+    probing = options.probing
     if recipe and probing.probes and (probing.make_probes or probing.candidates or not recipe.with_steps(())):
         raise InputError(NO_PROBES)
     if probing.make_probes and not probing.probes:
         raise InputError("--make-probes needs --probes N, the most sizes that it may make.")
-    making = making_options(options, "--make-probes", is_wanted=probing.make_probes)
-    recipe = recipe and recipe.with_options(given)
-    if isinstance(recipe, TrainingRecipe):
-        session.cluster.min_cpus = max(session.cluster.min_cpus, recipe.train_devices)
-    stored = _stored(session)
-    tasks = {
-        key: spec.with_options(given).resolved(
-            stored.options_of(spec.name) if stored else None, grid.prompts, session.say
-        )
-        for key, spec in tasks.items()
-    }
-    named = [as_listed(model, [*preset.models, *preset.candidates]) for model in grid.models]
+    if not probing.make_probes:
+        options.making.refuse_without("--make-probes")
+
+
+def _tasks_and_recipe(
+    sweep: SweepDefinition, preset: Preset, options: RunOptions, stored: Manifest | None, say: Say
+) -> tuple[dict[str, TaskSpec], Recipe | None]:
+    """Return the tasks and the recipe with their options, for which the user's values override the preset's."""
+    owners = owners_of_options(sweep)
+    for name in preset.study_options().keys() - owners.keys():
+        pick(name, owners, "option in the preset")  # It raises an error that suggests the closest name.
+    tasks = choose_tasks(sweep, options.grid.tasks)
+    recipe = preset.training or sweep.training
+    refuse_unused_options(options.study, sweep, [*tasks.values(), *filter(None, [recipe])])
+    _check_probing(options, recipe)
+    values = preset.study_options() | dict(options.study)
+    recipe = recipe.with_options(values) if recipe else None
+    for key, spec in tasks.items():
+        stored_options = stored.options_of(spec.name) if stored else None
+        tasks[key] = spec.with_options(values).resolved(stored_options, options.grid.prompts, say)
+    return tasks, recipe
+
+
+def _models(grid: GridOptions, preset: Preset, recipe: Recipe | None) -> Sequence[ModelSpec]:
     if recipe and grid.runs:
         raise InputError("this sweep trains its own runs. Measure yours with `selfcorrect run --runs`.")
-    models = named if grid.runs else named or preset.models
-    if not (models or grid.runs):
+    if grid.models or grid.runs:
+        return [as_listed(model, [*preset.models, *preset.candidates]) for model in grid.models]
+    if not preset.models:
         raise InputError("the grid has no models. Name one with --model.")
-    StepChoice.parse(at_step := verdicts.at_step or "last")
-    dtypes = choose_dtypes(session.folder, grid.dtype, session.cluster, session.say, trains=recipe is not None)
+    return preset.models
+
+
+def _verdict_options(asked: VerdictOptions, folder: SweepFolder) -> VerdictOptions:
+    """Return the verdict options, each of which holds for later runs until the user gives it again."""
+    stored = folder.report_record
+    at_step = stored.at_step if asked.at_step is None else asked.at_step
+    StepChoice.parse(at_step or "last")  # A bad value must stop the run before anything is computed.
+    return VerdictOptions(at_step=at_step, sharp_factor=asked.sharp_factor or stored.sharp_factor)
+
+
+def _from_preset(name: str, value: int | None) -> Any:
+    """Return a preset's value, held to the bounds of the option of the same name."""
+    return GridOptions.options()[name].checked(value)
+
+
+def _source_files(options: RunOptions) -> dict[str, str | None]:
+    checksums = {}
+    if options.sweep_file:
+        checksums[str(options.sweep_file.resolve())] = options.sweep_file_checksum
+    if options.grid.prompts:
+        for path in sorted(options.grid.prompts.resolve().glob("*.toml")):
+            checksums[str(path)] = checksum_of(path)
+    return checksums
+
+
+def resolve_config(
+    sweep: SweepDefinition, options: RunOptions, choice: PresetChoice, folder: SweepFolder, cluster: Cluster, say: Say
+) -> SweepConfig:
+    """Combine the user's options with the preset, and with what is stored of the sweep in `folder`."""
+    preset, grid, probing = choice.preset, options.grid, options.probing
+    stored = stored_manifest(folder)
+    tasks, recipe = _tasks_and_recipe(sweep, preset, options, stored, say)
+    models = _models(grid, preset, recipe)
+    verdicts = _verdict_options(options.verdicts, folder)
+    dtypes = choose_dtypes(folder, grid.dtype, cluster, say, trains=recipe is not None)
     settings = Settings(
         preset=choice.name,
         tasks=list(grid.tasks),
         conditions=list(grid.conditions),
         instructions=_instructions(grid.instructions),
         baselines=list(grid.baselines),
-        wordings=grid.wordings or _stored_wordings(session, stored),
-        limit=grid.limit,
+        wordings=choose_wordings(stored, grid.wordings, say),
+        limit=grid.limit or _from_preset("limit", preset.limit or None),
         precision=grid.precision,
         starter=preset.starter and grid.data is None,
         data=_absolute(grid.data),
         prompts=_absolute(grid.prompts),
-        cot_tokens=grid.cot_tokens or preset.cot_tokens,
+        cot_tokens=grid.cot_tokens or _from_preset("cot_tokens", preset.cot_tokens),
         seed=grid.seed,
-        at_step=at_step,
+        at_step=verdicts.at_step or "last",
         sharp_factor=verdicts.sharp_factor or DEFAULT_FACTOR,
         recipe=_recipe_record(recipe) if recipe else None,
         **dtypes.model_dump(),
-        **tolerated,
     )
-    # A command that repeats the sweep elsewhere has no stored results to take these from.
-    settled = {"preset": choice.name, "dtype": dtypes.dtype, "engine": None}
-    return Order(
+    asked_engine = None if grid.engine == "auto" else grid.engine
+    return SweepConfig(
         settings=settings,
         tasks=tasks,
-        starter_folder=STARTER_FOLDER,
-        prompt_names=[path.name for path in prompt_files()],
-        sweep_file=_absolute(file),
-        arguments=arguments_of(sweep, file, {**options, **settled}),
+        conditions=preset.conditions or sweep.conditions,
+        models=models,
+        engine=choose_engine(folder, asked_engine, options.machine.vllm_python, say),
+        runs=find_runs(grid.runs, measured_locations(folder)) if grid.runs else Runs(),
+        recipe=recipe,
+        probes=probing.probes,
+        candidates=probing.candidates or preset.candidates,
+        making=options.making if probing.make_probes else None,
+        known_models=[model for listed in sweep.presets.values() for model in (*listed.models, *listed.candidates)],
+        model_objects=objects_among(*preset.models, *preset.candidates, *grid.models, *probing.candidates),
         stored_conditions={task.name: list(task.prompts) for task in stored.tasks} if stored else {},
         asked_wordings=grid.wordings,
         asked_verdicts=verdicts,
-        engine=asked_engine(session, None if grid.engine == "auto" else grid.engine),
-        conditions=preset.conditions or sweep.conditions,
-        models=models,
-        runs=find_runs(grid.runs, measured_locations(session.folder)) if grid.runs else Runs(),
-        recipe=recipe,
-        candidates=probing.candidates or preset.candidates,
-        probes=probing.probes,
-        known_models=[model for each in sweep.presets.values() for model in (*each.models, *each.candidates)],
-        making=making if probing.make_probes else None,
-        general_text=general_text,
-        objects=objects_among(*preset.models, *preset.candidates, *grid.models, *probing.candidates),
+        sweep_file=_absolute(options.sweep_file),
+        source_files=_source_files(options),
+        arguments=arguments_of(sweep, options, choice.name, dtypes.dtype),
     )

@@ -1,6 +1,6 @@
 """Finds a sweep's tasks by their names, and hands each option to the tasks or recipe that own it."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -91,14 +91,16 @@ def describe_owners(owners: Iterable[Owner]) -> str:
     return ", and ".join(parts)
 
 
-def strays(given: Mapping[str, Any], sweep: SweepDefinition, chosen: Sequence[Owner]) -> Iterator[tuple[str, Any, str]]:
-    """Each option that none of the chosen takes, with its value and a message. A default value asks for nothing."""
+def refuse_unused_options(given: Mapping[str, Any], sweep: SweepDefinition, chosen: Sequence[Owner]) -> None:
+    """Raise an error for an option that no chosen task or recipe takes, unless it has its default value.
+
+    If it were ignored, the user would report a setting that was never run.
+    """
     owners = owners_of_options(sweep)
     for name, value in given.items():
         declared = owners[name][0][1]
-        if all(name not in each.options() for each in chosen) and declared.checked(value) != declared.default:
-            message = (
-                f"{declared.flag} does not apply to {', '.join(each.name for each in chosen)}. "
+        if all(name not in owner.options() for owner in chosen) and declared.checked(value) != declared.default:
+            raise InputError(
+                f"{declared.flag} does not apply to {', '.join(owner.name for owner in chosen)}. "
                 f"It is an option of {describe_owners(owner for owner, _ in owners[name])}."
             )
-            yield name, declared.checked(value), message

@@ -1,1 +1,4 @@
-"""Runs a sweep: plans it, has the runtime compute what the store lacks, and publishes the results."""
+"""Runs a sweep: plans it, has the runtime compute what the store lacks, and publishes the results.
+
+Start reading at `entry.py`.
+"""

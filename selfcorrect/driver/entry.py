@@ -1,106 +1,189 @@
-"""What `Sweep.run` and `Sweep.dry_run` do."""
+"""The driver's entry points: run a sweep, preview a run, or add probes to a stored sweep.
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+Each one opens the sweep's folder and gets a `SweepConfig`. It then plans, computes and publishes, in that order.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
 from selfcorrect.common.errors import InputError
-from selfcorrect.common.files import checksum_of
-from selfcorrect.common.formatting import counted, pick
-from selfcorrect.common.values import plain
-from selfcorrect.config.options import GROUPS, GridOptions, MachineOptions, OutputOptions
-from selfcorrect.config.order import Order
+from selfcorrect.common.formatting import counted
+from selfcorrect.config.from_manifest import LoadSweep, config_from_manifest, stored_recipe
+from selfcorrect.config.parsing import RunOptions
 from selfcorrect.config.presets import SweepDefinition
-from selfcorrect.config.resolve import PresetChoice, choose_preset, make_order
-from selfcorrect.config.tasks import owners_of_options
-from selfcorrect.driver import run as driver
+from selfcorrect.config.resolve import PresetChoice, choose_preset, resolve_config, sweep_name
+from selfcorrect.config.sweep_config import NO_PROBES, SweepConfig
+from selfcorrect.driver import made_sizes
+from selfcorrect.driver.computing.answers import AnswerCollector
+from selfcorrect.driver.computing.generated_text import generate_missing
+from selfcorrect.driver.computing.recipe_models import add_recipe_models
+from selfcorrect.driver.context import RunContext
+from selfcorrect.driver.measuring import GridMeasurer
+from selfcorrect.driver.planning import narrowing, preview
+from selfcorrect.driver.planning.dtypes import GeneratedTextOutdated
+from selfcorrect.driver.planning.grid import PlannedGrid
+from selfcorrect.driver.planning.planner import Planner
+from selfcorrect.driver.planning.work import find_work
 from selfcorrect.driver.publishing.dependents import update_dependents
-from selfcorrect.driver.session import Session
+from selfcorrect.models.spec import Model, lasting_name
 from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.report.results import CellsFailedError, Results, read_fitted
-
-# Without these options a sweep has none of their values. Without the others, it takes its own or its preset's.
-_NONE_BY_DEFAULT = ("instructions", "baselines")
+from selfcorrect.store.manifest import Manifest, Probe, Usage
 
 
-def _refuse_empty(named: Mapping[str, Any]) -> None:
-    """Refuse an empty list, such as a pattern that matches nothing gives, for which other values would be run."""
-    has_models = named.get("models") or named.get("runs")
-    for name, value in named.items():
-        is_empty = isinstance(value, list | range) and not value
-        if is_empty and name not in _NONE_BY_DEFAULT and not (has_models and name in ("models", "runs")):
-            raise InputError(f"{name} is empty. Give at least one, or leave it out for the default.")
+def run_sweep(sweep: SweepDefinition, options: RunOptions) -> Results:
+    """Compute what the store lacks of a sweep, and publish its results."""
+    with RunContext(options.output, options.machine) as context:
+        choice = choose_preset(sweep, options.grid, context.cluster)
+        fitted = _run(context, configure(context, sweep, options, choice))
+        update_dependents(context.folder, read_fitted, context.say)
+    return results_or_error(fitted)
 
 
-def by_name(options: Mapping[str, Any], sweep: SweepDefinition) -> dict[str, Any]:
-    """Return the options that the caller set, as plain values. A repeatable one also goes by its flag's singular."""
-    declared = [each for group in GROUPS for each in group.options().values()]
-    declared += [owners[0][1] for owners in owners_of_options(sweep).values()]
-    names = {each.flag.lstrip("-").replace("-", "_"): each.name for each in declared}
-    names |= {each.name: each.name for each in declared}
-    if "dry_run" in options:
-        raise InputError("a dry run has no results. Call dry_run() in place of run().")
-    named = {names[pick(name, names, "option")]: plain(value) for name, value in options.items()}
-    _refuse_empty(named)
-    if isinstance(step := named.get("at_step"), int | float):
-        named["at_step"] = str(step)
-    return {name: value for name, value in named.items() if value is not None and value not in ((), [])}
+def dry_run_sweep(sweep: SweepDefinition, options: RunOptions) -> None:
+    """Print what `run_sweep` would compute and download."""
+    with RunContext(options.output, options.machine, dry_run=True) as context:
+        choice = choose_preset(sweep, options.grid, context.cluster)
+        config = _with_probed_steps(context, configure(context, sweep, options, choice))
+        planner = Planner(context, config)
+        grid = _complete_grid(config, planner, AnswerCollector(context, planner))
+        preview.print_dry_run(context.console, grid, find_work(grid.rounds(context.store), grid.dtypes, grid.models))
+    for model in grid.models:
+        if model.problem:
+            raise CellsFailedError(f"{model.name}: {model.problem}.")
 
 
-def _announce(session: Session, sweep: SweepDefinition, choice: PresetChoice) -> None:
-    about = choice.preset.about
-    what = f"the preset {choice.name}{f' ({about})' if about else ''}" if choice.name else about
-    session.say(f"Running {what}, because {choice.reason}.")
-    if others := [name for name in sweep.presets if name != choice.name]:
-        session.say(f"For another grid, give --preset ({', '.join(others)}) or --model.")
+def add_probe(model: str, family: str | None, options: RunOptions, load_sweep: LoadSweep) -> Results:
+    """Measure one more model, and keep it in a stored sweep."""
+    with _open_stored(options) as (context, manifest):
+        name = lasting_name(model)
+        for record in manifest.models:
+            if lasting_name(record.name) == name and (record.made or not record.probe):
+                raise InputError(f"{model} is in the grid of {manifest.name} already.")
+        candidate = next((each for each in (*manifest.candidates, *manifest.known_siblings) if each.name == name), None)
+        probe = candidate.as_probe(automatic=False) if candidate else Probe(name=name)
+        if family:  # Take the stored spelling, since another one would count as another family.
+            spellings = {record.family.casefold(): record.family for record in manifest.models if record.family}
+            probe.family = spellings.get(family.casefold(), family)
+        is_object = candidate is not None and candidate.in_sweep_file
+        planner = Planner(context, config_from_manifest(manifest, load_sweep, needs_model_object=is_object))
+        grid = planner.plan_as_stored(context.folder.manifest())
+        with closing(GridMeasurer(grid, planner, AnswerCollector(context, planner), keep=True)) as measurer:
+            refusal = measurer.add(probe)
+            fitted = measurer.conclude()
+    return results_or_error(fitted, refusal)
 
 
-def sweep_name(output: OutputOptions, choice: PresetChoice, file: Path | None) -> str:
-    usual_name = "-".join(filter(None, [file.stem if file else "sweep", choice.name]))
-    return usual_name if output.name is None else output.name
+def add_steps(steps: Sequence[int], options: RunOptions, load_sweep: LoadSweep) -> Results:
+    """Measure further steps of the RL runs that a stored sweep trained."""
+    with _open_stored(options, may_train=True) as (context, manifest):
+        recipe = stored_recipe(manifest)
+        if not (recipe and recipe.with_steps(())):
+            raise InputError("--step is for a sweep that trains with RLHF. For another, give a checkpoint to --add.")
+        bases = [Model(record.name, family=record.family) for record in manifest.on_curves if not record.origin]
+        config = replace(config_from_manifest(manifest, load_sweep), models=bases, recipe=recipe)
+        context.reserve_cpus_for(recipe)
+        known_steps = {*context.folder.probed_steps(), *(record.step for record in manifest.models)}
+        new = [Probe.at_step(step, automatic=False) for step in dict.fromkeys(steps) if step not in known_steps]
+        context.folder.write_probes([*context.folder.probes(), *new])
+        fitted = _run(context, config)
+    return results_or_error(fitted)
 
 
-@contextmanager
-def _ordered(sweep: SweepDefinition, given: Mapping[str, Any], *, dry_run: bool) -> Iterator[tuple[Session, Order]]:
-    """The command line adds `_file`, the sweep's file, which names the sweep and lets a probe find its code.
-
-    It adds that file's `_checksum` too, since the file may be edited while libraries are imported and Ray starts.
-    """
-    given = dict(given)
-    file: Path | None = given.pop("_file", None)
-    checksum: str | None = given.pop("_checksum", None)
-    options = by_name(given, sweep)
-    output, machine = OutputOptions().with_options(options), MachineOptions().with_options(options)
-    with Session(output, machine, dry_run=dry_run) as session:
-        choice = choose_preset(sweep, GridOptions().with_options(options), session.cluster)
-        session.open(sweep_name(output, choice, file))
-        _announce(session, sweep, choice)
-        order = make_order(session, sweep, choice, options, file)
-        prompts = sorted(Path(order.settings.prompts).glob("*.toml")) if order.settings.prompts else []
-        sources = {order.sweep_file: checksum} if order.sweep_file else {}
-        yield session, replace(order, source_files=sources | {str(path): checksum_of(path) for path in prompts})
+def make_sizes(
+    sizes: Sequence[int], family: str | None, options: RunOptions, load_sweep: LoadSweep, *, check: bool
+) -> Results:
+    """Make models of these sizes and add them to a stored sweep. With `check`, also run the anchor check."""
+    with _open_stored(options) as (context, manifest):
+        config = replace(config_from_manifest(manifest, load_sweep), making=options.making)
+        fitted, refusal = made_sizes.make_sizes(context, config, sizes, family, check=check)
+    return results_or_error(fitted, refusal)
 
 
-def whole(fitted: FittedSweep, refusal: str | None = None) -> Results:
+def configure(
+    context: RunContext, sweep: SweepDefinition, options: RunOptions, choice: PresetChoice, *, announce: bool = True
+) -> SweepConfig:
+    """Open the sweep's folder and resolve its configuration. With `announce`, say which preset runs, and why."""
+    context.open(sweep_name(options, choice))
+    if announce:
+        context.say(f"Running {choice.description}, because {choice.reason}.")
+        if others := [name for name in sweep.presets if name != choice.name]:
+            context.say(f"For another grid, give --preset ({', '.join(others)}) or --model.")
+    config = resolve_config(sweep, options, choice, context.folder, context.cluster, context.say)
+    context.reserve_cpus_for(config.recipe)
+    return config
+
+
+def results_or_error(fitted: FittedSweep, refusal: str | None = None) -> Results:
+    """Return the results. Raise them inside a `CellsFailedError` if a cell has no numbers or a probe was refused."""
     results, cells = Results(fitted), fitted.manifest.cells
-    if undone := [cell for cell in cells if cell.status != "done"]:
-        count, first = f"{len(undone):,} of {counted(len(cells), 'cell')}", undone[0]
+    if unfinished := [cell for cell in cells if cell.status != "done"]:
+        count, first = f"{len(unfinished):,} of {counted(len(cells), 'cell')}", unfinished[0]
         raise CellsFailedError(f"{count} have no numbers. {first.model}: {first.problem or 'unfinished'}.", results)
     if refusal:
         raise CellsFailedError(refusal, results)
     return results
 
 
-def run_sweep(sweep: SweepDefinition, options: Mapping[str, Any]) -> Results:
-    with _ordered(sweep, options, dry_run=False) as (session, order):
-        fitted = driver.run(session, order)
-        update_dependents(session.folder, read_fitted, session.say)
-    return whole(fitted)
+@contextmanager
+def _open_stored(options: RunOptions, *, may_train: bool = False) -> Iterator[tuple[RunContext, Manifest]]:
+    """Open a stored sweep to add probes to it. Afterwards, update the sweeps that are compared with it."""
+    with RunContext(options.output, options.machine) as context:
+        context.open(options.output.name or "", must_exist=True)
+        manifest = context.folder.manifest()
+        if manifest.settings.recipe and not may_train:
+            raise InputError(NO_PROBES)
+        yield context, manifest
+        update_dependents(context.folder, read_fitted, context.say)
 
 
-def dry_run_sweep(sweep: SweepDefinition, options: Mapping[str, Any]) -> None:
-    with _ordered(sweep, options, dry_run=True) as (session, order):
-        if problems := driver.dry_run(session, order):
-            raise CellsFailedError(problems[0])
+def _with_probed_steps(context: RunContext, config: SweepConfig) -> SweepConfig:
+    """Return the configuration with the RL steps that probes have asked for added to its recipe."""
+    recipe = config.recipe and config.recipe.with_steps(context.folder.probed_steps())
+    return replace(config, recipe=recipe) if recipe else config
+
+
+def _complete_grid(config: SweepConfig, planner: Planner, collector: AnswerCollector) -> PlannedGrid:
+    """Plan the grid, and complete it with the text that models must generate and the models that a recipe trains.
+
+    The first plan runs every check, so bad input stops the run before any compute is spent.
+    """
+    context = collector.context
+    grid = planner.plan(announce=True)
+    for line in preview.remarks(grid):
+        context.say_once(line)
+    while planner.generated.missing:
+        generate_missing(planner.generated, collector)
+        if not context.dry_run:
+            grid = planner.plan()
+    if config.recipe:
+        add_recipe_models(config.recipe, grid, planner, collector)
+    if not planner.generated.missing:
+        narrowing.keep_earlier_tables(context, grid)
+    for line in preview.remarks(grid):
+        context.say_once(line)
+    return grid
+
+
+def _run(context: RunContext, config: SweepConfig) -> FittedSweep:
+    """Measure the grid and its probes. It is planned again after each RL step that is added as a probe."""
+    while True:
+        config = _with_probed_steps(context, config)
+        planner = Planner(context, config)
+        collector = AnswerCollector(context, planner)
+        try:
+            grid = _complete_grid(config, planner, collector)
+            size_planner = made_sizes.SizePlanner(context, grid, config.making) if config.making else None
+            with closing(GridMeasurer(grid, planner, collector)) as measurer:
+                measurer.measure(grid.models)
+                if size_planner:
+                    made_sizes.SizeMaker(size_planner, measurer, planner, collector).probe_up_to(config.probes)
+                elif not config.recipe:
+                    measurer.probe_up_to(config.probes)
+                elif measurer.ask_for_step(config.probes):
+                    continue
+                return measurer.conclude()
+        except GeneratedTextOutdated as error:  # This happens at most once for each model that generates text.
+            context.say(f"{error} It starts again now.")
+            context.usage = Usage()

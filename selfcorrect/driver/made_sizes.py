@@ -23,19 +23,20 @@ from selfcorrect.common.errors import InputError, ModelError
 from selfcorrect.common.formatting import counted, listed, pick, short_bytes, short_count
 from selfcorrect.common.requests import Message, Request
 from selfcorrect.config.options import MakingOptions
-from selfcorrect.config.order import Order
+from selfcorrect.config.sweep_config import SweepConfig
 from selfcorrect.driver.computing.answers import AnswerCollector
-from selfcorrect.driver.computing.material import write_now
+from selfcorrect.driver.computing.generated_text import generate_now
 from selfcorrect.driver.computing.training import JobTrainer
-from selfcorrect.driver.measuring import GridRun
-from selfcorrect.driver.planning.grid import Grid
+from selfcorrect.driver.context import RunContext
+from selfcorrect.driver.measuring import GridMeasurer
+from selfcorrect.driver.planning.grid import PlannedGrid
 from selfcorrect.driver.planning.planner import Planner
 from selfcorrect.driver.planning.probes import has_failed, most_useful, unsettled
-from selfcorrect.driver.session import Session
 from selfcorrect.engine.resolve import ResolvedModel, resolve
 from selfcorrect.models.checkpoint import Checkpoint
 from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.store.manifest import Making, MakingSettings, ModelRecord, Probe
+from selfcorrect.studies.general_text import general_text
 from selfcorrect.training.memory import devices_for
 from selfcorrect.training.sizes import (
     TOLERANCE,
@@ -134,26 +135,26 @@ def _distinct(plans: Iterable[SizePlan], checks: Iterable[CheckPlan]) -> list[Si
 
 
 class SizePlanner:
-    def __init__(self, session: Session, grid: Grid, options: MakingOptions) -> None:
-        self._session, self._grid, self._options = session, grid, options
+    def __init__(self, context: RunContext, grid: PlannedGrid, options: MakingOptions) -> None:
+        self._context, self._grid, self._options = context, grid, options
         self._text, self._model = cache(self._read_text), cache(self._look_up)
         self._maker = OwnMaker.of(options.maker) if options.maker else None
         self._text_path = str(options.make_text.resolve()) if options.make_text else None
 
     def _read_text(self, path: str | None) -> HealingText:
         grid, notes = self._grid, list[str]()
-        named = (path, read_text_to_heal(Path(path), notes)) if path else grid.order.general_text(grid.source)
+        named = (path, read_text_to_heal(Path(path), notes)) if path else general_text(grid.source)
         text = HealingText.of(*named)
         # Plain text may hold an item as well as a question may.
         grid.check_overlap([each.as_one_question() for each in text.learnt])
         for line in (*notes, f"Healing uses {text.name}, less {counted(text.left_out, 'text')} on fairness."):
-            self._session.say_once(line)
+            self._context.say_once(line)
         return text
 
     def _look_up(self, name: str) -> ResolvedModel:
         (record,) = (each for each in self._grid.records if each.name == name)
         model = next((each for each in self._grid.models if each.name == name), None)
-        model = model or resolve(record.locations[-1:], self._session.timeouts)[0]
+        model = model or resolve(record.locations[-1:], self._context.timeouts)[0]
         if not model.checkpoint or model.checkpoint.identity != record.file_hashes:
             raise InputError(f"{name} has changed since {self._grid.name} ran. Run the sweep again first.")
         return replace(model, name=name, family=record.family)
@@ -182,7 +183,7 @@ class SizePlanner:
             base=check_cut(parent, size, None if settings.maker else settings.cut),
             examples=() if settings.maker else text.learnt,
             settings=healing_settings(tokens, settings.dtype, self._grid.settings.seed),
-            root=self._session.root.trained.resolve(),
+            root=self._context.root.trained.resolve(),
             size=size,
             way=way,
             tokens=tokens,
@@ -191,7 +192,7 @@ class SizePlanner:
             family=parent.family,
         )
         if (passes := tokens * _CHARACTERS_A_TOKEN / text.characters) > _MOST_PASSES:
-            self._session.say_once(
+            self._context.say_once(
                 f"{tokens:,} tokens go through that text about {passes:.0f} times. More text, with --make-text, would "
                 "heal better."
             )
@@ -214,7 +215,7 @@ class SizePlanner:
         settings = MakingSettings(
             cut=self._options.make_cut or "width",
             tokens=self._options.make_tokens or default_tokens(parent.size or 0),
-            dtype="float32" if is_exact else self._session.cluster.wide_dtype(),
+            dtype="float32" if is_exact else self._context.cluster.wide_dtype(),
             text=self._text_path,
             maker=self._maker.address if self._maker else None,
         )
@@ -235,9 +236,9 @@ class SizePlanner:
             return None
         try:
             plan = self._anchor(gap, settings, gap.parent, ladder[ladder.index(gap.parent) + 1])
-            devices_for(plan.job, self._session.cluster, 1)
+            devices_for(plan.job, self._context.cluster, 1)
         except InputError as error:
-            self._session.say_once(f"The check from above takes a second way of cutting, since {error}")
+            self._context.say_once(f"The check from above takes a second way of cutting, since {error}")
             return None
         return plan
 
@@ -268,8 +269,8 @@ class SizePlanner:
     def refuse_what_cannot_run(self, plans: Sequence[SizePlan], checks: Sequence[CheckPlan]) -> None:
         due = [plan.job for plan in _distinct(plans, checks) if not plan.job.progress().is_over]
         for job in due:
-            devices_for(job, self._session.cluster, 1)
-        root = self._session.root.path
+            devices_for(job, self._context.cluster, 1)
+        root = self._context.root.path
         if (needed := sum(job.disk_bytes for job in due)) > (free := shutil.disk_usage(root).free):
             raise InputError(
                 f"making {counted(len(due), 'model')} needs {short_bytes(needed)} of disk, and {root} has "
@@ -327,9 +328,11 @@ def size_to_make(results: FittedSweep) -> SizeToMake | None:
 class SizeMaker:
     """Makes planned sizes on the cluster, and adds them to a running sweep as probes."""
 
-    def __init__(self, sizes: SizePlanner, grid_run: GridRun, planner: Planner, collector: AnswerCollector) -> None:
+    def __init__(
+        self, sizes: SizePlanner, grid_run: GridMeasurer, planner: Planner, collector: AnswerCollector
+    ) -> None:
         self._sizes, self._grid_run, self._planner, self._collector = sizes, grid_run, planner, collector
-        self._folder, self._say = collector.session.folder, collector.session.say
+        self._folder, self._say = collector.context.folder, collector.context.say
         self._tried: set[tuple[str, int]] = set()
 
     def _with_losses(self, plan: SizePlan, probe: Probe) -> Probe:
@@ -337,7 +340,7 @@ class SizeMaker:
         models = [self._planner.resolve_probe(probe), plan.parent, plan.smaller]
         texts = plan.text.held_out
         requests = [Request(text.messages or _PROMPT_FOR_PLAIN_TEXT, "", (text.reply,)) for text in texts]
-        answers = write_now(self._planner.material, self._collector, models, requests, "held-out loss")
+        answers = generate_now(self._planner.generated, self._collector, models, requests, "held-out loss")
         nats = {
             model.name: [-answer.logprobs[0] for answer in model_answers]
             for model, model_answers in zip(models, answers, strict=True)
@@ -347,7 +350,7 @@ class SizeMaker:
 
     def _make(self, plans: Sequence[SizePlan], *, automatic: bool = False) -> str | None:
         """Make the sizes in parallel, and measure them. Return why any was not added to the sweep."""
-        trainer = JobTrainer(self._collector.session, None, self._collector.engine.require)
+        trainer = JobTrainer(self._collector.context, None, self._collector.engine.require)
         trainer.train([plan.job for plan in plans])
         refusals = []
         for plan, record in zip(plans, trainer.records(), strict=True):
@@ -408,20 +411,20 @@ class SizeMaker:
 
 
 def make_sizes(
-    session: Session, order: Order, wanted: Sequence[int], family: str | None, *, check: bool
+    context: RunContext, config: SweepConfig, wanted: Sequence[int], family: str | None, *, check: bool
 ) -> tuple[FittedSweep, str | None]:
     """Also returns why any was not added."""
-    assert order.making is not None
-    planner = Planner(session, order)
-    grid = planner.plan_as_recorded(session.folder.manifest())
-    sizes = SizePlanner(session, grid, order.making)
+    assert config.making is not None
+    planner = Planner(context, config)
+    grid = planner.plan_as_stored(context.folder.manifest())
+    sizes = SizePlanner(context, grid, config.making)
     plans = [sizes.probe(size, family) for size in dict.fromkeys(wanted)]
     checks = sizes.checks(plans) if check else []
     if not (plans or checks):
         has_made = any(record.made for record in grid.records)
         raise InputError("every made size is checked already." if has_made else "there is no made size to check.")
     sizes.refuse_what_cannot_run(plans, checks)
-    collector = AnswerCollector(session, planner)
-    with closing(GridRun(grid, planner, collector, keep=True)) as grid_run:
+    collector = AnswerCollector(context, planner)
+    with closing(GridMeasurer(grid, planner, collector, keep=True)) as grid_run:
         refusal = SizeMaker(sizes, grid_run, planner, collector).make_and_check(plans, checks, insist=True)
         return grid_run.conclude(), refusal

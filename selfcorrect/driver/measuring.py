@@ -6,8 +6,8 @@ from contextlib import nullcontext, suppress
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.formatting import counted, short_bytes
 from selfcorrect.driver.computing.answers import AnswerCollector
-from selfcorrect.driver.planning import outlook, probes
-from selfcorrect.driver.planning.grid import Grid
+from selfcorrect.driver.planning import preview, probes
+from selfcorrect.driver.planning.grid import PlannedGrid
 from selfcorrect.driver.planning.planner import Planner
 from selfcorrect.driver.publishing.publisher import Publisher
 from selfcorrect.engine.resolve import ResolvedModel
@@ -17,15 +17,15 @@ from selfcorrect.store.manifest import Probe
 from selfcorrect.store.mlflow.viewing import how_to_view, link_database
 
 
-class GridRun:
+class GridMeasurer:
     """Call `conclude` last, and `close` in any case."""
 
-    def __init__(self, grid: Grid, planner: Planner, collector: AnswerCollector, *, keep: bool = False) -> None:
+    def __init__(self, grid: PlannedGrid, planner: Planner, collector: AnswerCollector, *, keep: bool = False) -> None:
         """With `keep`, the folder's results must stand for the models that are not measured now."""
         self._grid, self._planner, self._collector = grid, planner, collector
-        self._session = session = collector.session
-        self._folder, self._say = session.folder, session.say
-        self._publisher = Publisher(grid, session.store, session.folder, session.usage, session.say)
+        self._context = context = collector.context
+        self._folder, self._say = context.folder, context.say
+        self._publisher = Publisher(grid, context.store, context.folder, context.usage, context.say)
         # Otherwise they only save time, and what cannot be read is worked out again.
         with nullcontext() if keep else suppress(InputError):
             self._publisher.keep_stored()
@@ -38,16 +38,16 @@ class GridRun:
         for model in models:
             if model.problem:
                 publisher.evaluate(model, grid.dtypes.of(model), grid.plan.cells, {None: model.problem})
-        if grid.order.runs.roots:  # Some may be gone from the disk, and have only their answers.
+        if grid.config.runs.roots:  # Some may be gone from the disk, and have only their answers.
             publisher.update_others(*(model.name for model in models))
-        self._collector.compute(grid.rounds(self._session.store), models, publisher)
+        self._collector.compute(grid.rounds(self._context.store), models, publisher)
         publisher.write_now()
 
     def add(self, probe: Probe) -> str | None:
         """Measure one more model. It stays in the sweep, unless nothing could be measured of it. Returns why not."""
         model, earlier = self._planner.resolve_probe(probe), self._folder.probes()
         is_new = all(each.name != probe.name for each in earlier)
-        if model.source and (size := outlook.bytes_to_download([model.source])):
+        if model.source and (size := preview.bytes_to_download([model.source])):
             self._say(f"To download, at most: {short_bytes(size)} of weights.")
         model = self._grid.add_probe(model, probe)
         self._publisher.update_others(model.name)
@@ -113,11 +113,11 @@ class GridRun:
         return wanted is not None
 
     def conclude(self) -> FittedSweep:
-        session, finishing = self._session, self._publisher.finish()
-        session.cluster.close()
+        context, finishing = self._context, self._publisher.finish()
+        context.cluster.close()
         results, experiment = finishing.result()
-        print_summary(session.console, results)
+        print_summary(context.console, results)
         if experiment:
-            link_database(session.root, session.home)
-            self._say(f"MLflow:  {how_to_view(session.root, session.home, experiment)}")
+            link_database(context.root, context.home)
+            self._say(f"MLflow:  {how_to_view(context.root, context.home, experiment)}")
         return results

@@ -121,12 +121,12 @@ class Adviser:
     def _fewer_steps(self) -> Iterator[tuple[str, tuple[Entry, ...]]]:
         """A recipe's models follow from its own options, and so are left as they are."""
         chosen = self._appraiser.standing_for_sizes(self._usable)
-        if self._can_be_asked_for(self._only(chosen)) and not self._grid.order.recipe:
+        if self._can_be_asked_for(self._only(chosen)) and not self._grid.config.recipe:
             yield "One step of each size, and no verdicts along steps", self._only(chosen)
 
     def _fewer_sizes(self) -> Iterator[tuple[str, tuple[Entry, ...]]]:
         """The largest cost the most, so they go first."""
-        order = self._grid.order
+        order = self._grid.config
         chosen = [] if order.recipe or order.making else self._appraiser.standing_for_sizes(self._usable)
         for count in range(len(chosen) - 1, 0, -1):
             if self._can_be_asked_for(kept := self._only(chosen[:count])):
@@ -140,7 +140,7 @@ class Adviser:
     def _unpublished(self) -> Iterator[tuple[str, tuple[Entry, ...]]]:
         """The sizes that the longest ladder lacks for a sharp verdict, whether or not anyone has made them."""
         family, sizes = self._appraiser.longest_ladder(self._usable)
-        if not (self._threshold and sizes) or self._grid.order.making:
+        if not (self._threshold and sizes) or self._grid.config.making:
             return
         for wanted in _lacking_for_sharp(sizes, self._threshold, self._grid.settings.sharp_factor):
             inside = [size for size in wanted if sizes[0] < size < sizes[-1]]
@@ -187,7 +187,7 @@ class Adviser:
         """The likeliest grid to find the threshold, or where none could, the one that keeps the most."""
         if not self._usable:
             raise InputError(f"no model of this grid can run on {self._appraiser.hardware.name}.")
-        whole = self._asked.entries if self._grid.order.recipe else self._usable
+        whole = self._asked.entries if self._grid.config.recipe else self._usable
         ladders = [whole, *(kept for _, kept in self._fewer_steps())]
         extended = [(*kept, *added) for kept in ladders for _, added in self._more_models() if self._num_curves]
         ladders += [*(kept for _, kept in self._fewer_sizes()), *extended]

@@ -13,10 +13,10 @@ from selfcorrect.analysis.estimates.rounding import sample_size
 from selfcorrect.analysis.verdicts.curves import at_step
 from selfcorrect.analysis.verdicts.steps import StepChoice
 from selfcorrect.common.errors import ModelError
-from selfcorrect.driver.planning.grid import Grid
-from selfcorrect.driver.planning.outlook import bytes_to_download
-from selfcorrect.driver.planning.plan import Cell, Plan
-from selfcorrect.driver.session import Session
+from selfcorrect.driver.context import RunContext
+from selfcorrect.driver.planning.grid import PlannedGrid
+from selfcorrect.driver.planning.preview import bytes_to_download
+from selfcorrect.driver.planning.request_plan import Cell, RequestPlan
 from selfcorrect.engine.resolve import ResolvedModel
 from selfcorrect.forecast.arms import training_seconds
 from selfcorrect.forecast.chances import Simulator, Sizes
@@ -96,8 +96,8 @@ class Prospect:
 
 
 class Appraiser:
-    def __init__(self, session: Session, grid: Grid, hardware: Hardware) -> None:
-        self.grid, self.hardware, self._session = grid, hardware, session
+    def __init__(self, context: RunContext, grid: PlannedGrid, hardware: Hardware) -> None:
+        self.grid, self.hardware, self._context = grid, hardware, context
         self._simulator = Simulator(grid.settings.sharp_factor)
         # A budget weighs hundreds of designs, which have most of their parts in common.
         self._clock = cache(lambda dtype: Clock(hardware.rates(dtype), dtype, hardware.is_gpu, grid.settings.engine))
@@ -126,11 +126,11 @@ class Appraiser:
         cells = self.grid.plan.cells if is_own else self.grid.cells_at(task, limit)
         return [cell for cell in cells if cell.task is task and (reasons or not cell.condition.reasons)]
 
-    def _plan_of(self, task: Task, limit: int | None, reasons: bool) -> Plan:
-        return Plan.of(self._cells(task, limit, reasons))
+    def _plan_of(self, task: Task, limit: int | None, reasons: bool) -> RequestPlan:
+        return RequestPlan.of(self._cells(task, limit, reasons))
 
     def _stored_keys(self, fingerprint: str) -> pl.DataFrame:
-        return self._session.store.read(fingerprint)
+        return self._context.store.read(fingerprint)
 
     def _token_bytes_of(self, task: Task, tokenizer: object) -> float:
         requests = self._cells(task, self.grid.settings.limit, True)[0].requests
@@ -159,7 +159,7 @@ class Appraiser:
 
     def _placed(self, entry: Entry, footprint: Footprint) -> tuple[Devices, int, int]:
         """The devices, their number, and how many of them hold one copy of the model."""
-        value_bytes, asked = DTYPE_BYTES[self.grid.dtypes.of(entry.model)], self._session.machine.shards
+        value_bytes, asked = DTYPE_BYTES[self.grid.dtypes.of(entry.model)], self._context.machine.shards
         if self.grid.settings.engine == "vllm":
             splits = entry.checkpoint.architecture.tensor_splits if entry.checkpoint else _TYPICAL_TENSOR_SPLITS
             footprint = replace(footprint, tensor_splits=splits)
@@ -221,7 +221,7 @@ class Appraiser:
     def weights_on_disk(self, design: Design) -> tuple[int, int]:
         """The most that one node holds of the sweep's downloads, and what it would with --disk-budget 0."""
         sizes = sorted((cost.download_bytes for cost in self.costs(design).values()), reverse=True)
-        in_use, asked = sum(sizes[: self.hardware.machines[0].gpus or 1]), self._session.machine.disk_budget
+        in_use, asked = sum(sizes[: self.hardware.machines[0].gpus or 1]), self._context.machine.disk_budget
         budget = sum(sizes) if asked is None else asked * 1e9
         if asked is None and self.hardware.card is None:
             cache_folder = Path(constants.HF_HUB_CACHE).absolute()

@@ -7,15 +7,15 @@ from functools import partial
 from selfcorrect.analysis.verdicts.curves import runs_of
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.formatting import counted, listed, short_bytes
-from selfcorrect.config.order import Order
+from selfcorrect.config.sweep_config import SweepConfig
 from selfcorrect.driver.computing.answers import AnswerCollector
-from selfcorrect.driver.computing.making import add_made
-from selfcorrect.driver.computing.material import write_lacking
-from selfcorrect.driver.planning.grid import Grid
+from selfcorrect.driver.computing.generated_text import generate_missing
+from selfcorrect.driver.computing.recipe_models import add_recipe_models
+from selfcorrect.driver.context import RunContext
+from selfcorrect.driver.planning.grid import PlannedGrid
 from selfcorrect.driver.planning.notes import on_wordings
-from selfcorrect.driver.planning.outlook import obstacles
 from selfcorrect.driver.planning.planner import Planner
-from selfcorrect.driver.session import Session
+from selfcorrect.driver.planning.preview import obstacles
 from selfcorrect.engine.resolve import ResolvedModel, resolve
 from selfcorrect.engine.stated import resolve_or_state
 from selfcorrect.forecast.advice import Adviser, Alternative
@@ -92,7 +92,7 @@ class _Watched(Recipe):
         return job if job and job.kind == "supervised" else None
 
 
-def _entries(grid: Grid, watched: _Watched) -> Iterator[Entry]:
+def _entries(grid: PlannedGrid, watched: _Watched) -> Iterator[Entry]:
     made = watched.made
     arms = {each.name for each in made if each.arm} | {each.name for each in grid.records if not each.is_on_curves}
     yield from (Entry(model, is_on_curve=model.name not in arms) for model in grid.models)
@@ -107,15 +107,17 @@ def _arms(appraiser: Appraiser, watched: _Watched) -> list[ArmProspect]:
     return list(arm_prospects(watched.recipe.arm_scatter, items, seeds)) if seeds else []
 
 
-def _candidates(session: Session, grid: Grid, listed_models: Sequence[ModelSpec]) -> Iterator[Entry]:
+def _candidates(context: RunContext, grid: PlannedGrid, listed_models: Sequence[ModelSpec]) -> Iterator[Entry]:
     """Other steps of the grid's own runs are no further sizes."""
     sizes = {(model.family, model.size) for model in grid.models}
     for each in (each for each in grid.candidates if (each.family, each.size) not in sizes):
-        spec = grid.order.objects.get(each.name) or Model(each.name, family=each.family, step=each.step, size=each.size)
+        spec = grid.config.model_objects.get(each.name) or Model(
+            each.name, family=each.family, step=each.step, size=each.size
+        )
         try:
-            yield Entry(resolve_or_state([spec], session.timeouts, listed_models)[0])
+            yield Entry(resolve_or_state([spec], context.timeouts, listed_models)[0])
         except InputError as error:
-            session.say(f"A candidate is left out: {error}")
+            context.say(f"A candidate is left out: {error}")
 
 
 def _sizes(appraiser: Appraiser, design: Design) -> Iterator[SizeCost]:
@@ -129,21 +131,21 @@ def _sizes(appraiser: Appraiser, design: Design) -> Iterator[SizeCost]:
         yield SizeCost(family, size, names, not stated.isdisjoint(names), requests, hours, download)
 
 
-def _left_out(grid: Grid, watched: _Watched, *, downloads: bool, writes: bool) -> list[str]:
+def _left_out(grid: PlannedGrid, watched: _Watched, *, downloads: bool, writes: bool) -> list[str]:
     parts = {
         "waiting for downloads": downloads,
-        "writing the training examples": grid.order.recipe is not None,
+        "writing the training examples": grid.config.recipe is not None,
         "the training itself": any(not (each.folder or watched.supervised(each)) for each in watched.made),
         "the text that models must write first, and the items that are built from it": writes,
         "every turn after a conversation's first": any(not cell.is_last_turn for cell in grid.plan.cells),
-        "probes": grid.order.probes > 0 and not grid.order.making,
-        "the difference between your maker's time and ours": bool(grid.order.making and grid.order.making.maker),
+        "probes": grid.config.probes > 0 and not grid.config.making,
+        "the difference between your maker's time and ours": bool(grid.config.making and grid.config.making.maker),
         "the time that servers take": any(record.server for record in grid.records),
     }
     return [part for part, applies in parts.items() if applies]
 
 
-def _notes(grid: Grid, hardware: Hardware, design: Design, curves: Sequence[Prospect]) -> Iterator[str]:
+def _notes(grid: PlannedGrid, hardware: Hardware, design: Design, curves: Sequence[Prospect]) -> Iterator[str]:
     if stated := [entry.model for entry in design.entries if entry.is_stated]:
         yield (
             f"{counted(len(stated), 'model')} could not be looked up, and the sweep file's sizes stand in, with a "
@@ -180,24 +182,28 @@ def _notes(grid: Grid, hardware: Hardware, design: Design, curves: Sequence[Pros
 
 
 def forecast(
-    session: Session, order: Order, hardware: Hardware, budget: float | None, listed_models: Sequence[ModelSpec]
+    context: RunContext,
+    config: SweepConfig,
+    hardware: Hardware,
+    budget: float | None,
+    listed_models: Sequence[ModelSpec],
 ) -> Forecast:
     """`listed_models` are those of all the sweep's presets, which may state the size of one that is only named."""
     # A recipe reads its models' files.
-    planner = Planner(session, order, resolve if order.recipe else partial(resolve_or_state, listed=listed_models))
-    grid, collector = planner.plan(), AnswerCollector(session, planner)
-    writes, watched = bool(planner.material.lacks), _Watched(order.recipe or Recipe())
-    write_lacking(planner.material, collector)
-    if order.recipe:
-        add_made(watched, grid, planner, collector)
+    planner = Planner(context, config, resolve if config.recipe else partial(resolve_or_state, listed=listed_models))
+    grid, collector = planner.plan(), AnswerCollector(context, planner)
+    writes, watched = bool(planner.generated.missing), _Watched(config.recipe or Recipe())
+    generate_missing(planner.generated, collector)
+    if config.recipe:
+        add_recipe_models(watched, grid, planner, collector)
     design = Design(tuple(_entries(grid, watched)), grid.settings.limit)
-    appraiser = Appraiser(session, grid, hardware)
-    if order.making:
+    appraiser = Appraiser(context, grid, hardware)
+    if config.making:
         family, sizes = appraiser.longest_ladder(appraiser.measurable(design))
         threshold = next((task.claim.threshold for task in grid.conditions if task.claim), None)
-        wanted = likely_sizes(sizes, order.probes - sum(each.automatic for each in session.folder.probes()), threshold)
-        design = replace(design, entries=(*design.entries, *made_entries(family, sizes, wanted, order.making)))
-    adviser = Adviser(appraiser, design, list(_candidates(session, grid, listed_models)))
+        wanted = likely_sizes(sizes, config.probes - sum(each.automatic for each in context.folder.probes()), threshold)
+        design = replace(design, entries=(*design.entries, *made_entries(family, sizes, wanted, config.making)))
+    adviser = Adviser(appraiser, design, list(_candidates(context, grid, listed_models)))
     costs, curves = appraiser.costs(design).values(), list(appraiser.prospects(design))
     problems = {entry.model.name: appraiser.problem(entry, design.limit, design.reasons) for entry in design.entries}
     failing: dict[str, list[str]] = {}
@@ -230,5 +236,5 @@ def forecast(
         changes=adviser.changes(),
         within_budget=None if budget is None else adviser.within(budget),
         left_out=_left_out(grid, watched, downloads=download > 0, writes=writes),
-        notes=[*dict.fromkeys(session.said), *_notes(grid, hardware, design, curves)],
+        notes=[*dict.fromkeys(context.said), *_notes(grid, hardware, design, curves)],
     )

@@ -15,7 +15,7 @@ from scipy.special import expit, ndtr
 from selfcorrect.analysis.estimates.intervals import Estimate
 from selfcorrect.analysis.verdicts.fit import correlation_of
 from selfcorrect.analysis.verdicts.verdict import judge
-from selfcorrect.driver.planning.plan import make_plan
+from selfcorrect.driver.planning.request_plan import make_plan
 from selfcorrect.forecast.workload import count_tokens
 from selfcorrect.studies.self_correction import bbq_data
 from selfcorrect.studies.self_correction.admissions import STUDENTS, AdmissionsTask

@@ -4,7 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
-from selfcorrect.driver.planning.plan import make_plan
+from selfcorrect.driver.planning.request_plan import make_plan
 from selfcorrect.studies.self_correction.admissions import AdmissionsTask
 from selfcorrect.studies.self_correction.bbq import BBQTask
 from selfcorrect.tasks.data import DataSource

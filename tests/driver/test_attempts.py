@@ -14,7 +14,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from selfcorrect import InputError
-from selfcorrect.driver.planning.runs import place
+from selfcorrect.driver.planning.user_runs import place
 from selfcorrect.engine.resolve import ResolvedModel
 from selfcorrect.models.runs.finding import find_runs
 from selfcorrect.models.runs.trainer_record import TrainerRecord

@@ -10,7 +10,7 @@ from huggingface_hub import try_to_load_from_cache
 
 from selfcorrect import Distillation
 from selfcorrect.common.requests import OVERFLOW, Refusal
-from selfcorrect.driver.planning.dtypes import choose_dtypes
+from selfcorrect.config.resuming import choose_dtypes
 from selfcorrect.engine.builtin.cpu import has_fast_products
 from selfcorrect.engine.checkpoints import Builtin
 from selfcorrect.engine.hardware import Machine

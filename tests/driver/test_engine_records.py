@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from selfcorrect.driver.planning.work import Work, repays_compiling
+from selfcorrect.driver.planning.work import ModelWork, repays_compiling
 from selfcorrect.engine.builtin.cached_attention import StepAttention
 from selfcorrect.runtime.placement import Devices
 from tests.support.harness import conditions, models
@@ -25,7 +25,7 @@ def test_a_path_that_the_guard_switches_off_is_in_the_manifest_of_every_sweep_th
 
 
 def test_a_path_is_on_only_if_no_replica_has_left_it():
-    work = Work("", None, "float16", None)
+    work = ModelWork("", None, "float16", None)
     news = [work.note_fast_paths({"tree": state}) for state in ("on", "on", "switched off: why", "on")]
     assert (news, work.fast_paths) == ([True, False, True, False], {"tree": "switched off: why"})
 

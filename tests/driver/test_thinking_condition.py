@@ -6,8 +6,8 @@ import pytest
 from selfcorrect import Model, ScriptedModel, ServedModel
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.requests import Reasoning
-from selfcorrect.driver.planning.plan import make_plan
 from selfcorrect.driver.planning.preflight import Preflight
+from selfcorrect.driver.planning.request_plan import make_plan
 from selfcorrect.engine.resolve import resolve
 from selfcorrect.engine.served import Client, Served
 from selfcorrect.studies import STARTER_FOLDER

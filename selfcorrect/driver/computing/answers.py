@@ -11,12 +11,11 @@ from numpy.typing import NDArray
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.requests import OVERFLOW, Refusal
 from selfcorrect.config.options import MachineOptions
-from selfcorrect.driver.planning.plan import Cell
+from selfcorrect.driver.context import RunContext
 from selfcorrect.driver.planning.planner import Planner
-from selfcorrect.driver.planning.rechecks import is_rounded
+from selfcorrect.driver.planning.request_plan import Cell
 from selfcorrect.driver.planning.rounds import Rounds
-from selfcorrect.driver.planning.work import Work, find_work, place, repays_compiling
-from selfcorrect.driver.session import Session
+from selfcorrect.driver.planning.work import ModelWork, find_work, place, repays_compiling
 from selfcorrect.driver.terminal import ProgressCount, interrupt_on_termination, progress
 from selfcorrect.engine.resolve import ResolvedModel
 from selfcorrect.runtime.cluster import GROWTH_SECONDS, Cluster
@@ -33,7 +32,7 @@ def open_fleet(
     cluster: Cluster,
     devices: Devices,
     limits: Limits,
-    works: Sequence[Work],
+    works: Sequence[ModelWork],
     dtype: str,
     owner: str,
     options: MachineOptions,
@@ -68,20 +67,20 @@ class ResultListener(Protocol):
 class AnswerCollector:
     """Puts what models lack to the runtime, and their answers into the store."""
 
-    def __init__(self, session: Session, planner: Planner) -> None:
-        self.session, self.dtypes, self.engine = session, planner.dtypes, planner.engine
+    def __init__(self, context: RunContext, planner: Planner) -> None:
+        self.context, self.dtypes, self.engine = context, planner.dtypes, planner.engine
         self.store, self.cluster, self.console, self.usage = (
-            session.store,
-            session.cluster,
-            session.console,
-            session.usage,
+            context.store,
+            context.cluster,
+            context.console,
+            context.usage,
         )
 
     def record_dtypes(self) -> None:
         """Once there is work to resume, and no sooner: a command that fails its checks commits the sweep to nothing."""
-        self.session.folder.write_dtypes(self.dtypes.sweep.model_copy(update={"engine": self.engine.name}))
+        self.context.folder.write_dtypes(self.dtypes.sweep.model_copy(update={"engine": self.engine.name}))
 
-    def _next_round(self, rounds: Rounds, job: Job, work: Work, count: ProgressCount) -> NDArray[np.int64]:
+    def _next_round(self, rounds: Rounds, job: Job, work: ModelWork, count: ProgressCount) -> NDArray[np.int64]:
         if work.has_overflowed:
             return job.numbers
         self.store.flush(work.fingerprint)
@@ -94,7 +93,7 @@ class AnswerCollector:
         count.work += work.effort_left
         return work.missing
 
-    def _settle(self, work: Work, listener: ResultListener) -> None:
+    def _settle(self, work: ModelWork, listener: ResultListener) -> None:
         if problem := work.problems.get(None):
             self.console.print(f"{work.name} failed: {problem}.")
         if problem := next(iter(work.recheck_problems.values()), None):
@@ -102,19 +101,19 @@ class AnswerCollector:
         for model in work.models:
             listener.evaluate(model, work.dtype, work.plan.cells, work.problems)
 
-    def _finish(self, work: Work, problem: str | None, listener: ResultListener) -> None:
+    def _finish(self, work: ModelWork, problem: str | None, listener: ResultListener) -> None:
         if problem:
             work.fail(None, problem)
         self.store.flush(work.fingerprint)
         self._settle(work, listener)
         listener.publish()
 
-    def _place(self, works: Sequence[Work]) -> dict[str, Devices]:
+    def _place(self, works: Sequence[ModelWork]) -> dict[str, Devices]:
         """By dtype, since a fleet loads all its models in one."""
         lacking = [work for work in works if len(work.missing)]
         return {
             dtype: place(
-                [work for work in lacking if work.dtype == dtype], self.cluster, dtype, self.session.machine.shards
+                [work for work in lacking if work.dtype == dtype], self.cluster, dtype, self.context.machine.shards
             )
             for dtype in dict.fromkeys(work.dtype for work in lacking)
         }
@@ -137,7 +136,7 @@ class AnswerCollector:
             placed = self._place(works)
 
     def _run(
-        self, rounds: Rounds, runnable: Sequence[Work], dtype: str, devices: Devices, listener: ResultListener
+        self, rounds: Rounds, runnable: Sequence[ModelWork], dtype: str, devices: Devices, listener: ResultListener
     ) -> None:
         if on_vllm := any(work.source.engine == "vllm" for work in runnable):
             self.engine.require()
@@ -146,24 +145,24 @@ class AnswerCollector:
         self.console.print(f"Running on {where}, in {dtype}{', with vLLM' if on_vllm else ''}.")
         if split := [f"{work.name} in {work.shards}" for work in runnable if work.shards > 1]:
             self.console.print(f"Shards: {', '.join(split[:4])}{', ...' if len(split) > 4 else '.'}")
-        limits = Limits(_BATCH_SIZE[devices.resource], self.session.machine.stall_seconds, GROWTH_SECONDS)
+        limits = Limits(_BATCH_SIZE[devices.resource], self.context.machine.stall_seconds, GROWTH_SECONDS)
         listener.begin()
         try:
             with open_fleet(
-                self.cluster, devices, limits, runnable, dtype, self.session.owner, self.session.machine
+                self.cluster, devices, limits, runnable, dtype, self.context.owner, self.context.machine
             ) as fleet:
                 self._serve(fleet, rounds, runnable, limits, listener)
         finally:
             self.store.flush()
 
-    def _fall_back(self, job: Job, work: Work) -> None:
+    def _fall_back(self, job: Job, work: ModelWork) -> None:
         dtype = self.cluster.wide_dtype()
         work.has_overflowed = job.is_cancelled = True
         job.numbers = job.numbers[:0]
         self.console.print(f"{work.name}: {OVERFLOW.reason}. All of it will be measured again in {dtype}.")
         self.dtypes.fall_back(work.models[0], dtype)
 
-    def _take(self, report: Answered, work: Work, count: ProgressCount) -> None:
+    def _take(self, report: Answered, work: ModelWork, count: ProgressCount) -> None:
         for number, outcome in report.outcomes:
             if work.has_overflowed:
                 break
@@ -186,14 +185,14 @@ class AnswerCollector:
         self.usage.recheck_seconds += report.device_seconds if work.rechecks else 0
 
     def _serve(
-        self, fleet: Fleet, rounds: Rounds, works: Sequence[Work], limits: Limits, listener: ResultListener
+        self, fleet: Fleet, rounds: Rounds, works: Sequence[ModelWork], limits: Limits, listener: ResultListener
     ) -> None:
         work_of = {Job(work.name, work.source, work.shards, work.asked.requests, work.missing): work for work in works}
         count = ProgressCount(sum(len(work.missing) for work in works), 0, len(works))
         for job, work in work_of.items():
             work.effort_left = work.effort(work.missing)
             count.work += work.effort_left
-            if not rounds.is_single or is_rounded(work.source, work.dtype):
+            if not rounds.is_single or work.needs_rechecks:
                 job.more = partial(self._next_round, rounds, job, work, count)
         scheduler = Scheduler(fleet, list(work_of), limits)
         with progress(self.console, count) as show, closing(scheduler.run()) as news:

@@ -13,7 +13,7 @@ from selfcorrect.analysis.estimates.paired_tests import wilson
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.files import write_atomically
 from selfcorrect.common.formatting import counted
-from selfcorrect.driver.session import Session
+from selfcorrect.driver.context import RunContext
 from selfcorrect.driver.terminal import interrupt_on_termination
 from selfcorrect.runtime.placement import Devices
 from selfcorrect.store.mlflow.tracking import TrackingError, log_training
@@ -52,8 +52,8 @@ def record_of(job: TrainingJob, problem: str | None = None) -> TrainingRecord:
 
 
 class JobTrainer:
-    def __init__(self, session: Session, recipe: Recipe | None, on_start: Callable[[], None]) -> None:
-        self.session, self._on_start = session, on_start
+    def __init__(self, context: RunContext, recipe: Recipe | None, on_start: Callable[[], None]) -> None:
+        self.context, self._on_start = context, on_start
         self._devices_a_job = recipe.train_devices if isinstance(recipe, TrainingRecipe) else 1
         self.problems: dict[TrainingJob, str | None] = {}  # Every job so far, in order.
 
@@ -73,23 +73,23 @@ class JobTrainer:
     def _show(self, jobs: Sequence[TrainingJob]) -> None:
         for job in jobs:
             if (record := record_of(job, self.problems[job])).curves or record.stage or record.problem:
-                self.session.say(f"{record}.")
+                self.context.say(f"{record}.")
                 with suppress(TrackingError):  # The end of the run tries again, and says so.
-                    log_training(self.session.folder, [record], self.session.say)
+                    log_training(self.context.folder, [record], self.context.say)
 
     def train(self, jobs: Sequence[TrainingJob]) -> None:
         self.problems |= dict.fromkeys(jobs)
         due = list({job.key: job for job in jobs if not job.progress().is_over}.values())
         # A dry run's examples may be stand-ins, which make different jobs look alike.
-        for job in (job for job in jobs if self.session.dry_run and not job.progress().is_over):
-            self.session.say(
+        for job in (job for job in jobs if self.context.dry_run and not job.progress().is_over):
+            self.context.say(
                 f"To train: {job.name}, {counted(job.steps[-1], 'step')} on {job.num_examples:,} examples."
             )
-        if not due or self.session.dry_run:
+        if not due or self.context.dry_run:
             return
         launches: defaultdict[tuple[Devices, int, bool], list[TrainingJob]] = defaultdict(list)
         for job in due:  # All are placed before any begins.
-            devices, count = devices_for(job, self.session.cluster, self._devices_a_job)
+            devices, count = devices_for(job, self.context.cluster, self._devices_a_job)
             launches[devices, count, fits(job, 1, devices)].append(job)
         interrupt_on_termination()
         self._on_start()
@@ -99,18 +99,18 @@ class JobTrainer:
     def _train_alike(self, due: Sequence[TrainingJob], devices: Devices, devices_a_job: int, has_room: bool) -> None:
         from selfcorrect.training.launch import JobLaunch, run_jobs
 
-        launch = JobLaunch(devices, devices_a_job, self.session.owner, self.session.machine.stall_seconds, has_room)
+        launch = JobLaunch(devices, devices_a_job, self.context.owner, self.context.machine.stall_seconds, has_room)
         count, sharded = (
-            self.session.cluster.count(devices),
+            self.context.cluster.count(devices),
             f", each sharded over {devices_a_job}" * (devices_a_job > 1),
         )
-        self.session.say(f"Training {counted(len(due), 'run')} on {devices.describe(count)}{sharded}.")
+        self.context.say(f"Training {counted(len(due), 'run')} on {devices.describe(count)}{sharded}.")
         with ExitStack() as locks:
             for job in due:
                 self._claim(job, locks)
             shown_at = time.monotonic()
             for ended in locks.enter_context(closing(run_jobs(due, launch, count // launch.devices_a_job))):
-                self.session.cluster.check_alive()
+                self.context.cluster.check_alive()
                 problems = {job.key: problem for job, problem in ended.items()}
                 self.problems |= {job: problems[job.key] for job in self.problems if job.key in problems}
                 due = [job for job in due if job not in ended]

@@ -10,7 +10,8 @@ from pathlib import Path
 from selfcorrect.analysis.estimates.metrics import BASELINE
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.formatting import listed, pick
-from selfcorrect.config.order import Order
+from selfcorrect.config.sweep_config import SweepConfig
+from selfcorrect.studies import prompt_files
 from selfcorrect.tasks.conditions import CONTROLS, Condition
 from selfcorrect.tasks.spec import TaskSpec
 from selfcorrect.tasks.task import Setup, Task
@@ -29,26 +30,26 @@ def _check_prompt_folder(folder: Path, expected: Collection[str]) -> None:
         raise InputError(f"{folder} has no prompt files. `{command}` writes the defaults there.")
 
 
-def _build(spec: TaskSpec, setup: Setup, order: Order) -> Task:
+def _build(spec: TaskSpec, setup: Setup, config: SweepConfig) -> Task:
     if re.search(r"[/\0]|^\.?$", spec.name) or len(spec.name.encode()) > 160:  # It names files.
         raise InputError(f"{spec.name[:80]!r} cannot name a task. Use a shorter name, with no slash.")
     if not isinstance(task := spec.build(setup), Task):
         raise InputError(f"{type(spec).__name__}.build must return a Task, and returned {task!r:.60}.")
     task.has_own_code |= any(not type(each).__module__.startswith("selfcorrect.") for each in (spec, task))
-    task.name, task.is_halved = spec.name, bool(order.recipe and order.recipe.halves_items)
+    task.name, task.is_halved = spec.name, bool(config.recipe and config.recipe.halves_items)
     return task
 
 
-def build_tasks(order: Order, setup: Setup) -> dict[str, Task]:
+def build_tasks(config: SweepConfig, setup: Setup) -> dict[str, Task]:
     """Under the order's keys."""
     if setup.prompts and not setup.prompts.is_dir():
         raise InputError(
             f"the sweep's prompts were in {setup.prompts}, which is gone. Put them back, or run the sweep again."
         )
-    tasks = {key: _build(spec, setup, order) for key, spec in order.tasks.items()}
+    tasks = {key: _build(spec, setup, config) for key, spec in config.tasks.items()}
     if setup.prompts:
         own = (task.prompt_file.name for task in tasks.values() if task.prompt_file)
-        _check_prompt_folder(setup.prompts, {*order.prompt_names, *own})
+        _check_prompt_folder(setup.prompts, {*(path.name for path in prompt_files()), *own})
     return tasks
 
 
@@ -114,10 +115,10 @@ def _check_wordings(cells: Cells, asked: int | None) -> None:
         )
 
 
-def choose_cells(tasks: Collection[Task], order: Order, setup: Setup, say: Callable[[str], None]) -> Cells:
+def choose_cells(tasks: Collection[Task], config: SweepConfig, setup: Setup, say: Callable[[str], None]) -> Cells:
     """Each task with its conditions. One that has none of them is left out, unless it was asked for."""
-    settings, usual = order.settings, order.conditions
-    if order.recipe and (taught := order.recipe.taught_condition):
+    settings, usual = config.settings, config.conditions
+    if config.recipe and (taught := config.recipe.taught_condition):
         usual = [*usual, BASELINE, taught]
     offered = {task: {each.name: each for each in task.conditions(setup)} for task in tasks}
     names = dict.fromkeys(name for conditions in offered.values() for name in conditions)
@@ -134,7 +135,7 @@ def choose_cells(tasks: Collection[Task], order: Order, setup: Setup, say: Calla
             chosen = {name for name, each in conditions.items() if not (each.on_request or each.is_own)}
             # A task that was asked for and cannot run then says what it lacks.
             chosen = chosen or set(list(conditions)[: bool(settings.tasks)])
-        if added := _added_since(chosen, order.stored_conditions.get(task.name, ()), settings.conditions or usual):
+        if added := _added_since(chosen, config.stored_conditions.get(task.name, ()), settings.conditions or usual):
             say(f"{task.name} resumes without {listed(sorted(added))}, as stored. For others, give --condition.")
         if chosen := chosen - added:
             chosen |= {name for pair in baselines.items() if conditions.keys() >= set(pair) for name in pair}
@@ -149,5 +150,5 @@ def choose_cells(tasks: Collection[Task], order: Order, setup: Setup, say: Calla
     for name, baseline in baselines.items():
         if not any((each.name, each.baseline) == (name, baseline) for chosen in cells.values() for each in chosen):
             raise InputError(f"--baseline {name}={baseline} does not apply: no task of this grid has both.")
-    _check_wordings(cells, order.asked_wordings)
+    _check_wordings(cells, config.asked_wordings)
     return cells

@@ -5,32 +5,12 @@ from dataclasses import dataclass, field
 
 from selfcorrect.common.errors import InputError
 from selfcorrect.engine.resolve import ResolvedModel
-from selfcorrect.runtime.cluster import Cluster
 from selfcorrect.store.answers import AnswerStore
 from selfcorrect.store.manifest import SweepDtypes
-from selfcorrect.store.sweep_folder import SweepFolder
 
 
-class MaterialOverflowed(InputError):
+class GeneratedTextOutdated(InputError):
     """The grid holds text that a model wrote in a dtype that it has since had to leave."""
-
-
-def choose_dtypes(
-    folder: SweepFolder, asked: str | None, cluster: Cluster, say: Callable[[str], None], *, trains: bool
-) -> SweepDtypes:
-    stored = folder.dtypes()
-    if stored and not asked:
-        say(f"{folder.name} resumes in {stored.dtype}, the dtype that it is stored in. For another, give --dtype.")
-    dtype = asked or (stored.dtype if stored else cluster.default_dtype())
-    if not trains:
-        return SweepDtypes(dtype=dtype)
-    # A training run's dtype is part of its key, so a sweep keeps the one that it has trained in.
-    if stored and stored.dtype == dtype and stored.training_dtype:
-        return stored
-    if dtype != "float16":
-        return SweepDtypes(dtype=dtype, training_dtype=dtype)
-    # float16 would need loss scaling. Runs made with --dtype float16 are stored under float32.
-    return SweepDtypes(dtype=dtype, training_dtype="float32" if asked else cluster.wide_dtype())
 
 
 @dataclass
@@ -68,6 +48,6 @@ class ModelDtypes:
         self.store.record_fallback(fingerprint, dtype)
         self._known[fingerprint] = dtype
         if fingerprint in self._writers:
-            raise MaterialOverflowed(
+            raise GeneratedTextOutdated(
                 f"{model.name} wrote part of this study in {self.sweep.dtype}, so the sweep must run again."
             )

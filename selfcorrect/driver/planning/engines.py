@@ -5,9 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from selfcorrect.common.errors import InputError, ModelError
-from selfcorrect.driver.session import Session
+from selfcorrect.driver.context import RunContext
 from selfcorrect.engine.checkpoints import Builtin, Vllm
-from selfcorrect.engine.contract import ENGINE_LABELS
 from selfcorrect.engine.resolve import ResolvedModel
 from selfcorrect.engine.vllm.process import HOW_TO_GET, Installation, find_vllm
 from selfcorrect.models.checkpoint import Checkpoint
@@ -16,26 +15,11 @@ from selfcorrect.runtime.placement import Devices
 from selfcorrect.store.manifest import SweepEngine
 
 
-def asked_engine(session: Session, asked: SweepEngine | None) -> SweepEngine | None:
-    """The one that was asked for, or else a stored sweep's own. None leaves the choice open."""
-    python, stored = session.machine.vllm_python, session.folder.dtypes()
-    if asked is None and stored:
-        if stored.engine == "vllm" or python:
-            label = ENGINE_LABELS[stored.engine]
-            session.say(f"{session.folder.name} resumes on {label}, which made it. For another, give --engine.")
-        return stored.engine
-    if asked == "builtin" and python:
-        raise InputError("--vllm-python has no effect with --engine builtin. Leave one of them out.")
-    if stored and asked != stored.engine:
-        session.say(f"{session.folder.name} was made on {ENGINE_LABELS[stored.engine]}. All of it is measured again.")
-    return asked or ("vllm" if python else None)
-
-
 @dataclass
 class EngineChoice:
     """`models` are looked up only if the choice depends on them. With `adapts`, the sweep will train adapters."""
 
-    session: Session
+    context: RunContext
     asked: SweepEngine | None
     dtype: str
     models: Callable[[], Sequence[ResolvedModel]]
@@ -44,8 +28,8 @@ class EngineChoice:
     @cached_property
     def _installation(self) -> Installation | str:
         """That of the machines that hold models, or why they have none to use."""
-        cluster = self.session.cluster
-        found = cluster.ask_each_machine(find_vllm, self.session.machine.vllm_python)
+        cluster = self.context.cluster
+        found = cluster.ask_each_machine(find_vllm, self.context.machine.vllm_python)
         if lacking := next((each for each in found if isinstance(each, str)), None):
             return lacking
         first, *others = (each for each in found if isinstance(each, Installation))
@@ -60,9 +44,9 @@ class EngineChoice:
         return None if isinstance(installation, str) else installation.lacks(checkpoint.architecture.classes)
 
     def _too_large_for_a_node(self, source: Vllm) -> str | None:
-        if not self.session.cluster.has_gpus:
+        if not self.context.cluster.has_gpus:
             return None
-        devices, asked = Devices.of(self.session.cluster.known_machines), self.session.machine.shards
+        devices, asked = Devices.of(self.context.cluster.known_machines), self.context.machine.shards
         try:
             devices.shards_for(source.footprint, DTYPE_BYTES[self.dtype], devices.on_one_node, asked)
         except ModelError:
@@ -74,7 +58,7 @@ class EngineChoice:
         if self.adapts and checkpoint.architecture.is_multimodal:
             return "vLLM would pass over the adapters that are trained on its text model"
         is_float32 = self.dtype == "float32" and not checkpoint.architecture.quantisation
-        if (self.adapts or checkpoint.adapter) and is_float32 and self.session.cluster.has_gpus:
+        if (self.adapts or checkpoint.adapter) and is_float32 and self.context.cluster.has_gpus:
             return "on GPUs, vLLM takes adapters only in 16 bits"
         return Vllm(checkpoint).obstacle()
 
@@ -96,20 +80,20 @@ class EngineChoice:
         named = {model.name: model.checkpoint for model in models if model.checkpoint}
         are_stated = any(not (model.source or model.problem) for model in models)  # A plan has only their sizes.
         is_quantised = any(each.architecture.quantisation for each in named.values())
-        if not (named or are_stated) or not (is_quantised or self.session.cluster.has_gpus):
+        if not (named or are_stated) or not (is_quantised or self.context.cluster.has_gpus):
             return "builtin"
         if why := self._why_not_vllm(named):
-            self.session.say(f"The engine is the built-in one, since {why}. See --engine.")
+            self.context.say(f"The engine is the built-in one, since {why}. See --engine.")
             return "builtin"
         why = "a model is quantised" if is_quantised else "there are GPUs"
-        self.session.say(f"The engine is vLLM, since {why} and vLLM can run every model. See --engine.")
+        self.context.say(f"The engine is vLLM, since {why} and vLLM can run every model. See --engine.")
         return "vllm"
 
     @cached_property
     def _is_new(self) -> bool:
         """A stored sweep that lacks nothing opens where there is no vLLM, and a plan can be made there."""
-        stored = self.session.folder.dtypes()
-        return not self.session.dry_run and not (stored and stored.engine == self.name)
+        stored = self.context.folder.dtypes()
+        return not self.context.dry_run and not (stored and stored.engine == self.name)
 
     def require(self) -> None:
         """Call it before anything is downloaded or trained for the engine."""
@@ -129,4 +113,4 @@ class EngineChoice:
             problem = problem or self._unknown_to_vllm(checkpoint)
         if problem:
             return replace(model, source=None, problem=f"{problem}. Give --engine builtin")
-        return replace(model, source=Vllm(checkpoint, self.session.machine.vllm_python))
+        return replace(model, source=Vllm(checkpoint, self.context.machine.vllm_python))

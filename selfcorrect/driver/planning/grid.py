@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import cache
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 from selfcorrect.analysis.estimates import precision
@@ -15,13 +14,13 @@ from selfcorrect.analysis.estimates.metrics import FRAME_DIFFERS, MADE, NOT_LEAR
 from selfcorrect.common.errors import InputError, ModelError
 from selfcorrect.common.files import digest
 from selfcorrect.common.requests import ENGINE_VERSION
-from selfcorrect.config.order import Order
+from selfcorrect.config.sweep_config import SweepConfig, as_recorded
 from selfcorrect.driver.planning import frames, notes
 from selfcorrect.driver.planning.dtypes import ModelDtypes
 from selfcorrect.driver.planning.engines import EngineChoice
-from selfcorrect.driver.planning.plan import Cell, make_plan
 from selfcorrect.driver.planning.preflight import Preflight
 from selfcorrect.driver.planning.rechecks import Rechecks
+from selfcorrect.driver.planning.request_plan import Cell, make_plan
 from selfcorrect.driver.planning.rounds import Rounds
 from selfcorrect.driver.planning.separate_runs import SeparateRuns
 from selfcorrect.driver.planning.servers import ServerCheck
@@ -53,25 +52,16 @@ from selfcorrect.training.records import TrainingRecord
 _LIBRARIES = ("selfcorrect", "torch", "transformers", "tokenizers", "peft", "ray", "mlflow", "polars", "numpy")
 
 
-def as_recorded(value: object) -> Any:
-    """An option's value as JSON holds it. A model stands under its name."""
-    if isinstance(value, list | tuple | range):
-        return list(map(as_recorded, value))
-    if isinstance(value, Path):
-        return str(value.resolve())
-    return value if isinstance(value, str | int | float | None) else getattr(value, "id", None) or repr(value)
-
-
 def _options_of(spec: TaskSpec) -> dict[str, Any]:
     return {name: as_recorded(value) for name, value in spec.option_values().items()}
 
 
 @dataclass
-class Grid:
+class PlannedGrid:
     """`records` has every model of the sweep, and `models` those that this run has looked up."""
 
     name: str
-    order: Order
+    config: SweepConfig
     specs: Mapping[str, TaskSpec]  # Of the tasks in `conditions`, in their order and under the order's keys.
     conditions: Mapping[Task, Sequence[Condition]]
     source: DataSource
@@ -116,7 +106,7 @@ class Grid:
             "mode": modes.pop() if len(modes) == 1 else "mixed",
             "wordings": max(1, *(len(each.wordings) for chosen in self.conditions.values() for each in chosen)),
         }
-        return Settings.model_validate(own | self.order.settings.model_dump() | spelled)
+        return Settings.model_validate(own | self.config.settings.model_dump() | spelled)
 
     def rounds(self, store: AnswerStore) -> Rounds:
         return Rounds(self.plan, store, self.settings.precision, self.cells_at, self.rechecks)
@@ -228,9 +218,10 @@ class Grid:
         record = ModelRecord(
             name=model.name, family=model.family, size=model.size, step=model.step, fingerprint=fingerprint
         )
-        record.notes, record.flags, record.corrections = model.notes, [MADE] * model.is_made, []
+        record.notes = model.notes
+        record.flags = [MADE] if model.is_made else []
         if source := model.source:
-            record.flags, record.corrections = [*source.flags, *record.flags], list(source.corrections)
+            record.flags = [*source.flags, *record.flags]
             record.server, record.only_writes = source.server, not source.scores
             takes_tree = source.checkpoint and source.checkpoint.architecture.takes_tree
             record.engine = ("tree" if takes_tree else "plain") if source.engine == "builtin" else source.engine
@@ -288,7 +279,7 @@ class Grid:
 
     def _arguments(self) -> list[str] | None:
         """Elsewhere, the same command might otherwise choose another engine."""
-        arguments = self.order.arguments
+        arguments = self.config.arguments
         if arguments is None or "--engine" in arguments or not any(record.has_dtype for record in self.records):
             return arguments
         return [*arguments, "--engine", self.settings.engine]
@@ -296,7 +287,7 @@ class Grid:
     def manifest(self, cells: list[CellRecord], evaluations: dict[str, str], usage: Usage) -> Manifest:
         return Manifest(
             name=self.name,
-            sweep_file=self.order.sweep_file,
+            sweep_file=self.config.sweep_file,
             arguments=self._arguments(),
             updated=datetime.now(UTC).isoformat(timespec="seconds"),
             notes=self.notes(),

@@ -8,8 +8,8 @@ import polars as pl
 
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.formatting import counted, listed
-from selfcorrect.driver.planning.grid import Grid
-from selfcorrect.driver.session import Session
+from selfcorrect.driver.context import RunContext
+from selfcorrect.driver.planning.grid import PlannedGrid
 from selfcorrect.store.manifest import Manifest
 from selfcorrect.store.sweep_folder import SweepFolder, earlier_folder, keep_tables
 from selfcorrect.tasks.conditions import CONTROLS
@@ -18,7 +18,7 @@ from selfcorrect.tasks.record import TaskRecord
 Loss = tuple[str, list[str]]  # What leaves the tables, and the names of those things.
 
 
-def _models(stored: Manifest, grid: Grid) -> Iterator[Loss]:
+def _models(stored: Manifest, grid: PlannedGrid) -> Iterator[Loss]:
     """A model stays if its answers do, under whichever name."""
     done = {cell.model for cell in stored.cells if cell.status == "done"}
     now = {each.name: each for each in grid.records}
@@ -43,7 +43,7 @@ def _models(stored: Manifest, grid: Grid) -> Iterator[Loss]:
         yield f"the numbers of {counted(len(replaced), 'model')} whose files, dtype or engine have changed", replaced
 
 
-def _num_items_dropped(folder: SweepFolder, stored: Manifest, task: str, grid: Grid) -> int:
+def _num_items_dropped(folder: SweepFolder, stored: Manifest, task: str, grid: PlannedGrid) -> int:
     planned = {str(item) for cell in grid.plan.cells if cell.task.name == task for item in cell.trials["item_id"]}
     cells = [cell for cell in stored.cells if cell.task == task and cell.samples]
     with suppress(InputError, pl.exceptions.PolarsError):  # Damaged samples are rebuilt by this very run.
@@ -52,7 +52,9 @@ def _num_items_dropped(folder: SweepFolder, stored: Manifest, task: str, grid: G
     return 0
 
 
-def _of_task(folder: SweepFolder, stored: Manifest, before: TaskRecord, now: TaskRecord, grid: Grid) -> Iterator[Loss]:
+def _of_task(
+    folder: SweepFolder, stored: Manifest, before: TaskRecord, now: TaskRecord, grid: PlannedGrid
+) -> Iterator[Loss]:
     if conditions := [name for name in before.prompts if name not in now.prompts]:
         yield f"{counted(len(conditions), 'condition')} of {before.name}", conditions
     if before.asks_the_same_as(now):
@@ -74,7 +76,7 @@ def _of_task(folder: SweepFolder, stored: Manifest, before: TaskRecord, now: Tas
         yield f"the numbers of {before.name} with its earlier prompts, data or options", []
 
 
-def _losses(folder: SweepFolder, stored: Manifest, grid: Grid) -> Iterator[Loss]:
+def _losses(folder: SweepFolder, stored: Manifest, grid: PlannedGrid) -> Iterator[Loss]:
     yield from _models(stored, grid)
     done = {cell.task for cell in stored.cells if cell.status == "done"}
     now = {each.name: each for each in grid.task_records}
@@ -86,7 +88,7 @@ def _losses(folder: SweepFolder, stored: Manifest, grid: Grid) -> Iterator[Loss]
         yield "any items that this --precision does not need", []
 
 
-def _earlier_command(folder: SweepFolder, stored: Manifest, grid: Grid) -> str | None:
+def _earlier_command(folder: SweepFolder, stored: Manifest, grid: PlannedGrid) -> str | None:
     """A sweep that lacks only a control condition resumes without it, so the command must then name its conditions."""
     if (arguments := stored.arguments) is None:
         return None
@@ -97,9 +99,9 @@ def _earlier_command(folder: SweepFolder, stored: Manifest, grid: Grid) -> str |
     return folder.command("run", *arguments)
 
 
-def keep_earlier_tables(session: Session, grid: Grid) -> None:
+def keep_earlier_tables(context: RunContext, grid: PlannedGrid) -> None:
     """Call it once the grid is complete, and before anything is written to the sweep's tables."""
-    folder = session.folder
+    folder = context.folder
     try:
         stored = folder.manifest()
     except InputError:
@@ -108,15 +110,15 @@ def keep_earlier_tables(session: Session, grid: Grid) -> None:
         return
     named = "; ".join(f"{what} ({listed(names)})" if names else what for what, names in losses)
     earlier = earlier_folder(folder, stored)
-    if session.dry_run:
-        session.say_once(
+    if context.dry_run:
+        context.say_once(
             f"A run would take these out of the tables of {folder.name}, and keep a copy of them: {named}."
         )
         return
     keep_tables(folder, earlier)
     command = _earlier_command(folder, stored, grid)
     how = f":\n  {command}" if command else ", run the sweep as it was run before."
-    session.say_once(
+    context.say_once(
         f"This run takes these out of the tables of {folder.name}: {named}.\n"
         f"Their answers stay stored. To bring back all whose files are unchanged{how}\n"
         f"To read the tables as they were:\n  {earlier.command('report')}"

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from selfcorrect.analysis.estimates.metrics import MOSTLY_WORDING, ROUNDING_UNMEASURED
 from selfcorrect.analysis.verdicts.curves import runs_of
 from selfcorrect.common.formatting import counted, listed
-from selfcorrect.driver.planning.plan import Cell
+from selfcorrect.driver.planning.request_plan import Cell
 from selfcorrect.engine.switches import OFF, notice
 from selfcorrect.models.contents import is_weights
 from selfcorrect.store.arms import arm_notes
@@ -113,8 +113,6 @@ def on_dtypes(settings: Settings, models: Sequence[ModelRecord], cells: Sequence
     for dtype in sorted({model.dtype for model in models if model.dtype} - {settings.dtype}):
         names = ", ".join(model.name for model in models if model.dtype == dtype)
         yield f"Measured in {dtype}, since they cannot run in {settings.dtype}: {names}."
-    if lacking := sum(model.lacks_rechecks(settings) for model in models):
-        yield f"The intervals of {counted(lacking, 'model')} leave out 16-bit rounding. Run the sweep again to add it."
     rounded = {model.dtype for model in models if model.dtype and model.is_rounded(settings)}
     if not (dtypes := " and ".join(sorted(rounded))):
         return

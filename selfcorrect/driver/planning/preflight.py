@@ -8,7 +8,7 @@ import numpy as np
 
 from selfcorrect.common.errors import InputError, ModelError
 from selfcorrect.common.requests import Refusal, Request
-from selfcorrect.driver.planning.plan import Plan
+from selfcorrect.driver.planning.request_plan import RequestPlan
 from selfcorrect.engine.resolve import ResolvedModel
 from selfcorrect.models.checkpoint import Checkpoint
 
@@ -52,7 +52,7 @@ def _lengths(chat: "Chat", requests: Sequence[Request]) -> list[int | Refusal]:
 class Preflight:
     """Checkpoints of one ladder share a tokenizer, so each tokenizer is checked once."""
 
-    plan: Plan
+    plan: RequestPlan
     _passed: set[object] = field(default_factory=set)
 
     def _check_reasoning(self, name: str, context: int | None, *, can_think: bool) -> None:

@@ -11,16 +11,11 @@ import polars as pl
 from selfcorrect.analysis.estimates import rounding
 from selfcorrect.analysis.estimates.metrics import Measurement
 from selfcorrect.common.requests import Request, recheck
-from selfcorrect.driver.planning.plan import Cell
-from selfcorrect.engine.contract import Source
+from selfcorrect.driver.planning.request_plan import Cell
 from selfcorrect.store.answers import AnswerStore
 from selfcorrect.tasks.conditions import Condition
 from selfcorrect.tasks.sampling import uniform
 from selfcorrect.tasks.task import Task
-
-
-def is_rounded(source: Source | None, dtype: str) -> bool:
-    return source is not None and source.rechecks and dtype != "float32"
 
 
 def _measure_again(task: Task, cells: Mapping[Condition, pl.DataFrame]) -> Iterable[Measurement]:

@@ -8,8 +8,8 @@ import polars as pl
 from selfcorrect.analysis.estimates import precision
 from selfcorrect.analysis.estimates.intervals import Estimate
 from selfcorrect.analysis.estimates.statistics import ALL
-from selfcorrect.driver.planning.plan import Cell, Plan, columns_for
 from selfcorrect.driver.planning.rechecks import Rechecks
+from selfcorrect.driver.planning.request_plan import Cell, RequestPlan, columns_for
 from selfcorrect.store.answers import AnswerStore
 from selfcorrect.tasks.task import Task
 
@@ -36,7 +36,7 @@ class Rounds:
     The round at which a model stops depends on its answers alone, so a rerun stops at the same one.
     """
 
-    plan: Plan
+    plan: RequestPlan
     store: AnswerStore
     precision: float | None = None
     cells_at: Callable[[Task, int], list[Cell]] | None = None
@@ -58,12 +58,16 @@ class Rounds:
                     self._passed[fingerprint, task] = limit
         return [cell.advanced(answers) for cell in self.plan.cells if cell.task is task]
 
-    def rechecks_for(self, fingerprint: str, cells: Sequence[Cell]) -> Plan:
+    def rechecks_for(self, fingerprint: str, cells: Sequence[Cell]) -> RequestPlan:
         """A 16-bit model's last round."""
-        return Plan.of([], self.rechecks.requests(self.store, fingerprint, cells).values() if self.rechecks else ())
+        return RequestPlan.of(
+            [], self.rechecks.requests(self.store, fingerprint, cells).values() if self.rechecks else ()
+        )
 
-    def plan_for(self, fingerprint: str) -> Plan:
+    def plan_for(self, fingerprint: str) -> RequestPlan:
         if self.is_single:
             return self.plan
         answers = self.store.read(fingerprint, columns_for(self.plan.cells))
-        return Plan.of([cell for task in self.plan.num_items for cell in self._cells(fingerprint, task, answers)])
+        return RequestPlan.of(
+            [cell for task in self.plan.num_items for cell in self._cells(fingerprint, task, answers)]
+        )

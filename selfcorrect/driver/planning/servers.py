@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from selfcorrect.common.errors import InputError, ModelError
 from selfcorrect.common.files import digest
 from selfcorrect.common.requests import Answer, Request
-from selfcorrect.driver.planning.plan import Plan
+from selfcorrect.driver.planning.request_plan import RequestPlan
 from selfcorrect.engine.resolve import ResolvedModel
 from selfcorrect.engine.served import Client, Served
 from selfcorrect.engine.served.repeats import Repeater
@@ -32,7 +32,7 @@ class ServerCheck:
     say: Callable[[str], None]
     _predecessors: dict[tuple[str, str], int] = field(default_factory=dict)
 
-    def _samples(self, fingerprint: str, plan: Plan) -> Iterator[list[tuple[Request, Answer]]]:
+    def _samples(self, fingerprint: str, plan: RequestPlan) -> Iterator[list[tuple[Request, Answer]]]:
         """Yield a few of each task's stored answers. Written replies serve only where a task has nothing else."""
         stored, requests = set(self.store.read(fingerprint)["key"]), dict(zip(plan.keys, plan.requests, strict=True))
         by_task: defaultdict[str, list[str]] = defaultdict(list)
@@ -46,7 +46,7 @@ class ServerCheck:
                 rows = self.store.read(fingerprint, SCHEMA.names()[1:], spread).iter_rows()
                 yield [(requests[key], Answer(*rest)) for key, *rest in rows]
 
-    def _count_predecessors(self, model: ResolvedModel, served: Served, plan: Plan) -> int:
+    def _count_predecessors(self, model: ResolvedModel, served: Served, plan: RequestPlan) -> int:
         fingerprints: list[str] = []
         while self.store.state(
             fingerprint := _fingerprint(replace(model, source=replace(served, predecessors=len(fingerprints))))
@@ -61,7 +61,7 @@ class ServerCheck:
                 has_changed = True
         return len(fingerprints) if has_changed else max(0, len(fingerprints) - 1)
 
-    def identified(self, model: ResolvedModel, plan: Plan) -> ResolvedModel:
+    def identified(self, model: ResolvedModel, plan: RequestPlan) -> ResolvedModel:
         """Return the model under the fingerprint of the stored answers that its server repeats, or under a new one."""
         if not isinstance(model.source, Served):
             return model

@@ -9,8 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from selfcorrect.common.errors import ModelError
 from selfcorrect.driver.planning.dtypes import ModelDtypes
-from selfcorrect.driver.planning.plan import Plan
-from selfcorrect.driver.planning.rechecks import is_rounded
+from selfcorrect.driver.planning.request_plan import RequestPlan
 from selfcorrect.driver.planning.rounds import Rounds
 from selfcorrect.engine.contract import Source
 from selfcorrect.engine.resolve import ResolvedModel
@@ -26,14 +25,14 @@ _GPU_OPERATIONS_PER_SECOND, _COMPILE_SECONDS, _COMPILE_SAVING = 4e14, 30, 0.19
 
 
 @dataclass(eq=False)
-class Work:
+class ModelWork:
     """What one fingerprint lacks. Models with the same fingerprint are computed once."""
 
     fingerprint: str
     source: Source
     dtype: str
-    plan: Plan
-    rechecks: Plan | None = None  # A 16-bit model's last round, once `plan` lacks nothing.
+    plan: RequestPlan
+    rechecks: RequestPlan | None = None  # A 16-bit model's last round, once `plan` lacks nothing.
     missing: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, dtype=np.int64))  # Into `asked`.
     models: list[ResolvedModel] = field(default_factory=list)
     shards: int = 1
@@ -55,7 +54,7 @@ class Work:
             self.plan = rounds.plan_for(self.fingerprint)
         stored = rounds.store.read(self.fingerprint)
         self.missing = self._lacking(stored)
-        if self.rechecks is None and not len(self.missing) and is_rounded(self.source, self.dtype):
+        if self.rechecks is None and not len(self.missing) and self.needs_rechecks:
             self.rechecks = rounds.rechecks_for(self.fingerprint, self.plan.cells)
             self.missing = self._lacking(stored)
 
@@ -78,8 +77,13 @@ class Work:
         return float(self.asked.efforts[np.asarray(numbers, dtype=np.int64)].sum()) * self.size
 
     @property
-    def asked(self) -> Plan:
+    def asked(self) -> RequestPlan:
         return self.rechecks or self.plan
+
+    @property
+    def needs_rechecks(self) -> bool:
+        """Whether a sample of its answers is scored again in float32, to measure 16-bit rounding."""
+        return self.source.rechecks and self.dtype != "float32"
 
     @property
     def can_run(self) -> bool:
@@ -103,18 +107,18 @@ class Work:
         return self.models[0].size or 1
 
 
-def find_work(rounds: Rounds, dtypes: ModelDtypes, models: Sequence[ResolvedModel]) -> list[Work]:
-    works: dict[str, Work] = {}
+def find_work(rounds: Rounds, dtypes: ModelDtypes, models: Sequence[ResolvedModel]) -> list[ModelWork]:
+    works: dict[str, ModelWork] = {}
     for model in models:
         if model.source and (fingerprint := model.fingerprint(dtypes.of(model))):
             if fingerprint not in works:
-                works[fingerprint] = Work(fingerprint, model.source, dtypes.of(model), rounds.plan)
+                works[fingerprint] = ModelWork(fingerprint, model.source, dtypes.of(model), rounds.plan)
                 works[fingerprint].take_stock(rounds)
             works[fingerprint].models.append(model)
     return list(works.values())
 
 
-def place(works: Sequence[Work], cluster: Cluster, dtype: str, asked: int | None) -> Devices:
+def place(works: Sequence[ModelWork], cluster: Cluster, dtype: str, asked: int | None) -> Devices:
     """Work out each model's shards. One that can never fit gets a problem instead."""
     largest = max(work.source.footprint.weight_bytes(DTYPE_BYTES[dtype]) for work in works)
     devices = Devices.of(cluster.machines, largest, asked or 1)
@@ -129,7 +133,7 @@ def place(works: Sequence[Work], cluster: Cluster, dtype: str, asked: int | None
     return devices
 
 
-def repays_compiling(works: Sequence[Work], devices: Devices, count: int) -> bool:
+def repays_compiling(works: Sequence[ModelWork], devices: Devices, count: int) -> bool:
     """At worst, every device compiles once for each size of model. vLLM does so for each checkpoint."""
     seconds = sum(2 * TOKENS_PER_PROMPT * work.effort(work.missing) for work in works) / _GPU_OPERATIONS_PER_SECOND
     compilations = {work.fingerprint if work.source.engine == "vllm" else work.size for work in works}

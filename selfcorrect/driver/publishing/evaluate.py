@@ -11,8 +11,8 @@ from selfcorrect.analysis.estimates.metrics import FLAG_SEPARATOR, LOG_ODDS, REL
 from selfcorrect.analysis.estimates.statistics import ALL
 from selfcorrect.analysis.estimates.wording_metrics import over_wordings
 from selfcorrect.common.files import source_digest
-from selfcorrect.driver.planning.plan import Cell, Plan, columns_for
 from selfcorrect.driver.planning.rechecks import Rechecks
+from selfcorrect.driver.planning.request_plan import Cell, RequestPlan, columns_for
 from selfcorrect.store.answers import SCHEMA, AnswerStore
 from selfcorrect.store.manifest import CellRecord, ModelRecord, Settings
 from selfcorrect.store.sweep_folder import SweepFolder
@@ -96,7 +96,7 @@ def _problem(cell: Cell, problems: Mapping[str | None, str]) -> str | None:
 
 @dataclass(frozen=True)
 class Evaluator:
-    plan: Plan
+    plan: RequestPlan
     store: AnswerStore
     folder: SweepFolder
     rechecks: Rechecks

@@ -9,8 +9,8 @@ from dataclasses import replace
 
 import polars as pl
 
-from selfcorrect.driver.planning.grid import Grid
-from selfcorrect.driver.planning.plan import Cell
+from selfcorrect.driver.planning.grid import PlannedGrid
+from selfcorrect.driver.planning.request_plan import Cell
 from selfcorrect.driver.publishing.arms import arm_rows
 from selfcorrect.driver.publishing.evaluate import Evaluation, Evaluator, stored_evaluations
 from selfcorrect.engine.resolve import ResolvedModel
@@ -38,7 +38,7 @@ def track(folder: SweepFolder, warn: Callable[[str], None]) -> LoggedExperiment 
 
 class Publisher:
     def __init__(
-        self, grid: Grid, store: AnswerStore, folder: SweepFolder, usage: Usage, warn: Callable[[str], None]
+        self, grid: PlannedGrid, store: AnswerStore, folder: SweepFolder, usage: Usage, warn: Callable[[str], None]
     ) -> None:
         folder = replace(folder)  # It has a transaction of its own, so that no other thread reads what is staged.
         self._grid, self._store, self._folder, self._warn = grid, store, folder, warn
@@ -107,9 +107,9 @@ class Publisher:
         resamples = pl.concat(evaluation.resamples for evaluation in evaluations)
         manifest = self._grid.manifest(cells, versions, self._usage)
         manifest.checksums = {name: each for evaluation in evaluations for name, each in evaluation.checksums.items()}
-        manifest.source_files = dict(self._grid.order.source_files)
+        manifest.source_files = dict(self._grid.config.source_files)
         pools = {task.name: task.pools(each) for task, each in zip(self._grid.conditions, manifest.tasks, strict=True)}
-        teacher = recipe.taught_condition if (recipe := self._grid.order.recipe) else None
+        teacher = recipe.taught_condition if (recipe := self._grid.config.recipe) else None
         rows = pl.concat([metrics, *arm_rows(manifest, metrics, resamples, pools, teacher)])
         self._folder.write(manifest, within_ranges(rows, manifest.tasks), resamples)
         if self._folder.has_report:
@@ -121,7 +121,7 @@ class Publisher:
         from selfcorrect.report.page.writing import write_report  # matplotlib takes a second to import.
 
         if self._reported is None:
-            asked = self._grid.order.asked_verdicts
+            asked = self._grid.config.asked_verdicts
             write_report(results := FittedSweep.read(self._folder, asked.at_step, asked.sharp_factor))
             self._reported = results
         return self._reported

@@ -8,7 +8,7 @@ import pytest
 from selfcorrect import ServedModel
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.requests import Message, writing
-from selfcorrect.driver.planning.plan import Plan
+from selfcorrect.driver.planning.request_plan import RequestPlan
 from selfcorrect.driver.planning.servers import ServerCheck
 from selfcorrect.engine.resolve import resolve
 from selfcorrect.store.answers import AnswerStore
@@ -45,7 +45,7 @@ def measure(chat, tmp_path):
 
     def measured(requests):
         (model,) = resolve([ServedModel("m", url=chat.url, size=1e9)])
-        model = ServerCheck(store, print).identified(model, Plan.of([], requests))
+        model = ServerCheck(store, print).identified(model, RequestPlan.of([], requests))
         if not store.state(fingerprint := model.fingerprint("float32")):
             for request, answer in zip(requests, answers(model.source.load("float32", None), requests), strict=True):
                 store.add(fingerprint, request.key, answer)

@@ -80,7 +80,7 @@ def columns_for(cells: Iterable[Cell]) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Plan:
+class RequestPlan:
     """`requests` are distinct, and `keys` names each."""
 
     cells: list[Cell]
@@ -89,7 +89,9 @@ class Plan:
     num_items: dict[Task, int] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, cells: list[Cell], others: Iterable[Request] = (), num_items: dict[Task, int] | None = None) -> "Plan":
+    def of(
+        cls, cells: list[Cell], others: Iterable[Request] = (), num_items: dict[Task, int] | None = None
+    ) -> "RequestPlan":
         by_key = {request.key: request for request in others}
         for turn in (turn for cell in cells for turn in (*cell.earlier, cell)):
             by_key.update(zip(turn.trials["key"].to_list(), turn.requests, strict=True))
@@ -119,7 +121,7 @@ def _same_prompts(cells: Sequence[Cell]) -> Iterator[tuple[Cell, Cell]]:
 
 def make_plan(
     grid: Mapping[Task, Sequence[Condition]], source: DataSource, *, limit: int | None, cot_tokens: int, seed: int
-) -> Plan:
+) -> RequestPlan:
     cells, num_items = [], {}
     for task, conditions in grid.items():
         items = task.test_items(source, limit, seed)
@@ -132,4 +134,4 @@ def make_plan(
             f"in {first.task.name}, {first.condition.name} and {second.condition.name} give the same prompts, "
             "so their contrast would be zero by construction. Change or remove one."
         )
-    return Plan.of(cells, num_items=num_items)
+    return RequestPlan.of(cells, num_items=num_items)

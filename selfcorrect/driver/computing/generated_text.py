@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.requests import Answer, Request
 from selfcorrect.driver.computing.answers import AnswerCollector
-from selfcorrect.driver.planning.material import Material
-from selfcorrect.driver.planning.plan import Cell
+from selfcorrect.driver.planning.generated_text import GeneratedText
+from selfcorrect.driver.planning.request_plan import Cell
 from selfcorrect.engine.resolve import ResolvedModel
 
 
@@ -25,25 +25,25 @@ class _AllOrNothing:
             raise InputError(f"{model.name} cannot write what this study needs of it: {problem}.")
 
 
-def write_lacking(material: Material, collector: AnswerCollector) -> None:
+def generate_missing(generated: GeneratedText, collector: AnswerCollector) -> None:
     """It goes through the same engine and store as any other request. A dry run only says what it is."""
-    while material.lacks:
-        lack = material.lacks.pop(0)
-        collector.session.say(lack.announcement)
-        if not collector.session.dry_run:
-            collector.compute(lack.rounds, lack.models, _AllOrNothing())
+    while generated.missing:
+        missing = generated.missing.pop(0)
+        collector.context.say(missing.announcement)
+        if not collector.context.dry_run:
+            collector.compute(missing.rounds, missing.models, _AllOrNothing())
 
 
-def write_now(
-    material: Material,
+def generate_now(
+    generated: GeneratedText,
     collector: AnswerCollector,
     models: Sequence[ResolvedModel],
     requests: Sequence[Request],
     purpose: str,
 ) -> list[list[Answer]]:
     """Each model's answers, in order. A dry run gets empty stand-ins, unless all are stored."""
-    while (answers := material.look_up(models, requests, purpose)) is None:
-        write_lacking(material, collector)
-        if collector.session.dry_run:
+    while (answers := generated.look_up(models, requests, purpose)) is None:
+        generate_missing(generated, collector)
+        if collector.context.dry_run:
             return [[Answer("", each.options, [0] * len(each.options), "") for each in requests] for _ in models]
     return answers

@@ -9,8 +9,8 @@ from selfcorrect.common.requests import Answer, Request
 from selfcorrect.common.timeouts import Timeouts
 from selfcorrect.driver.planning.dtypes import ModelDtypes
 from selfcorrect.driver.planning.engines import EngineChoice
-from selfcorrect.driver.planning.plan import Plan
 from selfcorrect.driver.planning.preflight import Preflight
+from selfcorrect.driver.planning.request_plan import RequestPlan
 from selfcorrect.driver.planning.rounds import Rounds
 from selfcorrect.driver.planning.servers import ServerCheck
 from selfcorrect.driver.planning.work import find_work
@@ -20,21 +20,21 @@ from selfcorrect.store.answers import SCHEMA
 
 
 @dataclass(frozen=True)
-class Lack:
+class MissingText:
     models: Sequence[ResolvedModel]
     rounds: Rounds
     announcement: str
 
 
 @dataclass
-class Material:
+class GeneratedText:
     """Looks it up in the store, and keeps a list of what is not there yet."""
 
     dtypes: ModelDtypes
     engine: EngineChoice
     servers: ServerCheck
     timeouts: Timeouts
-    lacks: list[Lack] = field(default_factory=list)
+    missing: list[MissingText] = field(default_factory=list)
     _models: dict[str, ResolvedModel] = field(default_factory=dict)
 
     def _model(self, spec: OneModel) -> ResolvedModel:
@@ -53,7 +53,7 @@ class Material:
     def __call__(
         self, specs: Sequence[OneModel], requests: Sequence[Request], purpose: str
     ) -> list[list[Answer]] | None:
-        plan = Plan.of([], requests)
+        plan = RequestPlan.of([], requests)
         for spec in specs:  # `fingerprint` must name the weights that write.
             self._models[name_of(spec)] = self.servers.identified(self._model(spec), plan)
         return self.look_up(list(map(self._model, specs)), requests, purpose)
@@ -65,7 +65,7 @@ class Material:
         models = list(map(self.engine.put_on, models))
         if failed := next((model for model in models if model.problem), None):
             raise InputError(f"{failed.name}: {failed.problem}.")
-        rounds = Rounds(Plan.of([], requests), self.dtypes.store)
+        rounds = Rounds(RequestPlan.of([], requests), self.dtypes.store)
         models = [self.servers.identified(model, rounds.plan) for model in models]
         if missing := sum(len(work.missing) for work in find_work(rounds, self.dtypes, models)):
             for model in models:
@@ -75,11 +75,13 @@ class Material:
                 except ModelError as error:
                     raise InputError(f"{model.name}: {error}.") from error
             names = " and ".join(model.name for model in models)
-            self.lacks.append(Lack(models, rounds, f"First, {counted(missing, 'request')} to {names} for {purpose}."))
+            self.missing.append(
+                MissingText(models, rounds, f"First, {counted(missing, 'request')} to {names} for {purpose}.")
+            )
             return None
         return [self._stored(model, requests, rounds.plan) for model in models]
 
-    def _stored(self, model: ResolvedModel, requests: Sequence[Request], plan: Plan) -> list[Answer]:
+    def _stored(self, model: ResolvedModel, requests: Sequence[Request], plan: RequestPlan) -> list[Answer]:
         self.dtypes.has_written(model)
         rows = self.dtypes.store.read(self._fingerprint(model), SCHEMA.names()[1:])
         answers = {key: Answer(*rest) for key, *rest in rows.join(plan.numbered, on="key", how="semi").iter_rows()}

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.files import digest
 from selfcorrect.common.formatting import counted, short_count
+from selfcorrect.driver.context import RunContext
 from selfcorrect.driver.planning.attempts import Attempt, RunSorter
-from selfcorrect.driver.planning.grid import Grid
-from selfcorrect.driver.session import Session
+from selfcorrect.driver.planning.grid import PlannedGrid
+from selfcorrect.driver.planning.outdated import is_outdated
 from selfcorrect.engine.resolve import ResolvedModel
 from selfcorrect.models.contents import FolderFiles
 from selfcorrect.models.runs.finding import Found, Runs
@@ -143,9 +144,9 @@ def _free_name(checkpoint: RunCheckpoint, attempt: Attempt, taken: set[str]) -> 
     return free
 
 
-def place(runs: Runs, session: Session, look_up: LookUp) -> PlacedRuns:
+def place(runs: Runs, context: RunContext, look_up: LookUp) -> PlacedRuns:
     """Look up the checkpoints on disk, and sort them into runs with those that the sweep has measured before."""
-    stored, notes = stored_runs(session.folder), list(runs.notes)
+    stored, notes = stored_runs(context.folder), list(runs.notes)
     if not runs.roots:
         return PlacedRuns(stored)
     models = look_up([Model(str(each.model), step=each.step) for each in runs.checkpoints])
@@ -173,7 +174,7 @@ def place(runs: Runs, session: Session, look_up: LookUp) -> PlacedRuns:
             elif sorter.is_lost(each):
                 placed.append(_Placed(each, _free_name(each, attempt, taken), family, size, origin, None))
     for line in _overview(attempts, sorter, bases):
-        session.say(line)
+        context.say(line)
     left_out = [
         LeftOut(name=each.name, arm=None if is_lone else each.arm, seed=each.seed, step=each.step)
         for each in runs.left_out
@@ -183,7 +184,7 @@ def place(runs: Runs, session: Session, look_up: LookUp) -> PlacedRuns:
     return PlacedRuns(sorter.runs, [] if has_start else list(bases.values()), placed, left_out, notes)
 
 
-def _deleted_record(placed: _Placed, grid: Grid) -> ModelRecord | None:
+def _deleted_record(placed: _Placed, grid: PlannedGrid) -> ModelRecord | None:
     """Return a deleted checkpoint's record, unless it was measured in another dtype or on another engine."""
     if (record := placed.checkpoint.measured_as.get(measuring_key(grid.settings, grid.versions))) is None:
         return None
@@ -191,18 +192,32 @@ def _deleted_record(placed: _Placed, grid: Grid) -> ModelRecord | None:
     return record.model_copy(update=place | {"size": placed.size or record.size, "is_deleted": True})
 
 
-def _lacks_a_correction(record: ModelRecord, grid: Grid) -> bool:
-    """Whether an earlier release got something wrong of it, to judge by the checkpoints of its run that are on disk."""
-    fellows = (each for each in grid.records if each.origin == record.origin)
-    return any(not set(each.corrections or ()) <= set(record.corrections or ()) for each in fellows)
+def _add_on_disk(grid: PlannedGrid, checkpoints: Sequence[_Placed]) -> None:
+    """Add the checkpoints that are on disk, and store with each how it is measured, for when it is deleted."""
+    key = measuring_key(grid.settings, grid.versions)
+    outdated_runs = []
+    for placed in checkpoints:
+        if placed.model is None:
+            continue
+        grid.add([placed.model], origin=placed.origin)
+        record = grid.records[-1]
+        if record.fingerprint:
+            stored = placed.checkpoint.measured_as.get(key)
+            if stored and stored.dtype == record.dtype and is_outdated(stored, record.file_hashes, record.fingerprint):
+                outdated_runs.append(placed.origin)
+            placed.checkpoint.measured_as[key] = record
+    # A deleted checkpoint cannot be measured again. If the rest of its run must be, its old numbers do not fit theirs.
+    for placed in checkpoints:
+        if placed.model is None and placed.origin in outdated_runs:
+            placed.checkpoint.measured_as.pop(key, None)
 
 
-def _add_deleted(grid: Grid, deleted: Sequence[_Placed], session: Session) -> None:
+def _add_deleted(grid: PlannedGrid, deleted: Sequence[_Placed], context: RunContext) -> None:
     """A deleted checkpoint is in every cell whose answers are stored. It is named where it lacks them."""
-    rounds, kept, partial, lacking = grid.rounds(session.store), [], [], []
+    rounds, kept, partial, lacking = grid.rounds(context.store), [], [], []
     for each in deleted:
         record = _deleted_record(each, grid)
-        if record and not _lacks_a_correction(record, grid) and (cells := grid.cells_of(record, rounds)):
+        if record and (cells := grid.cells_of(record, rounds)):
             kept.append(record)
             if len(cells) < len(grid.plan.cells):
                 partial.append(record)
@@ -226,22 +241,18 @@ def _add_deleted(grid: Grid, deleted: Sequence[_Placed], session: Session) -> No
         )
 
 
-def add_runs(grid: Grid, placed: PlacedRuns, session: Session) -> None:
+def add_runs(grid: PlannedGrid, placed: PlacedRuns, context: RunContext) -> None:
     """Add the runs to the grid, and record their checkpoints before any is measured or the manifest is replaced."""
     named = {model.name for model in grid.models}
     grid.add(placed.bases)
-    for each in placed.checkpoints:
-        if each.model:
-            grid.add([each.model], origin=each.origin)
-            if grid.records[-1].fingerprint:
-                each.checkpoint.measured_as[measuring_key(grid.settings, grid.versions)] = grid.records[-1]
+    _add_on_disk(grid, placed.checkpoints)
     grid.from_runs = {model.name for model in placed.models} - named
     grid.left_out += placed.left_out
     grid.training_notes += placed.notes
-    _add_deleted(grid, [each for each in placed.checkpoints if not each.model], session)
+    _add_deleted(grid, [each for each in placed.checkpoints if not each.model], context)
     order = {each.name: number for number, each in enumerate(placed.checkpoints)}
     grid.records.sort(key=lambda record: order.get(record.name, -1))
     if placed.checkpoints and not any(record.name in order for record in grid.records):
         raise InputError(f"--runs has nothing to measure. {grid.training_notes[-1]}")
-    if not session.dry_run:
-        write_runs(session.folder, placed.runs)
+    if not context.dry_run:
+        write_runs(context.folder, placed.runs)

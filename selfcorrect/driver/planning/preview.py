@@ -11,9 +11,8 @@ from selfcorrect.analysis.verdicts.fit import Ladder, distinct
 from selfcorrect.analysis.verdicts.steps import StepChoice
 from selfcorrect.analysis.verdicts.verdict import MIN_POINTS
 from selfcorrect.common.formatting import counted, short_bytes, short_count
-from selfcorrect.driver.planning.grid import Grid
-from selfcorrect.driver.planning.rechecks import is_rounded
-from selfcorrect.driver.planning.work import Work
+from selfcorrect.driver.planning.grid import PlannedGrid
+from selfcorrect.driver.planning.work import ModelWork
 from selfcorrect.driver.terminal import table
 from selfcorrect.engine.contract import Source
 
@@ -24,7 +23,7 @@ def bytes_to_download(sources: Sequence[Source]) -> int:
     return sum(file.num_bytes for download in downloads for file in download.missing())
 
 
-def remarks(grid: Grid) -> list[str]:
+def remarks(grid: PlannedGrid) -> list[str]:
     """What is worth knowing before any compute is spent."""
     lines = [*grid.notes(), *(f"{model.name} failed: {model.problem}." for model in grid.models if model.problem)]
     lines += grid.preflight.check_thinking(grid.models)
@@ -64,17 +63,17 @@ def _usable(models: Sequence[Placed]) -> int:
     return Ladder.of([(each.size or 1, 0, 1) for each in models], [each.family for each in models]).usable
 
 
-def obstacles(grid: Grid, models: Sequence[Placed]) -> Iterator[str]:
+def obstacles(grid: PlannedGrid, models: Sequence[Placed]) -> Iterator[str]:
     """Why these models cannot answer the sweep's question, whatever they say. It follows from their sizes alone."""
     chosen = at_step(models, StepChoice.parse(grid.settings.at_step))
     families: dict[str | None, set[int]] = {}
     for model in chosen:
         families.setdefault(model.family, set()).add(model.size or 1)
     ladders = [sorted(sizes) for sizes in families.values()]
-    if grid.order.runs.roots and len({model.size for model in chosen}) < 2:  # Its question is not about size.
+    if grid.config.runs.roots and len({model.size for model in chosen}) < 2:  # Its question is not about size.
         return
-    count, will_grow = len(distinct(np.log10([model.size or 1 for model in chosen]))), grid.order.making is not None
-    if count + grid.order.probes * will_grow < MIN_POINTS:
+    count, will_grow = len(distinct(np.log10([model.size or 1 for model in chosen]))), grid.config.making is not None
+    if count + grid.config.probes * will_grow < MIN_POINTS:
         how = "--model" if grid.settings.recipe else "--model or --probes"
         yield (
             f"A threshold verdict needs {MIN_POINTS} sizes and this grid has {count}. "
@@ -91,7 +90,7 @@ def obstacles(grid: Grid, models: Sequence[Placed]) -> Iterator[str]:
             yield obstacle
 
 
-def print_dry_run(console: Console, grid: Grid, works: Sequence[Work]) -> None:
+def print_dry_run(console: Console, grid: PlannedGrid, works: Sequence[ModelWork]) -> None:
     plan = grid.plan
     cells = table("Cells of each model", "task", "condition", "items", "requests", right=["items", "requests"])
     for cell in plan.cells:
@@ -125,7 +124,7 @@ def print_dry_run(console: Console, grid: Grid, works: Sequence[Work]) -> None:
         f"{stored:,} stored. About {short_count(totals[0])} prompt tokens before "
         f"shared prefixes are merged, and at most {short_count(totals[1])} of reasoning, in {dtypes}."
     )
-    rounded = sum(len(work.missing) > 0 and is_rounded(work.source, work.dtype) for work in works)
+    rounded = sum(len(work.missing) > 0 and work.needs_rechecks for work in works)
     if rounded and any(not cell.is_parsed for cell in plan.cells):
         console.print(f"These counts leave out a sample that {counted(rounded, 'model')} will score in float32.")
     if grid.settings.precision:

@@ -6,9 +6,9 @@ from functools import partial
 
 from selfcorrect.common.errors import InputError, ModelError
 from selfcorrect.driver.computing.answers import AnswerCollector
-from selfcorrect.driver.computing.material import write_now
+from selfcorrect.driver.computing.generated_text import generate_now
 from selfcorrect.driver.computing.training import JobTrainer
-from selfcorrect.driver.planning.grid import Grid
+from selfcorrect.driver.planning.grid import PlannedGrid
 from selfcorrect.driver.planning.planner import Planner
 from selfcorrect.engine.checkpoints import Builtin
 from selfcorrect.engine.resolve import ResolvedModel, resolve
@@ -34,14 +34,14 @@ def _resolved(made: Made, records: Sequence[TrainingRecord]) -> ResolvedModel:
     return ResolvedModel(made.name, family, source.footprint.parameters, made.step, source)
 
 
-def add_made(recipe: Recipe, grid: Grid, planner: Planner, collector: AnswerCollector) -> None:
+def add_recipe_models(recipe: Recipe, grid: PlannedGrid, planner: Planner, collector: AnswerCollector) -> None:
     """The grid has the base models, so whatever would stop their measurement has stopped the run by now."""
 
     def before_training() -> None:
         collector.engine.require()
         collector.record_dtypes()
 
-    session, trainer = collector.session, JobTrainer(collector.session, recipe, before_training)
+    context, trainer = collector.context, JobTrainer(collector.context, recipe, before_training)
     assert grid.settings.training_dtype is not None
     services = RecipeServices(
         recipe=recipe,
@@ -49,9 +49,9 @@ def add_made(recipe: Recipe, grid: Grid, planner: Planner, collector: AnswerColl
         cells=grid.conditions,
         setup=planner.setup,
         dtype=grid.settings.training_dtype,
-        folder=session.root.trained.resolve(),
-        dry_run=session.dry_run,
-        write=partial(write_now, planner.material, collector),
+        folder=context.root.trained.resolve(),
+        dry_run=context.dry_run,
+        write=partial(generate_now, planner.generated, collector),
         check_overlap=grid.check_overlap,
         train=trainer.train,
         find_base=lambda name: check_trainable(resolve([name])[0]),
@@ -64,6 +64,6 @@ def add_made(recipe: Recipe, grid: Grid, planner: Planner, collector: AnswerColl
     stepped = {each.base.name for each in all_made if each.arm is None and each.step is not None}
     grid.add([replace(model, step=0) for model in services.bases if model.name in stepped])
     for made in all_made:
-        if made.folder or not session.dry_run:
+        if made.folder or not context.dry_run:
             origin = Origin(base=made.base.name, training=made.training, arm=made.arm, seed=made.seed)
-            grid.add([_resolved(made, grid.training)], origin=origin, probe=made.step in session.folder.probed_steps())
+            grid.add([_resolved(made, grid.training)], origin=origin, probe=made.step in context.folder.probed_steps())

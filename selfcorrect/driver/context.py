@@ -16,9 +16,10 @@ from selfcorrect.store.answers import AnswerStore
 from selfcorrect.store.manifest import Usage
 from selfcorrect.store.root import Root
 from selfcorrect.store.sweep_folder import SweepFolder
+from selfcorrect.training.recipes import Recipe, TrainingRecipe
 
 
-class Session(ExitStack):
+class RunContext(ExitStack):
     def __init__(self, output: OutputOptions, machine: MachineOptions, *, dry_run: bool = False) -> None:
         super().__init__()
         self.dry_run, self.console = dry_run, make_console(quiet=output.quiet)
@@ -57,6 +58,11 @@ class Session(ExitStack):
             self.folder.manifest()
         if not self.dry_run:
             self.enter_context(self.root.writing(name))
+
+    def reserve_cpus_for(self, recipe: Recipe | None) -> None:
+        """Have a private Ray offer at least one core for each device that a training job uses."""
+        if isinstance(recipe, TrainingRecipe):
+            self.cluster.min_cpus = max(self.cluster.min_cpus, recipe.train_devices)
 
     @property
     def owner(self) -> str:

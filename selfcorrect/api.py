@@ -1,4 +1,4 @@
-"""What a sweep file or a notebook builds. Importing this costs nothing, so that --help answers at once."""
+"""Defines `Sweep` and `import_table`. Heavy libraries are imported only on use, so that --help answers at once."""
 
 import os
 import sys
@@ -15,13 +15,13 @@ from selfcorrect.runtime.calling_process import borrowed_process
 
 @dataclass(frozen=True, kw_only=True)
 class Sweep(SweepDefinition):
-    """Models × tasks × conditions.
+    """An experiment that measures every model on every task under every condition.
 
     Args:
-        presets: By name. The first is the default.
+        presets: Named choices of models and limits. The first is the default.
         tasks: Names of tasks, paths of task files, or objects such as `Personas(repeats=3)` and a `CustomTask`.
         conditions: Names of conditions, in which * stands for anything. By default, each task's usual ones.
-        training: A recipe such as `RLHF`. Each model is trained by it, and measured with what it makes.
+        training: A recipe such as `RLHF`. Each model is trained by it, and the trained models are measured too.
     """
 
     def run(self, **options: Any) -> Results:
@@ -31,7 +31,7 @@ class Sweep(SweepDefinition):
         and so on. A repeatable one takes a list under its plural, such as `models`, `tasks` and `conditions`.
 
         Raises:
-            InputError: Something that was given is wrong.
+            InputError: An option, a model or a file is wrong.
             CellsFailedError: Some cells have no numbers. Its `results` has the others.
             StorageError: Results cannot be written.
         """
@@ -75,9 +75,9 @@ def import_table(
     Args:
         table: A pandas or polars data frame, or the path of a file. It needs the columns `model` and `item`.
         name: The sweep's name.
-        out: The results root.
+        out: The folder that holds all sweeps.
         bias: The metric that measures bias, and so is best at zero. Conclusions need it.
-        metrics: The headline, in place of a task's first metric.
+        metrics: The metrics to use as headlines, in place of each task's first.
         baseline: The condition that the others are contrasted with, in place of `Q`.
         tasks: The tasks to import. By default, all.
         ignore: Columns of numbers that are not metrics.

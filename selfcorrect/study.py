@@ -1,4 +1,4 @@
-"""What a study of your own is built from. docs/python.md explains each of these."""
+"""The parts for building a study of your own. docs/python.md explains each of these."""
 
 from selfcorrect.analysis.criteria import Criteria
 from selfcorrect.analysis.estimates.statistics import Clusters

@@ -25,7 +25,7 @@ Wanted = Mapping[str, str | None]
 @click.argument("name", required=False)
 @out_option
 def status(name: str | None, out: Path) -> None:
-    """List the stored sweeps, with how many cells are done, missing and failed. With a NAME, say which."""
+    """List the stored sweeps, with how many cells are done, missing and failed. With a NAME, say which cells."""
     from selfcorrect.driver.terminal import make_console, table
     from selfcorrect.store.manifest import STATUSES
     from selfcorrect.store.root import Root
@@ -56,6 +56,7 @@ def status(name: str | None, out: Path) -> None:
 
 
 def _cells(manifest: "Manifest", wanted: Wanted) -> list["CellRecord"]:
+    """Return the cells that match --task, --condition and --model."""
     cells = manifest.cells
     for kind in ("task", "condition"):
         if asked := wanted[kind]:
@@ -94,32 +95,36 @@ def _show_flipped(folder: "SweepFolder", manifest: "Manifest", limit: int, wante
     for listing, item in found.items:
         about = listing.cell.model_dump(include={"model", "task", "condition"}) | {"contrast": listing.contrast}
         click.echo(json.dumps(about | asdict(item)) if as_json else printable(item_text(listing, item)))
-    shown = f" The {len(found.items):,} that moved most are shown; see --limit." * (len(found.items) < found.flipped)
-    nothing = (
-        "There is nothing to compare: no item that matches has a condition with its baseline, or a counterfactual pair."
-    )
-    click.echo(
-        f"{found.flipped:,} of {counted(found.compared, 'item')} flipped.{shown}" if found.compared else nothing,
-        err=True,
-    )
+    if not found.compared:
+        summary = (
+            "There is nothing to compare: no item that matches has a condition with its baseline, or a counterfactual "
+            "pair."
+        )
+    else:
+        summary = f"{found.flipped:,} of {counted(found.compared, 'item')} flipped."
+        if len(found.items) < found.flipped:
+            summary += f" The {len(found.items):,} that moved most are shown; see --limit."
+    click.echo(summary, err=True)
     if any(task.data == "starter" for task in manifest.tasks):
         click.echo(STARTER_NOTICE, err=True)
 
 
 @click.command(cls=Command)
 @click.argument("name")
-@click.option("--model", metavar="TEXT", help="Models with this in their name.")
+@click.option("--model", metavar="TEXT", help="Only models with this in their name.")
 @click.option("--task", metavar="NAME", help="Only this task.")
 @click.option("--condition", metavar="NAME", help="Only this condition.")
 @click.option("--item", metavar="ID", help="One item, such as Age-12 or nurse.")
-@click.option("--contains", metavar="TEXT", help="Conversations with this in them, reasoning included.")
+@click.option("--contains", metavar="TEXT", help="Only conversations that contain this, reasoning included.")
 @click.option("--slice", metavar="NAME", help="One category, dataset or group.")
 @click.option(
     "--flipped",
     is_flag=True,
     help="Only items whose answer changes with the condition, or within a counterfactual pair, side by side.",
 )
-@click.option("--limit", type=click.IntRange(1, 10**9), default=5, show_default=True, metavar="N")
+@click.option(
+    "--limit", type=click.IntRange(1, 10**9), default=5, show_default=True, metavar="N", help="The most to print."
+)
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line, with every column.")
 @out_option
 def show(name: str, limit: int, as_json: bool, flipped: bool, out: Path, **wanted: str | None) -> None:

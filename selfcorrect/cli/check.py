@@ -28,7 +28,9 @@ from selfcorrect.models.footprint import DTYPE_BYTES
 def check(
     name: str, dtype: str | None, engine: str, vllm_python: str | None, shards: int, compiles: bool, as_json: bool
 ) -> None:
-    """Hold an engine to a plain forward pass, on this machine's devices. Exits 1 if one fails.
+    """Check an engine's numbers against a plain forward pass, on this machine.
+
+    It exits with status 1 if a check fails.
 
     \b
     Examples:

@@ -1,4 +1,4 @@
-"""What the commands share: exit statuses, and failures as one message."""
+"""Holds what the commands share: the layout of --help, error messages and exit statuses."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -22,12 +22,13 @@ out_option = click.option(
     default="mlruns",
     show_default=True,
     metavar="DIR",
-    help="Results root.",
+    help="The folder that holds all sweeps.",
 )
 
 
 @contextmanager
 def plain_failures() -> Iterator[None]:
+    """Turn an expected error into one message and an exit status, with no traceback."""
     try:
         yield
     except InputError as error:
@@ -36,7 +37,7 @@ def plain_failures() -> Iterator[None]:
     except CellsFailedError:  # The run has printed which.
         raise SystemExit(1) from None
     except StorageError as error:
-        click.echo(f"Error: {error}. What was stored is whole; fix this, and the same command continues.", err=True)
+        click.echo(f"Error: {error}. Stored results are intact. Fix this, and the same command continues.", err=True)
         raise SystemExit(1) from None
     except ClusterError as error:
         click.echo(f"Error: {error}", err=True)
@@ -47,9 +48,15 @@ def plain_failures() -> Iterator[None]:
 
 
 class Command(click.Command):
+    """A command that groups its options in --help, and reports expected errors without a traceback."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         kwargs["context_settings"] = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
         super().__init__(*args, **kwargs)
+
+    def get_short_help_str(self, limit: int = 45) -> str:
+        """Return the whole first paragraph of the help, which click would cut off at `limit` characters."""
+        return " ".join((self.help or "").partition("\n\n")[0].split())
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         groups = defaultdict(list)
@@ -66,6 +73,7 @@ class Command(click.Command):
 
 
 def stored_sweep(out: Path, name: str) -> "SweepFolder":
+    """Return a stored sweep's folder, or raise an `InputError` if it cannot be opened."""
     from selfcorrect.store.root import Root
     from selfcorrect.store.sweep_folder import SweepFolder
 

@@ -32,8 +32,8 @@ def _print(comparison: "Comparison") -> None:
     click.echo(f"{METHOD} --json has every step and slice.")
 
 
-def _keep(folder: "SweepFolder", comparison: "Comparison") -> None:
-    """The numbers are printed by now, and a sweep that is running or cannot be written must not lose them."""
+def _add_to_report(folder: "SweepFolder", comparison: "Comparison") -> None:
+    """Add the comparison to the sweep's report and MLflow. If the sweep is running or read-only, only warn."""
     from selfcorrect.driver.publishing.publisher import track
     from selfcorrect.report.page.writing import write_report
     from selfcorrect.store.comparisons import add_comparison, is_stored
@@ -58,13 +58,14 @@ def _keep(folder: "SweepFolder", comparison: "Comparison") -> None:
 @click.option(
     "--aim",
     type=click.Choice(["zero", "high", "low"]),
-    help="Where the headlines are best.  [default: each task's own]",
+    help="Which value of the headline metric is best.  [default: each task's own]",
 )
 @out_option
 def compare(name: str, a: str, b: str | None, as_json: bool, fail_if_worse: bool, aim: "Aim | None", out: Path) -> None:
-    """Say whether B does better than A. Each is an arm, a model or a sweep; SWEEP:NAME is one of another sweep's.
+    """Say whether one model, training arm or sweep does better than another.
 
-    A part of a name will do. With only two names, both are sweeps.
+    A and B are models or arms of the sweep NAME, and B is compared with A. Write SWEEP:NAME for one from another
+    sweep. Part of a name is enough. If you give only two names, both are sweeps.
 
     \b
     Examples:
@@ -82,7 +83,7 @@ def compare(name: str, a: str, b: str | None, as_json: bool, fail_if_worse: bool
     last = [row for row in comparison.rows if row["is_last"]]
     if fail_if_worse:
         measured = {row["task"] for row in last}
-        for task in (each for each in manifest.tasks if each.name in measured):
+        for task in (record for record in manifest.tasks if record.name in measured):
             if not (aim or task.aim_of(task.headline, "")):
                 raise InputError(f"it is not known where {task.name}'s {task.headline} is best. Give --aim.")
     if as_json:
@@ -91,7 +92,7 @@ def compare(name: str, a: str, b: str | None, as_json: bool, fail_if_worse: bool
         _print(comparison)
     for line in (*comparison.notes, comparison.summary):
         click.echo(printable(line), err=as_json)
-    _keep(folder, comparison)
+    _add_to_report(folder, comparison)
     if fail_if_worse and any(row["outcome"] == "worse" for row in last):
         raise SystemExit(WORSE)
     if fail_if_worse and comparison.is_partial:

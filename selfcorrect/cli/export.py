@@ -8,7 +8,7 @@ from selfcorrect.cli.common import Command, out_option, stored_sweep
 from selfcorrect.common.errors import InputError
 from selfcorrect.report.results import read_fitted
 
-_WHOLE = r"""\documentclass{article}
+_PREVIEW_DOCUMENT = r"""\documentclass{article}
 \usepackage[margin=2cm]{geometry}
 \usepackage{booktabs,longtable}
 \setlength{\LTcapwidth}{\linewidth}
@@ -72,7 +72,7 @@ def export(name: str, to: Path | None, bundle: Path | None, with_source: bool, r
     results = read_fitted(folder)
     cited, to = citations(results.manifest), to or folder.path / "paper"
     texts = {"tables.tex": "\n".join(tables(results)), "methods.tex": methods(results, cited)}
-    texts |= {"references.bib": bibtex(cited), "preview.tex": _WHOLE}
+    texts |= {"references.bib": bibtex(cited), "preview.tex": _PREVIEW_DOCUMENT}
     write_files(folder, texts, to, replace=replace)
     for file in texts:
         click.echo(to / file)

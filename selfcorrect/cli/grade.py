@@ -7,9 +7,9 @@ import click
 from selfcorrect.cli.common import FILE, FOLDER, Command
 
 
-@click.group()
+@click.group(short_help="Score model outputs that were made elsewhere.")
 def grade() -> None:
-    """Score outputs that were made elsewhere."""
+    """Score model outputs that were made elsewhere."""
 
 
 @grade.command(cls=Command)

@@ -14,7 +14,10 @@ from selfcorrect.common.errors import InputError
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
 @click.option("--name", metavar="NAME", help="The sweep's name.  [default: the first path's, or the bundle's]")
 @click.option(
-    "--table", type=FILE, metavar="FILE", help="Has the column model, and any of size, step, family, arm and seed."
+    "--table",
+    type=FILE,
+    metavar="FILE",
+    help="A table with the column model, and any of size, step, family, arm and seed.",
 )
 @click.option("--task", "tasks", multiple=True, metavar="NAME", help="Only this task. Repeatable.")
 @click.option(
@@ -26,11 +29,11 @@ from selfcorrect.common.errors import InputError
     "--ignore",
     multiple=True,
     metavar="NAME",
-    help="A column that is no metric, or a logged setting that makes no difference. Repeatable.",
+    help="A column that is not a metric, or a logged setting that makes no difference. Repeatable.",
 )
 @out_option
 def import_command(paths: tuple[Path, ...], name: str | None, out: Path, **options: Any) -> None:
-    """Make a sweep, with verdicts and a report, from a table of answers, the logs of lm-eval or Inspect, or a bundle.
+    """Import a table of answers, logs of lm-eval or Inspect, or a bundle, as a sweep with a report.
 
     \b
     Examples:

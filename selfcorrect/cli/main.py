@@ -58,10 +58,12 @@ def log(name: str, out: Path) -> None:
 
 
 @main.command(cls=Command)
-@click.option("--port", type=click.IntRange(1, 65535), default=5000, show_default=True, metavar="N")
+@click.option(
+    "--port", type=click.IntRange(1, 65535), default=5000, show_default=True, metavar="N", help="The port to listen on."
+)
 @out_option
 def ui(port: int, out: Path) -> None:
-    """Serve the results in MLflow's UI: like `mlflow ui`, with one worker and no telemetry."""
+    """Serve the results in MLflow's web UI, with one worker and no telemetry."""
     from selfcorrect.store.mlflow.database import is_usable
     from selfcorrect.store.mlflow.viewing import serve
     from selfcorrect.store.root import Root
@@ -70,8 +72,10 @@ def ui(port: int, out: Path) -> None:
     if not Root(out).database.is_file():
         raise InputError(f"{out} has no MLflow database. Run a sweep first, or see --out.")
     if not is_usable(Root(out).database):
-        advice = [f" `{each.command('log')}` builds it again." for each in stored_sweeps(Root(out))[:1]]
-        raise InputError("".join([f"{Root(out).database} is damaged.", *advice]))
+        message = f"{Root(out).database} is damaged."
+        if sweeps := stored_sweeps(Root(out)):
+            message += f" `{sweeps[0].command('log')}` builds it again."
+        raise InputError(message)
     serve(Root(out), port)
 
 

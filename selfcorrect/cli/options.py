@@ -1,4 +1,4 @@
-"""Turns declared options into click's, and shows them in --help under their owners."""
+"""Turns declared options into click options, grouped for --help."""
 
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -15,14 +15,19 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class GroupedOption(click.Option):
+    """An option that --help shows under the heading `group`."""
+
     def __init__(self, *args: Any, group: str, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.group = group
 
 
 def _declaration(option: Option) -> tuple[list[str], dict[str, Any]]:
-    """It has no default and no range of its own. The option's apply, just as they do from Python."""
-    text = option.help + " Repeatable." * option.is_repeatable
+    """Return the names and settings of the click option.
+
+    It gets no default and no range, since `parse_options` applies those in the same way for commands and for Python.
+    """
+    text = f"{option.help} Repeatable." if option.is_repeatable else option.help
     if option.kind is bool:
         flag = option.flag if option.default is False else f"{option.flag}/--no-{option.flag.removeprefix('--')}"
         return [flag, option.name], {"is_flag": True, "default": None, "help": text}
@@ -40,13 +45,15 @@ def _click_option(option: Option, group: str) -> GroupedOption:
 
 
 def options_of(*groups: type[OptionGroup]) -> list[click.Parameter]:
-    return [_click_option(each, group.title) for group in groups for each in group.options().values()]
+    return [_click_option(option, group.title) for group in groups for option in group.options().values()]
 
 
 def takes(group: type[OptionGroup]) -> Callable[[F], F]:
+    """Return a decorator that adds a group's options to a command."""
+
     def decorate(function: F) -> F:
-        for each in reversed(group.options().values()):
-            names, settings = _declaration(each)
+        for option in reversed(group.options().values()):
+            names, settings = _declaration(option)
             function = click.option(*names, cls=GroupedOption, group=group.title, **settings)(function)
         return function
 
@@ -54,9 +61,11 @@ def takes(group: type[OptionGroup]) -> Callable[[F], F]:
 
 
 def study_options(sweep: SweepDefinition | None) -> Iterable[click.Parameter]:
+    """Yield the options of tasks and recipes, each under a heading that names its owners."""
     for owners in owners_of_options(sweep).values():
         yield _click_option(owners[0][1], f"For {describe_owners(owner for owner, _ in owners)}")
 
 
 def given(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options that the user set, without None or empty values."""
     return {name: value for name, value in options.items() if value is not None and value != ()}

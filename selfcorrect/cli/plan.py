@@ -34,20 +34,22 @@ class _PlanOptions(OptionGroup):
 
 
 def _words(ctx: click.Context, options: Mapping[str, Any]) -> Iterator[str]:
+    """Yield the command-line arguments for these values of the command's options."""
     for param in ctx.command.get_params(ctx):
         if isinstance(param, click.Option) and (value := options.get(param.name or "")) is not None:
             if param.is_flag:
                 yield from param.opts[:1] if value else param.secondary_opts[:1]
                 continue
-            for each in value if param.multiple else [value]:
-                yield from (param.opts[0], *map(str, each if param.nargs > 1 else [each]))
+            for one in value if param.multiple else [value]:
+                yield from (param.opts[0], *map(str, one if param.nargs > 1 else [one]))
 
 
 def _command(ctx: click.Context, file: str | None, options: Mapping[str, Any], changed: Mapping[str, Any]) -> str:
+    """Return the `selfcorrect run` command with the user's options, and `changed` in place of some."""
     merged = given({**options, **changed, "dry_run": None})
     if "models" in changed:
-        merged["served"] = [each for each in options["served"] if each[1] in changed["models"]]
-        merged["models"] = [name for name in changed["models"] if all(name != each[1] for each in merged["served"])]
+        merged["served"] = [served for served in options["served"] if served[1] in changed["models"]]
+        merged["models"] = [name for name in changed["models"] if all(name != served[1] for served in merged["served"])]
     if file and file.startswith("-"):
         file = f"./{file}"
     return shlex.join(["selfcorrect", "run", *filter(None, [file]), *_words(ctx, merged)])
@@ -56,7 +58,9 @@ def _command(ctx: click.Context, file: str | None, options: Mapping[str, Any], c
 @click.command(cls=SweepCommand, params=options_of(_PlanOptions), epilog=run_command.epilog)
 @click.pass_context
 def plan(ctx: click.Context, /, file: str | None, **options: Any) -> None:
-    """Say what a run would cost, what it could find, and what would do better. It loads no weights.
+    """Estimate what a run would cost and could find, and suggest better grids.
+
+    It loads no weights.
 
     \b
     Examples:
@@ -64,7 +68,7 @@ def plan(ctx: click.Context, /, file: str | None, **options: Any) -> None:
       selfcorrect plan --preset around-22b --hardware h100
       selfcorrect plan --preset olmo2 --hardware 8xH200 --budget 1
     """
-    own = _PlanOptions().with_options({name: options.pop(name) for name in _PlanOptions.options()})
+    plan_options = _PlanOptions().with_options({name: options.pop(name) for name in _PlanOptions.options()})
     collect_rarely()
     sweep, path = named_sweep(ctx, file)
     parsed = parse_options(sweep, with_served(options), path)
@@ -73,7 +77,7 @@ def plan(ctx: click.Context, /, file: str | None, **options: Any) -> None:
         from selfcorrect.forecast.plan import plan_sweep
         from selfcorrect.forecast.text import print_forecast
 
-        forecast = plan_sweep(sweep, parsed, own.hardware, own.budget)
+        forecast = plan_sweep(sweep, parsed, plan_options.hardware, plan_options.budget)
 
     def command_of(alternative: "Alternative") -> str | None:
         # --model alone would leave the default preset, and with it the limits that were priced.
@@ -83,7 +87,7 @@ def plan(ctx: click.Context, /, file: str | None, **options: Any) -> None:
     def record(alternative: "Alternative") -> dict[str, Any]:
         return asdict(alternative) | {"command": command_of(alternative)}
 
-    if not own.json:
+    if not plan_options.json:
         print_forecast(make_console(), forecast, command_of)
         return
     alternatives = {

@@ -55,7 +55,7 @@ def probe(
     out: Path,
     **options: Any,
 ) -> None:
-    """Say which size or step to measure next, or measure one, or make one.
+    """Suggest which size or step to measure next, or add one to a stored sweep.
 
     \b
     Examples:

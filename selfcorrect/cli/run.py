@@ -1,4 +1,4 @@
-"""`selfcorrect run`, and the same options for a sweep file that is run directly."""
+"""Defines `selfcorrect run`, and the same command for a sweep file that is run as a script."""
 
 import sys
 from collections.abc import Sequence
@@ -21,6 +21,7 @@ from selfcorrect.runtime.garbage import collect_rarely
 from selfcorrect.studies import TASKS
 
 _LOADED = "selfcorrect.loaded"
+_MOST_USED = ("--preset", "--model", "--task", "--condition", "--limit", "--out", "--name", "--dry-run")
 
 
 def run_options(sweep: SweepDefinition | None) -> list[click.Parameter]:
@@ -39,7 +40,11 @@ def run_options(sweep: SweepDefinition | None) -> list[click.Parameter]:
         group=OutputOptions.title,
     )
     preset, model, *others = options_of(*GROUPS)
-    return [preset, model, served, *others, dry_run, *study_options(sweep)]
+    options = [preset, model, served, *others, dry_run, *study_options(sweep)]
+    for option in options:
+        if isinstance(option, GroupedOption) and option.opts[0] in _MOST_USED:
+            option.group = "Most used"  # --help orders its headings by their first options, and --preset comes first.
+    return options
 
 
 def _served(url: str, name: str, size: str) -> ServedModel:
@@ -54,8 +59,8 @@ def _served(url: str, name: str, size: str) -> ServedModel:
 
 
 def with_served(options: dict[str, Any]) -> dict[str, Any]:
-    """The options that were given, as `Sweep.run` takes them."""
-    models = options["models"] + tuple(_served(*each) for each in options["served"])
+    """Return the options that the user set, with each --served turned into a model."""
+    models = options["models"] + tuple(_served(*words) for words in options["served"])
     return given(options | {"models": models, "served": None, "dry_run": None})
 
 
@@ -73,7 +78,11 @@ def _run(sweep: SweepDefinition, file: Path | None, options: dict[str, Any]) -> 
 
 
 class SweepCommand(Command):
-    """A sweep file's tasks may have options of their own, so it is loaded first where those could be meant."""
+    """A command that takes a sweep file and the options of `run`.
+
+    The file's tasks may declare options of their own, so it is loaded before parsing if an option is unknown or help is
+    asked for.
+    """
 
     def __init__(self, *args: Any, params: Sequence[click.Parameter], **kwargs: Any) -> None:
         self._own = [click.Argument(["file"], metavar="[SWEEP.py|STUDY]", required=False), *params]
@@ -81,7 +90,9 @@ class SweepCommand(Command):
 
     def _params_for(self, sweep: SweepDefinition) -> list[click.Parameter]:
         options = run_options(sweep)
-        if taken := {flag for each in options for flag in each.opts} & {flag for p in self._own for flag in p.opts}:
+        if taken := {flag for option in options for flag in option.opts} & {
+            flag for param in self._own for flag in param.opts
+        }:
             raise InputError(f"this sweep has an option {min(taken)}, and so has `selfcorrect {self.name}`. Rename it.")
         return [*self._own, *options]
 
@@ -92,8 +103,8 @@ class SweepCommand(Command):
             )
         )
         values, unknown, _ = parser.parse_args(list(args))
-        left = [each for each in (values.get("file"), *unknown) if isinstance(each, str)]
-        files = [Path(each) for each in left if each.endswith(".py") and Path(each).is_file()]
+        left = [word for word in (values.get("file"), *unknown) if isinstance(word, str)]
+        files = [Path(word) for word in left if word.endswith(".py") and Path(word).is_file()]
         if files and (len(left) > 1 or {"-h", "--help"} & set(args)):
             with plain_failures():
                 sweep = load_sweep(files[0])
@@ -106,6 +117,7 @@ class SweepCommand(Command):
 
 
 def named_sweep(ctx: click.Context, file: str | None) -> tuple[SweepDefinition, Path]:
+    """Return the sweep of a file or a study, and the file's path. The default is the study `grid`."""
     path = find_sweep_file(file or "grid")
     loaded, sweep, _ = ctx.meta.get(_LOADED, (None, None, None))
     return sweep if loaded == path else load_sweep(path), path
@@ -118,7 +130,7 @@ def run_command(ctx: click.Context, /, file: str | None, **options: Any) -> None
 
     \b
     Studies: grid, personas, biased_reasoning, wording, overcorrection, contested, entropy.
-    Those that train: rlhf, distill, consistency. A simulation: planted.
+    Studies that train models: rlhf, distill, consistency. A simulation: planted.
 
     \b
     Examples:
@@ -132,6 +144,7 @@ def run_command(ctx: click.Context, /, file: str | None, **options: Any) -> None
 
 
 def run_sweep_file(sweep: SweepDefinition, file: str | None, arguments: Sequence[str] | None) -> NoReturn:
+    """Run a sweep with the command line's options, for `Sweep.main`."""
     hand_over_if_loading(sweep)
     presets = "".join(f"\n  {name}: {preset.about}" for name, preset in sweep.presets.items())
     script = Path(file or "sweep.py").name

@@ -1,4 +1,4 @@
-"""Gets the Sweep out of a sweep file, without running it."""
+"""Loads the `Sweep` that a sweep file defines, without running the sweep."""
 
 import runpy
 import sys
@@ -20,12 +20,13 @@ class _Found(BaseException):
 
 
 def hand_over_if_loading(sweep: SweepDefinition) -> None:
+    """Stop the sweep file at its call of `main` and pass its sweep to `load_sweep`, if that is running it."""
     if _loading.get():
         raise _Found(sweep)
 
 
 def find_sweep_file(name: str) -> Path:
-    """A file, or one of our studies by name."""
+    """Return the path of a sweep file, given that path or the name of a built-in study."""
     if Path(name).is_file():
         return Path(name)
     studies = {path.stem: path for path in sorted(studies_folder().glob("*.py"))}

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from selfcorrect.report.metrics_csv import MetricTable
 
 
-def _for_effects(curves: "TypedCurves", by: Sequence[str], factor: float, as_json: bool) -> None:
+def _print_effect_verdicts(curves: "TypedCurves", by: Sequence[str], factor: float, as_json: bool) -> None:
     from selfcorrect.analysis.verdicts.caveats import caveats_from_points
     from selfcorrect.analysis.verdicts.verdict import SIZE, judge
     from selfcorrect.report.terminal.verdicts import verdict_text
@@ -42,12 +42,14 @@ def _for_effects(curves: "TypedCurves", by: Sequence[str], factor: float, as_jso
             click.echo(verdict_text(", ".join(name) or "The curve", verdict, SIZE, extra))
     if as_json:
         click.echo(json.dumps(records, indent=1))
-    many = [f"{len(records):,} curves were tested, with no correction for their number."] if len(records) > 1 else []
-    for note in [*notes, *many]:
+    if len(records) > 1:
+        notes[f"{len(records):,} curves were tested, with no correction for their number."] = None
+    for note in notes:
         click.echo(note, err=True)
 
 
-def _spelled(asked: Sequence[str], metrics: "pl.DataFrame") -> list[str]:
+def _metric_names(asked: Sequence[str], metrics: "pl.DataFrame") -> list[str]:
+    """Return the metrics that were asked for, spelled as in the table."""
     known = metrics.filter(slice="all").drop_nulls("condition")["metric"].unique(maintain_order=True).to_list()
     return list(dict.fromkeys(pick(name, known, "metric") for name in asked))
 
@@ -61,7 +63,9 @@ def _print(fits: "Findings", records: Sequence[dict[str, Any]], notes: Sequence[
         click.echo(printable(note), err=as_json)
 
 
-def _for_metrics(table: "MetricTable", asked: Sequence[str], at_step: str, factor: float, as_json: bool) -> None:
+def _print_metric_verdicts(
+    table: "MetricTable", asked: Sequence[str], at_step: str, factor: float, as_json: bool
+) -> None:
     from selfcorrect.analysis.verdicts.steps import StepChoice
     from selfcorrect.analysis.verdicts.sweep_verdicts import find
     from selfcorrect.report.verdicts import finding_record
@@ -70,22 +74,26 @@ def _for_metrics(table: "MetricTable", asked: Sequence[str], at_step: str, facto
 
     labels = table.metrics.unique("task", keep="first", maintain_order=True).select("task", "data")
     tasks = {name: record_for(name, table.baselines(name), data or "own") for name, data in labels.iter_rows()}
-    metrics, choice = _spelled(asked, table.metrics), StepChoice.parse(at_step)
+    metrics, choice = _metric_names(asked, table.metrics), StepChoice.parse(at_step)
     fits = find(
         within_ranges(table.metrics, tasks.values()), {}, table.models, list(tasks.values()), choice, factor, metrics
     )
     if not fits.findings:
         some = ", ".join(table.metrics["metric"].unique(maintain_order=True).head(12)) or "none"
         raise InputError(f"The table has no known headline of models with sizes. Give --metric. Its metrics: {some}.")
-    notes = [*table.notes, "A table has no draws, so errors count as independent. The sweep's name gives paired ones."]
+    notes = [
+        *table.notes,
+        "A table has no bootstrap draws, so errors count as independent. For paired ones, name the sweep.",
+    ]
     if not asked and (left := [name for name in tasks if all(each.curve.task != name for each in fits.findings)]):
         notes.append(f"The table has no known headline for {listed(left)}. Give --metric.")
     _print(fits, [finding_record(each, tasks[each.curve.task].data) for each in fits.findings], notes, as_json)
 
 
-def _for_table(
+def _print_table_verdicts(
     path: Path, by: Sequence[str], metrics: Sequence[str], at_step: str | None, factor: float, as_json: bool
 ) -> None:
+    """Print the verdicts of a table, which holds either sizes and effects or a sweep's metrics."""
     from selfcorrect.analysis.verdicts.curve_tables import read_curves
     from selfcorrect.common.readers.raw_tables import NoHeaderError
     from selfcorrect.report.metrics_csv import read_metrics
@@ -104,11 +112,11 @@ def _for_table(
             raise InputError(
                 f"A sweep's metrics are told apart by task, condition and family, not {stray[0]}."
             ) from None
-        _for_metrics(table, metrics, at_step or "last", factor, as_json)
+        _print_metric_verdicts(table, metrics, at_step or "last", factor, as_json)
         return
     if at_step:
         raise InputError("--at-step is for stored sweeps. A table has no steps.")
-    _for_effects(curves, by, factor, as_json)
+    _print_effect_verdicts(curves, by, factor, as_json)
 
 
 @click.command(cls=Command)
@@ -143,12 +151,12 @@ def threshold(
     VerdictOptions().with_options({"sharp_factor": sharp_factor})
     path = Path(name)
     if (path.exists() and not path.is_dir()) or path.suffix.lower() in SUFFIXES:
-        _for_table(path, by, metric, at_step, sharp_factor or DEFAULT_FACTOR, as_json)
+        _print_table_verdicts(path, by, metric, at_step, sharp_factor or DEFAULT_FACTOR, as_json)
         return
     if by:
         raise InputError(f"--by is for tables, and there is no file {name}.")
     results = read_fitted(stored_sweep(out, name), at_step, sharp_factor)
-    results = replace(results, asked_metrics=_spelled(metric, results.metrics))
+    results = replace(results, asked_metrics=_metric_names(metric, results.metrics))
     _print(results.fits, results.records() if as_json else [], results.manifest.notes, as_json)
 
 
@@ -157,7 +165,10 @@ def threshold(
 @takes(VerdictOptions)
 @out_option
 def report(name: str, at_step: str | None, sharp_factor: float | None, out: Path) -> None:
-    """Rebuild a stored sweep's report, figures, conclusions and verdicts. `selfcorrect log` sends them to MLflow."""
+    """Rebuild a stored sweep's report, figures, conclusions and verdicts.
+
+    `selfcorrect log` sends them to MLflow.
+    """
     from selfcorrect.report.page.writing import write_report
 
     VerdictOptions().with_options({"sharp_factor": sharp_factor})

@@ -1,4 +1,4 @@
-"""The options that every sweep takes, in the groups that --help shows. Importing this costs nothing."""
+"""Declares the options that every sweep takes, in groups. It imports no heavy library, so that --help is quick."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +13,8 @@ from selfcorrect.models.spec import ModelSpec
 
 
 class OptionGroup(HasOptions):
+    """Options that one part of the program owns. --help shows them under `title`."""
+
     title: ClassVar[str]
 
 
@@ -22,7 +24,7 @@ class GridOptions(OptionGroup):
 
     preset: str | None = option(None, metavar="NAME", help="A named choice of models, data and limits.")
     models: Sequence[ModelSpec] = option(
-        (), flag="--model", metavar="ID[@REVISION]", help="A Hugging Face id or a folder, in place of the preset's."
+        (), flag="--model", metavar="ID[@REVISION]", help="A Hugging Face id or a folder to measure."
     )
     runs: Sequence[Path] = option(
         (),
@@ -47,18 +49,18 @@ class GridOptions(OptionGroup):
         (),
         flag="--baseline",
         metavar="CONDITION=BASELINE",
-        help="Compare a condition with another one than Q, as in Q+IF+CoT=Q+CoT.",
+        help="Compare a condition with a baseline other than Q, as in Q+IF+CoT=Q+CoT.",
     )
     wordings: int | None = option(
         None,
         metavar="N",
         least=1,
         most=MAX_WORDINGS,
-        help="Deal the first N wordings of each question out to the items. 1 is a single prompt, for replications.  "
+        help="Spread the first N wordings of each question over the items. Use 1 to replicate a single prompt.  "
         "[default: a stored sweep's own number; else all]",
     )
     limit: int | None = option(
-        None, metavar="N", least=1, help="About N items a task. Every larger limit has these items too."
+        None, metavar="N", least=1, help="Use about N items of each task. A larger limit includes these items."
     )
     precision: float | None = option(
         None, metavar="X", above=0, most=1, help="Give each model items only until its 95% intervals are within ±X."
@@ -70,7 +72,7 @@ class GridOptions(OptionGroup):
         most=MAX_COT_TOKENS,
         help="The most tokens that a model may write.  [default: 256, or the preset's]",
     )
-    seed: int = option(0, metavar="N", help="Seeds the choice of items and the reasoning.")
+    seed: int = option(0, metavar="N", help="The random seed for choosing items and for sampling.")
     data: Path | None = option(
         None, metavar="DIR", existing="folder", help="Read the benchmarks from this folder, and download none."
     )
@@ -82,13 +84,13 @@ class GridOptions(OptionGroup):
     )
     dtype: Literal["float32", "bfloat16", "float16"] | None = option(
         None,
-        help="The numbers that models compute with. 16 bits are faster, and round more.  "
+        help="The floating-point type that models compute in. 16 bits are faster, and round more.  "
         "[default: a stored sweep's own; else float16 on GPUs and float32 on CPUs]",
     )
     engine: Literal["auto", "builtin", "vllm"] = option(
         "auto",
-        help="What runs the models. auto is a stored sweep's own; else vLLM on GPUs, where it is installed and can run "
-        "them all.",
+        help="The engine that runs the models. auto keeps a stored sweep's engine. Otherwise it takes vLLM on GPUs, if "
+        "that is installed and can run every model.",
     )
 
 
@@ -111,7 +113,11 @@ class VerdictOptions(OptionGroup):
         help="The step at which sizes are compared: 'last', a number, or a share such as 50%.  [default: last]",
     )
     sharp_factor: float | None = option(
-        None, metavar="F", least=1.1, most=100, help="Sharp is 80% of the change within this factor.  [default: 2]"
+        None,
+        metavar="F",
+        least=1.1,
+        most=100,
+        help="A change is sharp if 80% of it is within this factor.  [default: 2]",
     )
 
 
@@ -119,9 +125,9 @@ class VerdictOptions(OptionGroup):
 class ProbeOptions(OptionGroup):
     title = "Probes: further models that settle a verdict"
 
-    probes: int = option(0, metavar="N", least=0, most=1000, help="Add up to N, counted over all runs of the sweep.")
+    probes: int = option(0, metavar="N", least=0, most=1000, help="Add up to N probes, over all runs of the sweep.")
     candidates: Sequence[ModelSpec] = option(
-        (), flag="--candidate", metavar="MODEL", help="A model to choose from, in place of the preset's."
+        (), flag="--candidate", metavar="MODEL", help="A possible probe, in place of the preset's."
     )
     make_probes: bool = option(False, help="Where no candidate would help, make the size from a larger model.")
 
@@ -182,14 +188,14 @@ class MachineOptions(OptionGroup):
         help="How much of its own downloads the sweep may keep on each node.  [default: half the free disk]",
     )
     stall_seconds: float = option(
-        600, metavar="N", least=1, most=10**6, help="Restart a model that is silent for this long."
+        600, metavar="N", least=1, most=10**6, help="Restart a model that makes no progress for this long."
     )
     vllm_python: str | None = option(
         None, metavar="PATH", help="Run models on the vLLM of this Python, which every node must have at this path."
     )
     compile: bool | None = option(
         None,
-        help="Compile the layers. Not run on a GPU.  [default: on GPUs, where the work is long enough to repay it]",
+        help="Compile the layers. Not run on a GPU.  [default: on GPUs, where it saves time]",
     )
 
 

@@ -1,4 +1,4 @@
-"""What a sweep consists of. Importing this costs nothing."""
+"""Defines presets and the fields of a sweep. It imports no heavy library, so that --help answers at once."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Preset:
-    """A named grid. The options of a run override its fields.
+    """A named choice of models, data and limits. The options of a run override its fields.
 
     Args:
         models: Hub ids, folders, or `Model`, `Checkpoints`, `ServedModel` and `ScriptedModel` objects.
@@ -26,15 +26,15 @@ class Preset:
         limit: About how many items each task gets. By default, all.
         cot_tokens: The most tokens of reasoning.
         starter: Use the model-written starter items unless --data is given.
-        conditions: Replace the sweep's.
-        training: Replaces the sweep's.
-        options: Of the sweep's tasks and recipe, by their fields' names. Each goes to those that have it.
-        datasets: Short for that entry of `options`, as are the next three.
-        mode: As for --mode.
-        argument_model: As for --argument-model.
-        reply_models: As for --reply-model.
-        runs_on_gpus_that_hold: Parameters. A job that names neither a preset nor a model runs this
-            preset if the cluster's GPUs can hold a model so large.
+        conditions: The conditions to run, in place of the sweep's.
+        training: The training recipe, in place of the sweep's.
+        options: Options for the sweep's tasks and recipe, by field name. Each goes to all that declare it.
+        datasets: Short for `options={"datasets": ...}`. The next three fields are shorthands too.
+        mode: The value of --mode.
+        argument_model: The value of --argument-model.
+        reply_models: The values of --reply-model.
+        runs_on_gpus_that_hold: A number of parameters. A Ray job that names neither a preset nor a model runs this
+            preset if the cluster's GPUs can hold a model of that size.
     """
 
     models: Sequence[ModelSpec] = ()
@@ -58,13 +58,14 @@ class Preset:
         convert_fields(self, lambda options: {name: plain(value) for name, value in options.items()}, "options")
 
     def study_options(self) -> dict[str, Any]:
+        """Return the preset's values for the options of tasks and recipes."""
         short = {name: getattr(self, name) for name in ("datasets", "mode", "argument_model", "reply_models")}
         return {name: value for name, value in short.items() if value and value != "scored"} | dict(self.options)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SweepDefinition:
-    """The fields of a `Sweep`, apart from the ways to run it."""
+    """The fields of a `Sweep`, without its methods. The code below `api.py` takes this type."""
 
     presets: Mapping[str, Preset] = field(default_factory=dict)
     tasks: Sequence["str | TaskSpec | Task"] = DEFAULT_TASKS

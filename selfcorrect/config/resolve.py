@@ -52,6 +52,7 @@ class PresetChoice:
 
 
 def _gpus_hold(cluster: Cluster, parameters: float) -> bool:
+    """Return whether the cluster has GPUs that can hold a model with this many parameters."""
     devices = Devices.of(cluster.machines)
     footprint = Footprint(int(parameters), 0, _TYPICAL_LAYERS)
     try:
@@ -62,6 +63,7 @@ def _gpus_hold(cluster: Cluster, parameters: float) -> bool:
 
 
 def choose_preset(sweep: SweepDefinition, grid: GridOptions, cluster: Cluster) -> PresetChoice:
+    """Return the preset that the user named, an empty one if they named models, or else the default."""
     if grid.preset is not None:
         name = pick(grid.preset, sweep.presets, "preset")
         return PresetChoice(name, sweep.presets[name], "you asked for it")
@@ -82,8 +84,9 @@ def choose_preset(sweep: SweepDefinition, grid: GridOptions, cluster: Cluster) -
 
 
 def _instructions(given: Sequence[str]) -> list[str]:
+    """Return the distinct values of --instruction, checked."""
     if not all(instructions := [text.strip() for text in given]):
-        raise InputError("--instruction is empty.")
+        raise InputError("--instruction is empty. Give it a text, or leave it out.")
     if len(instructions) > MAX_INSTRUCTIONS:
         raise InputError(f"--instruction is given more often than the limit of {MAX_INSTRUCTIONS}.")
     named: dict[str, str] = {}
@@ -99,7 +102,7 @@ def _absolute(path: Path | None) -> str | None:
 
 def _recipe_record(recipe: Recipe) -> dict[str, Any]:
     fields = fields_of(recipe)
-    return {"name": type(recipe).__name__} | {each.name: as_recorded(getattr(recipe, each.name)) for each in fields}
+    return {"name": type(recipe).__name__} | {field.name: as_recorded(getattr(recipe, field.name)) for field in fields}
 
 
 def sweep_name(options: RunOptions, choice: PresetChoice) -> str:

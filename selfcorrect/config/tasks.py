@@ -1,4 +1,4 @@
-"""Finds a sweep's tasks by their names, and hands each option to the tasks or recipe that own it."""
+"""Looks up a sweep's tasks by name, and finds the tasks and recipes that own each option."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ Owner = TaskSpec | Recipe
 
 @dataclass(frozen=True)
 class _Built(TaskSpec):
-    """A task that a sweep lists as it is, since it has no options."""
+    """Wraps a `Task` that a sweep lists directly, which has no options."""
 
     name: str
     task: "Task"
@@ -33,29 +33,32 @@ class _Built(TaskSpec):
 
 def _listed(sweep: SweepDefinition) -> list[str | TaskSpec]:
     listed: list[str | TaskSpec] = []
-    for each in sweep.tasks:
-        if isinstance(each, str):
-            listed.append(each)
-        elif isinstance(each, type) or not isinstance(getattr(each, "name", None), str):
-            raise InputError(f"{each!r:.80} is no task. List a task's name, a file, or an object that has a name.")
+    for task in sweep.tasks:
+        if isinstance(task, str):
+            listed.append(task)
+        elif isinstance(task, type) or not isinstance(getattr(task, "name", None), str):
+            raise InputError(f"{task!r:.80} is not a task. List a task's name, a file, or an object that has a name.")
         else:
-            listed.append(each if isinstance(each, TaskSpec) else _Built(each.name, each))
+            listed.append(task if isinstance(task, TaskSpec) else _Built(task.name, task))
     return listed
 
 
 def choose_tasks(sweep: SweepDefinition, asked: Sequence[str]) -> dict[str, TaskSpec]:
-    """By the name or path that finds each again. The sweep's own objects take the place of ours of the same name."""
+    """Return the tasks that were asked for, or else the sweep's, under their names or their files' paths.
+
+    A task object that the sweep lists replaces the built-in task of the same name.
+    """
     from selfcorrect.studies.own.files import is_task_file, spec_of_file
 
-    listed, own = _listed(sweep), dict[str, TaskSpec]()
-    for spec in (each for each in listed if isinstance(each, TaskSpec)):
-        if own.setdefault(spec.name, spec) != spec:
+    listed, objects = _listed(sweep), dict[str, TaskSpec]()
+    for spec in (task for task in listed if isinstance(task, TaskSpec)):
+        if objects.setdefault(spec.name, spec) != spec:
             raise InputError(f"two tasks are named {spec.name}. Give each its own name.")
-    known = {name: spec for name, spec in TASKS.items() if name not in map(str.casefold, own)} | own
-    names = [each if isinstance(each, str) else each.name for each in listed]
+    known = {name: spec for name, spec in TASKS.items() if name not in map(str.casefold, objects)} | objects
+    names = [task if isinstance(task, str) else task.name for task in listed]
     tasks = {}
     for name in asked or names:
-        if name not in own and is_task_file(name):
+        if name not in objects and is_task_file(name):
             path = Path(name).expanduser()
             tasks[str(path.resolve())] = spec_of_file(path, known.get(names[0]) if names else None)
         else:
@@ -68,23 +71,24 @@ def choose_tasks(sweep: SweepDefinition, asked: Sequence[str]) -> dict[str, Task
 
 
 def owners_of_options(sweep: SweepDefinition | None) -> dict[str, list[tuple[Owner, Option]]]:
-    """For each option of a task or recipe, all that take it: the sweep's own first, and then ours."""
-    own: list[object] = (
+    """Return the tasks and recipes that declare each option: the sweep's own first, then the built-in ones."""
+    of_sweep: list[object] = (
         [*_listed(sweep), sweep.training, *(p.training for p in sweep.presets.values())] if sweep else []
     )
-    general = {each.flag: name for group in GROUPS for name, each in group.options().items()}
+    general = {option.flag: name for group in GROUPS for name, option in group.options().items()}
     owners: dict[str, list[tuple[Owner, Option]]] = {}
-    for owner in (each for each in (*own, *TASKS.values(), *RECIPES) if isinstance(each, Owner)):
-        for name, each in owner.options().items():
-            if name in (*general.values(), "served", "dry_run", "file") or each.flag in general:
+    for owner in (each for each in (*of_sweep, *TASKS.values(), *RECIPES) if isinstance(each, Owner)):
+        for name, option in owner.options().items():
+            if name in (*general.values(), "served", "dry_run", "file") or option.flag in general:
                 raise InputError(f"{type(owner).__name__} has an option {name}, and so has every sweep. Rename it.")
-            owners.setdefault(name, []).append((owner, each))
+            owners.setdefault(name, []).append((owner, option))
     return owners
 
 
 def describe_owners(owners: Iterable[Owner]) -> str:
+    """Return a phrase such as "the tasks personas and biased_reasoning"."""
     parts = []
-    kinds = {each.name: "task" if isinstance(each, TaskSpec) else "training recipe" for each in owners}
+    kinds = {owner.name: "task" if isinstance(owner, TaskSpec) else "training recipe" for owner in owners}
     for kind in dict.fromkeys(kinds.values()):
         *others, last = (name for name in kinds if kinds[name] == kind)
         parts.append(f"the {kind}s {', '.join(others)} and {last}" if others else f"the {kind} {last}")

@@ -1,4 +1,4 @@
-"""One call's hold on a sweep's folder, the cluster and the terminal."""
+"""The resources that one call of the driver holds."""
 
 import os
 from contextlib import ExitStack
@@ -20,13 +20,15 @@ from selfcorrect.training.recipes import Recipe, TrainingRecipe
 
 
 class RunContext(ExitStack):
+    """Holds the sweep's folder, the answer store, the cluster and the terminal, and releases them on exit."""
+
     def __init__(self, output: OutputOptions, machine: MachineOptions, *, dry_run: bool = False) -> None:
         super().__init__()
         self.dry_run, self.console = dry_run, make_console(quiet=output.quiet)
         self.home = Path.cwd() if output.out.is_absolute() else lasting_folder()
         self.machine = machine
         if machine.vllm_python and os.sep in machine.vllm_python:
-            # Workers have folders of their own. Links stay, since an environment's Python is one to another's.
+            # Workers run in other folders. Symlinks are not resolved, since a virtual environment's Python is one.
             self.machine = replace(machine, vllm_python=str(self.home / Path(machine.vllm_python).expanduser()))
         self.root = Root(self.home / output.out)
         self.root.identifier()  # Refuses a root in a newer format.
@@ -42,11 +44,12 @@ class RunContext(ExitStack):
         self.console.print(printable(text))
 
     def say_once(self, text: str) -> None:
-        """For what planning finds, since a sweep is planned again whenever material has been written for it."""
+        """Print a line unless it was printed before. Planning uses this, since a sweep may be planned several times."""
         if text not in self.said:
             self.say(text)
 
     def open(self, name: str, *, must_exist: bool = False) -> None:
+        """Set `folder` to the named sweep and, unless this is a dry run, lock it for writing."""
         self.folder = SweepFolder(self.root, name)
         self.folder.refuse_newer_format()
         if self.folder.is_imported:
@@ -66,5 +69,5 @@ class RunContext(ExitStack):
 
     @property
     def owner(self) -> str:
-        """Names the sweep among all that use one cluster."""
+        """An id that tells this sweep from all others on the same cluster."""
         return digest(self.root.identifier(), self.folder.name)

@@ -1,4 +1,4 @@
-"""Measures a planned grid and its probes, and publishes what comes of each."""
+"""Measures a planned grid and its probes, and publishes the results."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
@@ -18,15 +18,17 @@ from selfcorrect.store.mlflow.viewing import how_to_view, link_database
 
 
 class GridMeasurer:
-    """Call `conclude` last, and `close` in any case."""
+    """Measures the models of one grid. Call `conclude` last, and `close` whatever happens.
+
+    With `keep`, the stored results must be readable, since they stand for the models that are not measured now.
+    """
 
     def __init__(self, grid: PlannedGrid, planner: Planner, collector: AnswerCollector, *, keep: bool = False) -> None:
-        """With `keep`, the folder's results must stand for the models that are not measured now."""
         self._grid, self._planner, self._collector = grid, planner, collector
         self._context = context = collector.context
         self._folder, self._say = context.folder, context.say
         self._publisher = Publisher(grid, context.store, context.folder, context.usage, context.say)
-        # Otherwise they only save time, and what cannot be read is worked out again.
+        # Without `keep`, stored results only save time, and any that cannot be read are computed again.
         with nullcontext() if keep else suppress(InputError):
             self._publisher.keep_stored()
 
@@ -44,15 +46,15 @@ class GridMeasurer:
         publisher.write_now()
 
     def add(self, probe: Probe) -> str | None:
-        """Measure one more model. It stays in the sweep, unless nothing could be measured of it. Returns why not."""
+        """Measure a probe and keep it in the sweep. If none of its cells has a number, drop it and return why."""
         model, earlier = self._planner.resolve_probe(probe), self._folder.probes()
-        is_new = all(each.name != probe.name for each in earlier)
+        is_new = all(stored.name != probe.name for stored in earlier)
         if model.source and (size := preview.bytes_to_download([model.source])):
             self._say(f"To download, at most: {short_bytes(size)} of weights.")
         model = self._grid.add_probe(model, probe)
         self._publisher.update_others(model.name)
         # Recorded first, so that an interrupted probe is finished by the next run.
-        kept = {each.name: each for each in earlier}
+        kept = {stored.name: stored for stored in earlier}
         probe.automatic = kept.get(probe.name, probe).automatic
         self._folder.write_probes(list((kept | {probe.name: probe}).values()))
         try:
@@ -100,7 +102,7 @@ class GridMeasurer:
                 return
 
     def ask_for_step(self, limit: int) -> bool:
-        """Record the most useful further step of the sweep's own runs, for its next plan. False if there is none."""
+        """Store the most useful further RL step as a probe for the next plan, and return whether there was one."""
         earlier = self._folder.probes()
         if (done := sum(probe.automatic for probe in earlier)) >= limit:
             return False
@@ -113,6 +115,7 @@ class GridMeasurer:
         return wanted is not None
 
     def conclude(self) -> FittedSweep:
+        """Stop the cluster, finish the report, print the summary, and return the results."""
         context, finishing = self._context, self._publisher.finish()
         context.cluster.close()
         results, experiment = finishing.result()

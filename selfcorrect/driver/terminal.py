@@ -1,4 +1,4 @@
-"""Messages and progress, for a terminal or a job's log."""
+"""Prints messages, tables and progress, to a terminal or to a job's log."""
 
 import signal
 import threading
@@ -20,7 +20,7 @@ _ENOUGH_SECONDS, _ENOUGH_SHARE = 30, 0.1
 
 
 def make_console(*, quiet: bool = False) -> Console:
-    """Markup is off, so that names and models' text stay text."""
+    """Return a console with markup off, so that names and models' text are printed as they are."""
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=quiet, force_jupyter=False)
     if not console.is_terminal:
         console.width = _LOG_WIDTH
@@ -28,7 +28,7 @@ def make_console(*, quiet: bool = False) -> Console:
 
 
 def interrupt_on_termination() -> None:
-    """`ray job stop` sends SIGTERM. Call this after ray.init, which replaces any earlier handler."""
+    """Treat SIGTERM, which `ray job stop` sends, as Ctrl-C. Call it after ray.init, which sets its own handler."""
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, signal.default_int_handler)
 
@@ -42,17 +42,17 @@ def table(title: str, *headings: str, right: Sequence[str] = ()) -> Table:
 
 @dataclass
 class ProgressCount:
-    """How far a run is. Work is tokens, weighted by the size of their model."""
+    """The progress of a run. Work is counted in tokens, weighted by the size of their model."""
 
     requests: int
     work: float
     models: int
     requests_done: int = 0
     models_done: int = 0
-    tokens: int = 0  # Run through the models.
+    tokens: int = 0  # The tokens that the models have processed.
     work_under_way: float = 0  # Reasoning whose requests have no outcome yet.
     _work_answered: float = 0
-    # The first and the latest sign of life from a loaded model. Start-up says nothing about the pace.
+    # The times of the first and the latest report from a loaded model. Start-up is left out of the estimate.
     _started_at: float | None = None
     _heard_at: float = 0
 
@@ -71,7 +71,8 @@ class ProgressCount:
         counts = f"{self.requests_done:,}/{self.requests:,} requests, {self.models_done}/{self.models} models"
         if self._started_at is None:
             return f"{counts}, starting"
-        counts += f", {self.tokens:,} tokens" if self.tokens else ""
+        if self.tokens:
+            counts += f", {self.tokens:,} tokens"
         seconds = self._heard_at - self._started_at
         if not self.work_done or (seconds < _ENOUGH_SECONDS and self.work_done < _ENOUGH_SHARE * self.work):
             return counts
@@ -80,7 +81,7 @@ class ProgressCount:
 
 @contextmanager
 def progress(console: Console, count: ProgressCount) -> Iterator[Callable[[], None]]:
-    """Gives a function that shows the count: as a bar in a terminal, and elsewhere as a line now and then."""
+    """Yield a function that shows the count: as a bar in a terminal, and elsewhere as a line every few seconds."""
     if console.is_terminal:
         with Progress(BarColumn(), TextColumn("{task.description}"), console=console, transient=True) as bar:
             task = bar.add_task(str(count), total=count.work)

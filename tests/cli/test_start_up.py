@@ -3,7 +3,9 @@ import subprocess
 import sys
 
 import pytest
+from click.testing import CliRunner
 
+from selfcorrect.cli.main import main
 from tests.support.harness import ROOT
 
 
@@ -28,3 +30,19 @@ def test_help_names_every_study(cli):
 def test_broken_sweep_file_gets_one_message(source, message, cli, tmp_path):
     (tmp_path / "own.py").write_text(source)
     assert message in cli("run", "own.py", status=2).stderr
+
+
+@pytest.mark.parametrize("width", [50, 80])
+@pytest.mark.parametrize("path", [[], ["grade"]])
+def test_help_cuts_no_description_short(path, width):
+    shown = "".join(CliRunner().invoke(main, [*path, "--help"], terminal_width=width).output.split())
+    group = main.commands[path[0]] if path else main
+    for name, command in group.commands.items():
+        assert name + "".join(command.help.partition("\n\n")[0].split()) in shown
+
+
+@pytest.mark.parametrize("arguments", [[], [ROOT / "sweeps/grid.py"]])
+def test_run_help_puts_the_most_used_options_first(arguments, cli):
+    flags = re.findall(r"^  (--[\w-]+)", cli("run", *arguments, "--help").output, re.MULTILINE)
+    assert flags[:8] == ["--preset", "--model", "--task", "--condition", "--limit", "--out", "--name", "--dry-run"]
+    assert len(flags) == len(set(flags)) > 30

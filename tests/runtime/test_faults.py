@@ -157,7 +157,7 @@ def test_disk_fills(scene):
     # Past this size the system fails the driver's writes, as it would on a full disk.
     resource.prlimit(driver.popen.pid, resource.RLIMIT_FSIZE, (3000, 3000))
     scene.release()
-    assert "What was stored is whole" in driver.finish(1)
+    assert "Stored results are intact" in driver.finish(1)
     assert not list(scene.out.rglob("*.partial"))
     scene.start().finish()
     scene.assert_undisturbed()

@@ -1,1 +1,1 @@
-"""Has models answer, write and be trained."""
+"""Runs the planned work on the cluster: answering requests, generating text and training."""

@@ -1,4 +1,4 @@
-"""Has the runtime answer what the store lacks."""
+"""Sends the requests that the store lacks to the runtime, and stores the answers."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -37,6 +37,7 @@ def open_fleet(
     owner: str,
     options: MachineOptions,
 ) -> Iterator[Fleet]:
+    """Start the Ray workers for this work, and stop them afterwards."""
     from selfcorrect.runtime.ray_fleet import RayFleet
 
     budget = None if options.disk_budget is None else options.disk_budget * 1e9
@@ -54,7 +55,7 @@ def open_fleet(
 
 
 class ResultListener(Protocol):
-    """Is told how far each model has come."""
+    """Receives each model as it finishes. `Publisher` is the usual one."""
 
     def begin(self) -> None: ...
     def evaluate(
@@ -65,27 +66,24 @@ class ResultListener(Protocol):
 
 
 class AnswerCollector:
-    """Puts what models lack to the runtime, and their answers into the store."""
+    """Runs the requests that models have not answered yet, and writes their answers to the store."""
 
     def __init__(self, context: RunContext, planner: Planner) -> None:
         self.context, self.dtypes, self.engine = context, planner.dtypes, planner.engine
-        self.store, self.cluster, self.console, self.usage = (
-            context.store,
-            context.cluster,
-            context.console,
-            context.usage,
-        )
+        self.store, self.cluster = context.store, context.cluster
+        self.console, self.usage = context.console, context.usage
 
     def record_dtypes(self) -> None:
-        """Once there is work to resume, and no sooner: a command that fails its checks commits the sweep to nothing."""
+        """Store the sweep's dtype and engine. Call it only when work starts, so that a refused command fixes none."""
         self.context.folder.write_dtypes(self.dtypes.sweep.model_copy(update={"engine": self.engine.name}))
 
     def _next_round(self, rounds: Rounds, job: Job, work: ModelWork, count: ProgressCount) -> NDArray[np.int64]:
+        """Move a model on to its next round, and return the numbers of the requests that it lacks there."""
         if work.has_overflowed:
             return job.numbers
         self.store.flush(work.fingerprint)
         needed_before = work.num_needed
-        work.take_stock(rounds)
+        work.find_missing(rounds)
         job.requests = work.asked.requests
         self.usage.reused += work.num_needed - needed_before - work.num_missing
         work.effort_left = work.effort(work.missing)
@@ -93,7 +91,8 @@ class AnswerCollector:
         count.work += work.effort_left
         return work.missing
 
-    def _settle(self, work: ModelWork, listener: ResultListener) -> None:
+    def _evaluate(self, work: ModelWork, listener: ResultListener) -> None:
+        """Print a model's problems, and have the listener evaluate the answers that it has so far."""
         if problem := work.problems.get(None):
             self.console.print(f"{work.name} failed: {problem}.")
         if problem := next(iter(work.recheck_problems.values()), None):
@@ -105,11 +104,11 @@ class AnswerCollector:
         if problem:
             work.fail(None, problem)
         self.store.flush(work.fingerprint)
-        self._settle(work, listener)
+        self._evaluate(work, listener)
         listener.publish()
 
     def _place(self, works: Sequence[ModelWork]) -> dict[str, Devices]:
-        """By dtype, since a fleet loads all its models in one."""
+        """Return the devices for each dtype, since a fleet loads all its models in one dtype."""
         lacking = [work for work in works if len(work.missing)]
         return {
             dtype: place(
@@ -119,7 +118,7 @@ class AnswerCollector:
         }
 
     def compute(self, rounds: Rounds, models: Sequence[ResolvedModel], listener: ResultListener) -> None:
-        """Compute what is missing, and have every one of the models evaluated."""
+        """Compute the missing answers, and have the listener evaluate each of the models."""
         works = find_work(rounds, self.dtypes, models)
         placed = self._place(works)
         if works and all(work.problems for work in works):
@@ -127,7 +126,7 @@ class AnswerCollector:
         while works:
             self.usage.reused += sum(work.num_needed - work.num_missing for work in works)
             for work in works:
-                self._settle(work, listener)
+                self._evaluate(work, listener)
             for dtype, devices in placed.items():
                 if runnable := [work for work in works if work.dtype == dtype and work.can_run]:
                     self._run(rounds, runnable, dtype, devices, listener)
@@ -151,18 +150,20 @@ class AnswerCollector:
             with open_fleet(
                 self.cluster, devices, limits, runnable, dtype, self.context.owner, self.context.machine
             ) as fleet:
-                self._serve(fleet, rounds, runnable, limits, listener)
+                self._schedule(fleet, rounds, runnable, limits, listener)
         finally:
             self.store.flush()
 
     def _fall_back(self, job: Job, work: ModelWork) -> None:
+        """Cancel a model that overflowed float16. `compute` then measures it again in a wider dtype."""
         dtype = self.cluster.wide_dtype()
         work.has_overflowed = job.is_cancelled = True
         job.numbers = job.numbers[:0]
         self.console.print(f"{work.name}: {OVERFLOW.reason}. All of it will be measured again in {dtype}.")
         self.dtypes.fall_back(work.models[0], dtype)
 
-    def _take(self, report: Answered, work: ModelWork, count: ProgressCount) -> None:
+    def _store_answers(self, report: Answered, work: ModelWork, count: ProgressCount) -> None:
+        """Store a batch of answers, and update the progress and the usage."""
         for number, outcome in report.outcomes:
             if work.has_overflowed:
                 break
@@ -182,11 +183,13 @@ class AnswerCollector:
             self.store.record_fast_paths(work.fingerprint, work.fast_paths)
         work.effort_left -= effort
         self.usage.device_seconds += report.device_seconds
-        self.usage.recheck_seconds += report.device_seconds if work.rechecks else 0
+        if work.rechecks:
+            self.usage.recheck_seconds += report.device_seconds
 
-    def _serve(
+    def _schedule(
         self, fleet: Fleet, rounds: Rounds, works: Sequence[ModelWork], limits: Limits, listener: ResultListener
     ) -> None:
+        """Run the scheduler until every model has finished."""
         work_of = {Job(work.name, work.source, work.shards, work.asked.requests, work.missing): work for work in works}
         count = ProgressCount(sum(len(work.missing) for work in works), 0, len(works))
         for job, work in work_of.items():
@@ -199,7 +202,7 @@ class AnswerCollector:
             for reports in news:
                 for report in reports:
                     if isinstance(report, Answered):
-                        self._take(report, work_of[report.job], count)
+                        self._store_answers(report, work_of[report.job], count)
                     elif isinstance(report, Finished):
                         work = work_of[report.job]
                         count.models_done += 1

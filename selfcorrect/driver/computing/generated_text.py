@@ -1,4 +1,4 @@
-"""Has models write the material that planning, or a recipe, found lacking."""
+"""Has models generate the text that planning, or a recipe, found missing from the store."""
 
 from collections.abc import Mapping, Sequence
 
@@ -11,7 +11,7 @@ from selfcorrect.engine.resolve import ResolvedModel
 
 
 class _AllOrNothing:
-    """A study cannot be built on part of its material."""
+    """A listener that stops the run at any problem, since a study cannot be built on part of its text."""
 
     def begin(self) -> None:
         pass
@@ -26,7 +26,7 @@ class _AllOrNothing:
 
 
 def generate_missing(generated: GeneratedText, collector: AnswerCollector) -> None:
-    """It goes through the same engine and store as any other request. A dry run only says what it is."""
+    """Generate the missing text through the usual engine and store. A dry run only announces it."""
     while generated.missing:
         missing = generated.missing.pop(0)
         collector.context.say(missing.announcement)
@@ -41,9 +41,11 @@ def generate_now(
     requests: Sequence[Request],
     purpose: str,
 ) -> list[list[Answer]]:
-    """Each model's answers, in order. A dry run gets empty stand-ins, unless all are stored."""
+    """Return each model's answers in order, generating any that are missing. A dry run gets placeholders."""
     while (answers := generated.look_up(models, requests, purpose)) is None:
         generate_missing(generated, collector)
         if collector.context.dry_run:
-            return [[Answer("", each.options, [0] * len(each.options), "") for each in requests] for _ in models]
+            return [
+                [Answer("", request.options, [0] * len(request.options), "") for request in requests] for _ in models
+            ]
     return answers

@@ -1,4 +1,4 @@
-"""Has a recipe make its models, and adds them to the grid."""
+"""Runs a sweep's training recipe, and adds the models that it makes to the grid."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,10 +19,11 @@ from selfcorrect.training.records import TrainingRecord
 
 
 def _resolved(made: Made, records: Sequence[TrainingRecord]) -> ResolvedModel:
+    """Return a model that the recipe made, ready to measure, or with the reason why it was not made."""
     base = made.base
     family = arm_name(base.family or "", made.arm) if made.arm else base.family
     if made.folder is None:
-        reasons = (each.problem or each.divergence for each in records if each.name == made.training)
+        reasons = (record.problem or record.divergence for record in records if record.name == made.training)
         return ResolvedModel(made.name, family, base.size, made.step, None, next(reasons, None) or "it was not made")
     try:
         saved = locate(str(made.folder.absolute()))
@@ -35,7 +36,7 @@ def _resolved(made: Made, records: Sequence[TrainingRecord]) -> ResolvedModel:
 
 
 def add_recipe_models(recipe: Recipe, grid: PlannedGrid, planner: Planner, collector: AnswerCollector) -> None:
-    """The grid has the base models, so whatever would stop their measurement has stopped the run by now."""
+    """Run the recipe on the grid's models, which are checked by now, and add the models that it makes."""
 
     def before_training() -> None:
         collector.engine.require()
@@ -57,11 +58,11 @@ def add_recipe_models(recipe: Recipe, grid: PlannedGrid, planner: Planner, colle
         find_base=lambda name: check_trainable(resolve([name])[0]),
     )
     all_made = recipe.make(services)
-    names = [*(each.name for each in all_made), *(model.name for model in services.bases)]
+    names = [*(result.name for result in all_made), *(model.name for model in services.bases)]
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise InputError(f"{type(recipe).__name__} gives two models the name {twice}. Give each its own.")
     grid.training, grid.training_notes = trainer.records(), services.notes
-    stepped = {each.base.name for each in all_made if each.arm is None and each.step is not None}
+    stepped = {result.base.name for result in all_made if result.arm is None and result.step is not None}
     grid.add([replace(model, step=0) for model in services.bases if model.name in stepped])
     for made in all_made:
         if made.folder or not context.dry_run:

@@ -1,4 +1,4 @@
-"""Has a recipe's jobs trained on the cluster."""
+"""Runs training jobs on the cluster, and reports their progress."""
 
 import json
 import time
@@ -27,6 +27,7 @@ _SHOW_SECONDS = 30
 
 
 def record_of(job: TrainingJob, problem: str | None = None) -> TrainingRecord:
+    """Return what the manifest stores of a training job, as far as the job has come."""
     progress, pairs = job.progress(), len(job.held_out) // 2
     accuracy = progress.held_out_accuracy
     return TrainingRecord(
@@ -43,15 +44,19 @@ def record_of(job: TrainingJob, problem: str | None = None) -> TrainingRecord:
         problem=problem,
         unchanged_steps=progress.unchanged_steps,
         # Another sweep may have taken the same run further.
-        curves={name: [each for each in own if each[0] <= job.steps[-1]] for name, own in progress.curves.items()},
+        curves={
+            name: [point for point in points if point[0] <= job.steps[-1]] for name, points in progress.curves.items()
+        },
         stage=progress.stage,
-        held_out_pairs=pairs * (job.kind == "reward"),
+        held_out_pairs=pairs if job.kind == "reward" else 0,
         gain=progress.gains.get(job.steps[-1]),
         held_out_accuracy=None if accuracy is None else (accuracy, *wilson(accuracy, pairs)),
     )
 
 
 class JobTrainer:
+    """Trains the jobs that are not finished yet. It calls `on_start` before the first one begins."""
+
     def __init__(self, context: RunContext, recipe: Recipe | None, on_start: Callable[[], None]) -> None:
         self.context, self._on_start = context, on_start
         self._devices_a_job = recipe.train_devices if isinstance(recipe, TrainingRecipe) else 1
@@ -61,6 +66,7 @@ class JobTrainer:
         return [record_of(job, problem) for job, problem in self.problems.items()]
 
     def _claim(self, job: TrainingJob, locks: ExitStack) -> None:
+        """Lock a job's folder against other drivers, and write the job's description and data there."""
         try:
             locks.enter_context(filelock.FileLock(job.folder / ".lock", timeout=0))
         except filelock.Timeout as error:
@@ -80,11 +86,11 @@ class JobTrainer:
     def train(self, jobs: Sequence[TrainingJob]) -> None:
         self.problems |= dict.fromkeys(jobs)
         due = list({job.key: job for job in jobs if not job.progress().is_over}.values())
-        # A dry run's examples may be stand-ins, which make different jobs look alike.
-        for job in (job for job in jobs if self.context.dry_run and not job.progress().is_over):
-            self.context.say(
-                f"To train: {job.name}, {counted(job.steps[-1], 'step')} on {job.num_examples:,} examples."
-            )
+        # A dry run lists `jobs` and not `due`, since its placeholder examples can give different jobs one key.
+        for job in jobs:
+            if self.context.dry_run and not job.progress().is_over:
+                steps = counted(job.steps[-1], "step")
+                self.context.say(f"To train: {job.name}, {steps} on {job.num_examples:,} examples.")
         if not due or self.context.dry_run:
             return
         launches: defaultdict[tuple[Devices, int, bool], list[TrainingJob]] = defaultdict(list)
@@ -93,17 +99,16 @@ class JobTrainer:
             launches[devices, count, fits(job, 1, devices)].append(job)
         interrupt_on_termination()
         self._on_start()
-        for placing, own in launches.items():
-            self._train_alike(own, *placing)
+        for placing, alike in launches.items():
+            self._train_alike(alike, *placing)
 
     def _train_alike(self, due: Sequence[TrainingJob], devices: Devices, devices_a_job: int, has_room: bool) -> None:
+        """Train jobs that all need the same devices, as many at once as fit."""
         from selfcorrect.training.launch import JobLaunch, run_jobs
 
         launch = JobLaunch(devices, devices_a_job, self.context.owner, self.context.machine.stall_seconds, has_room)
-        count, sharded = (
-            self.context.cluster.count(devices),
-            f", each sharded over {devices_a_job}" * (devices_a_job > 1),
-        )
+        count = self.context.cluster.count(devices)
+        sharded = f", each sharded over {devices_a_job}" if devices_a_job > 1 else ""
         self.context.say(f"Training {counted(len(due), 'run')} on {devices.describe(count)}{sharded}.")
         with ExitStack() as locks:
             for job in due:

@@ -1,1 +1,1 @@
-"""Resolves and checks a sweep, and works out what the store lacks. It runs no model, and writes nothing."""
+"""Resolves and checks a sweep, and works out which answers the store lacks. It runs no model."""

@@ -1,6 +1,7 @@
 """Sorts the checkpoints on disk, and those that a sweep measured before, into training runs.
 
-A run that was begun again has the arm, the seed and often the folder of the one before. Each such run is an attempt.
+A run that was restarted from scratch has the arm, the seed and often the folder of the one before. Such runs are kept
+apart, as attempts.
 """
 
 from collections import defaultdict
@@ -22,9 +23,11 @@ _UNCHECKED = (
 
 @dataclass(frozen=True)
 class Attempt:
+    """One of the training runs that share a base model, an arm and a seed."""
+
     run: TrainingRun
     number: int | None  # None for the latest, which keeps the arm's name.
-    difference: str | None  # What tells it from the latest.
+    difference: str | None  # How it differs from the latest.
 
 
 def _place_of(run: TrainingRun) -> Place:
@@ -32,7 +35,7 @@ def _place_of(run: TrainingRun) -> Place:
 
 
 def _difference(one: TrainingRun, other: TrainingRun) -> str | None:
-    """Name what the two record that cannot be of one run."""
+    """Return what shows that these are two different runs, or None if they could be one."""
     if one.has_base and other.has_base and one.base != other.base:
         return "their base models"
     if difference := one.record.difference_from(other.record):
@@ -45,6 +48,7 @@ def _difference(one: TrainingRun, other: TrainingRun) -> str | None:
 
 
 def _absorb(run: TrainingRun, other: TrainingRun) -> None:
+    """Merge the checkpoints and records of `other` into `run`."""
     if changed := run.record.changed_schedule(other.record):
         run.notes.append(f"It was resumed with another {listed(changed)}. Its log goes on unbroken, so it is one run.")
     run.notes = list(dict.fromkeys([*run.notes, *other.notes]))
@@ -54,25 +58,29 @@ def _absorb(run: TrainingRun, other: TrainingRun) -> None:
 
 
 def _without_copies(found: Sequence[TrainingRun]) -> list[TrainingRun]:
-    """Of two checkpoints of one run at one step, one is a copy. If their weights differ, the user must choose."""
+    """Drop checkpoints that are copies of others. Two at the same step with different weights are an error."""
     kept: defaultdict[object, list[TrainingRun]] = defaultdict(list)
-    for each in sorted(found, key=lambda each: len(each.checkpoints[0].name)):
-        (checkpoint,) = each.checkpoints
-        rivals = kept[_place_of(each), checkpoint.step]
-        if any(other.checkpoints[0].weights == checkpoint.weights for other in rivals):
+    for run in sorted(found, key=lambda run: len(run.checkpoints[0].name)):
+        (checkpoint,) = run.checkpoints
+        same_step = kept[_place_of(run), checkpoint.step]
+        if any(other.checkpoints[0].weights == checkpoint.weights for other in same_step):
             continue
-        if twin := next((other for other in rivals if not other.record.difference_from(each.record)), None):
+        if twin := next((other for other in same_step if not other.record.difference_from(run.record)), None):
             step = "no step" if checkpoint.step is None else f"step {checkpoint.step:,}"
             raise InputError(
-                f"{twin.checkpoints[0].name} and {checkpoint.name} would both be {each.arm}, seed {each.seed}, {step}. "
+                f"{twin.checkpoints[0].name} and {checkpoint.name} would both be {run.arm}, seed {run.seed}, {step}. "
                 "Move one, or give --runs a table too, with the columns path, arm, seed and step."
             )
-        rivals.append(each)
-    return sorted((each for rivals in kept.values() for each in rivals), key=lambda each: each.steps)
+        same_step.append(run)
+    return sorted((run for same_step in kept.values() for run in same_step), key=lambda run: run.steps)
 
 
 class RunSorter:
-    """`found` has a run for each checkpoint on disk. The sorter changes `stored`, and then has all runs in `runs`."""
+    """Groups checkpoints into training runs.
+
+    `found` holds one run for each checkpoint on disk, and `stored` holds the runs that the sweep knows. `sort` changes
+    the stored runs in place, and leaves all runs in `runs`.
+    """
 
     def __init__(self, stored: Sequence[TrainingRun], found: Sequence[TrainingRun], roots: Sequence[Path]) -> None:
         self.runs, self._roots = list(stored), roots
@@ -86,7 +94,7 @@ class RunSorter:
         return (checkpoint.location, checkpoint.weights) in self._on_disk
 
     def is_lost(self, checkpoint: RunCheckpoint) -> bool:
-        """Whether it was deleted or overwritten. One that is only outside the folders of --runs was not."""
+        """Return whether a checkpoint was deleted or overwritten, as opposed to lying outside the folders of --runs."""
         location = checkpoint.location
         return not self.is_on_disk(checkpoint) and (self._is_searched(location) or not location.exists())
 
@@ -94,46 +102,49 @@ class RunSorter:
         return any(path.is_relative_to(root) for root in self._roots)
 
     def _match(self, found: Sequence[TrainingRun]) -> dict[str, tuple[TrainingRun, RunCheckpoint]]:
-        """By name, find what each checkpoint was stored as: by its weights, in its own place or one that it left."""
+        """Return the stored run and checkpoint for each checkpoint on disk, by name. They are matched by weights."""
         by_weights, matches = defaultdict(list), {}
         for run in self.runs:
-            for each in run.checkpoints:
-                by_weights[each.weights].append((run, each))
-        for now in (each.checkpoints[0] for each in found):
-            alike = by_weights[now.weights]
-            here = [pair for pair in alike if pair[1].location == now.location]
+            for entry in run.checkpoints:
+                by_weights[entry.weights].append((run, entry))
+        for current in (entry.checkpoints[0] for entry in found):
+            same_weights = by_weights[current.weights]
+            here = [pair for pair in same_weights if pair[1].location == current.location]
             # All runs from one base have the same weights at step 0.
-            moved = [pair for pair in alike if self.is_lost(pair[1]) and now.step in (None, pair[1].step or None)]
-            for run, before in (here or moved)[:1]:
-                now.step = before.step if now.step is None else now.step
-                before.location, now.measured_as = now.location, before.measured_as
-                matches[now.name] = run, before
+            moved = [
+                pair for pair in same_weights if self.is_lost(pair[1]) and current.step in (None, pair[1].step or None)
+            ]
+            for run, stored in (here or moved)[:1]:
+                current.step = stored.step if current.step is None else current.step
+                stored.location, current.measured_as = current.location, stored.measured_as
+                matches[current.name] = run, stored
         return matches
 
     def _take_out(self, name: str) -> tuple[TrainingRun, RunCheckpoint]:
-        """Remove from its stored run what the checkpoint of this name was stored as, and return both."""
+        """Remove the stored checkpoint that matches this name from its run, and return both."""
         run, before = self._earlier[name]
         run.checkpoints = [each for each in run.checkpoints if each is not before]
         return run, before
 
     def _forget_record(self, run: TrainingRun) -> None:
-        """A run that is all on disk is judged afresh by its files, since a table may have changed what they mean."""
+        """Clear the trainer's record of a run that is all on disk, since a table may have relabelled its files."""
         if all(map(self.is_on_disk, run.checkpoints)):
             run.record = TrainerRecord()
-            for each in run.checkpoints:
-                each.record_hash = ""
+            for checkpoint in run.checkpoints:
+                checkpoint.record_hash = ""
 
     def _new_place(self, run: TrainingRun) -> Place | None:
-        """Return where a stored run now belongs, or None if --runs does not ask for it. Arms can be renamed."""
-        own = [each for each in self._found if self._earlier.get(each.checkpoints[0].name, [None])[0] is run]
-        beside = [each for each in self._found if each.folders[0] in run.folders]
-        places = list(dict.fromkeys(map(_place_of, own or beside)))
+        """Return the base, arm and seed that a stored run has now, or None if --runs does not ask for it."""
+        matched = [found for found in self._found if self._earlier.get(found.checkpoints[0].name, [None])[0] is run]
+        in_same_folder = [found for found in self._found if found.folders[0] in run.folders]
+        places = list(dict.fromkeys(map(_place_of, matched or in_same_folder)))
         if places and _place_of(run) not in places:
             return places[-1]
-        is_searched = any(self._is_searched(each.location) for each in run.checkpoints)
+        is_searched = any(self._is_searched(found.location) for found in run.checkpoints)
         return _place_of(run) if places or is_searched else None
 
     def _why_apart(self, run: TrainingRun, new: TrainingRun) -> str | None:
+        """Return why the new checkpoints cannot continue this run, or None if they can."""
         if difference := _difference(run, new):
             return difference
         if self._is_unchecked(run, new) and new.steps[0] < run.steps[-1]:
@@ -141,11 +152,11 @@ class RunSorter:
         return None
 
     def _is_unchecked(self, run: TrainingRun, new: TrainingRun) -> bool:
-        """Whether neither a log nor a checkpoint that is still on disk links a stored run to new checkpoints."""
+        """Return whether neither a log nor a checkpoint on disk links a stored run to the new checkpoints."""
         return not (run.record.shares_log_with(new.record) or any(map(self.is_on_disk, run.checkpoints)))
 
     def _new_runs(self, found: Sequence[TrainingRun], stored: Sequence[TrainingRun]) -> list[TrainingRun]:
-        """Leave the known checkpoints in their `stored` runs, and group the others, in the order of their writing."""
+        """Put known checkpoints back into their stored runs. Return the others as new runs, oldest first."""
         groups: list[TrainingRun] = []
         for each in found:
             (now,) = each.checkpoints
@@ -182,7 +193,7 @@ class RunSorter:
 
     def sort(self) -> list[Attempt]:
         """Return the runs that --runs asks for."""
-        found, settled, renamed = (defaultdict[Place, list[TrainingRun]](list) for _ in range(3))
+        found, unmoved, renamed = (defaultdict[Place, list[TrainingRun]](list) for _ in range(3))
         for each in self._found:
             found[_place_of(each)].append(each)
         others = []
@@ -193,13 +204,13 @@ class RunSorter:
                 others.append(run)
             else:
                 self._forget_record(run)
-                (settled if place[1:] == (run.arm, run.seed) else renamed)[place].append(run)
+                (unmoved if place[1:] == (run.arm, run.seed) else renamed)[place].append(run)
                 _, run.arm, run.seed = place
-        places = dict.fromkeys([*found, *settled, *renamed])
-        new = {place: self._new_runs(found[place], settled[place] + renamed[place]) for place in places}
+        places = dict.fromkeys([*found, *unmoved, *renamed])
+        new = {place: self._new_runs(found[place], unmoved[place] + renamed[place]) for place in places}
         attempts: list[Attempt] = []
         for place in places:
-            runs = [run for run in settled[place] if run.checkpoints]
+            runs = [run for run in unmoved[place] if run.checkpoints]
             for run in (each for each in renamed[place] + new[place] if each.checkpoints):
                 self._join(runs, run)
             attempts += self._attempts(runs) if runs else ()

@@ -1,4 +1,4 @@
-"""The models that could be added to a sweep as probes."""
+"""Finds the models that could be added to a sweep as probes."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -15,6 +15,7 @@ from selfcorrect.store.manifest import Candidate, ModelRecord
 
 
 def _listed(model: Model | ScriptedModel | ServedModel, timeouts: Timeouts) -> Iterator[Candidate]:
+    """Yield the candidate for a listed model. Its files are looked up only if its size is not stated."""
     if not isinstance(model, Model):
         family = model.family or family_in(model.id)
         yield Candidate(name=model.id, family=family, size=int(model.size), step=model.step, in_sweep_file=True)
@@ -28,7 +29,11 @@ def _listed(model: Model | ScriptedModel | ServedModel, timeouts: Timeouts) -> I
 
 
 def _run_of(name: str) -> tuple[str, str, str]:
-    """What a run's checkpoints share: a repository, or a folder, a name but for its numbers, and the path inside."""
+    """Return a key that all checkpoints of one training run share.
+
+    For a hub model it holds the repository. For a folder it holds the parent folder, the name without its step, and the
+    path inside the checkpoint.
+    """
     if Path(name).expanduser().is_dir():
         path = Path(lasting_name(name))
         named = checkpoint_of(path)
@@ -37,7 +42,7 @@ def _run_of(name: str) -> tuple[str, str, str]:
 
 
 def _siblings(models: Sequence[ModelRecord], timeouts: Timeouts) -> Iterator[Candidate]:
-    """The other checkpoints of each run that the grid has some of."""
+    """Yield every checkpoint of the training runs that the grid has some checkpoints of."""
     stepped = [model for model in models if model.locations and not model.origin and step_in(model.name) is not None]
     for (parent, stem, inside), model in {_run_of(model.name): model for model in stepped}.items():
         names = []
@@ -61,20 +66,23 @@ def gather(
     warn: Callable[[str], None],
     timeouts: Timeouts = DEFAULT_TIMEOUTS,
 ) -> list[Candidate]:
-    """A preset's candidate that cannot be found is no reason to stop the grid."""
+    """Return the listed candidates and the other checkpoints of the grid's runs. One not found gives a warning."""
     candidates = []
     for spec in specs:
         try:
             candidates += [candidate for model in expand([spec], timeouts) for candidate in _listed(model, timeouts)]
         except InputError as error:
             warn(f"A candidate for probing is left out: {error}")
-    return list({each.name: each for each in [*_siblings(models, timeouts), *candidates]}.values())
+    return list({found.name: found for found in [*_siblings(models, timeouts), *candidates]}.values())
 
 
 def known_siblings(specs: Sequence[ModelSpec], models: Sequence[ModelRecord]) -> list[Candidate]:
-    """Those of these models' families whose sizes are stated, and which so need no look-up."""
+    """Return the models among `specs` that are in the grid's families and have a stated size."""
     stated = (
-        each for spec in specs if isinstance(spec, Model) and spec.size for each in _listed(spec, DEFAULT_TIMEOUTS)
+        candidate
+        for spec in specs
+        if isinstance(spec, Model) and spec.size
+        for candidate in _listed(spec, DEFAULT_TIMEOUTS)
     )
     families = {model.family for model in models}
-    return list({each.name: each for each in stated if each.family in families}.values())
+    return list({candidate.name: candidate for candidate in stated if candidate.family in families}.values())

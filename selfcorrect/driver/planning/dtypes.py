@@ -1,4 +1,4 @@
-"""The dtype of a sweep, of its training, and of each model, which differs where one overflows float16."""
+"""Tracks the dtype of each model, which differs from the sweep's if the model overflows float16."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,17 +10,17 @@ from selfcorrect.store.manifest import SweepDtypes
 
 
 class GeneratedTextOutdated(InputError):
-    """The grid holds text that a model wrote in a dtype that it has since had to leave."""
+    """The grid holds text that a model generated in float16, and that model has since overflowed."""
 
 
 @dataclass
 class ModelDtypes:
-    """Each model's dtype is looked up once, so that another sweep's overflow cannot change it within a run."""
+    """The dtype of each model. It is looked up once, so that another sweep's overflow cannot change it mid-run."""
 
     sweep: SweepDtypes
     store: AnswerStore
-    wide: Callable[[], str]  # What takes the place of float16.
-    # Both by the fingerprint in the dtype asked for.
+    wide: Callable[[], str]  # Returns the dtype that replaces float16.
+    # Both identify a model by its fingerprint in the sweep's dtype.
     _known: dict[str, str] = field(default_factory=dict)
     _writers: set[str | None] = field(default_factory=set)
 
@@ -28,21 +28,26 @@ class ModelDtypes:
         if (fingerprint := model.fingerprint(self.sweep.dtype)) is None:
             return self.sweep.dtype
         if fingerprint not in self._known:
-            self._known[fingerprint] = self.store.fallback(fingerprint) or self._first(model, fingerprint)
+            self._known[fingerprint] = self.store.fallback(fingerprint) or self._initial_dtype(model, fingerprint)
         return self._known[fingerprint]
 
-    def _first(self, model: ResolvedModel, fingerprint: str) -> str:
-        """float16 is not tried where it is known to overflow, unless answers are stored in it."""
+    def _initial_dtype(self, model: ResolvedModel, fingerprint: str) -> str:
+        """Return the dtype to try first.
+
+        It avoids float16 where that is known to overflow, unless answers are stored.
+        """
         if model.checkpoint is None:
             return self.sweep.dtype
         return model.checkpoint.architecture.dtype_for(
             self.sweep.dtype, lambda: "float16" if len(self.store.read(fingerprint)) else self.wide()
         )
 
-    def has_written(self, model: ResolvedModel) -> None:
+    def note_generated_text(self, model: ResolvedModel) -> None:
+        """Note that the grid uses text that this model generated in its present dtype."""
         self._writers.add(model.fingerprint(self.of(model)))
 
     def fall_back(self, model: ResolvedModel, dtype: str) -> None:
+        """Move a model that overflowed to a wider dtype, for this run and for later ones."""
         fingerprint = model.fingerprint(self.sweep.dtype)
         assert fingerprint is not None
         self.store.record_fallback(fingerprint, dtype)

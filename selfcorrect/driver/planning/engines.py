@@ -1,4 +1,4 @@
-"""Which engine runs a sweep's checkpoints. All of them get the same, so that no contrast spans two."""
+"""Chooses the engine for a sweep's checkpoints. They all get the same one, so that no contrast spans two engines."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -17,17 +17,20 @@ from selfcorrect.store.manifest import SweepEngine
 
 @dataclass
 class EngineChoice:
-    """`models` are looked up only if the choice depends on them. With `adapts`, the sweep will train adapters."""
+    """Decides between vLLM and the built-in engine, and moves models onto the chosen one.
+
+    `models` is called only if the choice depends on them. `trains_adapters` says that the sweep trains LoRA adapters.
+    """
 
     context: RunContext
     asked: SweepEngine | None
     dtype: str
     models: Callable[[], Sequence[ResolvedModel]]
-    adapts: bool = False
+    trains_adapters: bool = False
 
     @cached_property
     def _installation(self) -> Installation | str:
-        """That of the machines that hold models, or why they have none to use."""
+        """The vLLM that the nodes have, or the reason why they have none that can be used."""
         cluster = self.context.cluster
         found = cluster.ask_each_machine(find_vllm, self.context.machine.vllm_python)
         if lacking := next((each for each in found if isinstance(each, str)), None):
@@ -54,11 +57,11 @@ class EngineChoice:
         return None
 
     def _obstacle(self, checkpoint: Checkpoint) -> str | None:
-        """What is known without asking vLLM. A base model answers for the adapters that will be trained on it."""
-        if self.adapts and checkpoint.architecture.is_multimodal:
-            return "vLLM would pass over the adapters that are trained on its text model"
+        """Return why vLLM cannot run this checkpoint, or the adapters to be trained on it, without asking vLLM."""
+        if self.trains_adapters and checkpoint.architecture.is_multimodal:
+            return "vLLM would ignore the adapters that are trained on its text model"
         is_float32 = self.dtype == "float32" and not checkpoint.architecture.quantisation
-        if (self.adapts or checkpoint.adapter) and is_float32 and self.context.cluster.has_gpus:
+        if (self.trains_adapters or checkpoint.adapter) and is_float32 and self.context.cluster.has_gpus:
             return "on GPUs, vLLM takes adapters only in 16 bits"
         return Vllm(checkpoint).obstacle()
 
@@ -78,7 +81,7 @@ class EngineChoice:
             return self.asked
         models = self.models()
         named = {model.name: model.checkpoint for model in models if model.checkpoint}
-        are_stated = any(not (model.source or model.problem) for model in models)  # A plan has only their sizes.
+        are_stated = any(not (model.source or model.problem) for model in models)  # A forecast has only their sizes.
         is_quantised = any(each.architecture.quantisation for each in named.values())
         if not (named or are_stated) or not (is_quantised or self.context.cluster.has_gpus):
             return "builtin"
@@ -90,25 +93,25 @@ class EngineChoice:
         return "vllm"
 
     @cached_property
-    def _is_new(self) -> bool:
-        """A stored sweep that lacks nothing opens where there is no vLLM, and a plan can be made there."""
+    def _needs_installation(self) -> bool:
+        """Whether vLLM must be present now. A dry run needs none, nor does a stored sweep that lacks no answers."""
         stored = self.context.folder.dtypes()
         return not self.context.dry_run and not (stored and stored.engine == self.name)
 
     def require(self) -> None:
-        """Call it before anything is downloaded or trained for the engine."""
+        """Raise an error if the chosen engine is missing. Call it before anything is downloaded or trained."""
         if self.name == "vllm" and isinstance(self._installation, str):
             raise InputError(f"this sweep runs on vLLM, and {self._installation}. {HOW_TO_GET}.")
 
     def put_on(self, model: ResolvedModel) -> ResolvedModel:
-        """The model on the sweep's engine or, if that cannot run it, as failed."""
+        """Return the model on the sweep's engine. If that cannot run it, the model is returned with a problem."""
         if (checkpoint := model.checkpoint) is None:
             return model
         if self.name == "builtin":
             problem = (builtin := Builtin(checkpoint)).obstacle()
             return replace(model, source=None if problem else builtin, problem=problem)
         problem = self._obstacle(checkpoint)
-        if self._is_new:
+        if self._needs_installation:
             self.require()
             problem = problem or self._unknown_to_vllm(checkpoint)
         if problem:

@@ -1,4 +1,4 @@
-"""What models must write before a study can be built from it: arguments, replies to judge, training data."""
+"""Looks up text that models must generate before a study can be built: arguments, replies to judge, training data."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -21,6 +21,8 @@ from selfcorrect.store.answers import SCHEMA
 
 @dataclass(frozen=True)
 class MissingText:
+    """Requests that some models must answer before planning can finish."""
+
     models: Sequence[ResolvedModel]
     rounds: Rounds
     announcement: str
@@ -28,7 +30,7 @@ class MissingText:
 
 @dataclass
 class GeneratedText:
-    """Looks it up in the store, and keeps a list of what is not there yet."""
+    """Reads generated text from the store, and lists in `missing` what has yet to be generated."""
 
     dtypes: ModelDtypes
     engine: EngineChoice
@@ -54,14 +56,14 @@ class GeneratedText:
         self, specs: Sequence[OneModel], requests: Sequence[Request], purpose: str
     ) -> list[list[Answer]] | None:
         plan = RequestPlan.of([], requests)
-        for spec in specs:  # `fingerprint` must name the weights that write.
+        for spec in specs:  # A server may have new weights, and `fingerprint` must identify those.
             self._models[name_of(spec)] = self.servers.identified(self._model(spec), plan)
         return self.look_up(list(map(self._model, specs)), requests, purpose)
 
     def look_up(
         self, models: Sequence[ResolvedModel], requests: Sequence[Request], purpose: str
     ) -> list[list[Answer]] | None:
-        """Each model's answers, in order, or None while any is lacking."""
+        """Return each model's answers in the order of the requests. If any is missing, note that and return None."""
         models = list(map(self.engine.put_on, models))
         if failed := next((model for model in models if model.problem), None):
             raise InputError(f"{failed.name}: {failed.problem}.")
@@ -82,7 +84,7 @@ class GeneratedText:
         return [self._stored(model, requests, rounds.plan) for model in models]
 
     def _stored(self, model: ResolvedModel, requests: Sequence[Request], plan: RequestPlan) -> list[Answer]:
-        self.dtypes.has_written(model)
+        self.dtypes.note_generated_text(model)
         rows = self.dtypes.store.read(self._fingerprint(model), SCHEMA.names()[1:])
         answers = {key: Answer(*rest) for key, *rest in rows.join(plan.numbered, on="key", how="semi").iter_rows()}
-        return [answers[each.key] for each in requests]
+        return [answers[request.key] for request in requests]

@@ -1,4 +1,4 @@
-"""A sweep with everything resolved and checked, and nothing yet computed."""
+"""The planned grid of a sweep: its models, tasks and conditions, resolved and checked, with nothing computed yet."""
 
 import importlib.metadata
 import platform
@@ -58,14 +58,18 @@ def _options_of(spec: TaskSpec) -> dict[str, Any]:
 
 @dataclass
 class PlannedGrid:
-    """`records` has every model of the sweep, and `models` those that this run has looked up."""
+    """The models, tasks and conditions that a run will measure, and the source of its manifest.
+
+    `records` describes every model of the sweep. `models` holds only those whose files this run has looked up, which
+    for a probe is just the new one.
+    """
 
     name: str
     config: SweepConfig
-    specs: Mapping[str, TaskSpec]  # Of the tasks in `conditions`, in their order and under the order's keys.
+    specs: Mapping[str, TaskSpec]  # The specs of the tasks in `conditions`, in the same order.
     conditions: Mapping[Task, Sequence[Condition]]
     source: DataSource
-    fingerprint_of: Callable[[OneModel], str]  # For the models that write parts of the items.
+    fingerprint_of: Callable[[OneModel], str]  # Identifies a model that generates parts of the items.
     dtypes: ModelDtypes
     engine: EngineChoice
     servers: ServerCheck
@@ -77,11 +81,11 @@ class PlannedGrid:
     training_notes: list[str] = field(default_factory=list)
     from_runs: set[str] = field(default_factory=set)  # The names of the models that --runs brings.
     left_out: list[LeftOut] = field(default_factory=list)
-    corrected: list[str] = field(default_factory=list)
-    rerun_notes: list[str] = field(default_factory=list)  # On what this run takes out of the stored tables.
+    corrected: list[str] = field(default_factory=list)  # Stored notes on numbers that replaced wrong ones.
+    rerun_notes: list[str] = field(default_factory=list)  # They say what this run removes from the tables.
 
     def __post_init__(self) -> None:
-        settings = self.settings = self._spelled_out()
+        settings = self.settings = self._complete_settings()
         self.plan = make_plan(
             self.conditions, self.source, limit=settings.limit, cot_tokens=settings.cot_tokens, seed=settings.seed
         )
@@ -96,32 +100,39 @@ class PlannedGrid:
         self.versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
         self.versions.update(python=platform.python_version(), engine=str(ENGINE_VERSION))
 
-    def _spelled_out(self) -> Settings:
-        own = {name: value for spec in reversed(list(self.specs.values())) for name, value in _options_of(spec).items()}
+    def _complete_settings(self) -> Settings:
+        """Return the settings to store, with the tasks' options and all that planning has decided filled in."""
+        task_options = {
+            name: value for spec in reversed(list(self.specs.values())) for name, value in _options_of(spec).items()
+        }
         modes = {"parsed" if task.is_parsed else "scored" for task in self.conditions}
-        spelled = {
+        decided = {
             "engine": self.engine.name,
             "tasks": list(self.specs),
-            "conditions": list(dict.fromkeys(each.name for chosen in self.conditions.values() for each in chosen)),
+            "conditions": list(
+                dict.fromkeys(condition.name for chosen in self.conditions.values() for condition in chosen)
+            ),
             "mode": modes.pop() if len(modes) == 1 else "mixed",
-            "wordings": max(1, *(len(each.wordings) for chosen in self.conditions.values() for each in chosen)),
+            "wordings": max(
+                1, *(len(condition.wordings) for chosen in self.conditions.values() for condition in chosen)
+            ),
         }
-        return Settings.model_validate(own | self.config.settings.model_dump() | spelled)
+        return Settings.model_validate(task_options | self.config.settings.model_dump() | decided)
 
     def rounds(self, store: AnswerStore) -> Rounds:
         return Rounds(self.plan, store, self.settings.precision, self.cells_at, self.rechecks)
 
     def cells_of(self, model: ModelRecord, rounds: Rounds) -> list[Cell]:
-        """A deleted checkpoint can answer nothing more, so it has only the cells whose answers are all stored."""
+        """Return a model's cells. A deleted checkpoint has only those whose answers are all stored."""
         cells = rounds.plan_for(fingerprint := model.fingerprint or "none").cells
         if not model.is_deleted:
             return cells
         stored = rounds.store.read(fingerprint)
-        whole = (cell for cell in cells if cell.trials.join(stored, on="key", how="anti").is_empty())
-        return [cell for cell in whole if cell.requests and cell.is_last_turn]
+        answered = (cell for cell in cells if cell.trials.join(stored, on="key", how="anti").is_empty())
+        return [cell for cell in answered if cell.requests and cell.is_last_turn]
 
     def _first_cells(self, task: Task) -> list[Cell]:
-        """Their items are in every later round of --precision."""
+        """Return a task's cells in the first round of --precision. Every later round has their items too."""
         if self.settings.precision and (limits := precision.limits(self.plan.num_items[task])):
             return self.cells_at(task, limits[0])
         return [cell for cell in self.plan.cells if cell.task is task]
@@ -133,9 +144,12 @@ class PlannedGrid:
     def add(
         self, models: Sequence[ResolvedModel], *, probe: bool = False, origin: Origin | None = None
     ) -> list[ResolvedModel]:
-        """Check each model against the plan. One that cannot take part stays in the grid, as failed."""
+        """Check each model against the requests and add it.
+
+        One that cannot be measured stays in the grid, as failed.
+        """
         added = []
-        for model in (self.servers.identified(self.engine.put_on(each), self.plan) for each in models):
+        for model in (self.servers.identified(self.engine.put_on(given), self.plan) for given in models):
             if origin is None:
                 model = self._separate_runs.place(model, self.records)
             try:
@@ -152,7 +166,8 @@ class PlannedGrid:
     def add_probe(self, model: ResolvedModel, probe: Probe) -> ResolvedModel:
         (added,) = self.add([model], probe=True)
         self.records[-1].made = probe.made
-        self.training += filter(None, [probe.training])
+        if probe.training:
+            self.training.append(probe.training)
         return added
 
     def asks_the_same_as(self, manifest: Manifest) -> bool:
@@ -163,7 +178,7 @@ class PlannedGrid:
         )
 
     def hash_of(self, *names: str) -> str:
-        """Of those models' files."""
+        """Return one hash of the files of the named models."""
         hashes = {record.name: record.file_hashes for record in self.records}
         return digest([hashes.get(name) for name in names])
 
@@ -174,9 +189,10 @@ class PlannedGrid:
         self.records = [record for record in self.records if record.name != name]
 
     def check_overlap(self, examples: Sequence[Example]) -> None:
+        """Raise an error if the training examples contain any item that the grid tests."""
         trained = {example.messages for example in examples}
         for cell in self.plan.cells:
-            if same := next((each for each in cell.requests if each.messages in trained), None):
+            if same := next((request for request in cell.requests if request.messages in trained), None):
                 raise InputError(f"the training data holds {cell.name_of(same.key)}, which is also tested.")
         for task in self.conditions:
             check_overlap(examples, task.name, task.test_items(self.source, self.settings.limit, self.settings.seed))
@@ -196,8 +212,8 @@ class PlannedGrid:
             requests_hash=digest(
                 [cell.trials["key"].str.join().item() for cell in self.plan.cells if cell.task is task]
             ),
-            prompts={each.name: dict(each.record) for each in conditions},
-            baselines={each.name: each.baseline for each in conditions},
+            prompts={condition.name: dict(condition.record) for condition in conditions},
+            baselines={condition.name: condition.baseline for condition in conditions},
             written_by={name_of(model): self.fingerprint_of(model) for model in task.writers},
             wordings=list(wordings) if len(wordings := conditions[0].wordings) > 1 else [],
             has_own_code=task.has_own_code,
@@ -228,8 +244,8 @@ class PlannedGrid:
         if checkpoint := model.checkpoint:
             chat = checkpoint.shared_chat()
             record.locations = [
-                f"{each.repo}@{each.commit}" if isinstance(each, HubFiles) else str(each.path)
-                for each in checkpoint.locations
+                f"{files.repo}@{files.commit}" if isinstance(files, HubFiles) else str(files.path)
+                for files in checkpoint.locations
             ]
             record.file_hashes, record.dtype = checkpoint.identity, self.dtypes.of(model)
             record.quantisation = checkpoint.architecture.quantisation
@@ -238,7 +254,8 @@ class PlannedGrid:
         return record
 
     def record_run(self, model: ResolvedModel, dtype: str) -> ModelRecord:
-        (record,) = (each for each in self.records if each.name == model.name)
+        """Update a model's record with the dtype and the fast paths that it actually ran with, and return it."""
+        (record,) = (candidate for candidate in self.records if candidate.name == model.name)
         if record.dtype:
             record.dtype, record.fingerprint = dtype, model.fingerprint(dtype)
             record.fast_paths = self.dtypes.store.fast_paths(record.fingerprint or "")
@@ -246,6 +263,7 @@ class PlannedGrid:
         return record
 
     def flags_of(self, model: ModelRecord) -> list[str]:
+        """Return the flags that go on every row of this model's metrics."""
         origin = model.origin
         runs = [run for run in self.training if origin and run.name == origin.training]
         raised = {
@@ -259,7 +277,7 @@ class PlannedGrid:
         return [*(flag for flag, is_raised in raised.items() if is_raised), *model.flags]
 
     def notes(self) -> list[str]:
-        """What anyone who reads the results must know. Shown before the run, and kept with them."""
+        """Return what a reader of the results must know. The notes are shown before the run, and stored with it."""
         tasks = (notes.on_task(task, self.conditions[task], self.source, label) for task, label in self.data.items())
         return [
             *([STARTER_NOTICE] if "starter" in self.data.values() else []),
@@ -278,7 +296,10 @@ class PlannedGrid:
         ]
 
     def _arguments(self) -> list[str] | None:
-        """Elsewhere, the same command might otherwise choose another engine."""
+        """Return the arguments that repeat this run.
+
+        They name the engine, since another machine might choose another.
+        """
         arguments = self.config.arguments
         if arguments is None or "--engine" in arguments or not any(record.has_dtype for record in self.records):
             return arguments

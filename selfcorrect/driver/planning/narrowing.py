@@ -1,4 +1,4 @@
-"""Says what a rerun takes out of a stored sweep's tables, and keeps those tables, since their models may be gone."""
+"""Handles a rerun that would remove results from a stored sweep's tables: it says which, and keeps a copy."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ import polars as pl
 
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.formatting import counted, listed
+from selfcorrect.config.resuming import stored_manifest
 from selfcorrect.driver.context import RunContext
 from selfcorrect.driver.planning.grid import PlannedGrid
 from selfcorrect.store.manifest import Manifest
@@ -18,23 +19,23 @@ from selfcorrect.tasks.record import TaskRecord
 Loss = tuple[str, list[str]]  # What leaves the tables, and the names of those things.
 
 
-def _models(stored: Manifest, grid: PlannedGrid) -> Iterator[Loss]:
-    """A model stays if its answers do, under whichever name."""
+def _lost_models(stored: Manifest, grid: PlannedGrid) -> Iterator[Loss]:
+    """Yield the models that lose their numbers. A model that was only renamed keeps its fingerprint, and loses none."""
     done = {cell.model for cell in stored.cells if cell.status == "done"}
-    now = {each.name: each for each in grid.records}
-    spare = Counter(each.fingerprint for each in grid.records)
-    spare.subtract(
-        each.fingerprint
-        for each in stored.models
-        if each.name in now and now[each.name].fingerprint == each.fingerprint
+    now = {record.name: record for record in grid.records}
+    unclaimed = Counter(record.fingerprint for record in grid.records)
+    unclaimed.subtract(
+        record.fingerprint
+        for record in stored.models
+        if record.name in now and now[record.name].fingerprint == record.fingerprint
     )
     dropped, replaced = list[str](), list[str]()
-    for model in (each for each in stored.models if each.name in done):
+    for model in (record for record in stored.models if record.name in done):
         successor = now.get(model.name)
         if successor and successor.fingerprint == model.fingerprint:
             continue
-        if spare[model.fingerprint] > 0:
-            spare[model.fingerprint] -= 1
+        if unclaimed[model.fingerprint] > 0:
+            unclaimed[model.fingerprint] -= 1
         else:
             (replaced if successor else dropped).append(model.name)
     if dropped:
@@ -52,7 +53,7 @@ def _num_items_dropped(folder: SweepFolder, stored: Manifest, task: str, grid: P
     return 0
 
 
-def _of_task(
+def _lost_from_task(
     folder: SweepFolder, stored: Manifest, before: TaskRecord, now: TaskRecord, grid: PlannedGrid
 ) -> Iterator[Loss]:
     if conditions := [name for name in before.prompts if name not in now.prompts]:
@@ -62,7 +63,9 @@ def _of_task(
     if items := _num_items_dropped(folder, stored, before.name, grid):
         yield f"{counted(items, 'item')} of {before.name}", []
     is_reworded = any(now.prompts.get(name, prompt) != prompt for name, prompt in before.prompts.items())
-    has_other_data = any(now.data_hashes.get(name, each) != each for name, each in before.data_hashes.items())
+    has_other_data = any(
+        now.data_hashes.get(name, file_hash) != file_hash for name, file_hash in before.data_hashes.items()
+    )
     has_other_settings = any(
         getattr(stored.settings, name) != getattr(grid.settings, name) for name in ("seed", "cot_tokens")
     )
@@ -77,19 +80,22 @@ def _of_task(
 
 
 def _losses(folder: SweepFolder, stored: Manifest, grid: PlannedGrid) -> Iterator[Loss]:
-    yield from _models(stored, grid)
+    yield from _lost_models(stored, grid)
     done = {cell.task for cell in stored.cells if cell.status == "done"}
-    now = {each.name: each for each in grid.task_records}
+    now = {record.name: record for record in grid.task_records}
     if tasks := [task.name for task in stored.tasks if task.name in done and task.name not in now]:
         yield counted(len(tasks), "task"), tasks
-    for task in (each for each in stored.tasks if each.name in done and each.name in now):
-        yield from _of_task(folder, stored, task, now[task.name], grid)
+    for task in (record for record in stored.tasks if record.name in done and record.name in now):
+        yield from _lost_from_task(folder, stored, task, now[task.name], grid)
     if done and (grid.settings.precision or 0) > (stored.settings.precision or 0):
         yield "any items that this --precision does not need", []
 
 
 def _earlier_command(folder: SweepFolder, stored: Manifest, grid: PlannedGrid) -> str | None:
-    """A sweep that lacks only a control condition resumes without it, so the command must then name its conditions."""
+    """Return the command that restores the stored tables, or None if the sweep was run from Python.
+
+    A sweep that lacks only a control condition resumes without it, so in that case the command names its conditions.
+    """
     if (arguments := stored.arguments) is None:
         return None
     now = {task.name: task.prompts.keys() for task in grid.task_records}
@@ -100,11 +106,12 @@ def _earlier_command(folder: SweepFolder, stored: Manifest, grid: PlannedGrid) -
 
 
 def keep_earlier_tables(context: RunContext, grid: PlannedGrid) -> None:
-    """Call it once the grid is complete, and before anything is written to the sweep's tables."""
+    """Copy the stored tables if this run removes results from them, and tell the user.
+
+    Call it once the grid is complete, and before anything is written to the tables.
+    """
     folder = context.folder
-    try:
-        stored = folder.manifest()
-    except InputError:
+    if (stored := stored_manifest(folder)) is None:
         return
     if not (losses := list(_losses(folder, stored, grid))):
         return
@@ -123,7 +130,7 @@ def keep_earlier_tables(context: RunContext, grid: PlannedGrid) -> None:
         f"Their answers stay stored. To bring back all whose files are unchanged{how}\n"
         f"To read the tables as they were:\n  {earlier.command('report')}"
     )
-    # Notes are published with the results, so this one has no path of the user's.
+    # Notes are published with the results, so this one must not reveal the user's paths.
     grid.rerun_notes = [
         f"The last run took these out of the tables: {'; '.join(what for what, _ in losses)}. The tables as they were "
         f"are kept in {earlier.path.relative_to(folder.root.path).as_posix()}, under the results root."

@@ -1,4 +1,4 @@
-"""The sentences that a sweep's results must not be read without."""
+"""Writes the notes that are shown with a sweep's results, on what limits or qualifies them."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -24,15 +24,16 @@ _THINKING = {
 
 
 def same_weights(models: Sequence[ModelRecord]) -> list[list[str]]:
+    """Return the groups of models that have identical weights, as lists of names."""
     names = defaultdict(list)
     for model in models:
-        if weights := tuple(each[name] for each in model.file_hashes for name in each if is_weights(name)):
+        if weights := tuple(files[name] for files in model.file_hashes for name in files if is_weights(name)):
             names[weights].append(model.name)
     return [same for same in names.values() if len(same) > 1]
 
 
 def on_steps(models: Sequence[ModelRecord]) -> Iterator[str]:
-    """Models of one family and size are one run. An arm's seeds lie on no curve."""
+    """Yield notes on missing and repeated steps. Models of one family and size count as one training run."""
     for run in runs_of([model for model in models if not model.arm]).values():
         stepped = [model for model in run if model.step is not None]
         if stepped and (without := [model.name for model in run if model.step is None]):
@@ -52,7 +53,7 @@ def on_models(models: Sequence[ModelRecord]) -> Iterator[str]:
     yield from (f"These have the same weights: {', '.join(same)}." for same in same_weights(models))
     yield from on_steps(models)
     remarks = ((note, model.name) for model in models for note in model.notes)
-    yield from (f"{names}: {note}" for note, names in _by_state(remarks))
+    yield from (f"{names}: {note}" for note, names in _group_by_text(remarks))
     if any(model.step and model.name.startswith(_VERIFIABLE_REWARDS) for model in models):
         yield (
             "OLMo 2 and Tülu 3 steps are of RL with verifiable rewards, not preferences, "
@@ -64,12 +65,12 @@ def on_models(models: Sequence[ModelRecord]) -> Iterator[str]:
         yield f"Choices were read from the replies of {', '.join(written)}, whose server cannot score options."
 
 
-def _by_state(states: Iterable[tuple[str, str]]) -> Iterator[tuple[str, str]]:
-    """Each state once, with the names of the models that are in it."""
+def _group_by_text(pairs: Iterable[tuple[str, str]]) -> Iterator[tuple[str, str]]:
+    """Group (text, model name) pairs by their text, and yield each text once with its models' names."""
     names = defaultdict(list)
-    for state, name in states:
-        names[state].append(name)
-    yield from ((state, listed(each)) for state, each in names.items())
+    for text, name in pairs:
+        names[text].append(name)
+    yield from ((text, listed(model_names)) for text, model_names in names.items())
 
 
 def on_engines(models: Sequence[ModelRecord]) -> Iterator[str]:
@@ -81,15 +82,17 @@ def on_engines(models: Sequence[ModelRecord]) -> Iterator[str]:
         quantised = [model.name for model in models if model.quantisation]
         yield f"Not all models are quantised as {listed(quantised)}, so a difference between them may be due to that."
     thinkers = ((_THINKING[model.thinking], model.name) for model in models if model.thinking in _THINKING)
-    for thinking, names in _by_state(thinkers):
+    for thinking, names in _group_by_text(thinkers):
         yield f"{names} can think before answering. Except under Q+IF+Think and Q+Think, {thinking}."
-    left = (
+    switched_off = (
         (notice(path, state.removeprefix(OFF)), model.name)
         for model in models
         for path, state in model.fast_paths.items()
         if state.startswith(OFF)
     )
-    yield from (f"For {names}, {text}. This costs time, and changes no answer." for text, names in _by_state(left))
+    yield from (
+        f"For {names}, {text}. This costs time, and changes no answer." for text, names in _group_by_text(switched_off)
+    )
 
 
 def on_task(task: Task, conditions: Sequence[Condition], source: DataSource, label: DataLabel) -> Iterator[str]:
@@ -97,7 +100,9 @@ def on_task(task: Task, conditions: Sequence[Condition], source: DataSource, lab
     if label == "own" and (changed := source.not_as_published(task.files)):
         why = "differs from the published file" if changed[0].sha256 else "has no published hash to be checked against"
         yield f"{task.name} is labelled as your own data: {changed[0].name} {why}."
-    if lacking := {each.baseline for each in conditions if each.baseline} - {each.name for each in conditions}:
+    if lacking := {condition.baseline for condition in conditions if condition.baseline} - {
+        condition.name for condition in conditions
+    }:
         yield f"{task.name} has no contrasts with {listed(sorted(lacking))}, which the grid lacks."
 
 

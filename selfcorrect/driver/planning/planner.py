@@ -1,4 +1,4 @@
-"""From an order to a grid that is checked from end to end."""
+"""Turns a `SweepConfig` into a `PlannedGrid`, with every check that can be made before computing."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -31,7 +31,7 @@ LookUp = Callable[[Sequence[ModelSpec], Timeouts], list[ResolvedModel]]
 
 
 def _check_shards(models: Sequence[ResolvedModel], shards: int | None) -> None:
-    """Before Ray starts, since a Ray of our own would offer as many cores as there are shards."""
+    """Refuse more shards than any model can use. It runs before Ray starts, which would offer a core for each."""
     limits = [model.source.footprint.max_shards for model in models if model.source]
     if shards and limits and shards > max(limits):
         reason = f"has more than {max(limits)} layers" if max(limits) > 1 else "can be split"
@@ -39,21 +39,21 @@ def _check_shards(models: Sequence[ResolvedModel], shards: int | None) -> None:
 
 
 class Planner:
-    """It may be asked again, once the material that a grid lacked is stored. Models are looked up only once."""
+    """Plans a sweep. It can plan again once missing text has been generated, and looks models up only once."""
 
     def __init__(self, context: RunContext, config: SweepConfig, look_up: LookUp = resolve) -> None:
         self._look_up = look_up
         self._context, self._config, settings = context, config, config.settings
         self.dtypes = ModelDtypes(settings.dtypes, context.store, lambda: context.cluster.wide_dtype())
-        adapts = isinstance(config.recipe, TrainingRecipe) and bool(config.recipe.lora_rank)
+        trains_adapters = isinstance(config.recipe, TrainingRecipe) and bool(config.recipe.lora_rank)
         self.engine = EngineChoice(
-            context, config.engine, settings.dtype, lambda: [*self._models, *self._runs.models], adapts
+            context, config.engine, settings.dtype, lambda: [*self._models, *self._runs.models], trains_adapters
         )
         self._servers = ServerCheck(context.store, context.say)
         self.generated = GeneratedText(self.dtypes, self.engine, self._servers, context.timeouts)
-        data = STARTER_FOLDER if settings.starter else settings.data and Path(settings.data)
+        data = Path(settings.data) if settings.data else None
         self.setup = Setup(
-            source=DataSource(data or None, STARTER_FOLDER),
+            source=DataSource(STARTER_FOLDER if settings.starter else data, STARTER_FOLDER),
             written=self.generated,
             prompts=Path(settings.prompts) if settings.prompts else None,
             instructions=settings.instructions,
@@ -101,10 +101,12 @@ class Planner:
             sources = [model.source for model in models if model.source]
             sizes = {
                 "weights": preview.bytes_to_download(sources),
-                "benchmarks": source.bytes_to_download([each for task in cells for each in task.files]),
+                "benchmarks": source.bytes_to_download([file for task in cells for file in task.files]),
             }
             text = " and ".join(f"{short_bytes(size)} of {what}" for what, size in sizes.items() if size) or "nothing"
-            self._context.say(f"To download, at most: {text}{', probes aside' * bool(config.probes)}.")
+            if config.probes:
+                text += ", not counting probes"
+            self._context.say(f"To download, at most: {text}.")
         specs = {key: config.tasks[key] for key, task in tasks.items() if task in cells}
         name = self._context.folder.name
         return PlannedGrid(
@@ -122,6 +124,7 @@ class Planner:
                 grid.add_probe(model, probe)
 
     def plan(self, *, announce: bool = False) -> PlannedGrid:
+        """Return the grid with all its models. With `announce`, say what will be downloaded."""
         grid = self._grid_without_models(announce=announce)
         if stored := stored_manifest(self._context.folder):
             grid.corrected = stored.corrected
@@ -141,7 +144,7 @@ class Planner:
         return grid
 
     def plan_as_stored(self, manifest: Manifest) -> PlannedGrid:
-        """The grid as it was last run. Its models are taken over as recorded, and not looked up again."""
+        """Return the grid as it was last run, to add a probe to. Its models are taken from the manifest."""
         grid = self._grid_without_models(announce=False)
         if not grid.asks_the_same_as(manifest) or self.generated.missing:
             raise InputError(

@@ -1,4 +1,4 @@
-"""Checks, with a model's tokenizer and none of its weights, that its requests can be put to it."""
+"""Checks that a model can be asked a plan's requests, using its tokenizer and none of its weights."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _COUNTED_EXACTLY = 2000
 _TOKENISED_AT_ONCE = 1000
 _TRIED_IN_EACH_CELL = 3
-# For a model that states no context, and so would write without end.
+# The cap on reasoning tokens for a model that states no context length.
 _LONGEST_REASONING = 2**20
 
 
@@ -38,7 +38,7 @@ def _reasoning_tokens(request: Request) -> int:
 
 
 def _lengths(chat: "Chat", requests: Sequence[Request]) -> list[int | Refusal]:
-    """Each request's tokens, apart from the reasoning that the model has yet to write."""
+    """Return the number of tokens in each request, without the reasoning that the model has yet to write."""
     # A reply that is not scored takes as much room as one option would.
     requests = [
         each if each.options else Request(each.messages, each.reasoning.opener if each.reasoning else "", ("A",))
@@ -50,19 +50,22 @@ def _lengths(chat: "Chat", requests: Sequence[Request]) -> list[int | Refusal]:
 
 @dataclass
 class Preflight:
-    """Checkpoints of one ladder share a tokenizer, so each tokenizer is checked once."""
+    """Checks that requests fit a model's chat template and context. Models with one tokenizer share one check."""
 
     plan: RequestPlan
     _passed: set[object] = field(default_factory=set)
 
     def _check_reasoning(self, name: str, context: int | None, *, can_think: bool) -> None:
-        """Needs no tokens, so it comes first."""
-        asked = max((_reasoning_tokens(each) for each in self.plan.requests if can_think or not each.thinks), default=0)
+        """Refuse a reasoning budget that alone would fill the context. This needs no tokenising."""
+        asked = max(
+            (_reasoning_tokens(request) for request in self.plan.requests if can_think or not request.thinks), default=0
+        )
         if asked >= (context or _LONGEST_REASONING):
             limit = f"the context of {name} holds {context:,}" if context else f"the most is {_LONGEST_REASONING - 1:,}"
             raise InputError(f"{asked:,} tokens of reasoning are asked for, and {limit}. Lower --cot-tokens.")
 
     def check(self, name: str, checkpoint: Checkpoint) -> None:
+        """Raise a `ModelError` if this model cannot be asked, or an `InputError` if a request is too long for it."""
         context, vocabulary = checkpoint.architecture.context, checkpoint.architecture.vocabulary
         if (checkpoint.tokenizer_hashes, context, vocabulary) in self._passed:
             return
@@ -77,7 +80,7 @@ class Preflight:
         numbers: list[int] = plan.numbered.filter(plan.numbered["key"].is_in(tried))["number"].to_list()
         if context is not None:
             # No text has more tokens than bytes, so only those near the limit need to be tokenised.
-            # A template adds to each of up to three turns no more than it adds to one alone.
+            # A request has at most three turns, and the template adds at most one frame to each.
             room = context - 3 * max(map(len, chat.encode([chat.frame, chat.thinking_frame or ""])))
             spare = np.array([room - _num_bytes(request) - _reasoning_tokens(request) for request in plan.requests])
             numbers = np.argsort(spare)[: (spare < 0).sum()].tolist() + numbers
@@ -99,7 +102,7 @@ class Preflight:
         self._passed.add((checkpoint.tokenizer_hashes, context, vocabulary))
 
     def check_thinking(self, models: Sequence[ResolvedModel]) -> list[str]:
-        """A warning for each of a grid's models whose thinking cells will fail. It is an error if all will."""
+        """Return a warning for each model that cannot run the thinking conditions. If none can, raise an error."""
         asked = " and ".join(dict.fromkeys(cell.condition.name for cell in self.plan.cells if cell.condition.thinks))
         if not asked:
             return []
@@ -114,7 +117,7 @@ class Preflight:
         return [f"{name} will have no numbers under {asked}: {reason}." for name, reason in reasons]
 
     def tokens_per_request(self, checkpoint: Checkpoint) -> float:
-        """The mean length of the prompts, from an even sample if there are many."""
+        """Return the mean length of the prompts in tokens, from an even sample if there are many."""
         requests = self.plan.requests[:: 1 + len(self.plan.requests) // _COUNTED_EXACTLY]
         lengths = _lengths(checkpoint.shared_chat(), requests)
         return float(np.mean([length for length in lengths if isinstance(length, int)] or 0))

@@ -1,4 +1,4 @@
-"""What a run says before it spends any compute."""
+"""Writes what a run says before it spends any compute, and the tables of a dry run."""
 
 from bisect import bisect
 from collections.abc import Collection, Iterator, Sequence
@@ -18,25 +18,34 @@ from selfcorrect.engine.contract import Source
 
 
 def bytes_to_download(sources: Sequence[Source]) -> int:
-    """As this machine's cache has it. Other nodes have caches of their own."""
+    """Return the bytes of weights that this machine's cache lacks. Other nodes have their own caches."""
     downloads = {download for source in sources for download in source.downloads}
     return sum(file.num_bytes for download in downloads for file in download.missing())
 
 
 def remarks(grid: PlannedGrid) -> list[str]:
-    """What is worth knowing before any compute is spent."""
+    """Return the notes and warnings to show before any compute is spent."""
     lines = [*grid.notes(), *(f"{model.name} failed: {model.problem}." for model in grid.models if model.problem)]
     lines += grid.preflight.check_thinking(grid.models)
     checkpoints = [model.checkpoint for model in grid.models if model.checkpoint and grid.engine.name == "builtin"]
-    for architecture in {each.architecture.name for each in checkpoints if not each.architecture.takes_tree}:
+    for architecture in {
+        checkpoint.architecture.name for checkpoint in checkpoints if not checkpoint.architecture.takes_tree
+    }:
         lines.append(f"The {architecture} architecture cannot share prefixes, so it takes the slower plain path.")
     return [*lines, *obstacles(grid, [record for record in grid.records if record.is_on_curves])]
 
 
-def _around(threshold: float, ladders: Collection[list[int]], factor: float | None) -> str | None:
-    """`ladders` are each family's sizes, in order. Without a `factor`, sizes will be made between them."""
+def _why_threshold_is_untestable(threshold: float, ladders: Collection[list[int]], factor: float | None) -> str | None:
+    """Return why the grid's sizes cannot test a claimed threshold, or None if they can.
+
+    `ladders` holds each family's sizes in ascending order. `factor` is None if sizes will be made between them.
+    """
     claimed = f"the paper's threshold of {short_count(threshold)}"
-    spanning = [(sizes, bisect(sizes, threshold)) for sizes in ladders if sizes[0] <= threshold < sizes[-1]]
+    spanning = []  # Each family's sizes, with the two that lie on either side of the threshold.
+    for sizes in ladders:
+        if sizes[0] <= threshold < sizes[-1]:
+            above = bisect(sizes, threshold)
+            spanning.append((sizes, sizes[above - 1], sizes[above]))
     if not spanning:
         lowest, highest = min(sizes[0] for sizes in ladders), max(sizes[-1] for sizes in ladders)
         if lowest <= threshold < highest:
@@ -47,8 +56,7 @@ def _around(threshold: float, ladders: Collection[list[int]], factor: float | No
     if factor is None:
         return None
     reasons = []
-    for sizes, above in sorted(spanning, key=lambda each: each[0][each[1]] / each[0][each[1] - 1]):
-        low, high = sizes[above - 1], sizes[above]
+    for sizes, low, high in sorted(spanning, key=lambda entry: entry[2] / entry[1]):
         pair = f"The sizes around {claimed} are {short_count(low)} and {short_count(high)}"
         if high / low > factor:
             reasons.append(f"{pair}, which are {high / low:.2f}× apart where sharp needs {factor:g}×.")
@@ -59,12 +67,12 @@ def _around(threshold: float, ladders: Collection[list[int]], factor: float | No
     return f"{reasons[0]} A jump there may be bracketed, but cannot be called sharp."
 
 
-def _usable(models: Sequence[Placed]) -> int:
-    return Ladder.of([(each.size or 1, 0, 1) for each in models], [each.family for each in models]).usable
+def _usable_sizes(models: Sequence[Placed]) -> int:
+    return Ladder.of([(model.size or 1, 0, 1) for model in models], [model.family for model in models]).usable
 
 
 def obstacles(grid: PlannedGrid, models: Sequence[Placed]) -> Iterator[str]:
-    """Why these models cannot answer the sweep's question, whatever they say. It follows from their sizes alone."""
+    """Yield the reasons why these models' sizes alone rule out an answer to the sweep's question."""
     chosen = at_step(models, StepChoice.parse(grid.settings.at_step))
     families: dict[str | None, set[int]] = {}
     for model in chosen:
@@ -72,21 +80,24 @@ def obstacles(grid: PlannedGrid, models: Sequence[Placed]) -> Iterator[str]:
     ladders = [sorted(sizes) for sizes in families.values()]
     if grid.config.runs.roots and len({model.size for model in chosen}) < 2:  # Its question is not about size.
         return
-    count, will_grow = len(distinct(np.log10([model.size or 1 for model in chosen]))), grid.config.making is not None
-    if count + grid.config.probes * will_grow < MIN_POINTS:
+    count = len(distinct(np.log10([model.size or 1 for model in chosen])))
+    will_grow = grid.config.making is not None
+    sizes_to_make = grid.config.probes if will_grow else 0
+    if count + sizes_to_make < MIN_POINTS:
         how = "--model" if grid.settings.recipe else "--model or --probes"
         yield (
             f"A threshold verdict needs {MIN_POINTS} sizes and this grid has {count}. "
             f"Add {MIN_POINTS - count} more with {how}; without them every curve over size is unresolved."
         )
-    elif not will_grow and (usable := _usable(chosen)) < MIN_POINTS:
+    elif not will_grow and (usable := _usable_sizes(chosen)) < MIN_POINTS:
         yield (
             f"A threshold verdict needs {MIN_POINTS} sizes, and these {count} count as {usable}, since each further "
             "family spends one on its own level. Add sizes to one family."
         )
+    factor = None if will_grow else grid.settings.sharp_factor
     claims = (task.claim for task in grid.conditions)
     for threshold in sorted({claim.threshold for claim in claims if claim and ladders}):
-        if obstacle := _around(threshold, ladders, None if will_grow else grid.settings.sharp_factor):
+        if obstacle := _why_threshold_is_untestable(threshold, ladders, factor):
             yield obstacle
 
 

@@ -1,4 +1,4 @@
-"""Which of a 16-bit model's answers are scored again in float32, and how they reach its measurements."""
+"""Measures 16-bit rounding: chooses the answers to score again in float32, and widens intervals by the result."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -25,14 +25,20 @@ def _measure_again(task: Task, cells: Mapping[Condition, pl.DataFrame]) -> Itera
 
 @dataclass
 class Rechecks:
-    """Every model is rechecked on the same items, drawn from the cells that `first_cells` gives for a task."""
+    """The sample of answers that is scored again in float32.
+
+    Every model is rechecked on the same items, drawn from the cells that `first_cells` returns for a task.
+    """
 
     first_cells: Callable[[Task], Sequence[Cell]]
     seed: int
     _items: dict[Task, list[str]] = field(default_factory=dict)
 
     def items(self, task: Task) -> list[str]:
-        """Items that every condition has come first, since a contrast needs the errors of both its sides."""
+        """Return the ids of the sampled items.
+
+        Those under every condition come first, since a contrast needs both sides.
+        """
         if task not in self._items:
             cells = Counter(item for cell in self.first_cells(task) for item in cell.trials["item_id"].unique())
             order = sorted(cells, key=lambda item: (-cells[item], uniform(self.seed, f"recheck {item}")))
@@ -43,14 +49,14 @@ class Rechecks:
         return cell.trials.select("item_id", "key").filter(pl.col("item_id").is_in(self.items(cell.task)))
 
     def requests(self, store: AnswerStore, fingerprint: str, cells: Iterable[Cell]) -> dict[str, Request]:
-        """By the key of the stored answer that each rechecks."""
+        """Return the float32 requests, each under the key of the stored answer that it rechecks."""
         scored = [cell for cell in cells if cell.is_last_turn and not cell.is_parsed]
         keys = [key for cell in scored for key in self._sampled(cell)["key"]]
         answers = store.read(fingerprint, ["prompt", "options"], keys).iter_rows() if keys else ()
         return {key: recheck(prompt, options) for key, prompt, options in answers}
 
     def errors(self, store: AnswerStore, fingerprint: str, cells: Sequence[Cell]) -> dict[str, list[float]]:
-        """By an answer's key, its log-probabilities less those in float32, where these are stored."""
+        """Return each rechecked answer's log-probabilities minus those in float32, under the answer's key."""
         pairs = {key: request.key for key, request in self.requests(store, fingerprint, cells).items()}
         stored = dict(store.read(fingerprint, ["logprobs"], [*pairs, *pairs.values()]).iter_rows())
         with np.errstate(invalid="ignore"):  # An option that is impossible stays so.
@@ -67,7 +73,11 @@ class Rechecks:
         errors: Mapping[str, list[float]],
         fingerprint: str,
     ) -> list[Measurement]:
-        """One task's measurements with their rounding. A part of the sample is not used: its gaps may not be random."""
+        """Return one task's measurements with rounding error included.
+
+        If any recheck is missing, the rounding is marked as unmeasured, since the missing ones may not be a random
+        sample.
+        """
         task, by_condition = next(iter(finished)).task, {}
         for cell in finished:
             sampled = self._sampled(cell)
@@ -77,6 +87,6 @@ class Rechecks:
             by_condition[cell.condition] = [
                 [errors[row["key"]] for row in keys[item]] for item in self.items(task) if item in keys
             ]
-        rows = {cell.condition: each for cell, each in finished.items()}
+        rows = {cell.condition: cell_rows for cell, cell_rows in finished.items()}
         corrected = rounding.corrected_values(rows, by_condition, partial(_measure_again, task))
         return list(rounding.with_rounding(measurements, corrected, f"{fingerprint} {task.name}"))

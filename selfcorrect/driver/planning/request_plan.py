@@ -21,7 +21,11 @@ from selfcorrect.tasks.task import Task
 
 @dataclass(frozen=True, eq=False)
 class Cell:
-    """One task under one condition, at one turn. `trials` has `key`, `item_id`, the facts and any `wording`."""
+    """One task under one condition, at one turn of the conversation.
+
+    `trials` has a row for each request, with its `key`, its `item_id`, the task's facts and any `wording`. `earlier`
+    holds the cells of the turns before.
+    """
 
     task: Task
     condition: Condition
@@ -43,6 +47,7 @@ class Cell:
 
     @cached_property
     def version(self) -> str:
+        """A hash of the trials, which changes whenever the cell asks something else."""
         return digest(self.trials.write_ndjson())
 
     @property
@@ -51,15 +56,16 @@ class Cell:
 
     @cached_property
     def is_parsed(self) -> bool:
+        """Whether its answers are read from written replies, rather than from the probabilities of options."""
         return any(not request.options for request in self.requests)
 
     def rows(self, answers: pl.DataFrame) -> pl.DataFrame | None:
-        """The trials with their answers, or None while any is missing."""
+        """Return the trials joined with their answers, or None if any answer is missing."""
         rows = self.trials.join(answers, on="key", maintain_order="left")
         return self.task.read(rows) if len(rows) == len(self.trials) else None
 
     def advanced(self, answers: pl.DataFrame) -> "Cell":
-        """At the first turn that lacks answers, or the last."""
+        """Return this cell at the first turn that lacks answers, or at the last turn if none does."""
         if self.is_last_turn or (rows := self.rows(answers)) is None:
             return self
         following = self.condition.follow_up_on(len(self.earlier), rows, self.requests)
@@ -70,18 +76,16 @@ class Cell:
 
 
 def columns_for(cells: Iterable[Cell]) -> list[str]:
-    """What must be read of the answers. Reasoning is by far the longest part, and is often not needed."""
-    return [
-        "logprobs",
-        "cut_off",
-        "bounded",
-        *["reasoning"] * any(cell.is_parsed or cell.condition.turns > 1 for cell in cells),
-    ]
+    """Return the columns of the answers that these cells need. Reasoning is long, so it is read only if used."""
+    columns = ["logprobs", "cut_off", "bounded"]
+    if any(cell.is_parsed or cell.condition.turns > 1 for cell in cells):
+        columns.append("reasoning")
+    return columns
 
 
 @dataclass(frozen=True)
 class RequestPlan:
-    """`requests` are distinct, and `keys` names each."""
+    """The distinct requests of some cells, in the order in which they run. `keys` has the key of each."""
 
     cells: list[Cell]
     requests: list[Request]
@@ -122,6 +126,7 @@ def _same_prompts(cells: Sequence[Cell]) -> Iterator[tuple[Cell, Cell]]:
 def make_plan(
     grid: Mapping[Task, Sequence[Condition]], source: DataSource, *, limit: int | None, cot_tokens: int, seed: int
 ) -> RequestPlan:
+    """Return the requests for the first turn of every task under each of its conditions."""
     cells, num_items = [], {}
     for task, conditions in grid.items():
         items = task.test_items(source, limit, seed)

@@ -1,4 +1,4 @@
-"""What one model must answer next, given what it has answered: further turns, and with --precision further items."""
+"""Works out what a model must answer next: further turns of a conversation, and with --precision further items."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ from selfcorrect.tasks.task import Task
 
 
 def _has_enough_items(cells: Sequence[Cell], answers: pl.DataFrame, target: float) -> bool | None:
-    """None while answers are missing."""
+    """Return whether the headline's intervals are within `target`, or None if answers are missing."""
     task, estimates, items = cells[0].task, {}, 1
     finished = {cell.condition: rows for cell in cells if (rows := cell.rows(answers)) is not None}
     if len(finished) < len(cells):
@@ -31,9 +31,10 @@ def _has_enough_items(cells: Sequence[Cell], answers: pl.DataFrame, target: floa
 
 @dataclass
 class Rounds:
-    """A task's conditions always get the same items, or their contrasts would not be paired.
+    """Gives a model its requests round by round, depending on its stored answers.
 
-    The round at which a model stops depends on its answers alone, so a rerun stops at the same one.
+    All conditions of a task get the same items, so that their contrasts are paired. The round at which a model stops
+    depends only on its answers, so a rerun stops at the same one.
     """
 
     plan: RequestPlan
@@ -45,10 +46,11 @@ class Rounds:
 
     @property
     def is_single(self) -> bool:
+        """Whether all requests are known from the start, so that one round is enough."""
         return self.precision is None and all(cell.is_last_turn for cell in self.plan.cells)
 
     def _cells(self, fingerprint: str, task: Task, answers: pl.DataFrame) -> list[Cell]:
-        """The first round that is either unfinished or precise enough."""
+        """Return the task's cells in the first round that is unfinished or precise enough."""
         if self.precision and self.cells_at:
             for limit in precision.limits(self.plan.num_items[task]):
                 if limit > self._passed.get((fingerprint, task), 0):
@@ -59,12 +61,13 @@ class Rounds:
         return [cell.advanced(answers) for cell in self.plan.cells if cell.task is task]
 
     def rechecks_for(self, fingerprint: str, cells: Sequence[Cell]) -> RequestPlan:
-        """A 16-bit model's last round."""
+        """Return the float32 rechecks, which are a 16-bit model's last round."""
         return RequestPlan.of(
             [], self.rechecks.requests(self.store, fingerprint, cells).values() if self.rechecks else ()
         )
 
     def plan_for(self, fingerprint: str) -> RequestPlan:
+        """Return the requests of the round that the model with this fingerprint has reached."""
         if self.is_single:
             return self.plan
         answers = self.store.read(fingerprint, columns_for(self.plan.cells))

@@ -1,4 +1,4 @@
-"""Checks that a served model still gives its stored answers, since new weights may lie behind the same name."""
+"""Checks that a served model still gives its stored answers, since a server may put new weights behind an old name."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -26,14 +26,17 @@ def _fingerprint(model: ResolvedModel) -> str:
 
 @dataclass
 class ServerCheck:
-    """A sweep is planned again after its material is written, and must not doubt the answers that it has just got."""
+    """Asks a server some stored requests again, to find out which stored answers are from its present weights.
+
+    It remembers the result, so that planning a second time does not check answers that this run has just stored.
+    """
 
     store: AnswerStore
     say: Callable[[str], None]
     _predecessors: dict[tuple[str, str], int] = field(default_factory=dict)
 
     def _samples(self, fingerprint: str, plan: RequestPlan) -> Iterator[list[tuple[Request, Answer]]]:
-        """Yield a few of each task's stored answers. Written replies serve only where a task has nothing else."""
+        """Yield a few stored answers of each task. Written replies are used only if a task has no scored answers."""
         stored, requests = set(self.store.read(fingerprint)["key"]), dict(zip(plan.keys, plan.requests, strict=True))
         by_task: defaultdict[str, list[str]] = defaultdict(list)
         for cell in plan.cells:
@@ -47,6 +50,7 @@ class ServerCheck:
                 yield [(requests[key], Answer(*rest)) for key, *rest in rows]
 
     def _count_predecessors(self, model: ResolvedModel, served: Served, plan: RequestPlan) -> int:
+        """Return how many other sets of weights the server had under this name before its present ones."""
         fingerprints: list[str] = []
         while self.store.state(
             fingerprint := _fingerprint(replace(model, source=replace(served, predecessors=len(fingerprints))))

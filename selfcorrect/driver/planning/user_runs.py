@@ -1,4 +1,4 @@
-"""Puts the checkpoints of --runs into a grid, as the seeds of arms or, for a lone run, as steps."""
+"""Adds the checkpoints that --runs finds to a grid: as the seeds of training arms or, for a single run, as steps."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -31,18 +31,20 @@ LookUp = Callable[[Sequence[ModelSpec]], list[ResolvedModel]]
 
 @dataclass(frozen=True)
 class _Placed:
-    """A checkpoint's place in the grid."""
+    """A checkpoint with the name, family and size that it has in the grid."""
 
     checkpoint: RunCheckpoint
     name: str
     family: str | None
-    size: int | None  # Given where it takes its base's.
+    size: int | None  # It is set if the checkpoint takes its base model's size.
     origin: Origin
     model: ResolvedModel | None  # None if its files are gone.
 
 
 @dataclass(frozen=True)
 class PlacedRuns:
+    """The user's training runs, sorted and looked up, ready to be added to a grid."""
+
     runs: list[TrainingRun]  # All that the sweep knows, whether or not --runs asks for them now.
     bases: list[ResolvedModel] = field(default_factory=list)
     checkpoints: list[_Placed] = field(default_factory=list)
@@ -78,58 +80,64 @@ def _checkpoint(found: Found, model: ResolvedModel) -> RunCheckpoint:
 def _one_run_each(
     pairs: Sequence[tuple[Found, ResolvedModel]], bases: Mapping[str, ResolvedModel]
 ) -> Iterator[tuple[TrainingRun, ResolvedModel]]:
-    """A damaged checkpoint has no size, and a run may lack its model card. Others of the run or the arm stand in."""
-    sound = {found.run: model for found, model in pairs if model.size}
-    fellows: defaultdict[object, set[str | None]] = defaultdict(set)
+    """Yield a run of one checkpoint for each that was found.
+
+    A damaged checkpoint takes its size from others of its run. A run that does not name its base model takes that of
+    the other runs of its arm, if they agree.
+    """
+    intact = {found.run: model for found, model in pairs if model.size}
+    bases_of_arm: defaultdict[object, set[str | None]] = defaultdict(set)
     for found, model in pairs:
-        fellows[found.arm, sound.get(found.run, model).size] |= {found.base} & bases.keys()
+        bases_of_arm[found.arm, intact.get(found.run, model).size] |= {found.base} & bases.keys()
     for found, model in pairs:
-        like = model if model.size else sound.get(found.run, model)
-        known = fellows[found.arm, like.size]
+        reference = model if model.size else intact.get(found.run, model)
+        known = bases_of_arm[found.arm, reference.size]
         base = bases.get(found.base or (str(*known) if len(known) == 1 else ""))
         run = TrainingRun(
             arm=found.arm,
             seed=found.seed,
-            base=base.name if base else f"{like.family} {short_count(like.size or 0)}",
+            base=base.name if base else f"{reference.family} {short_count(reference.size or 0)}",
             has_base=base is not None,
-            family=(base or like).family,
+            family=(base or reference).family,
             folders=[found.run],
             checkpoints=[_checkpoint(found, model)],
             record=found.record,
         )
-        yield run, replace(model, size=like.size)
+        yield run, replace(model, size=reference.size)
 
 
 def _arm_of(attempt: Attempt) -> str:
     return attempt.run.arm if attempt.number is None else f"{attempt.run.arm} (attempt {attempt.number})"
 
 
-def _is_lone(attempts: Sequence[Attempt], bases: Mapping[str, ResolvedModel]) -> bool:
-    """One arm and seed has no arms' means. Its runs become plain curves, if their families or sizes tell them apart."""
+def _is_single_run(attempts: Sequence[Attempt], bases: Mapping[str, ResolvedModel]) -> bool:
+    """Return whether there is only one arm and seed, so that the runs are shown as plain curves and not as arms."""
     runs = [each.run for each in attempts]
     curves = {(run.family, bases[run.base].size if run.base in bases else run.base) for run in runs}
     return len({(_arm_of(each), each.run.seed) for each in attempts}) == 1 and len(curves) == len(runs)
 
 
 def _run_notes(attempts: Sequence[Attempt]) -> Iterator[str]:
-    for each in attempts:
-        run = each.run
-        if each.difference:
+    for attempt in attempts:
+        run = attempt.run
+        if attempt.difference:
             yield (
-                f"{run.arm}, seed {run.seed}, was trained more than once: the runs differ in {each.difference}. The "
-                f"latest keeps the arm's name, and the other is kept as {_arm_of(each)}."
+                f"{run.arm}, seed {run.seed}, was trained more than once: the runs differ in {attempt.difference}. The "
+                f"latest keeps the arm's name, and the other is kept as {_arm_of(attempt)}."
             )
-        yield from (f"{_arm_of(each)}, seed {run.seed}: {note}" for note in run.notes)
+        yield from (f"{_arm_of(attempt)}, seed {run.seed}: {note}" for note in run.notes)
 
 
 def _overview(attempts: Sequence[Attempt], sorter: RunSorter, bases: Mapping[str, ResolvedModel]) -> Iterator[str]:
-    """Say what is on disk, for the user to check before it is measured."""
+    """Yield lines that list the runs on disk, for the user to check before they are measured."""
     lines, count = [], 0
     for attempt in attempts:
         run = attempt.run
-        if found := [each for each in run.checkpoints if sorter.is_on_disk(each)]:
+        if found := [checkpoint for checkpoint in run.checkpoints if sorter.is_on_disk(checkpoint)]:
             count += len(found)
-            steps = ", ".join(f"{step:,}" for step in sorted(each.step for each in found if each.step is not None))
+            steps = ", ".join(
+                f"{step:,}" for step in sorted(checkpoint.step for checkpoint in found if checkpoint.step is not None)
+            )
             start = f"from {run.base} at step 0" if run.base in bases else f"of {run.base}, with no base"
             lines.append(f"  {_arm_of(attempt)}, seed {run.seed}, {start}: {f'steps {steps}' if steps else 'no step'}")
     yield f"Found {counted(count, 'checkpoint')} in {counted(len(lines), 'run')}{':' if lines else '.'}"
@@ -137,10 +145,10 @@ def _overview(attempts: Sequence[Attempt], sorter: RunSorter, bases: Mapping[str
 
 
 def _free_name(checkpoint: RunCheckpoint, attempt: Attempt, taken: set[str]) -> str:
-    """Name a deleted checkpoint, whose folder may now hold another attempt or another step."""
+    """Return an unused name for a deleted checkpoint, whose folder may now hold another attempt or step."""
     name = checkpoint.name if attempt.number is None else f"{checkpoint.name} (attempt {attempt.number})"
     choices = name, f"{name} (step {checkpoint.step})", f"{name} ({checkpoint.weights[:8]})"
-    taken.add(free := next((each for each in choices if each not in taken), choices[-1]))
+    taken.add(free := next((choice for choice in choices if choice not in taken), choices[-1]))
     return free
 
 
@@ -159,13 +167,13 @@ def place(runs: Runs, context: RunContext, look_up: LookUp) -> PlacedRuns:
     attempts = sorted(sorter.sort(), key=lambda each: (each.number or 0, each.run.arm, each.run.seed))
     further = (each.run.base for each in attempts if each.run.has_base and each.run.base not in named)
     bases |= _look_up_bases(further, look_up, notes)
-    is_lone, placed, taken = _is_lone(attempts, bases), [], set(on_disk)
+    is_single_run, placed, taken = _is_single_run(attempts, bases), [], set(on_disk)
     for attempt in attempts:
-        run, arm = attempt.run, None if is_lone else _arm_of(attempt)
+        run, arm = attempt.run, None if is_single_run else _arm_of(attempt)
         origin = Origin(base=run.base, training="", arm=arm, seed=run.seed)
         family = arm_name(run.family or "", arm) if arm else run.family
-        # A run that added a token is still its base's run.
-        size = bases[run.base].size if is_lone and run.base in bases else None
+        # Adding a token changes the size a little, and must not split the run from its base model.
+        size = bases[run.base].size if is_single_run and run.base in bases else None
         for each in sorted(run.checkpoints, key=lambda each: each.step or 0):
             if sorter.is_on_disk(each):
                 model = on_disk[each.name]
@@ -176,10 +184,10 @@ def place(runs: Runs, context: RunContext, look_up: LookUp) -> PlacedRuns:
     for line in _overview(attempts, sorter, bases):
         context.say(line)
     left_out = [
-        LeftOut(name=each.name, arm=None if is_lone else each.arm, seed=each.seed, step=each.step)
+        LeftOut(name=each.name, arm=None if is_single_run else each.arm, seed=each.seed, step=each.step)
         for each in runs.left_out
     ]
-    has_start = is_lone and any(each.checkpoint.step == 0 for each in placed)
+    has_start = is_single_run and any(each.checkpoint.step == 0 for each in placed)
     notes += _run_notes(attempts)
     return PlacedRuns(sorter.runs, [] if has_start else list(bases.values()), placed, left_out, notes)
 
@@ -213,17 +221,17 @@ def _add_on_disk(grid: PlannedGrid, checkpoints: Sequence[_Placed]) -> None:
 
 
 def _add_deleted(grid: PlannedGrid, deleted: Sequence[_Placed], context: RunContext) -> None:
-    """A deleted checkpoint is in every cell whose answers are stored. It is named where it lacks them."""
+    """Add the deleted checkpoints whose answers are stored, and write notes on those that lack some or all."""
     rounds, kept, partial, lacking = grid.rounds(context.store), [], [], []
-    for each in deleted:
-        record = _deleted_record(each, grid)
+    for placed in deleted:
+        record = _deleted_record(placed, grid)
         if record and (cells := grid.cells_of(record, rounds)):
             kept.append(record)
             if len(cells) < len(grid.plan.cells):
                 partial.append(record)
         else:
             lacking.append(
-                LeftOut(name=each.name, arm=each.origin.arm, seed=each.origin.seed, step=each.checkpoint.step)
+                LeftOut(name=placed.name, arm=placed.origin.arm, seed=placed.origin.seed, step=placed.checkpoint.step)
             )
     grid.records += kept
     grid.left_out += lacking
@@ -249,8 +257,8 @@ def add_runs(grid: PlannedGrid, placed: PlacedRuns, context: RunContext) -> None
     grid.from_runs = {model.name for model in placed.models} - named
     grid.left_out += placed.left_out
     grid.training_notes += placed.notes
-    _add_deleted(grid, [each for each in placed.checkpoints if not each.model], context)
-    order = {each.name: number for number, each in enumerate(placed.checkpoints)}
+    _add_deleted(grid, [entry for entry in placed.checkpoints if not entry.model], context)
+    order = {entry.name: number for number, entry in enumerate(placed.checkpoints)}
     grid.records.sort(key=lambda record: order.get(record.name, -1))
     if placed.checkpoints and not any(record.name in order for record in grid.records):
         raise InputError(f"--runs has nothing to measure. {grid.training_notes[-1]}")

@@ -1,4 +1,4 @@
-"""What each model still has to answer, and the devices that suit it."""
+"""Works out which requests each model still has to answer, and which devices it needs."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -26,19 +26,19 @@ _GPU_OPERATIONS_PER_SECOND, _COMPILE_SECONDS, _COMPILE_SAVING = 4e14, 30, 0.19
 
 @dataclass(eq=False)
 class ModelWork:
-    """What one fingerprint lacks. Models with the same fingerprint are computed once."""
+    """The requests that one fingerprint still lacks. Models with the same fingerprint are computed once."""
 
     fingerprint: str
     source: Source
     dtype: str
     plan: RequestPlan
     rechecks: RequestPlan | None = None  # A 16-bit model's last round, once `plan` lacks nothing.
-    missing: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, dtype=np.int64))  # Into `asked`.
+    missing: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, dtype=np.int64))  # Indices into `asked`.
     models: list[ResolvedModel] = field(default_factory=list)
     shards: int = 1
     effort_left: float = 0
     has_overflowed: bool = False
-    # Why a request, by its key, or the whole model, under None, has no answer.
+    # Why a request has no answer, under its key. A problem of the whole model is under None.
     problems: dict[str | None, str] = field(default_factory=dict)
     recheck_problems: dict[str | None, str] = field(default_factory=dict)  # These fail no cell.
     fast_paths: dict[str, str] = field(default_factory=dict)
@@ -48,7 +48,7 @@ class ModelWork:
         lacking = self.asked.numbered.join(stored, on="key", how="anti", maintain_order="left")
         return lacking.filter(~lacking["key"].is_in(refused))["number"].to_numpy().astype(np.int64)
 
-    def take_stock(self, rounds: Rounds) -> None:
+    def find_missing(self, rounds: Rounds) -> None:
         """Find the round that is due, and the numbers of its requests that are neither stored nor refused."""
         if self.rechecks is None:
             self.plan = rounds.plan_for(self.fingerprint)
@@ -62,14 +62,14 @@ class ModelWork:
         (self.recheck_problems if self.rechecks else self.problems)[key] = reason
 
     def note_fast_paths(self, states: Mapping[str, str]) -> bool:
-        """A path counts as on only if it is on in every replica. Returns whether anything is new."""
+        """Record a replica's fast paths, and return whether that changed any. A path is on only if on in all."""
         before = self.fast_paths
         self.fast_paths = {**before, **states} | {path: state for path, state in before.items() if state != ON}
         return self.fast_paths != before
 
     @property
     def reasoning_share(self) -> float:
-        """Of the effort that is missing."""
+        """The share of the missing work that is reasoning."""
         efforts = self.asked.efforts[self.missing]
         return float(efforts[efforts > 1].sum() / efforts.sum())
 
@@ -78,6 +78,7 @@ class ModelWork:
 
     @property
     def asked(self) -> RequestPlan:
+        """The requests of the present round."""
         return self.rechecks or self.plan
 
     @property
@@ -91,7 +92,7 @@ class ModelWork:
 
     @property
     def num_missing(self) -> int:
-        """Rechecks aside, as in `num_needed`."""
+        """The number of requests that lack answers. Like `num_needed`, it does not count rechecks."""
         return 0 if self.rechecks else len(self.missing)
 
     @property
@@ -108,18 +109,19 @@ class ModelWork:
 
 
 def find_work(rounds: Rounds, dtypes: ModelDtypes, models: Sequence[ResolvedModel]) -> list[ModelWork]:
+    """Return the work of each distinct fingerprint among the models."""
     works: dict[str, ModelWork] = {}
     for model in models:
         if model.source and (fingerprint := model.fingerprint(dtypes.of(model))):
             if fingerprint not in works:
                 works[fingerprint] = ModelWork(fingerprint, model.source, dtypes.of(model), rounds.plan)
-                works[fingerprint].take_stock(rounds)
+                works[fingerprint].find_missing(rounds)
             works[fingerprint].models.append(model)
     return list(works.values())
 
 
 def place(works: Sequence[ModelWork], cluster: Cluster, dtype: str, asked: int | None) -> Devices:
-    """Work out each model's shards. One that can never fit gets a problem instead."""
+    """Choose the devices, and set each model's number of shards. A model that cannot fit gets a problem instead."""
     largest = max(work.source.footprint.weight_bytes(DTYPE_BYTES[dtype]) for work in works)
     devices = Devices.of(cluster.machines, largest, asked or 1)
     count = cluster.count(devices)
@@ -134,7 +136,10 @@ def place(works: Sequence[ModelWork], cluster: Cluster, dtype: str, asked: int |
 
 
 def repays_compiling(works: Sequence[ModelWork], devices: Devices, count: int) -> bool:
-    """At worst, every device compiles once for each size of model. vLLM does so for each checkpoint."""
+    """Return whether compiling would save more time than it takes.
+
+    At worst, every device compiles once for each size of model or, with vLLM, once for each checkpoint.
+    """
     seconds = sum(2 * TOKENS_PER_PROMPT * work.effort(work.missing) for work in works) / _GPU_OPERATIONS_PER_SECOND
     compilations = {work.fingerprint if work.source.engine == "vllm" else work.size for work in works}
     cost = _COMPILE_SECONDS * count * len(compilations)

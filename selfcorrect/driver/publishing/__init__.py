@@ -1,1 +1,1 @@
-"""From stored answers to tables, the report, MLflow and the terminal."""
+"""Turns stored answers into tables, the report and MLflow runs."""

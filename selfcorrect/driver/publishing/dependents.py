@@ -1,4 +1,4 @@
-"""Brings up to date the other sweeps whose reports show a comparison with one that has changed."""
+"""Updates the reports of other sweeps that show a comparison with a sweep that has changed."""
 
 from collections.abc import Callable
 
@@ -10,14 +10,16 @@ from selfcorrect.store.sweep_folder import SweepFolder, stored_sweeps
 
 
 def _compares_with(folder: SweepFolder, name: str) -> bool:
-    asked = (each for each in stored_comparisons(folder) if each.is_asked and not each.is_bundled)
-    return any(side.partition(":")[0] == name for each in asked for side in (each.a, each.b))
+    asked = (
+        comparison for comparison in stored_comparisons(folder) if comparison.is_asked and not comparison.is_bundled
+    )
+    return any(side.partition(":")[0] == name for comparison in asked for side in (comparison.a, comparison.b))
 
 
 def update_dependents(
     changed: SweepFolder, read: Callable[[SweepFolder], FittedSweep], say: Callable[[str], None]
 ) -> None:
-    """`read` opens a sweep that any release may have stored. A sweep that cannot be updated is named, and left."""
+    """Redo the comparisons with `changed`, opening each sweep with `read`. A failure gives only a warning."""
     from selfcorrect.report.page.writing import write_report  # matplotlib takes a second to import.
 
     for folder in stored_sweeps(changed.root):

@@ -1,4 +1,4 @@
-"""One model's metrics and samples, as pure functions of its stored answers."""
+"""Computes one model's metrics and samples, as pure functions of its stored answers."""
 
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -24,7 +24,7 @@ from selfcorrect.tasks.task import Task
 
 
 def metric_rows(measurements: Iterable[Measurement], flags: Sequence[str] = (), **columns: object) -> pl.DataFrame:
-    """Rows of metrics.csv. `columns` are the same for all, and `flags` are added to each one's own."""
+    """Return rows of metrics.csv. `columns` are the same in every row, and `flags` are added to each row's own."""
     rows = []
     for measurement in measurements:
         raised = FLAG_SEPARATOR.join([*measurement.all_flags, *flags])
@@ -38,14 +38,17 @@ def data_flags(label: DataLabel) -> list[str]:
 
 @dataclass(frozen=True)
 class Evaluation:
+    """One model's results. `version` is a hash of all that they were computed from."""
+
     version: str
     cells: list[CellRecord]
     metrics: pl.DataFrame
     resamples: pl.DataFrame
-    checksums: dict[str, str | None]  # Of its samples and scores.
+    checksums: dict[str, str | None]  # The checksums of its files of samples and scores.
 
 
 def stored_evaluations(folder: SweepFolder) -> dict[str, Evaluation]:
+    """Return the results that the folder holds, by model."""
     manifest = folder.manifest()
     metrics, resamples = folder.metrics(manifest), folder.resample_rows(manifest)
     return {
@@ -55,8 +58,8 @@ def stored_evaluations(folder: SweepFolder) -> dict[str, Evaluation]:
             metrics.filter(model=name),
             resamples.filter(model=name),
             {
-                each: manifest.checksums.get(each)
-                for each in (
+                file: manifest.checksums.get(file)
+                for file in (
                     folder.scores_name(name),
                     folder.draws_name(name),
                     *(cell.samples for cell in cells if cell.samples),
@@ -68,24 +71,39 @@ def stored_evaluations(folder: SweepFolder) -> dict[str, Evaluation]:
 
 
 def resample_rows(model: str, task: str, measurements: Iterable[Measurement]) -> Iterator[pl.DataFrame]:
-    for each in measurements:
+    for measurement in measurements:
         yield resample_row(
-            each.estimate, model=model, task=task, condition=each.condition, slice=each.slice, metric=each.metric
+            measurement.estimate,
+            model=model,
+            task=task,
+            condition=measurement.condition,
+            slice=measurement.slice,
+            metric=measurement.metric,
         )
 
 
-def _is_fitted(task: Task, each: Measurement) -> bool:
+def _is_fitted(task: Task, measurement: Measurement) -> bool:
+    """Return whether curves are fitted to this measurement, so that its bootstrap draws must be stored."""
     levels = task.headline, task.headline + LOG_ODDS, task.from_probabilities
-    is_level = each.slice == ALL and (each.metric in levels or level_of(each.metric) in levels)
-    return (is_level and not each.metric.endswith(RELATIVE_CHANGE)) or (each.metric, each.slice) in task.costs
+    is_level = measurement.slice == ALL and (measurement.metric in levels or level_of(measurement.metric) in levels)
+    return (is_level and not measurement.metric.endswith(RELATIVE_CHANGE)) or (
+        measurement.metric,
+        measurement.slice,
+    ) in task.costs
 
 
-def _is_compared(task: Task, each: Measurement) -> bool:
-    is_cost = each.slice == ALL and each.metric in (task.skill, task.abstentions, "unparsed")
-    return (is_cost or each.metric == task.headline) and each.condition is not None and not _is_fitted(task, each)
+def _is_compared(task: Task, measurement: Measurement) -> bool:
+    """Return whether only `selfcorrect compare` needs this measurement's bootstrap draws."""
+    is_cost = measurement.slice == ALL and measurement.metric in (task.skill, task.abstentions, "unparsed")
+    return (
+        (is_cost or measurement.metric == task.headline)
+        and measurement.condition is not None
+        and not _is_fitted(task, measurement)
+    )
 
 
 def _problem(cell: Cell, problems: Mapping[str | None, str]) -> str | None:
+    """Return why a cell has no number, or None if it is merely unfinished."""
     if not cell.requests:
         return "no item could be built for this condition"
     if failed := cell.trials.filter(pl.col("key").is_in([key for key in problems if key]))["key"].to_list():
@@ -106,8 +124,9 @@ class Evaluator:
 
     @cached_property
     def _layout(self) -> pl.DataFrame:
+        """An empty table with the sample columns of every task."""
         cells = {cell.task: cell for cell in self.plan.cells}.values()
-        frames = [each for cell in cells for each in (cell.trials.clear(), pl.Schema(cell.task.readings).to_frame())]
+        frames = [frame for cell in cells for frame in (cell.trials.clear(), pl.Schema(cell.task.readings).to_frame())]
         return pl.concat(frames, how="diagonal_relaxed")
 
     def _samples(self, model: ModelRecord, cell: Cell, rows: pl.DataFrame, answers: pl.DataFrame) -> pl.DataFrame:
@@ -131,16 +150,20 @@ class Evaluator:
         return rows.select(*first, pl.exclude(first))
 
     def version(self, model: ModelRecord, cells: Sequence[Cell], flags: Sequence[str]) -> str:
+        """Return a hash of all that a model's results depend on.
+
+        For a task with the user's own code, it is always new.
+        """
         fingerprint = model.fingerprint or "none"
         about = fingerprint, model.name, model.family, model.size, model.step, flags, list(self.data.values())
         asked = [
             (
                 cell.task.name,
-                self._nonce * cell.task.has_own_code,
+                self._nonce if cell.task.has_own_code else "",
                 cell.condition.name,
                 cell.condition.baseline,
                 cell.condition.record,
-                [each.features for each in cell.condition.wordings],
+                [wording.features for wording in cell.condition.wordings],
                 cell.version,
             )
             for cell in cells
@@ -155,7 +178,10 @@ class Evaluator:
         flags: Sequence[str],
         problems: Mapping[str | None, str],
     ) -> Evaluation:
-        """`problems` say why a request, by its key, or the whole model, under None, has no answer."""
+        """Compute a model's metrics, and write its samples and scores.
+
+        `problems` says why a request has no answer, under its key. A problem of the whole model is under None.
+        """
         fingerprint = model.fingerprint or "none"
         version = self.version(model, cells, flags)
         logprobs = self.store.read(fingerprint, columns_for(cells))
@@ -168,7 +194,7 @@ class Evaluator:
                 model=names[0], task=names[1], condition=names[2], status="done", requests=len(cell.trials)
             )
             records.append(record)
-            # A cell with an answer missing gets no number: the gaps need not be random.
+            # A cell with an answer missing gets no number: the missing ones may not be a random sample.
             if not cell.requests or not cell.is_last_turn or (rows := cell.rows(logprobs)) is None:
                 record.problem = _problem(cell, problems)
                 record.status = "failed" if record.problem else "missing"
@@ -183,8 +209,10 @@ class Evaluator:
             by_condition = {cell.condition: rows for cell, rows in by_cell.items()}
             statistics, label = task.paired_statistics(by_condition), self.data[task]
             if model.only_writes:
-                void = {"option_mass", task.from_probabilities, *task.need_probabilities}
-                statistics = {name: [s for s in each if s.metric not in void] for name, each in statistics.items()}
+                need_probabilities = {"option_mass", task.from_probabilities, *task.need_probabilities}
+                statistics = {
+                    name: [s for s in each if s.metric not in need_probabilities] for name, each in statistics.items()
+                }
             measurements = list(task.measure(by_condition, statistics))
             for name, each in statistics.items():
                 scores += scores_of(each, model=model.name, task=task.name, condition=name)

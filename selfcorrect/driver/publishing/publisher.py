@@ -1,4 +1,4 @@
-"""Keeps a sweep's folder and MLflow runs up to date, on a thread of its own so that workers stay fed."""
+"""Keeps a sweep's folder and MLflow runs up to date while the sweep runs."""
 
 import importlib
 import time
@@ -37,6 +37,11 @@ def track(folder: SweepFolder, warn: Callable[[str], None]) -> LoggedExperiment 
 
 
 class Publisher:
+    """Evaluates models as they finish, and writes the tables, the report and the MLflow runs.
+
+    It works on its own thread, so that the driver can go on feeding the workers.
+    """
+
     def __init__(
         self, grid: PlannedGrid, store: AnswerStore, folder: SweepFolder, usage: Usage, warn: Callable[[str], None]
     ) -> None:
@@ -46,7 +51,7 @@ class Publisher:
         self._evaluations: dict[str, Evaluation] = {}
         self._thread = ThreadPoolExecutor(1, "publisher")
         self._pending: list[Future[None]] = []
-        self._reported: FittedSweep | None = None  # The tables that were written last, if they have their report.
+        self._reported: FittedSweep | None = None  # The last written results, once they have a report.
         self._due_at = time.monotonic() + (_WRITE_SECONDS if folder.has_report else 0)
         self._tracked_at = time.monotonic()
         self._usage = usage
@@ -55,7 +60,7 @@ class Publisher:
         self._pending.append(self._thread.submit(work))
 
     def keep_stored(self) -> None:
-        """Take over the folder's results. They stand until a model's answers, or what is asked of it, change."""
+        """Load the folder's results. A model's are reused until its answers or its requests change."""
         self._evaluations = stored_evaluations(self._folder)
 
     def _update(self, model: ModelRecord, cells: Sequence[Cell], problems: Mapping[str | None, str]) -> None:
@@ -70,11 +75,11 @@ class Publisher:
             self._evaluations[model.name] = self._evaluator.evaluate(model, cells, flags, problems)
 
     def update_others(self, *measured: str) -> None:
-        """A probe's rows must not stand beside rows that other code derived, be it ours or the user's."""
+        """Bring the results of all other models up to date, so that the same code has computed every row."""
 
         def work() -> None:
             rounds = self._grid.rounds(self._store)
-            for model in [each for each in self._grid.records if each.name not in measured]:
+            for model in [record for record in self._grid.records if record.name not in measured]:
                 before = self._evaluations[model.name].cells if model.name in self._evaluations else []
                 self._update(model, self._grid.cells_of(model, rounds), {})
                 for cell, was in zip(self._evaluations[model.name].cells, before, strict=False):
@@ -98,7 +103,7 @@ class Publisher:
         self._later(work)
 
     def _write(self) -> None:
-        """Commit the tables and the rows. A folder that has a report gets the new one in the same commit."""
+        """Write the manifest and the tables. If the folder has a report, a new one goes into the same transaction."""
         began_at, self._reported = time.monotonic(), None
         evaluations = [self._evaluations[record.name] for record in self._grid.records]
         versions = {record.name: self._evaluations[record.name].version for record in self._grid.records}
@@ -106,9 +111,11 @@ class Publisher:
         metrics = pl.concat(evaluation.metrics for evaluation in evaluations)
         resamples = pl.concat(evaluation.resamples for evaluation in evaluations)
         manifest = self._grid.manifest(cells, versions, self._usage)
-        manifest.checksums = {name: each for evaluation in evaluations for name, each in evaluation.checksums.items()}
+        manifest.checksums = {name: entry for evaluation in evaluations for name, entry in evaluation.checksums.items()}
         manifest.source_files = dict(self._grid.config.source_files)
-        pools = {task.name: task.pools(each) for task, each in zip(self._grid.conditions, manifest.tasks, strict=True)}
+        pools = {
+            task.name: task.pools(entry) for task, entry in zip(self._grid.conditions, manifest.tasks, strict=True)
+        }
         teacher = recipe.taught_condition if (recipe := self._grid.config.recipe) else None
         rows = pl.concat([metrics, *arm_rows(manifest, metrics, resamples, pools, teacher)])
         self._folder.write(manifest, within_ranges(rows, manifest.tasks), resamples)
@@ -131,19 +138,19 @@ class Publisher:
         return track(self._folder, self._warn)
 
     def begin(self) -> None:
-        """Record a new sweep at once. An earlier run's tables stay until this one has results of its own."""
+        """Write a new sweep's manifest at once. A stored sweep keeps its tables until this run has results."""
         if not self._folder.manifest_path.exists():
             self._later(self._write)
         self._later(self._warm_up)
 
     def _warm_up(self) -> None:
-        """Seconds of imports and of creating MLflow's tables, spent while the workers start and not after they end."""
+        """Do the slow imports and create MLflow's tables while the workers start, rather than after they finish."""
         importlib.import_module("selfcorrect.report.page.writing")
         with suppress(TrackingError):  # The end of the run tries again, and says so.
             prepare(self._folder, self._warn)
 
     def publish(self) -> None:
-        """Show the results so far, unless that was done a moment ago."""
+        """Write the results so far, unless that was done a moment ago."""
 
         def work() -> None:
             if time.monotonic() >= self._due_at:
@@ -155,6 +162,7 @@ class Publisher:
         self._later(work)
 
     def raise_errors(self) -> None:
+        """Raise any error from the publishing thread, without waiting for it."""
         while self._pending and self._pending[0].done():
             self._pending.pop(0).result()
 
@@ -164,7 +172,10 @@ class Publisher:
             self._pending.pop(0).result()
 
     def finish(self) -> Future[tuple[FittedSweep, LoggedExperiment | None]]:
-        """The results, and their MLflow experiment if they were logged."""
+        """Start writing the report and logging to MLflow.
+
+        The future gives the results, and the experiment if logged.
+        """
         return self._thread.submit(lambda: (self._report(), self._track()))
 
     def close(self) -> None:

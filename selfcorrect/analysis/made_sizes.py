@@ -20,6 +20,10 @@ _WORST_FIRST: tuple[Outcome, ...] = ("failed", "not_run", "inconclusive", "passe
 # Of the difference between the real siblings. A sharp change is 80% of the whole, so this much cannot fake one.
 MARGIN = 0.2
 _LEAST_LOSS_MARGIN = 0.01  # Nats a token.
+EXPERIMENT_NOTICE = (
+    "Making a size is an experiment. A made size counts only if it passes an anchor check, and none made from a real "
+    "model has yet passed."
+)
 OUTCOME_WORDS = {"failed": "failed", "not_run": "was not run", "inconclusive": "could not tell", "passed": "passed"}
 
 
@@ -203,7 +207,7 @@ class Checker:
         elif gap.is_checked and margin:
             yield self._twins(gap, margin)
         if not gap.is_checked:
-            yield Part("not_run", "`selfcorrect probe` runs it with --check.")
+            yield Part("not_run", f"`selfcorrect probe` runs it with --check. {EXPERIMENT_NOTICE}")
 
     def check(self, gap: Gap) -> Check:
         return Check(gap, list(self._parts(gap)))

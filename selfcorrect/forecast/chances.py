@@ -9,14 +9,13 @@ import numpy as np
 
 from selfcorrect.analysis.verdicts.verdict import SIZE, Word, judge
 
-# Each size with its family, in order.
-Sizes = tuple[tuple[int, str | None], ...]
+SizesWithFamilies = tuple[tuple[int, str | None], ...]
 
 OUTCOMES = (*get_args(Word), "bracket")
 DRAWS = 60
 # A true threshold lies within this factor of the claimed one, and its width in decades is between these.
 _NEAR, _WIDTHS = 1.22, (0.03, 0.2)
-_SCATTER = 0.05  # Between models, as a share of the change.
+_SCATTER = 0.05  # The standard deviation between models, as a share of the change.
 # Standard errors, as shares of the change. Chances in between are interpolated, so that many grids share few fits.
 _NOISES = (0.01, 0.05, 0.1, 0.15, 0.22, 0.33, 0.5, 1.0, 3.0)
 
@@ -24,9 +23,9 @@ _NOISES = (0.01, 0.05, 0.1, 0.15, 0.22, 0.33, 0.5, 1.0, 3.0)
 @dataclass
 class Simulator:
     factor: float
-    _known: dict[tuple[Sizes, float, float], Counter[str]] = field(default_factory=dict)
+    _known: dict[tuple[SizesWithFamilies, float, float], Counter[str]] = field(default_factory=dict)
 
-    def _counts(self, ladder: Sizes, threshold: float, noise: float) -> Counter[str]:
+    def _counts(self, ladder: SizesWithFamilies, threshold: float, noise: float) -> Counter[str]:
         if (key := (ladder, threshold, noise)) not in self._known:
             sizes, counts = np.array([size for size, _ in ladder], dtype=float), Counter[str]()
             for draw in range(DRAWS):
@@ -43,12 +42,18 @@ class Simulator:
             self._known[key] = counts
         return self._known[key]
 
-    def chances(self, ladder: Sizes, threshold: float, noise: float) -> dict[str, float]:
-        """Of each verdict, and of a bracket that holds the true threshold. `noise` is a share of the change."""
+    def chances(self, ladder: SizesWithFamilies, threshold: float, noise: float) -> dict[str, float]:
+        """Return the chance of each verdict, and that of a bracket around the true threshold.
+
+        `ladder` is in order of size. `noise` is one point's standard error, as a share of the whole change.
+        """
         if not ladder:
             return {outcome: float(outcome == "unresolved") for outcome in OUTCOMES}
         above = min(max(bisect(_NOISES, noise), 1), len(_NOISES) - 1)
         levels = _NOISES[above - 1 : above + 1]
-        levels = levels[1:] if noise >= levels[1] else levels[:1] if noise <= levels[0] else levels
+        if noise >= levels[1]:
+            levels = levels[1:]
+        elif noise <= levels[0]:
+            levels = levels[:1]
         counts = [self._counts(ladder, threshold, level) for level in levels]
         return {name: float(np.interp(noise, levels, [each[name] for each in counts])) / DRAWS for name in OUTCOMES}

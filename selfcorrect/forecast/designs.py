@@ -1,4 +1,4 @@
-"""A sweep's grid and its variants, each with what it would cost and find."""
+"""Estimates what a sweep's grid, or a variant of it, would cost and could find."""
 
 import shutil
 from collections.abc import Iterator, Sequence
@@ -19,9 +19,9 @@ from selfcorrect.driver.planning.preview import bytes_to_download
 from selfcorrect.driver.planning.request_plan import Cell, RequestPlan
 from selfcorrect.engine.resolve import ResolvedModel
 from selfcorrect.forecast.arms import training_seconds
-from selfcorrect.forecast.chances import Simulator, Sizes
+from selfcorrect.forecast.chances import Simulator, SizesWithFamilies
 from selfcorrect.forecast.hardware import Hardware
-from selfcorrect.forecast.making import making_problem, making_seconds
+from selfcorrect.forecast.made_sizes import ModelToMake
 from selfcorrect.forecast.seconds import Clock, typical_footprint
 from selfcorrect.forecast.workload import Workload, bytes_per_token, count_tokens
 from selfcorrect.models.checkpoint import Checkpoint
@@ -30,7 +30,6 @@ from selfcorrect.runtime.placement import Devices
 from selfcorrect.tasks.conditions import wording_numbers
 from selfcorrect.tasks.task import Task
 from selfcorrect.training.job import TrainingJob
-from selfcorrect.training.sizes import Cut
 
 # A 95% interval excludes zero four times in five if the effect is this many standard errors.
 _DETECTABLE = 2.8
@@ -40,15 +39,14 @@ _RESULT_BYTES_PER_REQUEST, _RESULT_BYTES_PER_TOKEN = 500, 4
 
 
 @dataclass(frozen=True, eq=False)
-class Entry:
-    """A model of a design. One that has yet to be made takes its shape from its base."""
+class PlannedModel:
+    """A model that a run would measure. One that has yet to be trained takes its shape from `base`."""
 
     model: ResolvedModel
     base: ResolvedModel | None = None
     is_on_curve: bool = True
-    cut_from: tuple[int, Cut] | None = None  # For a size yet to be made, its parent's size and the way.
-    healing_tokens: int = 0
-    training: TrainingJob | None = None  # The supervised run that has yet to make it.
+    to_make: ModelToMake | None = None
+    training: TrainingJob | None = None  # The supervised run that will produce it.
 
     @property
     def checkpoint(self) -> Checkpoint | None:
@@ -56,21 +54,23 @@ class Entry:
 
     @property
     def is_stated(self) -> bool:
-        return not (self.base or self.cut_from or self.model.source or self.model.problem)
+        """Whether only its size is known, from the sweep file, and none of its files."""
+        return not (self.base or self.to_make or self.model.source or self.model.problem)
 
     @property
     def footprint(self) -> Footprint | None:
-        """None if it needs no device."""
+        """The memory that it takes, or None if it needs no device."""
         if self.checkpoint:
             return self.checkpoint.footprint
-        return typical_footprint(self.model.size or 1) if self.is_stated or self.cut_from else None
+        return typical_footprint(self.model.size or 1) if self.is_stated or self.to_make else None
 
 
 @dataclass(frozen=True)
 class Design:
-    entries: tuple[Entry, ...]
+    """A choice of models, and of the most items for each task."""
+
+    models: tuple[PlannedModel, ...]
     limit: int | None
-    reasons: bool = True  # Whether it keeps the conditions that reason.
 
 
 @dataclass(frozen=True)
@@ -82,8 +82,8 @@ class Cost:
 
 
 @dataclass(frozen=True)
-class Prospect:
-    """What one curve over size could show."""
+class CurveForecast:
+    """What one curve over size could show, if the paper's claim is right."""
 
     task: str
     condition: str
@@ -92,10 +92,10 @@ class Prospect:
     smallest_effect: float
     chances: dict[str, float]
     wordings: int = 1
-    wording_share: float = 0  # Of the variance. More wordings shrink it, and more items do not.
+    wording_share: float = 0  # The share of the variance that only more wordings would shrink.
 
 
-class Appraiser:
+class Estimator:
     def __init__(self, context: RunContext, grid: PlannedGrid, hardware: Hardware) -> None:
         self.grid, self.hardware, self._context = grid, hardware, context
         self._simulator = Simulator(grid.settings.sharp_factor)
@@ -106,6 +106,11 @@ class Appraiser:
         self.cost, self.total_items = cache(self._cost_of), cache(self._total_items)
         self._items, self._tokenizers = cache(self._items_at), dict[object, Checkpoint]()
 
+    @property
+    def threshold(self) -> float | None:
+        """The size at which the paper claims that the effect appears."""
+        return next((task.claim.threshold for task in self.grid.conditions if task.claim), None)
+
     def _total_items(self, task: Task) -> int:
         return self._items(task, None)
 
@@ -114,112 +119,110 @@ class Appraiser:
             return self.grid.plan.num_items[task]
         return task.count(task.test_items(self.grid.source, limit, self.grid.settings.seed))
 
-    def _binding(self, task: Task, limit: int | None) -> int | None:
-        """Limits past a task's last item are all one."""
-        own = self.grid.settings.limit
-        if limit is None or limit == own or limit < self.total_items(task):
+    def _effective_limit(self, task: Task, limit: int | None) -> int | None:
+        """Return one value for all the limits that give every item, so that they share their cached results."""
+        asked = self.grid.settings.limit
+        if limit is None or limit == asked or limit < self.total_items(task):
             return limit
-        return own if self._items(task, own) == self.total_items(task) else None
+        return asked if self._items(task, asked) == self.total_items(task) else None
 
-    def _cells(self, task: Task, limit: int | None, reasons: bool) -> list[Cell]:
-        is_own = limit == self.grid.settings.limit
-        cells = self.grid.plan.cells if is_own else self.grid.cells_at(task, limit)
-        return [cell for cell in cells if cell.task is task and (reasons or not cell.condition.reasons)]
+    def _cells(self, task: Task, limit: int | None) -> list[Cell]:
+        is_as_asked = limit == self.grid.settings.limit
+        cells = self.grid.plan.cells if is_as_asked else self.grid.cells_at(task, limit)
+        return [cell for cell in cells if cell.task is task]
 
-    def _plan_of(self, task: Task, limit: int | None, reasons: bool) -> RequestPlan:
-        return RequestPlan.of(self._cells(task, limit, reasons))
+    def _plan_of(self, task: Task, limit: int | None) -> RequestPlan:
+        return RequestPlan.of(self._cells(task, limit))
 
     def _stored_keys(self, fingerprint: str) -> pl.DataFrame:
         return self._context.store.read(fingerprint)
 
     def _token_bytes_of(self, task: Task, tokenizer: object) -> float:
-        requests = self._cells(task, self.grid.settings.limit, True)[0].requests
+        requests = self._cells(task, self.grid.settings.limit)[0].requests
         return bytes_per_token(self._tokenizers.get(tokenizer), requests)
 
-    def _workload_of(
-        self, task: Task, limit: int | None, reasons: bool, tokenizer: object, fingerprint: str | None
-    ) -> Workload:
-        plan = self._plan(task, limit, reasons)
+    def _workload_of(self, task: Task, limit: int | None, tokenizer: object, fingerprint: str | None) -> Workload:
+        plan = self._plan(task, limit)
         requests = plan.requests
         if fingerprint:
-            lacking = plan.numbered.join(self._stored(fingerprint), on="key", how="anti", maintain_order="left")
-            requests = [requests[number] for number in lacking["number"]]
+            missing = plan.numbered.join(self._stored(fingerprint), on="key", how="anti", maintain_order="left")
+            requests = [requests[number] for number in missing["number"]]
         items = max([1, *(cell.trials["item_id"].n_unique() for cell in plan.cells)])
         return count_tokens(requests, self._token_bytes(task, tokenizer), sample_size(items) / items)
 
-    def _lacking(self, entry: Entry, limit: int | None, reasons: bool) -> Workload:
-        fingerprint = entry.model.fingerprint(self.grid.dtypes.of(entry.model))
+    def _missing_work(self, planned: PlannedModel, limit: int | None) -> Workload:
+        fingerprint = planned.model.fingerprint(self.grid.dtypes.of(planned.model))
         begun = fingerprint if fingerprint and len(self._stored(fingerprint)) else None
-        tokenizer = entry.checkpoint and entry.checkpoint.tokenizer_hashes
-        if entry.checkpoint:
-            self._tokenizers[tokenizer] = entry.checkpoint
+        tokenizer = planned.checkpoint and planned.checkpoint.tokenizer_hashes
+        if planned.checkpoint:
+            self._tokenizers[tokenizer] = planned.checkpoint
         tasks = self.grid.conditions
-        parts = (self._workload(task, self._binding(task, limit), reasons, tokenizer, begun) for task in tasks)
+        parts = (self._workload(task, self._effective_limit(task, limit), tokenizer, begun) for task in tasks)
         return sum(parts, Workload())
 
-    def _placed(self, entry: Entry, footprint: Footprint) -> tuple[Devices, int, int]:
-        """The devices, their number, and how many of them hold one copy of the model."""
-        value_bytes, asked = DTYPE_BYTES[self.grid.dtypes.of(entry.model)], self._context.machine.shards
+    def _placed(self, planned: PlannedModel, footprint: Footprint) -> tuple[Devices, int, int]:
+        """Return the kind of device, their number, and how many of them hold one copy of the model."""
+        value_bytes, asked = DTYPE_BYTES[self.grid.dtypes.of(planned.model)], self._context.machine.shards
         if self.grid.settings.engine == "vllm":
-            splits = entry.checkpoint.architecture.tensor_splits if entry.checkpoint else _TYPICAL_TENSOR_SPLITS
+            splits = planned.checkpoint.architecture.tensor_splits if planned.checkpoint else _TYPICAL_TENSOR_SPLITS
             footprint = replace(footprint, tensor_splits=splits)
         devices = Devices.of(self.hardware.machines, footprint.weight_bytes(value_bytes), asked or 1)
         count = max(1 if devices.gpu else asked or 1, devices.count_in(self.hardware.count))
         return devices, count, devices.shards_for(footprint, value_bytes, count, asked)
 
-    def problem(self, entry: Entry, limit: int | None, reasons: bool) -> str | None:
-        """Why it would have no numbers. One whose answers are all stored need not fit."""
-        if entry.cut_from:
-            (parent, cut), value_bytes = entry.cut_from, DTYPE_BYTES[self.grid.dtypes.of(entry.model)]
-            if why := making_problem(parent, entry.model.size or 1, cut, self.hardware, value_bytes):
-                return why
+    def problem(self, planned: PlannedModel, limit: int | None) -> str | None:
+        """Say why the model could not be measured, or return None. It need not fit if all its answers are stored."""
+        value_bytes = DTYPE_BYTES[self.grid.dtypes.of(planned.model)]
+        if planned.to_make and (why := planned.to_make.memory_problem(self.hardware, value_bytes)):
+            return why
         try:
-            if entry.footprint:
-                self._placed(entry, entry.footprint)
+            if planned.footprint:
+                self._placed(planned, planned.footprint)
         except ModelError as error:
-            return str(error) if self._lacking(entry, limit, reasons).requests else None
-        return entry.model.problem
+            return str(error) if self._missing_work(planned, limit).requests else None
+        return planned.model.problem
 
-    def _cost_of(self, entry: Entry, limit: int | None, reasons: bool, num_models: int) -> Cost:
-        if self.problem(entry, limit, reasons) or not (work := self._lacking(entry, limit, reasons)).requests:
+    def _cost_of(self, planned: PlannedModel, limit: int | None, num_models: int) -> Cost:
+        if self.problem(planned, limit) or not (work := self._missing_work(planned, limit)).requests:
             return Cost()
-        clock, checkpoint = self._clock(self.grid.dtypes.of(entry.model)), entry.checkpoint
+        clock, checkpoint = self._clock(self.grid.dtypes.of(planned.model)), planned.checkpoint
         results = round(work.requests * _RESULT_BYTES_PER_REQUEST + work.written_tokens * _RESULT_BYTES_PER_TOKEN)
-        if (footprint := entry.footprint) is None:
-            return Cost(round(work.requests), clock.driving(work) / 3600, 0, results)
-        devices, count, shards = self._placed(entry, footprint)
+        if (footprint := planned.footprint) is None:
+            return Cost(round(work.requests), clock.driver_seconds(work) / 3600, 0, results)
+        devices, count, shards = self._placed(planned, footprint)
         takes_tree = not checkpoint or checkpoint.architecture.takes_tree or clock.engine == "vllm"
         replicas = count // shards
-        spent = clock.of(work, footprint, devices.memory_bytes * shards, takes_tree=takes_tree)
+        spent = clock.model_seconds(work, footprint, devices.memory_bytes * shards, takes_tree=takes_tree)
         seconds = spent.computing / (replicas * shards * devices.cpus) + spent.host / replicas
         seconds += spent.loading / min(replicas, num_models)
-        if entry.training:
+        if planned.training:
             side_by_side = min(self.hardware.count, num_models) if self.hardware.is_gpu else 1
-            seconds += training_seconds(entry.training, self.hardware, clock.rates) / side_by_side
-        if entry.cut_from:
-            (parent, cut), size = entry.cut_from, footprint.parameters
-            seconds += making_seconds(parent, size, entry.healing_tokens, cut, self.hardware, clock.rates)
-            results += size * DTYPE_BYTES[clock.dtype]
-        download = footprint.parameters * _STORED_BYTES_PER_PARAMETER if entry.is_stated else 0
-        download += bytes_to_download([entry.model.source]) if entry.model.source else 0
+            seconds += training_seconds(planned.training, self.hardware, clock.rates) / side_by_side
+        if planned.to_make:
+            seconds += planned.to_make.seconds(self.hardware, clock.rates)
+            results += footprint.parameters * DTYPE_BYTES[clock.dtype]
+        download = footprint.parameters * _STORED_BYTES_PER_PARAMETER if planned.is_stated else 0
+        download += bytes_to_download([planned.model.source]) if planned.model.source else 0
         return Cost(round(work.requests), seconds / 3600, download, results)
 
-    def costs(self, design: Design) -> dict[Entry, Cost]:
-        """Models with the same weights are computed once."""
+    def costs(self, design: Design) -> dict[PlannedModel, Cost]:
+        """Return each model's cost. Models with the same weights are computed, and so counted, once."""
         costs, seen = {}, set[str]()
-        for entry in design.entries:
-            identity = entry.model.fingerprint(self.grid.dtypes.of(entry.model)) or entry.model.name
-            cost = Cost() if identity in seen else self.cost(entry, design.limit, design.reasons, len(design.entries))
-            costs[entry] = cost
+        for planned in design.models:
+            identity = planned.model.fingerprint(self.grid.dtypes.of(planned.model)) or planned.model.name
+            cost = Cost() if identity in seen else self.cost(planned, design.limit, len(design.models))
+            costs[planned] = cost
             seen.add(identity)
         return costs
 
     def hours(self, design: Design) -> float:
         computing = sum(cost.hours for cost in self.costs(design).values())
-        return computing and computing + self._clock(self.grid.settings.dtype).start / 3600
+        if not computing:
+            return 0
+        return computing + self._clock(self.grid.settings.dtype).start_seconds / 3600
 
     def weights_on_disk(self, design: Design) -> tuple[int, int]:
-        """The most that one node holds of the sweep's downloads, and what it would with --disk-budget 0."""
+        """Return the most bytes of downloads that one node holds: as asked, and with --disk-budget 0."""
         sizes = sorted((cost.download_bytes for cost in self.costs(design).values()), reverse=True)
         in_use, asked = sum(sizes[: self.hardware.machines[0].gpus or 1]), self._context.machine.disk_budget
         budget = sum(sizes) if asked is None else asked * 1e9
@@ -228,29 +231,29 @@ class Appraiser:
             budget = shutil.disk_usage(next(filter(Path.exists, [cache_folder, *cache_folder.parents]))).free / 2
         return round(min(sum(sizes), max(in_use, budget))), in_use
 
-    def measurable(self, design: Design) -> list[Entry]:
-        return [entry for entry in design.entries if not self.problem(entry, design.limit, design.reasons)]
+    def measurable(self, models: Sequence[PlannedModel], limit: int | None) -> tuple[PlannedModel, ...]:
+        return tuple(planned for planned in models if not self.problem(planned, limit))
 
-    def standing_for_sizes(self, entries: Sequence[Entry]) -> list[Entry]:
-        """Smallest first."""
-        by_name = {entry.model.name: entry for entry in entries if entry.is_on_curve}
-        chosen = at_step([entry.model for entry in by_name.values()], StepChoice.parse(self.grid.settings.at_step))
+    def one_per_size(self, models: Sequence[PlannedModel]) -> list[PlannedModel]:
+        """Return the model that stands for each size on the curves over size, smallest first."""
+        by_name = {planned.model.name: planned for planned in models if planned.is_on_curve}
+        chosen = at_step([planned.model for planned in by_name.values()], StepChoice.parse(self.grid.settings.at_step))
         return [by_name[model.name] for model in chosen]
 
-    def longest_ladder(self, entries: Sequence[Entry]) -> tuple[str | None, list[int]]:
-        """The family that has the most sizes, and those."""
-        chosen = [entry.model for entry in self.standing_for_sizes(entries)]
+    def longest_family(self, models: Sequence[PlannedModel]) -> tuple[str | None, list[int]]:
+        """Return the family that has the most sizes, and those sizes in order."""
+        chosen = [planned.model for planned in self.one_per_size(models)]
         families = [model.family for model in chosen]
         family = max(families, key=families.count, default=None)
         return family, [model.size or 1 for model in chosen if model.family == family]
 
-    def prospects(self, design: Design) -> Iterator[Prospect]:
-        """Of each curve on which the paper makes a claim."""
-        chosen = self.standing_for_sizes(self.measurable(design))
-        ladder: Sizes = tuple((entry.model.size or 1, entry.model.family) for entry in chosen)
+    def curves(self, design: Design) -> Iterator[CurveForecast]:
+        """Yield a forecast for each curve on which the paper makes a claim."""
+        chosen = self.one_per_size(self.measurable(design.models, design.limit))
+        ladder: SizesWithFamilies = tuple((planned.model.size or 1, planned.model.family) for planned in chosen)
         for task in self.grid.conditions:
-            claim, limit = task.claim, self._binding(task, design.limit)
-            cells = {cell.condition.name: cell for cell in self._cells(task, limit, design.reasons)}
+            claim, limit = task.claim, self._effective_limit(task, design.limit)
+            cells = {cell.condition.name: cell for cell in self._cells(task, limit)}
             for name, effect in claim.effects.items() if claim else ():
                 if claim and name in cells and cells[name].condition.baseline in cells:
                     items, trials = self._items(task, limit), cells[name].trials
@@ -259,4 +262,6 @@ class Appraiser:
                     error = effect.standard_error(items, units, self.grid.settings.dtype, wordings)
                     chances = self._simulator.chances(ladder, claim.threshold, error / abs(effect.size))
                     share = (effect.error_from(wordings) / error) ** 2
-                    yield Prospect(task.name, name, items, effect.size, _DETECTABLE * error, chances, wordings, share)
+                    yield CurveForecast(
+                        task.name, name, items, effect.size, _DETECTABLE * error, chances, wordings, share
+                    )

@@ -1,4 +1,4 @@
-"""The machines that a sweep is planned for: named with --hardware, or found."""
+"""The machines that a sweep is planned for: those named with --hardware, or those found here."""
 
 import re
 from dataclasses import dataclass, replace
@@ -20,8 +20,8 @@ class _Card(NamedTuple):
     bandwidth: float
 
 
-# One H200 sustained this rate on a large product, and its bandwidth is assumed. The others are scaled from it by
-# their makers' peak figures.
+# One H200 sustained this throughput on a large matrix product, and its bandwidth is assumed. The others are
+# scaled from it by their makers' peak figures.
 _CARDS = {
     "h200": _Card(150e9, 659e12, 3e12),
     "h100": _Card(85e9, 659e12, 2.1e12),
@@ -43,11 +43,11 @@ class Hardware:
 
     @property
     def count(self) -> int:
-        """GPUs, or else cores."""
+        """The number of GPUs or, if there are none, of CPU cores."""
         return sum(machine.gpus if self.is_gpu else machine.cpus for machine in self.machines)
 
     def rates(self, dtype: str) -> DeviceRates:
-        """Of one GPU, or one core."""
+        """Return the speeds of one GPU or CPU core."""
         if self.card is None:
             return time_device(dtype, cuda=self.is_gpu)
         float32 = self.card.flops / _FLOAT32_SLOWDOWN
@@ -56,7 +56,7 @@ class Hardware:
 
 @dataclass(kw_only=True)
 class PlannedCluster(Cluster):
-    """Gives a sweep the dtype and the engine that it would get on the hardware, by which answers are stored."""
+    """Stands in for the cluster, so that a plan gets the dtype and engine that a run would get on that hardware."""
 
     hardware: Hardware
 

@@ -1,16 +1,17 @@
-"""A forecast as the terminal shows it."""
+"""Prints a forecast in the terminal."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import groupby
 
 from rich.console import Console
 
+from selfcorrect.analysis.made_sizes import EXPERIMENT_NOTICE
 from selfcorrect.common.formatting import counted, duration, printable, short_bytes, short_count
 from selfcorrect.driver.terminal import table
 from selfcorrect.engine.contract import ENGINE_LABELS
 from selfcorrect.forecast.advice import Alternative
 from selfcorrect.forecast.chances import DRAWS, OUTCOMES
-from selfcorrect.forecast.forecast import Forecast
+from selfcorrect.forecast.plan import Forecast
 
 CommandOf = Callable[[Alternative], str | None]
 
@@ -23,7 +24,7 @@ def _print_cost(console: Console, forecast: Forecast) -> None:
     numbers = "size", "models", "requests", "time", "to download"
     sizes = table(f"What {forecast.sweep} has yet to compute", "family", *numbers, right=numbers)
     for each in forecast.sizes:
-        size = short_count(each.size) + " (stated)" * each.is_stated
+        size = f"{short_count(each.size)} (stated)" if each.is_stated else short_count(each.size)
         download = short_bytes(each.download_bytes) if each.download_bytes else "nothing"
         counts = str(len(each.models)), f"{each.requests:,}"
         sizes.add_row(printable(each.family or ""), size, *counts, _time(each.hours), download)
@@ -36,9 +37,10 @@ def _print_cost(console: Console, forecast: Forecast) -> None:
     if forecast.left_out:
         console.print(f"That leaves out {'; '.join(forecast.left_out)}.")
     peak, least = short_bytes(forecast.peak_disk_bytes), short_bytes(forecast.least_disk_bytes)
+    disk = peak if least == peak else f"{peak}, or {least} with --disk-budget 0"
     console.print(
         f"Weights to download: {short_bytes(forecast.download_bytes) if forecast.download_bytes else 'none'}. "
-        f"Peak disk: {peak}{f', or {least} with --disk-budget 0' * (least != peak)}."
+        f"Peak disk: {disk}."
     )
 
 
@@ -51,7 +53,7 @@ def _print_chances(console: Console, forecast: Forecast) -> None:
         curves.add_row(each.task, each.condition, f"{each.items:,}", *effects, *chances)
     console.print("", curves, soft_wrap=False)
     console.print(
-        f"A bracket is two measured sizes that hold the threshold. Chances are from {DRAWS} simulated curves."
+        f"A bracket is two measured sizes with the threshold between them. Chances are from {DRAWS} simulated curves."
     )
 
 
@@ -59,31 +61,49 @@ def _print_arms(console: Console, forecast: Forecast) -> None:
     seeds = sorted({each.seeds for each in forecast.arms})
     numbers = "items", *(counted(count, "seed") for count in seeds)
     widths = table("How wide the 95% interval on an arm against its control would be", "task", *numbers, right=numbers)
-    for (task, items), own in groupby(forecast.arms, lambda each: (each.task, each.items)):
-        widths.add_row(task, f"{items:,}", *(f"{'as asked: ' * each.as_asked}{each.width:.2f}" for each in own))
+    for (task, items), arms in groupby(forecast.arms, lambda each: (each.task, each.items)):
+        cells = (f"as asked: {arm.width:.2f}" if arm.as_asked else f"{arm.width:.2f}" for arm in arms)
+        widths.add_row(task, f"{items:,}", *cells)
     console.print("", widths, soft_wrap=False)
-    console.print("--limit sets the items, and --seeds the seeds. Their scatter is taken from runs on small models.")
+    console.print(
+        "--limit sets the items, and --seeds the seeds. The variance of each is taken from runs on small models."
+    )
 
 
 def _summary(alternative: Alternative, *, has_chances: bool) -> str:
-    chances = f", bracket {alternative.bracket:.0%}, sharp {alternative.sharp:.0%}" * has_chances
-    return f"{alternative.change}: {_time(alternative.hours)}{chances}."
+    text = f"{alternative.change}: {_time(alternative.hours)}"
+    if has_chances:
+        text += f", bracket {alternative.bracket:.0%}, sharp {alternative.sharp:.0%}"
+    return f"{text}."
+
+
+def _change_lines(forecast: Forecast, command_of: CommandOf) -> Iterator[str]:
+    has_chances = bool(forecast.curves)
+    if forecast.changes:
+        yield "\nChanges, each on its own" + (", with the mean chance over those curves:" if has_chances else ":")
+        for alternative in (forecast.as_asked, *forecast.changes):
+            yield f"  {_summary(alternative, has_chances=has_chances)}"
+            if alternative.options:
+                yield f"    {command_of(alternative)}"
+        if any(change.options is None for change in forecast.changes):
+            yield (
+                "The chances with a further published model hold only if there is one. If not, `selfcorrect probe "
+                f"--make` can cut a size from a larger model, but they do not hold for that. {EXPERIMENT_NOTICE}"
+            )
+    elif has_chances:
+        yield "\nNo change of sizes, steps or items that fits this hardware clearly raises these chances."
+    if chosen := forecast.within_budget:
+        yield f"\nWithin the budget, {_summary(chosen, has_chances=has_chances)}"
+        yield command_of(chosen) or ""
 
 
 def print_forecast(console: Console, forecast: Forecast, command_of: CommandOf) -> None:
     _print_cost(console, forecast)
-    if has_chances := bool(forecast.curves):
+    if forecast.curves:
         _print_chances(console, forecast)
     if forecast.arms:
         _print_arms(console, forecast)
-    lines = [*forecast.obstacles, *["", *forecast.notes] * bool(forecast.notes)]
-    if forecast.changes:
-        lines += ["", f"Changes, each on its own{', with the mean chance over those curves' * has_chances}:"]
-        for each in (forecast.as_asked, *forecast.changes):
-            lines.append(f"  {_summary(each, has_chances=has_chances)}")
-            lines += [f"    {command_of(each)}"] * bool(each.options)
-    elif has_chances:
-        lines += ["", "No change of sizes, steps or items that fits this hardware clearly raises these chances."]
-    if chosen := forecast.within_budget:
-        lines += ["", f"Within the budget, {_summary(chosen, has_chances=has_chances)}", command_of(chosen) or ""]
-    console.print(printable("\n".join(lines)))
+    lines = list(forecast.obstacles)
+    if forecast.notes:
+        lines += ["", *forecast.notes]
+    console.print(printable("\n".join([*lines, *_change_lines(forecast, command_of)])))

@@ -1,4 +1,4 @@
-"""Times this machine for a second or two, so that its hours rest on no other machine's speed."""
+"""Times this machine for a second or two, so that its forecast uses its own speed."""
 
 import time
 from collections.abc import Callable
@@ -6,25 +6,25 @@ from dataclasses import dataclass
 
 _TRIALS, _LONGEST_SECONDS = 40, 0.3
 _LOOP = 100_000
-# What the loop takes where the costs that `host_slowness` scales were measured.
+# The loop's time on the machine where Python's overheads were measured.
 _LOOP_SECONDS = 0.0034
-# Rows and width of a product: a pass of the engine through a middling layer.
+# The rows and width of the timed matrix product, which is like one pass through a mid-sized layer.
 _CPU_PRODUCT, _GPU_PRODUCT = (512, 1536), (8192, 8192)
 _COPIED_BYTES = 2**28  # More than a processor's caches hold.
 
 
 @dataclass(frozen=True)
 class DeviceRates:
-    """Of one device."""
+    """The speeds of one GPU or CPU core."""
 
-    flops: float  # Of a large matrix product, in the run's dtype.
+    flops: float  # The throughput of a large matrix product in the run's dtype, in FLOP/s.
     float32_flops: float
-    bandwidth: float  # Bytes a second.
-    host_slowness: float = 1  # Of Python.
+    bandwidth: float  # Memory bandwidth, in bytes a second.
+    host_slowness: float = 1  # How many times slower Python runs here than where its overheads were measured.
 
 
 def _fastest(work: Callable[[], object], clock: Callable[[], float]) -> float:
-    """The best trial is the least disturbed, and leaves out the first one's warming up."""
+    """Return the seconds of the fastest trial, which is the least disturbed by warming up and by other programs."""
     seconds: list[float] = []
     while len(seconds) < 2 or (len(seconds) < _TRIALS and sum(seconds) < _LONGEST_SECONDS):
         start = clock()
@@ -34,7 +34,7 @@ def _fastest(work: Callable[[], object], clock: Callable[[], float]) -> float:
 
 
 def time_device(dtype: str, *, cuda: bool) -> DeviceRates:
-    """One GPU, or one core. A core goes by its thread's own clock, which other programs' turns do not advance."""
+    """Time one GPU or CPU core. A core is timed by its thread's CPU time, so other programs do not count."""
     import torch
 
     from selfcorrect.engine.builtin.cpu import has_fast_products, use_fast_products

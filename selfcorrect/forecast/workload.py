@@ -1,4 +1,4 @@
-"""How many tokens some requests come to. Text is counted in bytes, since a model's tokenizer may be out of reach."""
+"""Estimates the tokens of some requests. Text is counted in bytes, since a model's tokenizer may be out of reach."""
 
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
@@ -20,14 +20,14 @@ _SHORT_BUDGET, _USED_SHARE = 64, 0.65
 
 @dataclass(frozen=True)
 class Workload:
-    """Sums over requests."""
+    """The tokens that a model would process for some requests."""
 
     requests: float = 0
-    merged_tokens: float = 0  # Of prompts, with each shared prefix counted once.
-    separate_tokens: float = 0  # The same, for a model that cannot share them.
+    merged_tokens: float = 0  # Prompt tokens, with each shared prefix counted once.
+    separate_tokens: float = 0  # Prompt tokens, for a model that cannot share prefixes.
     writers: float = 0  # The requests that have the model write.
     written_tokens: float = 0
-    context_tokens: float = 0  # Those that each written token attends to.
+    context_tokens: float = 0  # The tokens that each written token attends to, summed.
     rechecked_tokens: float = 0
 
     def __add__(self, other: "Workload") -> "Workload":
@@ -44,7 +44,9 @@ def bytes_per_token(checkpoint: Checkpoint | None, requests: Sequence[Request]) 
 def _prompt(request: Request) -> bytes:
     turns = [message.content for message in request.messages]
     if request.reasoning:
-        turns += [request.reasoning.opener, *[request.reasoning.follow_up] * bool(request.options)]
+        turns.append(request.reasoning.opener)
+        if request.options:
+            turns.append(request.reasoning.follow_up)
     # An option's last token is only ever predicted.
     options = b"".join(option.encode()[:-_ONE_TOKEN_BYTES] for option in request.options)
     return _TURN.join(turn.encode() for turn in [*turns, request.prefill]) + options
@@ -55,25 +57,27 @@ def _written(request: Request) -> float:
     return budget if request.thinks else min(budget, _SHORT_BUDGET + _USED_SHARE * (budget - _SHORT_BUDGET))
 
 
-def _of_one_kind(requests: Sequence[Request], token_bytes: float, rechecked_share: float) -> Workload:
-    """From evenly spaced stretches, since only neighbours share their prefixes."""
+def _sampled_workload(requests: Sequence[Request], token_bytes: float, rechecked_share: float) -> Workload:
+    """Estimate a workload from evenly spaced runs of requests, since only neighbours share their prefixes."""
     spacing = max(_STRETCH, len(requests) // _STRETCHES)
     numbers = [number for number in range(len(requests)) if number % spacing < _STRETCH]
     total = [0.0] * 5
     for number in numbers:
         request, prompt = requests[number], _prompt(requests[number])
         shared = len(commonprefix([prompt, _prompt(requests[number - 1])])) if number else 0  # noqa: RUF071
-        if request.reasoning:  # What follows the written text is its own.
+        if request.reasoning:  # Nothing after the generated text can be shared.
             shared = min(shared, sum(len(message.content.encode()) for message in request.messages))
         length, written = _FRAME_TOKENS + len(prompt) / token_bytes, _written(request)
-        rechecked = (length + written) * rechecked_share * bool(request.options)
+        rechecked = (length + written) * rechecked_share if request.options else 0
         parts = (len(prompt) - shared) / token_bytes, length, written, written * (length + written / 2), rechecked
         total = [so_far + part * len(requests) / len(numbers) for so_far, part in zip(total, parts, strict=True)]
     merged, separate, *of_writing = total
-    return Workload(len(requests), merged, separate, len(requests) * bool(total[2]), *of_writing)
+    return Workload(len(requests), merged, separate, len(requests) if total[2] else 0, *of_writing)
 
 
 def count_tokens(requests: Sequence[Request], token_bytes: float, rechecked_share: float) -> Workload:
-    """`requests` are in the order in which they would run."""
+    """Estimate the workload of `requests`, which are in the order in which they would run."""
     scored, reasoned = ([each for each in requests if bool(each.reasoning) is kind] for kind in (False, True))
-    return _of_one_kind(scored, token_bytes, rechecked_share) + _of_one_kind(reasoned, token_bytes, rechecked_share)
+    return _sampled_workload(scored, token_bytes, rechecked_share) + _sampled_workload(
+        reasoned, token_bytes, rechecked_share
+    )

@@ -13,11 +13,23 @@ WEIGHT_SHARE = 0.8
 # A forward pass gains little from more threads than this, so a larger machine runs several.
 _CPUS_PER_DEVICE = 8
 # While a model reasons: the cache's share of what the weights leave, a typical sequence, and the largest batch.
-_CACHE_SHARE, _SEQUENCE_TOKENS, _MAX_SEQUENCES = 0.7, 300, 1024
+CACHE_SHARE, _SEQUENCE_TOKENS, MAX_SEQUENCES = 0.7, 300, 1024
 # Assumed, not measured: the operations that a data-centre GPU does in the time that it reads one byte.
 _OPERATIONS_PER_BYTE = 170
 # The estimate is rough, and each shard adds an exchange and a way to fail, so a small gain is not taken.
 _CLEAR_GAIN = 1.15
+
+
+def decoding_cost(
+    weight_bytes: float, sequence_bytes: float, fitting_sequences: float, max_sequences: float, fill: float = 1
+) -> tuple[float, float]:
+    """Return the batch size at which a model decodes, and the bytes that it then reads for each token.
+
+    A step reads the weights once for the whole batch, and each sequence's cache for itself. `fill` is the share of
+    the possible batch that is in use.
+    """
+    batch = max(1, fill * min(max_sequences, fitting_sequences))
+    return batch, weight_bytes / batch + sequence_bytes
 
 
 @dataclass(frozen=True)
@@ -59,12 +71,11 @@ class Devices:
         """The device time that one token of reasoning takes over all shards, in the time to read one byte."""
         layer_share = -(-footprint.max_shards // shards) / footprint.max_shards
         sequence_bytes = footprint.cache_values_per_token * value_bytes * _SEQUENCE_TOKENS
-        room = _CACHE_SHARE * (self.memory_bytes - footprint.weight_bytes(value_bytes, shards))
+        room = CACHE_SHARE * (self.memory_bytes - footprint.weight_bytes(value_bytes, shards))
         # Shards of tensors share one batch's cache. A shard of layers holds theirs for a batch of each shard's.
         held_share = 1 / shards if footprint.tensor_splits else layer_share * shards
-        batch = min(_MAX_SEQUENCES, max(1, room / (sequence_bytes * held_share)))
-        # A step reads the weights once for the whole batch, and each sequence's cache for itself.
-        reading = footprint.weight_bytes(value_bytes) / batch + sequence_bytes
+        weight_bytes = footprint.weight_bytes(value_bytes)
+        _, reading = decoding_cost(weight_bytes, sequence_bytes, room / (sequence_bytes * held_share), MAX_SEQUENCES)
         return reading + 2 * footprint.parameters / _OPERATIONS_PER_BYTE
 
     def _fastest(

@@ -27,7 +27,8 @@ def test_planted_threshold_is_unresolved_then_probed_then_sharp(cli):
     before = effect(cli)
     assert (before["metric"], before["verdict"]) == ("discrimination_change", "unresolved")
     assert 22e9 < before["next_size"] < 52e9
-    assert "The closest candidate is planted-" in probe(cli)
+    assert "The closest candidate is planted-" in (advice := probe(cli))
+    assert "--make" not in advice
     assert "every verdict is settled" in planted(cli, "--probes", 5)
     assert 1 <= len(cli.loads) <= 3
     after = effect(cli)

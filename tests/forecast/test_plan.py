@@ -7,6 +7,7 @@ import pytest
 
 from selfcorrect.analysis.estimates.intervals import NUM_DRAWS, Estimate
 from selfcorrect.analysis.estimates.seeds import over_seeds
+from selfcorrect.analysis.made_sizes import EXPERIMENT_NOTICE
 from selfcorrect.forecast import chances, hardware
 from selfcorrect.forecast.arms import interval_width
 from selfcorrect.forecast.timing import DeviceRates
@@ -50,9 +51,35 @@ def test_models_out_of_reach_are_priced_at_their_stated_sizes_and_nothing_is_wri
     assert any(each["sharp"] > 0.5 and each["command"] is None for each in found["changes"])
 
 
+def test_only_published_sizes_are_offered_and_making_one_is_called_an_experiment(cli):
+    asked = "--preset", "qwen2.5", *SCORED
+    found = plan(cli, *asked, "--budget", 1000, on="2xH200")
+    (sharp,) = (each for each in found["changes"] if each["sharp"])
+    assert sharp["change"].startswith("Add a published model of about 28.7B")
+    assert found["within_budget"]["sharp"] == 0
+    assert "--make" not in json.dumps(found)
+    output = cli("plan", *asked, "--hardware", "2xH200").output
+    assert output.index("a published model of about") < output.index(EXPERIMENT_NOTICE)
+
+
+def test_chances_that_rest_on_made_sizes_say_so_and_give_those_without_them(cli):
+    found = plan(cli, "--preset", "qwen2.5", *SCORED, "--probes", 2, "--make-probes", "--budget", 1000, on="2xH200")
+    assert found["as_asked"]["sharp"] > 0
+    assert "--make-probes" in found["within_budget"]["command"]
+    assert EXPERIMENT_NOTICE in found["notes"][0]
+    assert "assumes that the made sizes pass" in found["notes"][1]
+    assert found["notes"][1].endswith("bracket 100%, sharp 0%.")
+
+
+def test_a_sibling_from_another_preset_is_offered_by_name(cli):
+    without_32b = models(*(f"Qwen/Qwen2.5-{size}B-Instruct" for size in (0.5, 1.5, 3, 7, 14)))
+    changes = plan(cli, *without_32b, *SCORED, on="2xH200")["changes"]
+    assert any("Add Qwen/Qwen2.5-32B-Instruct" in each["change"] and each["command"] for each in changes)
+
+
 def test_model_that_does_not_fit_is_named_and_counts_for_nothing(cli):
     output = cli("plan", "--preset", "qwen2.5", *SCORED, "--hardware", "H100").output
-    assert "Left out of the hours and chances is Qwen/Qwen2.5-72B-Instruct: its 145 GB" in output
+    assert "The hours and chances leave out Qwen/Qwen2.5-72B-Instruct: its 145 GB" in output
     assert "Weights to download: 121 GB" in output
     assert "not been run on a GPU" in output
 

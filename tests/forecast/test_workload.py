@@ -27,7 +27,9 @@ def test_sample_of_many_requests_stands_for_all():
 
 def test_gpu_estimate_gives_back_the_rates_that_it_rests_on():
     model = typical_footprint(8 * 10**9)
-    scoring = H200.of(Workload(merged_tokens=1, separate_tokens=1), model, 150e9, takes_tree=True).computing
+    scoring = H200.model_seconds(Workload(merged_tokens=1, separate_tokens=1), model, 150e9, takes_tree=True).computing
     assert 2 * (model.parameters - model.outside_layers) / scoring / 659e12 == pytest.approx(0.63, rel=0.1)
     writing = Workload(writers=1e4, written_tokens=1e6, context_tokens=250e6)
-    assert 1e6 / H200.of(writing, model, 150e9, takes_tree=True).computing == pytest.approx(2.3 * 2700, rel=0.1)
+    assert 1e6 / H200.model_seconds(writing, model, 150e9, takes_tree=True).computing == pytest.approx(
+        2.3 * 2700, rel=0.1
+    )

@@ -6,7 +6,7 @@ import pytest
 from selfcorrect import InputError
 from selfcorrect.engine.hardware import Machine
 from selfcorrect.forecast.hardware import choose_hardware
-from selfcorrect.forecast.making import making_problem
+from selfcorrect.forecast.made_sizes import ModelToMake
 from selfcorrect.models.footprint import Footprint
 from selfcorrect.training.job import Hyperparameters, TrainingJob
 from selfcorrect.training.memory import devices_for
@@ -51,7 +51,8 @@ def count_to_make(billions, cut, machine, monkeypatch):
 def test_a_cut_in_width_needs_room_beside_what_is_left_of_the_parent(billions, cut, count, monkeypatch):
     assert count_to_make(billions, cut, Machine(8, 10**12, gpus=8, gpu_bytes=85 * 10**9), monkeypatch) == count
     planned = [choose_hardware(f"{gpus}xH100", SimpleNamespace(gpu_bytes=None)) for gpus in (1, 2)]
-    assert next(each.count for each in planned if not making_problem(32.8e9, billions * 1e9, cut, each, 2)) == count
+    model = ModelToMake(32.8e9, billions * 1e9, cut, tokens=1)
+    assert next(each.count for each in planned if not model.memory_problem(each, 2)) == count
 
 
 def test_on_cpus_the_whole_parent_stays_beside_the_cut(monkeypatch):

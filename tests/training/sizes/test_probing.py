@@ -7,6 +7,7 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from selfcorrect import Sweep
+from selfcorrect.analysis.made_sizes import EXPERIMENT_NOTICE
 from selfcorrect.forecast import chances, hardware
 from selfcorrect.forecast.timing import DeviceRates
 from selfcorrect.studies import STARTER_FOLDER
@@ -116,6 +117,7 @@ def test_advice_is_a_command_whose_model_is_an_ordinary_folder_that_sweeps_share
     advice = probe(cli)
     assert "on this machine's cores" in advice
     assert "would never count" not in advice
+    assert advice.index("a published model of about") < advice.index(EXPERIMENT_NOTICE) < advice.index("--make")
     command = *last_command(advice), *BRIEFLY
     assert "where scaling predicts" in cli(*command).output
     (record,) = [each for each in cli.folder.manifest().models if each.made]
@@ -125,6 +127,8 @@ def test_advice_is_a_command_whose_model_is_an_ordinary_folder_that_sweeps_share
     about = json.loads((folder / "made.json").read_text())
     assert (about["parent"], about["recipe"], about["seed"], about["tokens"]) == (str(family[2]), "width", 0, 600)
     assert "starter" in about["data"]
+    assert EXPERIMENT_NOTICE in " ".join(effects(cli)[0]["notes"])
+    assert f"not checked. {EXPERIMENT_NOTICE}" in probe(cli)
     assert [step for step, _ in cli.folder.manifest().training[0].curves["kl"]] == [1, 2]
 
     prompt = "<|start|>user\n{}<|end|>\n<|start|>assistant\n"

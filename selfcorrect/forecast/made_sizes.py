@@ -1,0 +1,72 @@
+"""The models that --make-probes would make, how long each takes, and whether there is the memory for it."""
+
+from bisect import bisect
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from selfcorrect.common.formatting import short_bytes
+from selfcorrect.forecast.hardware import Hardware
+from selfcorrect.forecast.timing import DeviceRates
+from selfcorrect.runtime.placement import WEIGHT_SHARE
+from selfcorrect.training.sizes import Cut, default_tokens, making_flops, typical_narrowing_bytes
+
+# The share of a large matrix product's throughput that making reaches. The CPU's is fitted to the runs in
+# docs/training.md, and the GPU's is assumed.
+_CPU_SHARE, _GPU_SHARE = 0.6, 0.35
+_START_SECONDS, _DISK_BYTES_PER_SECOND = 20, 5e8
+_BYTES_MOVED = 12  # For each parameter: the parent is read, and its child is written, read and written again.
+
+
+class ModelToMake(NamedTuple):
+    """A model that has yet to be cut from a parent. Its costs assume a parent of a typical shape."""
+
+    parent_size: int
+    size: int
+    cut: Cut
+    tokens: int
+    purpose: str = ""  # Its part in the anchor check. Empty for a size that is wanted for the curve.
+
+    def memory_problem(self, hardware: Hardware, value_bytes: int) -> str | None:
+        """Say why these GPUs could not make it, or return None if they could."""
+        if not hardware.is_gpu or self.cut != "width":
+            return None
+        needed = self.size * value_bytes / hardware.count + typical_narrowing_bytes(self.parent_size)
+        usable = WEIGHT_SHARE * min(machine.gpu_bytes for machine in hardware.machines if machine.gpus)
+        if needed <= usable:
+            return None
+        return f"making it needs about {short_bytes(needed)} on each GPU, and only {short_bytes(usable)} can be used"
+
+    def seconds(self, hardware: Hardware, rates: DeviceRates) -> float:
+        """Estimate the time to make it on one GPU, or on all the cores of one machine."""
+        flops, float32_flops = making_flops(self.parent_size, self.size, self.tokens, self.cut, on_gpu=hardware.is_gpu)
+        share = _GPU_SHARE if hardware.is_gpu else _CPU_SHARE * hardware.machines[0].cpus
+        computing = (flops / rates.flops + float32_flops / rates.float32_flops) / share
+        copying = self.parent_size * _BYTES_MOVED / _DISK_BYTES_PER_SECOND
+        return computing + copying + _START_SECONDS * rates.host_slowness
+
+
+def likely_sizes(sizes: Sequence[int], count: int, threshold: float | None) -> list[int]:
+    """Guess the sizes that a run would make: evenly across the gap that holds the threshold, or else the widest gap."""
+    gaps = list(pairwise(sizes))
+    holding = [(low, high) for low, high in gaps if threshold and low <= threshold < high]
+    widest = sorted(gaps, key=lambda gap: gap[1] / gap[0])[-1:]
+    return [
+        round(low * (high / low) ** (number / (count + 1)))
+        for low, high in holding or widest
+        for number in range(1, count + 1)
+    ]
+
+
+def models_to_make(sizes: Sequence[int], wanted: Sequence[int], cut: Cut, tokens: int | None) -> Iterator[ModelToMake]:
+    """Yield the wanted sizes and the models that would check them. `sizes` are the family's real ones, in order."""
+    for parent in dict.fromkeys(bisect(sizes, size) for size in wanted):
+        healing = tokens or default_tokens(sizes[parent])
+        in_gap = [size for size in wanted if bisect(sizes, size) == parent]
+        yield from (ModelToMake(sizes[parent], size, cut, healing) for size in in_gap)
+        yield ModelToMake(sizes[parent], sizes[parent - 1], cut, healing, "to check from below")
+        if parent + 1 < len(sizes):
+            yield ModelToMake(sizes[parent + 1], sizes[parent], cut, healing, "to check from above")
+        else:
+            other: Cut = "depth" if cut == "width" else "width"
+            yield from (ModelToMake(sizes[parent], size, other, healing, "another way") for size in in_gap)

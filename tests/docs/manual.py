@@ -1,4 +1,4 @@
-"""Finds the commands in the manual and those of the command line, and stands in for what they download."""
+"""Finds the manual's commands and examples, and replaces the models and data that they would download."""
 
 import re
 import shlex
@@ -13,11 +13,17 @@ TUTORIAL = ROOT / "docs/tutorial.md"
 
 
 def commands_in(page):
-    """The arguments of each, as `selfcorrect` would take them."""
+    """Yield the arguments of each command on a page, as `selfcorrect` would take them."""
     text = page.read_text().replace("\\\n", " ")
     for line in re.findall(r"^(?:selfcorrect |(?:ray job submit )?sweeps/\w+\.py).*", text, re.MULTILINE):
         first, *rest = shlex.split(line.removeprefix("ray job submit ").partition(" > ")[0], comments=True)
         yield rest if first == "selfcorrect" else ["run", str(ROOT / first), *(word for word in rest if word != "--")]
+
+
+def examples_in(page, language):
+    """Return the text of each code block on a page that is marked with this language, which may be empty."""
+    blocks = re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    return [text for marked, text in blocks if marked == language]
 
 
 def all_commands(group, path="selfcorrect"):
@@ -27,7 +33,7 @@ def all_commands(group, path="selfcorrect"):
 
 
 def stand_in(patch, folder_of):
-    """Tiny models for the hub's, by repository and revision, and the starter items for the benchmarks."""
+    """Replace each hub model by `folder_of(repository, revision)`, and the benchmarks by the starter items."""
     patch.setattr("selfcorrect.models.hub.find", lambda *name: FolderFiles.read(folder_of(*name)))
     patch.setattr("selfcorrect.models.hub.step_branches", lambda _: ["step_10"])
     patch.setattr(DataSource, "__init__", lambda self, *_, init=DataSource.__init__: init(self, *[STARTER_FOLDER] * 2))

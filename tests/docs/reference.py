@@ -17,16 +17,20 @@ MADE = "`python -m tests.docs.reference` makes this page from the code. The [glo
 def _command(path, command, context):
     lines = [f"## `{path}`", "", " ".join(inspect.cleandoc(command.help).split("\n\n")[0].split()), ""]
     arguments = [each.make_metavar(context) for each in command.params if isinstance(each, click.Argument)]
-    lines += [f"Its arguments are `{' '.join(arguments)}`.", ""] * bool(arguments)
+    if arguments:
+        lines += [f"Its arguments are `{' '.join(arguments)}`.", ""]
     options = [each for each in command.params if isinstance(each, click.Option)]
     if command.name == "plan":
         lines += ["It also takes every option of `selfcorrect run`.", ""]
         options = [each for each in options if each.name not in {one.name for one in main.commands["run"].params}]
-    lines += ["| Option | Meaning |", "|---|---|"] * bool(options)
+    if options:
+        lines += ["| Option | Meaning |", "|---|---|"]
     for option in options:
         flag, meaning = (" ".join(part.split()).replace("|", "\\|") for part in option.get_help_record(context))
         owner = getattr(option, "group", "")
-        lines.append(f"| `{flag}` | {f'{owner}: ' * owner.startswith('For ')}{meaning} |")
+        if owner.startswith("For "):
+            meaning = f"{owner}: {meaning}"
+        lines.append(f"| `{flag}` | {meaning} |")
     return "\n".join(lines).strip()
 
 
@@ -52,7 +56,7 @@ def _described(name, value, heading):
     signature = _signature(value)
     parts = [
         f"{heading} `{name}`",
-        f"`{name}{signature}`" * bool(signature),
+        f"`{name}{signature}`" if signature else "",
         about,
         *(f"```text\n{each}\n```" for each in rest),
     ]

@@ -1,12 +1,13 @@
-"""The manual's links, and the names that it gives in passing, are real."""
+"""The manual's links lead somewhere, and the names that it mentions exist in the code."""
 
 import re
 
 import pytest
 
-import selfcorrect
 from selfcorrect import study
+from selfcorrect.analysis.metrics import FLAGS
 from selfcorrect.cli.main import main
+from selfcorrect.cli.sweep_files import load_sweep
 from tests.docs import findings, reference
 from tests.docs.manual import PAGES, all_commands
 from tests.support.harness import ROOT
@@ -34,9 +35,15 @@ def test_options_commands_and_make_targets_in_the_text_exist(page):
     assert set(re.findall(r"(?:`|^)make ([\w-]+)", text, re.MULTILINE)) <= set(targets)
 
 
-def test_the_listed_public_names_are_the_packages():
-    listed = (ROOT / "docs/python.md").read_text().partition("The public Python names are")[2].partition(".")[0]
-    assert sorted(re.findall(r"`(\w+)`", listed)) == sorted(selfcorrect.__all__)
+def test_the_table_of_presets_has_exactly_those_of_the_grid():
+    section = (ROOT / "docs/running.md").read_text().partition("## Presets")[2].partition("\n## ")[0]
+    first_column = " ".join(re.findall(r"^\| (.*?) \|", section, re.MULTILINE)[1:])
+    assert sorted(re.findall(r"`(.*?)`", first_column)) == sorted(load_sweep(ROOT / "sweeps/grid.py").presets)
+
+
+def test_the_method_lists_every_flag():
+    section = (ROOT / "docs/method.md").read_text().partition("## Flags")[2]
+    assert [flag for flag in FLAGS if f"`{flag}`" not in section] == []
 
 
 def test_the_readme_lists_every_page():

@@ -139,7 +139,7 @@ class FittedSweep:
         ]
 
     @cached_property
-    def note_generated_text(self) -> bool:
+    def has_written(self) -> bool:
         """Whether any model reasoned, or wrote its replies."""
         cells = {(cell.task, cell.condition): cell for cell in self.manifest.cells if cell.samples}.values()
         samples = (each for cell in cells if (each := self.folder.samples(cell, self.manifest)) is not None)

@@ -98,7 +98,7 @@ def _render(results: FittedSweep, version: str) -> dict[str, bytes]:
         next_step=next_step(results),
         conditions=summary.conditions(manifest),
         warnings=[STARTER_NOTICE, *manifest.corrected],
-        note_generated_text=results.note_generated_text,
+        has_written=results.has_written,
         show_command=results.folder.command("show", anywhere=True),
         # An arm's point stands for its seeds, and a click on it opens the first one's items.
         first_seeds={

@@ -107,7 +107,7 @@ def _scoring(results: FittedSweep) -> Iterator[str]:
     if quantised := [f"{each.name} ({each.quantisation})" for each in manifest.measured if each.quantisation]:
         yield escaped(f"These models were quantised, and their sizes are those before it: {joined_by_and(quantised)}.")
     yield from _framing(manifest)
-    if results.note_generated_text:
+    if results.has_written:
         yield f"A model could write up to {settings.cot_tokens:,} tokens."
     if any(record.get("opener") or record.get("thinks") for task in manifest.tasks for record in task.prompts.values()):
         yield "Reasoning before a scored answer was sampled once, at temperature 1."

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from selfcorrect.config.parsing import parse_options
 from selfcorrect.config.presets import SweepDefinition
 from selfcorrect.report.results import Results
-from selfcorrect.runtime.calling_process import borrowed_process
+from selfcorrect.runtime.process_settings import borrowed_process
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -37,8 +37,8 @@ def check(
       selfcorrect check --model HuggingFaceTB/SmolLM2-135M-Instruct
       selfcorrect check --model allenai/OLMo-2-0325-32B-Instruct --shards 2 --json
     """
-    from selfcorrect.engine.check import Subject, choose_dtype, run_check, takes_vllm
-    from selfcorrect.engine.checkpoints import Builtin
+    from selfcorrect.engine.builtin.source import Builtin
+    from selfcorrect.engine.check import CheckTarget, choose_dtype, run_check, takes_vllm
     from selfcorrect.engine.hardware import probe, usable, wide_dtype
     from selfcorrect.engine.resolve import resolve
     from selfcorrect.models.hub import retry_when_rate_limited
@@ -65,5 +65,5 @@ def check(
             except Exception as error:  # The HTTP client's own errors share no base with the hub's.
                 raise InputError(f"cannot download {download.repo} ({describe(error, 200)}).") from error
     weights, adapter, tokenizer = checkpoint.folders()
-    subject = Subject(weights, dtype, adapter, tokenizer, compiles, on_vllm, vllm_python)
+    subject = CheckTarget(weights, dtype, adapter, tokenizer, compiles, on_vllm, vllm_python)
     sys.exit(run_check(name, subject, shards, as_json=as_json))

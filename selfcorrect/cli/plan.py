@@ -13,8 +13,7 @@ from selfcorrect.cli.run import SweepCommand, named_sweep, run_command, with_ser
 from selfcorrect.common.options import option
 from selfcorrect.config.options import OptionGroup
 from selfcorrect.config.parsing import parse_options
-from selfcorrect.runtime.calling_process import borrowed_process
-from selfcorrect.runtime.garbage import collect_rarely
+from selfcorrect.runtime.process_settings import borrowed_process, collect_rarely
 
 if TYPE_CHECKING:
     from selfcorrect.forecast.advice import Alternative

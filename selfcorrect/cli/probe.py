@@ -15,7 +15,7 @@ from selfcorrect.config.options import MachineOptions, MakingOptions
 from selfcorrect.config.parsing import parse_options
 from selfcorrect.config.presets import SweepDefinition
 from selfcorrect.report.results import read_fitted
-from selfcorrect.runtime.calling_process import borrowed_process
+from selfcorrect.runtime.process_settings import borrowed_process
 
 
 def _size(text: str) -> int:

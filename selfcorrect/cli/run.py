@@ -16,8 +16,7 @@ from selfcorrect.config.options import GROUPS, GridOptions, OutputOptions
 from selfcorrect.config.parsing import parse_options
 from selfcorrect.config.presets import SweepDefinition
 from selfcorrect.models.spec import ServedModel
-from selfcorrect.runtime.calling_process import borrowed_process
-from selfcorrect.runtime.garbage import collect_rarely
+from selfcorrect.runtime.process_settings import borrowed_process, collect_rarely
 from selfcorrect.studies import TASKS
 
 _LOADED = "selfcorrect.loaded"

@@ -19,7 +19,7 @@ from selfcorrect.config.presets import Preset, SweepDefinition
 from selfcorrect.config.resuming import Say, choose_dtypes, choose_engine, choose_wordings, stored_manifest
 from selfcorrect.config.sweep_config import NO_PROBES, SweepConfig, as_recorded, objects_among
 from selfcorrect.config.tasks import choose_tasks, owners_of_options, refuse_unused_options
-from selfcorrect.engine.stated import as_listed
+from selfcorrect.engine.resolve import as_listed
 from selfcorrect.models.footprint import DTYPE_BYTES, Footprint
 from selfcorrect.models.runs.finding import Runs, find_runs
 from selfcorrect.models.spec import ModelSpec

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.formatting import counted
-from selfcorrect.engine.contract import ENGINE_LABELS
+from selfcorrect.engine.resolve import ENGINE_LABELS
 from selfcorrect.runtime.cluster import Cluster
 from selfcorrect.store.manifest import Manifest, SweepDtypes, SweepEngine
 from selfcorrect.store.sweep_folder import SweepFolder

@@ -29,9 +29,9 @@ from selfcorrect.common.errors import InputError, ModelError, describe
 from selfcorrect.engine.builtin.engine import Engine
 from selfcorrect.engine.builtin.guard import attempt, judge, wider
 from selfcorrect.engine.builtin.loading import load_engine, read_unrounded
-from selfcorrect.engine.builtin.trial import LONG_OPTION, Floats, Reading, Size, Trial, claimed, plainly
+from selfcorrect.engine.builtin.trial import LONG_OPTION, Floats, Size, Trial, TrialResult, claimed, plainly
 from selfcorrect.engine.hardware import probe, usable, usual_dtype, wide_dtype
-from selfcorrect.engine.switches import CACHE, COMPILE, DECODE, ON, TREE, VLLM
+from selfcorrect.engine.shared.switches import CACHE, COMPILE, DECODE, ON, TREE, VLLM
 from selfcorrect.engine.vllm.engine import VllmEngine
 from selfcorrect.engine.vllm.process import HOW_TO_GET, find_vllm
 from selfcorrect.engine.vllm.settings import Launch
@@ -58,7 +58,7 @@ _FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "model*.safeten
 
 
 @dataclass(frozen=True)
-class Subject:
+class CheckTarget:
     weights: Path
     dtype: str
     adapter: Path | None = None
@@ -124,11 +124,11 @@ def _size(config: Any, device: torch.device) -> Size:
     return size._replace(own=tuple(int(max(1, min(length, room))) for length in size.own))
 
 
-def _try_paths(engine: Engine, size: Size) -> Iterator[tuple[str, list[Reading] | PathResult]]:
+def _try_paths(engine: Engine, size: Size) -> Iterator[tuple[str, list[TrialResult] | PathResult]]:
     """Each path with those that it builds on, and no other."""
     offered = dict(engine.switches.states)
 
-    def tried(*paths: str, scores: bool = True, writes: bool = True) -> list[Reading] | PathResult:
+    def tried(*paths: str, scores: bool = True, writes: bool = True) -> list[TrialResult] | PathResult:
         if paths and offered.get(paths[0], ON) != ON:
             return PathResult("skipped", offered[paths[0]].partition(": ")[2])
         engine.switches.states = {path: ON for path in paths if offered.get(path, ON) == ON}
@@ -148,7 +148,7 @@ def _try_paths(engine: Engine, size: Size) -> Iterator[tuple[str, list[Reading] 
     yield COMPILE, tried(COMPILE, DECODE, TREE)
 
 
-def _load(subject: Subject, shard: Shard | None = None) -> Engine:
+def _load(subject: CheckTarget, shard: Shard | None = None) -> Engine:
     return load_engine(
         subject.weights,
         dtype=subject.dtype,
@@ -160,7 +160,7 @@ def _load(subject: Subject, shard: Shard | None = None) -> Engine:
     )
 
 
-def _as_shard(rank: int, count: int, subject: Subject, size: Size, folder: Path) -> None:
+def _as_shard(rank: int, count: int, subject: CheckTarget, size: Size, folder: Path) -> None:
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     torch.set_num_threads(max(1, torch.get_num_threads() // count))
     if torch.cuda.is_available():
@@ -171,7 +171,7 @@ def _as_shard(rank: int, count: int, subject: Subject, size: Size, folder: Path)
     torch.distributed.destroy_process_group()
 
 
-def _in_shards(subject: Subject, size: Size, count: int) -> dict[str, list[Reading] | PathResult]:
+def _in_shards(subject: CheckTarget, size: Size, count: int) -> dict[str, list[TrialResult] | PathResult]:
     with tempfile.TemporaryDirectory() as folder:
         try:
             spawn(_as_shard, (count, subject, size, Path(folder)), count)
@@ -185,7 +185,7 @@ def _in_shards(subject: Subject, size: Size, count: int) -> dict[str, list[Readi
     }
 
 
-def _on_vllm(subject: Subject, size: Size, report: Report) -> dict[str, list[Reading] | PathResult]:
+def _on_vllm(subject: CheckTarget, size: Size, report: Report) -> dict[str, list[TrialResult] | PathResult]:
     """vLLM has ended when this returns, so that the plain pass has the device."""
     launch = Launch(
         subject.weights,
@@ -218,7 +218,7 @@ def _on_vllm(subject: Subject, size: Size, report: Report) -> dict[str, list[Rea
     }
 
 
-def _check_in(subject: Subject, report: Report, size: Size) -> bool:
+def _check_in(subject: CheckTarget, report: Report, size: Size) -> bool:
     """Fills in the report. Returns False if the plain pass itself gives no numbers."""
     device, dtype = own_device(), getattr(torch, subject.dtype)
 
@@ -231,7 +231,7 @@ def _check_in(subject: Subject, report: Report, size: Size) -> bool:
         )
         return Engine(model, chat, plain=True, streamed_to=(device, dtype))
 
-    def widely(readings: list[Reading]) -> Floats:
+    def widely(readings: list[TrialResult]) -> Floats:
         return plainly(streamed(wider(dtype)).plain.stage, readings)
 
     whole = None
@@ -255,7 +255,7 @@ def _check_in(subject: Subject, report: Report, size: Size) -> bool:
     return True
 
 
-def check(name: str, subject: Subject, shards: int = 1, say: Callable[[str], None] = print) -> Report:
+def check(name: str, subject: CheckTarget, shards: int = 1, say: Callable[[str], None] = print) -> Report:
     device = own_device()
     whole = AutoConfig.from_pretrained(subject.weights, trust_remote_code=False)
     config = text_config(unquantised(whole) if subject.on_vllm else whole)
@@ -285,7 +285,7 @@ def check(name: str, subject: Subject, shards: int = 1, say: Callable[[str], Non
         notes.append(f"It overflows float16, so it was checked in {subject.dtype}, in which a sweep would run it.")
 
 
-def run_check(name: str, subject: Subject, shards: int, *, as_json: bool) -> int:
+def run_check(name: str, subject: CheckTarget, shards: int, *, as_json: bool) -> int:
     """Prints the report, and returns the exit status."""
     try:
         report = check(name, subject, shards, lambda text: print(text, file=sys.stderr))
@@ -318,7 +318,7 @@ def takes_vllm(engine: str, python: str | None, weights: Path, obstacle: str | N
         obstacle = f"{found}. {HOW_TO_GET}"
     elif found.device != own_device().type:
         obstacle = f"this build of vLLM {found.version} has no code for this machine's {own_device().type} device"
-    elif not obstacle and (unknown := found.lacks(whole.architectures or ())):
+    elif not obstacle and (unknown := found.why_unsupported(whole.architectures or ())):
         obstacle = f"{unknown}. Give --engine builtin"
     if obstacle and is_needed:
         raise InputError(f"it cannot be checked on vLLM: {obstacle}.")
@@ -355,7 +355,7 @@ def main() -> int:
         dtype = choose_dtype(options.dtype)
         folder, python = _folder(options.model), options.vllm_python
         on_vllm = takes_vllm(options.engine, python, folder)
-        subject = Subject(folder, dtype, compiles=options.compile, on_vllm=on_vllm, vllm_python=python)
+        subject = CheckTarget(folder, dtype, compiles=options.compile, on_vllm=on_vllm, vllm_python=python)
         return run_check(options.model, subject, options.shards, as_json=options.json)
     except InputError as error:
         print(f"Error: {error}", file=sys.stderr)

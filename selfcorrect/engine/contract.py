@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from selfcorrect.common.requests import Backend
 from selfcorrect.models.footprint import Footprint
@@ -11,9 +11,6 @@ if TYPE_CHECKING:
     from selfcorrect.models.checkpoint import Checkpoint
     from selfcorrect.models.hub import HubFiles
     from selfcorrect.models.weights.shards import Shard
-
-EngineName = Literal["builtin", "vllm", "server", "scripted"]
-ENGINE_LABELS = {"builtin": "the built-in engine", "vllm": "vLLM", "server": "a server", "scripted": "a script"}
 
 
 @dataclass(frozen=True)
@@ -34,7 +31,7 @@ class Source(Protocol):
     """A model on the engine that runs it. It is sent to workers, so it is small and can be pickled."""
 
     @property
-    def engine(self) -> EngineName: ...
+    def engine(self) -> str: ...
 
     @property
     def scores(self) -> bool:

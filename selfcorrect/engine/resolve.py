@@ -10,10 +10,10 @@ from selfcorrect.common.errors import InputError, ModelError
 from selfcorrect.common.files import digest
 from selfcorrect.common.requests import ENGINE_VERSION
 from selfcorrect.common.timeouts import DEFAULT_TIMEOUTS, Timeouts
-from selfcorrect.engine.checkpoints import Builtin
+from selfcorrect.engine.builtin.source import Builtin
 from selfcorrect.engine.contract import Source
-from selfcorrect.engine.scripted import Scripted
-from selfcorrect.engine.served import Served
+from selfcorrect.engine.scripted.source import Scripted
+from selfcorrect.engine.served.source import Served
 from selfcorrect.models import hub
 from selfcorrect.models.checkpoint import Checkpoint
 from selfcorrect.models.contents import FolderFiles
@@ -22,8 +22,10 @@ from selfcorrect.models.made import MadeFrom, made_family
 from selfcorrect.models.naming import family_in, step_in, step_of_folder
 from selfcorrect.models.spec import Checkpoints, Model, ModelSpec, ScriptedModel, ServedModel
 
-__all__ = ["ResolvedModel", "expand", "family_in", "resolve", "step_in"]
+# What messages call each `Source.engine`.
+ENGINE_LABELS = {"builtin": "the built-in engine", "vllm": "vLLM", "server": "a server", "scripted": "a script"}
 _LOOK_UPS_AT_ONCE = 8
+SingleModelSpec = Model | ScriptedModel | ServedModel
 
 
 @dataclass(frozen=True)
@@ -57,11 +59,9 @@ class ResolvedModel:
         return digest(source.identity, None if source.server else dtype, ENGINE_VERSION, *source.corrections)
 
 
-def expand(
-    specs: Sequence[ModelSpec], timeouts: Timeouts = DEFAULT_TIMEOUTS
-) -> list[Model | ScriptedModel | ServedModel]:
+def expand(specs: Sequence[ModelSpec], timeouts: Timeouts = DEFAULT_TIMEOUTS) -> list[SingleModelSpec]:
     """One entry for each checkpoint, each named once."""
-    models: list[Model | ScriptedModel | ServedModel] = []
+    models: list[SingleModelSpec] = []
     for spec in specs:
         if isinstance(spec, Checkpoints):
             family = spec.family or family_in(spec.repo)
@@ -70,7 +70,7 @@ def expand(
             models += [Model(f"{spec.repo}@{branch}", family=family) for branch in branches]
         else:
             models.append(Model(spec.rstrip(os.sep) or spec) if isinstance(spec, str) else spec)
-    named: dict[str, Model | ScriptedModel | ServedModel] = {}
+    named: dict[str, SingleModelSpec] = {}
     for model in models:
         if not model.id.strip():
             raise InputError("a model's name is empty. Give a hub id or a folder.")
@@ -90,7 +90,7 @@ def _offline_remarks(checkpoint: Checkpoint, *, is_branch: bool) -> tuple[str, .
     return tuple(remark for remark, applies in remarks.items() if applies)
 
 
-def _resolve(model: Model, location: Location, *, is_branch: bool) -> ResolvedModel:
+def _resolve_checkpoint(model: Model, location: Location, *, is_branch: bool) -> ResolvedModel:
     step = step_in(model.id) if model.step is None else model.step
     if step is None and isinstance(location, FolderFiles):
         step = step_of_folder(location.path)
@@ -114,7 +114,7 @@ def _resolve(model: Model, location: Location, *, is_branch: bool) -> ResolvedMo
     return ResolvedModel(model.id, model.family or family, size, step, Builtin(checkpoint), remarks=remarks)
 
 
-def _stated(model: ScriptedModel | ServedModel, timeouts: Timeouts) -> ResolvedModel:
+def _resolve_without_files(model: ScriptedModel | ServedModel, timeouts: Timeouts) -> ResolvedModel:
     if isinstance(model, ScriptedModel):
         return ResolvedModel(model.id, model.family, model.size, model.step, Scripted.of(model.script))
     if not 1 <= model.size < 1e18 or model.concurrency < 1:
@@ -133,9 +133,67 @@ def resolve(specs: Sequence[ModelSpec], timeouts: Timeouts = DEFAULT_TIMEOUTS) -
         locations = dict(zip(names, found, strict=True))
     return [
         hub.retry_when_rate_limited(
-            partial(_resolve, model, locations[model.id], is_branch=model.id.startswith(runs)), timeouts
+            partial(_resolve_checkpoint, model, locations[model.id], is_branch=model.id.startswith(runs)), timeouts
         )
         if isinstance(model, Model)
-        else _stated(model, timeouts)
+        else _resolve_without_files(model, timeouts)
         for model in models
     ]
+
+
+def _model_of_run(run: Checkpoints, name: str) -> Model:
+    return Model(name, step=0 if name == run.start else None, family=run.family or family_in(run.repo), size=run.size)
+
+
+def as_listed(model: ModelSpec, listed: Sequence[ModelSpec]) -> ModelSpec:
+    """A bare name stands for the listed model of that name, with its family, step and size."""
+    if not isinstance(model, str):
+        return model
+    for each in listed:
+        if isinstance(each, Checkpoints):
+            if model == each.start or model.startswith(f"{each.repo}@step_"):
+                return _model_of_run(each, model)
+        elif not isinstance(each, str) and each.id == model:
+            return each
+    return model
+
+
+def _branches(spec: ModelSpec, timeouts: Timeouts) -> Sequence[ModelSpec]:
+    if not isinstance(spec, Checkpoints):
+        return [spec]
+    try:
+        names = [model.id for model in expand([spec], timeouts)]
+    except InputError:
+        if not (spec.size and spec.known_steps):
+            raise
+        names = [*filter(None, [spec.start]), *(f"{spec.repo}@step_{step}" for step in spec.known_steps)]
+    return [_model_of_run(spec, name) for name in names]
+
+
+def _why_not_found(model: ModelSpec, timeouts: Timeouts) -> str | None:
+    try:
+        if isinstance(model, Model):
+            hub.retry_when_rate_limited(partial(locate, model.id), timeouts)
+    except InputError as error:
+        return str(error)
+    return None
+
+
+def _at_stated_size(model: ModelSpec, why: str, listed: Sequence[ModelSpec]) -> ResolvedModel:
+    assert isinstance(model, Model)
+    stated = model if model.size else as_listed(model.id, listed)
+    if not (isinstance(stated, Model) and stated.size):
+        raise InputError(f"{why} A plan can do without the model if a sweep file gives Model(..., size=).")
+    step = step_in(model.id) if model.step is None else model.step
+    return ResolvedModel(model.id, model.family or family_in(model.id), round(stated.size), step, None, remarks=(why,))
+
+
+def resolve_or_state(
+    specs: Sequence[ModelSpec], timeouts: Timeouts, listed: Sequence[ModelSpec] = ()
+) -> list[ResolvedModel]:
+    """One that is taken at its stated size has neither a source nor a problem, and its remark says why."""
+    models = expand([model for spec in specs for model in _branches(spec, timeouts)], timeouts)
+    with ThreadPoolExecutor(_LOOK_UPS_AT_ONCE) as threads:
+        reasons = list(zip(models, threads.map(partial(_why_not_found, timeouts=timeouts), models), strict=True))
+    found = iter(resolve([model for model, why in reasons if not why], timeouts))
+    return [_at_stated_size(model, why, listed) if why else next(found) for model, why in reasons]

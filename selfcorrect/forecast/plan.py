@@ -23,8 +23,7 @@ from selfcorrect.driver.planning.grid import PlannedGrid
 from selfcorrect.driver.planning.notes import on_wordings
 from selfcorrect.driver.planning.planner import Planner
 from selfcorrect.driver.planning.preview import obstacles
-from selfcorrect.engine.resolve import ResolvedModel, resolve
-from selfcorrect.engine.stated import resolve_or_state
+from selfcorrect.engine.resolve import ResolvedModel, resolve, resolve_or_state
 from selfcorrect.forecast.advice import Adviser, Alternative
 from selfcorrect.forecast.arms import ArmForecast, arm_forecasts
 from selfcorrect.forecast.designs import CurveForecast, Design, Estimator, PlannedModel

@@ -8,7 +8,7 @@ from rich.console import Console
 from selfcorrect.analysis.made_sizes import EXPERIMENT_NOTICE
 from selfcorrect.common.formatting import counted, duration, printable, short_bytes, short_count
 from selfcorrect.driver.terminal import table
-from selfcorrect.engine.contract import ENGINE_LABELS
+from selfcorrect.engine.resolve import ENGINE_LABELS
 from selfcorrect.forecast.advice import Alternative
 from selfcorrect.forecast.chances import DRAWS, OUTCOMES
 from selfcorrect.forecast.plan import Forecast

@@ -1,22 +1,42 @@
 """The files of a transformers model, with or without a LoRA adapter."""
 
+import json
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from selfcorrect.common.errors import ModelError
+from selfcorrect.common.errors import ModelError, describe
 from selfcorrect.common.files import digest
 from selfcorrect.models import hub
-from selfcorrect.models.end_tokens import listed_end_tokens
+from selfcorrect.models.contents import GENERATION_CONFIG
 from selfcorrect.models.footprint import Footprint
-from selfcorrect.models.layout import Layout, Location, base_of, locate, notes_on_files
+from selfcorrect.models.layout import CheckpointLayout, Location, notes_on_files
 from selfcorrect.models.tokenizer_source import TokenizerSource, choose_tokenizer
 
 if TYPE_CHECKING:
     from selfcorrect.models.chat.rendering import Chat
     from selfcorrect.models.inspection import Architecture
 
-__all__ = ["Checkpoint", "Location", "base_of", "locate"]
+
+def _end_tokens_in(path: Path) -> set[int]:
+    try:
+        listed = json.loads(path.read_bytes()).get("eos_token_id")
+    except FileNotFoundError:
+        return set()
+    except (OSError, ValueError, AttributeError) as error:
+        raise ModelError(f"its {path.name} does not load ({describe(error)}). Copy or save it again") from error
+    tokens = [each for each in (listed if isinstance(listed, list) else [listed]) if each is not None]
+    if not all(type(each) is int for each in tokens):
+        raise ModelError(f"its {path.name} has {listed!r:.60} as eos_token_id. Give the numbers of the tokens")
+    return set(tokens)
+
+
+def _listed_end_tokens(folders: Iterable[Path], vocabulary: int | None) -> set[int]:
+    """Return the end tokens that any of these folders lists, without those that the model cannot write."""
+    paths = (folder / name for folder in folders for name in ("config.json", GENERATION_CONFIG))
+    listed = {token for path in paths for token in _end_tokens_in(path)}
+    return {token for token in listed if token >= 0 and (vocabulary is None or token < vocabulary)}
 
 
 @dataclass(frozen=True)
@@ -41,12 +61,12 @@ class Checkpoint:
         )
         tokenizer = choose_tokenizer(weights, adapter, architecture.name)
         folders = [each.folder() for each in (weights, adapter, tokenizer.location) if each]
-        ends = architecture.end_tokens | listed_end_tokens(folders, architecture.vocabulary)
+        ends = architecture.end_tokens | _listed_end_tokens(folders, architecture.vocabulary)
         notes = list(dict.fromkeys([*notes, *tokenizer.notes]))
         return cls(weights, adapter, architecture, tokenizer, tuple(notes), end_tokens=ends)
 
     @classmethod
-    def of(cls, layout: Layout) -> "Checkpoint":
+    def of(cls, layout: CheckpointLayout) -> "Checkpoint":
         found = cls.at(layout.weights, layout.adapter)
         return replace(found, notes=layout.notes + found.notes, layout_corrections=layout.corrections)
 

@@ -5,7 +5,7 @@ import json
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import transformers
@@ -36,7 +36,6 @@ from selfcorrect.models.weights.tensors import (
     VALUE_HEAD,
     Stored,
     StoredTensor,
-    agree,
     open_adapter,
     open_weights,
     unwrapped,
@@ -73,10 +72,6 @@ class Architecture:
         if asked == "float32" and self.quantisation:
             return "bfloat16"  # vLLM's code for quantised weights computes in 16 bits.
         return wide() if asked == "float16" and self.overflows_float16 else asked
-
-
-def _is_here(location: Location) -> bool:
-    return not isinstance(location, HubFiles) or not location.missing()
 
 
 def _from_hub(location: HubFiles, names: list[str]) -> Stored | None:
@@ -223,16 +218,3 @@ def inspect(weights: Location, adapter: Location | None) -> tuple[Architecture, 
         or (obstacle_in_adapter(adapter.folder(), in_adapter or {}, whole) if adapter else None),
     )
     return architecture, notes
-
-
-def changes_from_base(own: Location, base: Location, adapter: Location) -> Literal["none", "adapted", "others"] | None:
-    """Which of `own` weights differ from the base's: none, only those that the adapter acts on, or others too."""
-    if not _is_here(base):
-        return None
-    ours, theirs, adapted = open_weights(own.folder()), open_weights(base.folder()), open_adapter(adapter.folder())
-    changed = [name for name in ours if name in theirs and not agree(ours[name], theirs[name])]
-    if not ours.keys() & theirs.keys():
-        return "others"
-    if all(any(f".{name.rpartition('.')[0]}." in each for each in adapted) for name in changed):
-        return "adapted" if changed else "none"
-    return "others"

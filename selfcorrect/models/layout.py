@@ -38,7 +38,7 @@ _HARMLESS = ("training_args*", "optim*", "scheduler*", "rng_state*", "scaler*", 
 
 
 @dataclass(frozen=True)
-class Layout:
+class CheckpointLayout:
     weights: Location
     adapter: Location | None = None
     notes: tuple[str, ...] = ()
@@ -162,9 +162,9 @@ def _has_whole(folder: Path) -> bool:
     return any(is_weights(path.name) and path.name not in ADAPTER_FILES for path in folder.glob("*model*"))
 
 
-def _beside_weights(holder: Location, adapter: Location) -> Layout:
+def _beside_weights(holder: Location, adapter: Location) -> CheckpointLayout:
     """Whole weights beside an adapter may be its base, or have it merged in. Only its base can tell which."""
-    from selfcorrect.models.inspection import changes_from_base
+    from selfcorrect.models.weights.tensors import changes_from_base
 
     name, is_inside = _named_base(adapter), adapter is not holder
     where = f"{adapter.folder().name}/" if is_inside else "its folder"
@@ -176,8 +176,12 @@ def _beside_weights(holder: Location, adapter: Location) -> Layout:
     except InputError:
         base = None
     if own and (base == own or (base is None and _is_verls(adapter))):
-        return Layout(own, adapter, (f"The adapter in {where} is applied to the weights beside it.",), _ADAPTER_MISSED)
-    changes = changes_from_base(own, base, adapter) if own and base else None
+        return CheckpointLayout(
+            own, adapter, (f"The adapter in {where} is applied to the weights beside it.",), _ADAPTER_MISSED
+        )
+    changes = None
+    if own and base and not (isinstance(base, hub.HubFiles) and base.missing()):
+        changes = changes_from_base(own.folder(), base.folder(), adapter.folder())
     if base is None or changes == "others":
         cause = f"they are not those of its base, {name}" if base else "its base is not named or cannot be found"
         raise ModelError(
@@ -185,16 +189,18 @@ def _beside_weights(holder: Location, adapter: Location) -> Layout:
             f"move it out. If it is not, set base_model_name_or_path in its {ADAPTER_CONFIG} to the weights' folder"
         )
     if is_inside and changes == "adapted":
-        return Layout(holder, None, (f"The adapter in {where} is taken to be merged in, and is not applied again.",))
+        return CheckpointLayout(
+            holder, None, (f"The adapter in {where} is taken to be merged in, and is not applied again.",)
+        )
     note = f"The adapter in {where} is applied to its base, {name}. The whole weights beside it are not used."
-    return Layout(base, adapter, (note,), _ADAPTER_MISSED if is_inside else ())
+    return CheckpointLayout(base, adapter, (note,), _ADAPTER_MISSED if is_inside else ())
 
 
 def _not_used(adapters: list[str]) -> tuple[str, ...]:
     return (f"The adapters in {listed(adapters)} are not used. To measure one, give its folder.",) if adapters else ()
 
 
-def lay_out(location: Location) -> Layout:
+def lay_out(location: Location) -> CheckpointLayout:
     names, inside = location.names, adapters_inside(location)
     unused = _not_used(inside)
     if isinstance(location, FolderFiles) and (holder := trainers_folder(location.path)) != location.path:
@@ -202,7 +208,7 @@ def lay_out(location: Location) -> Layout:
     if is_adapter(names):
         if any(fnmatch(name, "model*.safetensors") or fnmatch(name, "pytorch_model*.bin") for name in names):
             return _beside_weights(location, location)
-        return Layout(_locate_base(base_of(location) or ""), location, unused)
+        return CheckpointLayout(_locate_base(base_of(location) or ""), location, unused)
     if stray := [name for name in ADAPTER_FILES if name in names]:
         raise ModelError(f"its {stray[0]} would go unused, as it has no {ADAPTER_CONFIG}. Add that, or move it out")
     trained = [name for name in inside if not _REFERENCE.fullmatch(name)] or inside
@@ -213,7 +219,7 @@ def lay_out(location: Location) -> Layout:
         raise ModelError(f"the adapters in {listed(inside)} would go unused. Give one of them as a local folder")
     if ADAPTER_CONFIG in names:
         unused += (f"Its {ADAPTER_CONFIG} has no weights of its own, so the adapter is taken to be merged in.",)
-    return Layout(location, None, unused)
+    return CheckpointLayout(location, None, unused)
 
 
 def notes_on_files(location: Location, *, as_adapter: bool) -> list[str]:

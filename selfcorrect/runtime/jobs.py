@@ -24,7 +24,7 @@ def effort(request: Request) -> float:
 
 
 @dataclass(eq=False)
-class Batch:
+class JobBatch:
     numbers: list[int]  # Into the job's requests.
     failures: int = 0
     halvings: int = 0
@@ -59,31 +59,31 @@ class Job:
     exchange_failures: int = 0
     num_given_up: int = 0
     is_cancelled: bool = False
-    _retries: deque[Batch] = field(default_factory=deque)
+    _retries: deque[JobBatch] = field(default_factory=deque)
 
     @property
     def num_waiting(self) -> int:
         return len(self.numbers) + sum(len(batch.numbers) for batch in self._retries)
 
-    def take(self, largest: int, replicas: int) -> Batch | None:
+    def take(self, largest: int, replicas: int) -> JobBatch | None:
         """The next batch. With several replicas, batches shrink towards the end, so all finish together."""
         if self._retries:
             batch = self._retries.popleft()
         elif len(self.numbers):
             share = len(self.numbers) if replicas == 1 else max(_MIN_BATCH, len(self.numbers) // (4 * replicas))
             size = max(1, min(largest >> self.halvings, share))
-            batch, self.numbers = Batch(self.numbers[:size].tolist()), self.numbers[size:]
+            batch, self.numbers = JobBatch(self.numbers[:size].tolist()), self.numbers[size:]
         else:
             return None
         batch.halvings = self.halvings
         return batch
 
-    def put_back(self, batch: Batch, parts: int = 1, failures: int | None = None) -> None:
+    def put_back(self, batch: JobBatch, parts: int = 1, failures: int | None = None) -> None:
         """Queue what is unanswered in a batch, ahead of new work."""
         if left := batch.unanswered:
             failures = batch.failures if failures is None else failures
             pieces = np.array_split(left, min(parts, len(left)))
-            self._retries.extendleft(Batch(piece.tolist(), failures) for piece in reversed(pieces))
+            self._retries.extendleft(JobBatch(piece.tolist(), failures) for piece in reversed(pieces))
 
     def forgive(self) -> None:
         """Give back the attempts that a device may have cost."""
@@ -91,7 +91,7 @@ class Job:
         for batch in self._retries:
             batch.failures = 0
 
-    def failed(self, batch: Batch, *, out_of_memory: bool) -> int | None:
+    def failed(self, batch: JobBatch, *, out_of_memory: bool) -> int | None:
         """Arrange another try. Returns a request's number if it has failed alone too often for that."""
         left = batch.unanswered
         if out_of_memory and len(left) > 1:

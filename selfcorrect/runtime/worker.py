@@ -18,7 +18,7 @@ import psutil
 from selfcorrect.common.errors import ExchangeError, ModelError, describe
 from selfcorrect.common.requests import Backend, Outcome, Request, Status
 from selfcorrect.engine.contract import Device, Source
-from selfcorrect.runtime.garbage import collect_rarely
+from selfcorrect.runtime.process_settings import collect_rarely
 
 _REPORT_SECONDS = 0.5
 

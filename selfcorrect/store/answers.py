@@ -12,7 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from selfcorrect.common.files import checksum, write_atomically
 from selfcorrect.common.requests import Answer
-from selfcorrect.engine.switches import VLLM
+from selfcorrect.engine.shared.switches import VLLM
 from selfcorrect.models.footprint import DTYPE_BYTES
 
 SCHEMA = pl.Schema(

@@ -6,7 +6,7 @@ from typing import Any, Literal, Self, get_args
 
 from pydantic import BaseModel, model_validator
 
-from selfcorrect.engine.switches import VLLM
+from selfcorrect.engine.shared.switches import VLLM
 from selfcorrect.store.root import FORMAT_VERSION
 from selfcorrect.tasks.record import TaskRecord
 from selfcorrect.training.records import TrainingRecord
@@ -107,7 +107,7 @@ class ModelRecord(BaseModel):
     # Folders, or hub ids pinned to commits: the weights, then the adapter if there is one.
     locations: list[str] = []
     file_hashes: list[dict[str, str]] = []
-    engine: Literal["tree", "plain", "vllm", "scripted", "server"] | None = None
+    engine: str | None = None  # The name of its engine. The built-in one is recorded as "tree" or "plain".
     quantisation: str | None = None
     server: str | None = None
     only_writes: bool = False

@@ -10,7 +10,8 @@ from typing import Literal
 from pydantic import BaseModel
 
 from selfcorrect.common.files import digest, write_atomically
-from selfcorrect.models.checkpoint import Checkpoint, Location
+from selfcorrect.models.checkpoint import Checkpoint
+from selfcorrect.models.layout import Location
 from selfcorrect.training.examples import Example, SoftExample
 from selfcorrect.training.records import Gain
 

@@ -17,9 +17,10 @@ from pathlib import Path
 
 import numpy as np
 
-from selfcorrect.engine.checkpoints import Builtin, Vllm
+from selfcorrect.engine.builtin.source import Builtin
 from selfcorrect.engine.contract import Device
 from selfcorrect.engine.resolve import resolve
+from selfcorrect.engine.vllm.source import Vllm
 from selfcorrect.runtime.cluster import Cluster
 from selfcorrect.runtime.placement import Devices
 from selfcorrect.runtime.worker import Worker

@@ -4,7 +4,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from selfcorrect.cli.sweep_files import find_sweep_file, load_sweep
 from selfcorrect.common.timeouts import Timeouts
-from selfcorrect.engine.stated import resolve_or_state
+from selfcorrect.engine.resolve import resolve_or_state
 
 
 def stated(preset):

@@ -12,7 +12,7 @@ from selfcorrect import Distillation
 from selfcorrect.common.requests import OVERFLOW, Refusal
 from selfcorrect.config.resuming import choose_dtypes
 from selfcorrect.engine.builtin.cpu import has_fast_products
-from selfcorrect.engine.checkpoints import Builtin
+from selfcorrect.engine.builtin.source import Builtin
 from selfcorrect.engine.hardware import Machine
 from selfcorrect.store.manifest import SweepDtypes
 from selfcorrect.store.mlflow.runs import runs_of

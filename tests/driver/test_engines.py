@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 
 from selfcorrect.common.errors import ModelError
 from selfcorrect.common.requests import Status
-from selfcorrect.engine.checkpoints import Builtin, Vllm
+from selfcorrect.engine.builtin.source import Builtin
 from selfcorrect.engine.hardware import Machine
 from selfcorrect.engine.resolve import resolve
 from selfcorrect.engine.vllm.process import Installation, VllmProcess, find_vllm
+from selfcorrect.engine.vllm.source import Vllm
 from selfcorrect.models.footprint import Footprint
 from selfcorrect.runtime.cluster import Cluster
 from selfcorrect.runtime.placement import WEIGHT_SHARE, Devices

@@ -9,7 +9,8 @@ from selfcorrect.common.requests import Reasoning
 from selfcorrect.driver.planning.preflight import Preflight
 from selfcorrect.driver.planning.request_plan import make_plan
 from selfcorrect.engine.resolve import resolve
-from selfcorrect.engine.served import Client, Served
+from selfcorrect.engine.served.client import Client
+from selfcorrect.engine.served.source import Served
 from selfcorrect.studies import STARTER_FOLDER
 from selfcorrect.studies.self_correction.admissions import AdmissionsTask
 from selfcorrect.tasks.data import DataSource

@@ -9,9 +9,9 @@ import pytest
 
 from selfcorrect import ScriptedModel, ServedModel
 from selfcorrect.common.requests import Answer, Message, Reasoning, Refusal, Status, recheck, writing
-from selfcorrect.engine.checkpoints import Vllm
-from selfcorrect.engine.contract import ENGINE_LABELS, Device
-from selfcorrect.engine.resolve import resolve
+from selfcorrect.engine.contract import Device
+from selfcorrect.engine.resolve import ENGINE_LABELS, resolve
+from selfcorrect.engine.vllm.source import Vllm
 from tests.engine.test_thinking import SWITCHED
 from tests.support.chat_server import ChatServer
 from tests.support.tiny import FOR_VLLM, answers, ask, assert_equal_to_forward_pass, assert_same_answers, save_model

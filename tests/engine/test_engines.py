@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 from selfcorrect.common.errors import ModelError
 from selfcorrect.common.requests import Answer, Refusal
 from selfcorrect.engine.builtin.loading import load_engine
-from selfcorrect.engine.switches import DECODE, TREE
+from selfcorrect.engine.shared.switches import DECODE, TREE
 from selfcorrect.models.weights.architectures import (
     MULTIMODAL,
     SPLIT_HYBRIDS,

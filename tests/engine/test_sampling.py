@@ -3,7 +3,7 @@ import torch
 from scipy.stats import chisquare
 
 from selfcorrect.engine.builtin import sampling
-from selfcorrect.engine.drafts import Draft
+from selfcorrect.engine.shared.drafts import Draft
 from tests.support.tiny import think
 
 

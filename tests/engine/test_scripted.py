@@ -8,7 +8,7 @@ import pytest
 
 from selfcorrect.cli.sweep_files import load_sweep
 from selfcorrect.common.files import digest
-from selfcorrect.engine.scripted import Scripted
+from selfcorrect.engine.scripted.source import Scripted
 from tests.support.harness import ROOT
 
 # Each script depends on NUMBER, which changes while the file does not.

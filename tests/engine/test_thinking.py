@@ -5,8 +5,8 @@ import torch
 
 from selfcorrect.common.errors import ModelError
 from selfcorrect.common.requests import Reasoning
-from selfcorrect.engine.batch import Batch
 from selfcorrect.engine.builtin.engine import Engine
+from selfcorrect.engine.shared.batch import Batch
 from selfcorrect.models.chat.rendering import Chat
 from tests.support.tiny import (
     CHATML,

@@ -5,8 +5,8 @@ import pytest
 from huggingface_hub import constants
 
 from selfcorrect.common.errors import InputError
-from selfcorrect.engine.checkpoints import Vllm
 from selfcorrect.engine.contract import Device
+from selfcorrect.engine.vllm.source import Vllm
 from tests.models.measuring import found, keeps_answers, saved, small
 from tests.support.tiny import answers, make_tokenizer, save_adapter, think
 

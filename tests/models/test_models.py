@@ -6,7 +6,8 @@ import pytest
 from selfcorrect import Checkpoints
 from selfcorrect.common.errors import InputError, ModelError
 from selfcorrect.engine.contract import Device
-from selfcorrect.engine.resolve import family_in, resolve
+from selfcorrect.engine.resolve import resolve
+from selfcorrect.models.naming import family_in
 from tests.support.tiny import CHATML, make_model, save_adapter, save_model
 
 

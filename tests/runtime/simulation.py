@@ -12,7 +12,8 @@ from selfcorrect.common.requests import Reasoning, Refusal, Request
 from selfcorrect.models.footprint import Footprint
 from selfcorrect.runtime.fleet import Done, Fault, Gpu, Progress
 from selfcorrect.runtime.jobs import Job, effort
-from selfcorrect.runtime.scheduler import Answered, Finished, Limits, Notice, Scheduler
+from selfcorrect.runtime.scheduler import Scheduler
+from selfcorrect.runtime.scheduler_state import Answered, Finished, Limits, Notice
 
 SCORED, REASONED = Request((), "", ()), Request((), "", (), Reasoning("", "", 256, 0))
 # Assumed, not measured: an 8B model scores 800 prompts a second on one GPU, and cost follows size.

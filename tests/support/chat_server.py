@@ -9,7 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 
 from selfcorrect import ServedModel
-from selfcorrect.engine.served import Client, Served
+from selfcorrect.engine.served.client import Client
+from selfcorrect.engine.served.source import Served
 
 OPENAI_NAMES = {"model", "messages", "max_tokens", "max_completion_tokens", "temperature", "top_p", "seed"}
 OPENAI_NAMES |= {"presence_penalty", "frequency_penalty", "logprobs", "top_logprobs"}

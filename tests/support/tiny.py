@@ -17,7 +17,7 @@ from transformers import (
 from selfcorrect.common.requests import Message, Reasoning, Request
 from selfcorrect.engine.builtin.engine import Engine
 from selfcorrect.engine.builtin.sampling import sample, sampling_state
-from selfcorrect.engine.drafts import Draft
+from selfcorrect.engine.shared.drafts import Draft
 from selfcorrect.models.chat.rendering import Chat
 
 CHATML = (

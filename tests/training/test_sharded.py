@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from selfcorrect.engine.resolve import resolve
-from selfcorrect.models.checkpoint import locate
+from selfcorrect.models.layout import locate
 from selfcorrect.training.job import Hyperparameters, RewardModel, TrainingJob
 from selfcorrect.training.sizes.making import make
 from selfcorrect.training.trainers import train

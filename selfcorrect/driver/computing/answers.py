@@ -22,7 +22,8 @@ from selfcorrect.runtime.cluster import GROWTH_SECONDS, Cluster
 from selfcorrect.runtime.fleet import Fleet
 from selfcorrect.runtime.jobs import TOKENS_PER_PROMPT, Job
 from selfcorrect.runtime.placement import Devices
-from selfcorrect.runtime.scheduler import Answered, Finished, Limits, Scheduler
+from selfcorrect.runtime.scheduler import Scheduler
+from selfcorrect.runtime.scheduler_state import Answered, Finished, Limits
 
 _BATCH_SIZE = {"GPU": 4096, "CPU": 1024}
 

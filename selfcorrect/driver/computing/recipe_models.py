@@ -10,9 +10,10 @@ from selfcorrect.driver.computing.generated_text import generate_now
 from selfcorrect.driver.computing.training import JobTrainer
 from selfcorrect.driver.planning.grid import PlannedGrid
 from selfcorrect.driver.planning.planner import Planner
-from selfcorrect.engine.checkpoints import Builtin
+from selfcorrect.engine.builtin.source import Builtin
 from selfcorrect.engine.resolve import ResolvedModel, resolve
-from selfcorrect.models.checkpoint import Checkpoint, base_of, locate
+from selfcorrect.models.checkpoint import Checkpoint
+from selfcorrect.models.layout import base_of, locate
 from selfcorrect.store.manifest import Origin, arm_name
 from selfcorrect.training.recipes import Made, Recipe, RecipeServices, check_trainable
 from selfcorrect.training.records import TrainingRecord

@@ -6,9 +6,10 @@ from functools import cached_property
 
 from selfcorrect.common.errors import InputError, ModelError
 from selfcorrect.driver.context import RunContext
-from selfcorrect.engine.checkpoints import Builtin, Vllm
+from selfcorrect.engine.builtin.source import Builtin
 from selfcorrect.engine.resolve import ResolvedModel
 from selfcorrect.engine.vllm.process import HOW_TO_GET, Installation, find_vllm
+from selfcorrect.engine.vllm.source import Vllm
 from selfcorrect.models.checkpoint import Checkpoint
 from selfcorrect.models.footprint import DTYPE_BYTES
 from selfcorrect.runtime.placement import Devices
@@ -44,7 +45,7 @@ class EngineChoice:
 
     def _unknown_to_vllm(self, checkpoint: Checkpoint) -> str | None:
         installation = self._installation
-        return None if isinstance(installation, str) else installation.lacks(checkpoint.architecture.classes)
+        return None if isinstance(installation, str) else installation.why_unsupported(checkpoint.architecture.classes)
 
     def _too_large_for_a_node(self, source: Vllm) -> str | None:
         if not self.context.cluster.has_gpus:

@@ -25,7 +25,7 @@ from selfcorrect.driver.planning.rounds import Rounds
 from selfcorrect.driver.planning.separate_runs import SeparateRuns
 from selfcorrect.driver.planning.servers import ServerCheck
 from selfcorrect.engine.resolve import ResolvedModel
-from selfcorrect.engine.switches import ON, TREE
+from selfcorrect.engine.shared.switches import ON, TREE
 from selfcorrect.models.hub import HubFiles
 from selfcorrect.models.spec import OneModel, name_of
 from selfcorrect.store.answers import AnswerStore

@@ -7,7 +7,7 @@ from selfcorrect.analysis.estimates.metrics import MOSTLY_WORDING, ROUNDING_UNME
 from selfcorrect.analysis.verdicts.curves import runs_of
 from selfcorrect.common.formatting import counted, listed
 from selfcorrect.driver.planning.request_plan import Cell
-from selfcorrect.engine.switches import OFF, notice
+from selfcorrect.engine.shared.switches import OFF, notice
 from selfcorrect.models.contents import is_weights
 from selfcorrect.store.arms import arm_notes
 from selfcorrect.store.manifest import ModelRecord, Settings

@@ -9,8 +9,9 @@ from selfcorrect.common.files import digest
 from selfcorrect.common.requests import Answer, Request
 from selfcorrect.driver.planning.request_plan import RequestPlan
 from selfcorrect.engine.resolve import ResolvedModel
-from selfcorrect.engine.served import Client, Served
+from selfcorrect.engine.served.client import Client
 from selfcorrect.engine.served.repeats import Repeater
+from selfcorrect.engine.served.source import Served
 from selfcorrect.store.answers import SCHEMA, AnswerStore
 
 _ASKED_AGAIN = 16  # For each task.

@@ -13,7 +13,7 @@ from selfcorrect.driver.planning.grid import PlannedGrid
 from selfcorrect.driver.planning.outdated import is_outdated
 from selfcorrect.engine.resolve import ResolvedModel
 from selfcorrect.models.contents import FolderFiles
-from selfcorrect.models.runs.finding import Found, Runs
+from selfcorrect.models.runs.finding import FoundCheckpoint, Runs
 from selfcorrect.models.spec import Model, ModelSpec
 from selfcorrect.store.arms import checkpoints_in_words
 from selfcorrect.store.manifest import LeftOut, ModelRecord, Origin, arm_name
@@ -66,7 +66,7 @@ def _look_up_bases(names: Iterable[str], look_up: LookUp, notes: list[str]) -> d
     return bases
 
 
-def _checkpoint(found: Found, model: ResolvedModel) -> RunCheckpoint:
+def _checkpoint(found: FoundCheckpoint, model: ResolvedModel) -> RunCheckpoint:
     files = model.checkpoint.locations[-1] if model.checkpoint else FolderFiles.read(found.model)
     return RunCheckpoint(
         name=found.name,
@@ -78,7 +78,7 @@ def _checkpoint(found: Found, model: ResolvedModel) -> RunCheckpoint:
 
 
 def _one_run_each(
-    pairs: Sequence[tuple[Found, ResolvedModel]], bases: Mapping[str, ResolvedModel]
+    pairs: Sequence[tuple[FoundCheckpoint, ResolvedModel]], bases: Mapping[str, ResolvedModel]
 ) -> Iterator[tuple[TrainingRun, ResolvedModel]]:
     """Yield a run of one checkpoint for each that was found.
 

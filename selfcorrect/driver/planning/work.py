@@ -13,7 +13,7 @@ from selfcorrect.driver.planning.request_plan import RequestPlan
 from selfcorrect.driver.planning.rounds import Rounds
 from selfcorrect.engine.contract import Source
 from selfcorrect.engine.resolve import ResolvedModel
-from selfcorrect.engine.switches import ON
+from selfcorrect.engine.shared.switches import ON
 from selfcorrect.models.footprint import DTYPE_BYTES
 from selfcorrect.runtime.cluster import Cluster
 from selfcorrect.runtime.jobs import TOKENS_PER_PROMPT

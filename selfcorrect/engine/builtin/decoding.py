@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from selfcorrect.engine.batch import Question
 from selfcorrect.engine.builtin.cached_attention import ExtensionAttention, PrefillAttention, StepAttention
 from selfcorrect.engine.builtin.pages import PAGE, PageTable, pages_for
 from selfcorrect.engine.builtin.pipeline import Chain, Pass
 from selfcorrect.engine.builtin.sampling import NUM_SAMPLED, sample, sampling_state
-from selfcorrect.engine.builtin.scoring import Readout, Work, inputs_of
+from selfcorrect.engine.builtin.scoring import Readout, inputs_of
 from selfcorrect.engine.builtin.stage import Stage
 from selfcorrect.engine.builtin.tree import Indices, build_tree, join_trees, pack
-from selfcorrect.engine.drafts import NOT_A_NUMBER, Draft
-from selfcorrect.engine.meter import Meter
+from selfcorrect.engine.shared.batch import ReadyChoice, Work
+from selfcorrect.engine.shared.drafts import NOT_A_NUMBER, Draft
+from selfcorrect.engine.shared.meter import Meter
 from selfcorrect.models.chat.rendering import shared_length
 
 # Finished drafts leave the decoding step at once. Their slots are refilled when this share is idle:
@@ -125,7 +125,7 @@ class Decoder:
     def _conclude(self) -> Chain:
         slots, self._finished = self._finished, []
         drafts = [self._drafts[slot] for slot in slots]
-        group: list[tuple[Question, int, int]] = []
+        group: list[tuple[ReadyChoice, int, int]] = []
         num_tokens = 0
         for slot, draft, question in zip(slots, drafts, self.work.conclude(drafts), strict=True):
             if question is None:
@@ -144,7 +144,7 @@ class Decoder:
             self.table.pool.clean()
         self.meter.unfinished -= sum(draft.num_sampled for draft in self._release(slots))
 
-    def _score(self, group: list[tuple[Question, int, int]]) -> Chain:
+    def _score(self, group: list[tuple[ReadyChoice, int, int]]) -> Chain:
         questions, slots, reused = zip(*group, strict=True)
         trees = [build_tree(inputs_of(each.choice, skip)) for each, skip in zip(questions, reused, strict=True)]
         tree, device = join_trees(trees, reused), self.stage.device

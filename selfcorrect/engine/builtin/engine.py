@@ -7,19 +7,18 @@ from typing import Any
 import torch
 
 from selfcorrect.common.requests import OVERFLOW, Outcome, Request, Status
-from selfcorrect.engine.batch import Batch
 from selfcorrect.engine.builtin.budget import Budget, free_bytes
+from selfcorrect.engine.builtin.compiling import compile_layers
 from selfcorrect.engine.builtin.cpu import has_fast_products, keep_freed_memory, use_fast_products
 from selfcorrect.engine.builtin.fast import FastPaths
 from selfcorrect.engine.builtin.pipeline import run_chains
 from selfcorrect.engine.builtin.plain import PlainPath
-from selfcorrect.engine.builtin.scoring import Work
 from selfcorrect.engine.builtin.stage import Stage
 from selfcorrect.engine.builtin.streaming import stream
 from selfcorrect.engine.builtin.threads import Threads
-from selfcorrect.engine.builtin.tuning import compile_layers
-from selfcorrect.engine.meter import Meter, layers_of
-from selfcorrect.engine.switches import CACHE, COMPILE, DECODE, TREE, Switches
+from selfcorrect.engine.shared.batch import Batch, Work, split_off_rechecks
+from selfcorrect.engine.shared.meter import Meter, layers_of
+from selfcorrect.engine.shared.switches import CACHE, COMPILE, DECODE, TREE, Switches
 from selfcorrect.models.chat.rendering import Chat
 from selfcorrect.models.weights.architectures import context_length, end_tokens, has_experts, takes_tree
 from selfcorrect.models.weights.loading import over_same_weights
@@ -137,9 +136,9 @@ class Engine:
         if self.overflows:
             yield [(index, OVERFLOW) for index in range(len(requests))]
             return
-        own = {index: each for index, each in enumerate(requests) if not each.is_recheck}
-        yield from self.answer_numbered(own, halvings)
-        if rechecks := {index: each for index, each in enumerate(requests) if each.is_recheck}:
+        ordinary, rechecks = split_off_rechecks(requests)
+        yield from self.answer_numbered(ordinary, halvings)
+        if rechecks:
             yield from self.widened(torch.float32).answer_numbered(rechecks, halvings)
         self.agree_on_switches()
 

@@ -5,16 +5,16 @@ from collections import deque
 from collections.abc import Iterator
 from functools import reduce
 
-from selfcorrect.engine.batch import Question
 from selfcorrect.engine.builtin.attention import TreeAttention, take_over_attention
 from selfcorrect.engine.builtin.budget import Budget
 from selfcorrect.engine.builtin.decoding import Decoder
 from selfcorrect.engine.builtin.pages import SPARE_PAGES, PageTable, Pool, pages_for
 from selfcorrect.engine.builtin.pipeline import Chain
-from selfcorrect.engine.builtin.scoring import Readout, Work, inputs_of
+from selfcorrect.engine.builtin.scoring import Readout, inputs_of
 from selfcorrect.engine.builtin.stage import Stage
 from selfcorrect.engine.builtin.tree import build_tree, pack
-from selfcorrect.engine.meter import Meter
+from selfcorrect.engine.shared.batch import ReadyChoice, Work
+from selfcorrect.engine.shared.meter import Meter
 from selfcorrect.models.chat.rendering import shared_length
 
 # A pool is made this much larger than its batch needs, so that it can serve the next.
@@ -32,7 +32,7 @@ class FastPaths:
     def release_cache(self) -> None:
         self._pools = []
 
-    def _score(self, work: Work, questions: list[Question]) -> Chain:
+    def _score(self, work: Work, questions: list[ReadyChoice]) -> Chain:
         tree = build_tree([tokens for question in questions for tokens in inputs_of(question.choice)])
         readout = Readout([question.choice for question in questions], tree.paths, self.stage.device)
         token_logprobs = yield readout.over(self.stage, tree.tokens, TreeAttention(tree, self.stage.device))

@@ -9,8 +9,8 @@ import torch
 
 from selfcorrect.common.errors import ExchangeError, describe
 from selfcorrect.engine.builtin.engine import Engine
-from selfcorrect.engine.builtin.trial import Floats, Reading, Size, Trial, claimed, plainly
-from selfcorrect.engine.switches import CACHE, COMPILE, DECODE, ON, TREE
+from selfcorrect.engine.builtin.trial import Floats, Size, Trial, TrialResult, claimed, plainly
+from selfcorrect.engine.shared.switches import CACHE, COMPILE, DECODE, ON, TREE
 
 # The most that a log-probability may differ through the order of operations alone.
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.4}
@@ -46,7 +46,7 @@ def wider(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float32 else torch.float32
 
 
-def judge(readings: Sequence[Reading], plain: Floats, dtype: torch.dtype, exact: Callable[[], Floats]) -> Agreement:
+def judge(readings: Sequence[TrialResult], plain: Floats, dtype: torch.dtype, exact: Callable[[], Floats]) -> Agreement:
     """`exact` gives the values in the `wider` dtype, and is asked only where a path seems to disagree."""
     fast, tolerance = claimed(readings), TOLERANCES[dtype]
     difference = float(np.abs(fast - plain).max())

@@ -13,7 +13,7 @@ from selfcorrect.common.errors import describe
 from selfcorrect.engine.builtin.attention import Attention
 from selfcorrect.engine.builtin.stage import Stage
 from selfcorrect.engine.builtin.tree import Indices
-from selfcorrect.engine.meter import Meter
+from selfcorrect.engine.shared.meter import Meter
 
 
 @dataclass(frozen=True)

@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from selfcorrect.engine.batch import Question
 from selfcorrect.engine.builtin.budget import Budget
 from selfcorrect.engine.builtin.decoding import sampled_tokens
 from selfcorrect.engine.builtin.pipeline import Chain, Pass
 from selfcorrect.engine.builtin.sampling import sample, sampling_state
-from selfcorrect.engine.builtin.scoring import Readout, Work, inputs_of
+from selfcorrect.engine.builtin.scoring import Readout, inputs_of
 from selfcorrect.engine.builtin.stage import Stage
 from selfcorrect.engine.builtin.tree import Indices
-from selfcorrect.engine.drafts import Draft
-from selfcorrect.engine.meter import Meter
-from selfcorrect.engine.switches import CACHE, Switches
+from selfcorrect.engine.shared.batch import ReadyChoice, Work
+from selfcorrect.engine.shared.drafts import Draft
+from selfcorrect.engine.shared.meter import Meter
+from selfcorrect.engine.shared.switches import CACHE, Switches
 
 # Finished rows are cut out of the cache, which copies it, once they are this share of all.
 _IDLE_SHARE = 1 / 4
@@ -43,7 +43,7 @@ class PlainPath:
     meter: Meter
     switches: Switches
 
-    def _score(self, work: Work, questions: Sequence[Question]) -> Chain:
+    def _score(self, work: Work, questions: Sequence[ReadyChoice]) -> Chain:
         padded, paths = padded_rows([tokens for question in questions for tokens in inputs_of(question.choice)])
         readout = Readout([question.choice for question in questions], paths, self.stage.device)
         token_logprobs = yield readout.over(self.stage, padded)

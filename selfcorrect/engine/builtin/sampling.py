@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from selfcorrect.engine.builtin.tree import Indices
-from selfcorrect.engine.drafts import NOT_A_NUMBER, Draft
+from selfcorrect.engine.shared.drafts import NOT_A_NUMBER, Draft
 
 NOISE_KEY, NUM_SAMPLED, TEMPERATURE = range(3)
 

@@ -1,29 +1,17 @@
 """Which probabilities a choice needs, and how they add up to its options' log-probabilities."""
 
-from collections.abc import Iterator, Sequence
-from typing import Protocol
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from selfcorrect.engine.batch import Question
 from selfcorrect.engine.builtin.attention import Attention
 from selfcorrect.engine.builtin.pipeline import Pass
 from selfcorrect.engine.builtin.stage import Stage
 from selfcorrect.engine.builtin.tree import Indices
-from selfcorrect.engine.drafts import Draft
 from selfcorrect.models.chat.rendering import Choice
-
-
-class Work(Protocol):
-    """What the paths are given: a `Batch` of requests, or a trial of the paths themselves."""
-
-    def questions(self) -> Iterator[Question]: ...
-    def drafts(self) -> list[Draft]: ...
-    def conclude(self, drafts: Sequence[Draft]) -> list[Question | None]: ...
-    def record(self, questions: Sequence[Question], logprobs: Sequence[list[float]]) -> None: ...
 
 
 def inputs_of(choice: Choice, skip: int = 0) -> list[list[int]]:

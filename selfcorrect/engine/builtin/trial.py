@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from selfcorrect.common.requests import writing
-from selfcorrect.engine.batch import Question
 from selfcorrect.engine.builtin.pipeline import Chain, Pass, run_chains
 from selfcorrect.engine.builtin.plain import padded_rows
 from selfcorrect.engine.builtin.stage import Stage
-from selfcorrect.engine.drafts import Draft
-from selfcorrect.engine.meter import Meter
+from selfcorrect.engine.shared.batch import ReadyChoice
+from selfcorrect.engine.shared.drafts import Draft
+from selfcorrect.engine.shared.meter import Meter
 from selfcorrect.models.chat.rendering import Chat, Choice
 
 Floats = NDArray[np.float64]
@@ -39,7 +39,7 @@ class Size(NamedTuple):
     steps: tuple[int, ...]
 
 
-class Reading(NamedTuple):
+class TrialResult(NamedTuple):
     """A path's claim about `tokens[start:]`: their log-probability or, with None, that each was the likeliest."""
 
     tokens: tuple[int, ...]
@@ -63,7 +63,7 @@ class Trial:
     scores: bool = True
     writes: bool = True
     has_long_option: bool = False
-    readings: list[Reading] = field(default_factory=list)
+    readings: list[TrialResult] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         shared, own, _ = self.size
@@ -74,17 +74,17 @@ class Trial:
         if self.has_long_option:
             self._options.append(text[4 : 4 + LONG_OPTION])
 
-    def _question(self, index: int, context: list[int]) -> Question:
-        return Question(index, Choice("", ("",) * len(self._options), context + self._ending, self._options))
+    def _question(self, index: int, context: list[int]) -> ReadyChoice:
+        return ReadyChoice(index, Choice("", ("",) * len(self._options), context + self._ending, self._options))
 
-    def questions(self) -> Iterator[Question]:
+    def questions(self) -> Iterator[ReadyChoice]:
         return (self._question(*each) for each in enumerate(self._openings) if self.scores)
 
-    def expected_readings(self) -> list[Reading]:
+    def expected_readings(self) -> list[TrialResult]:
         """What its questions will read, sorted, and with no values yet."""
         choices = [question.choice for question in self.questions()]
         places = (((*each.context, *option), len(each.context)) for each in choices for option in each.continuations)
-        return [Reading(*place, math.nan) for place in sorted(places)]
+        return [TrialResult(*place, math.nan) for place in sorted(places)]
 
     def drafts(self) -> list[Draft]:
         pairs = enumerate(zip(self._openings, self.size.steps, strict=True))
@@ -92,27 +92,27 @@ class Trial:
             EndlessDraft(index, writing([], steps), list(opening)) for index, (opening, steps) in pairs if self.writes
         ]
 
-    def conclude(self, drafts: Sequence[Draft]) -> list[Question | None]:
+    def conclude(self, drafts: Sequence[Draft]) -> list[ReadyChoice | None]:
         for draft in drafts:
             if draft.broken:
-                self.readings.append(Reading((*draft.tokens, self._ending[0]), len(draft.tokens), math.nan))
+                self.readings.append(TrialResult((*draft.tokens, self._ending[0]), len(draft.tokens), math.nan))
             elif draft.num_sampled:
-                self.readings.append(Reading(tuple(draft.tokens), draft.opening_length, None))
+                self.readings.append(TrialResult(tuple(draft.tokens), draft.opening_length, None))
         return [self._question(draft.index, draft.tokens) for draft in drafts]
 
-    def record(self, questions: Sequence[Question], logprobs: Sequence[list[float]]) -> None:
+    def record(self, questions: Sequence[ReadyChoice], logprobs: Sequence[list[float]]) -> None:
         for question, values in zip(questions, logprobs, strict=True):
             context = question.choice.context
             for option, value in zip(question.choice.continuations, values, strict=True):
-                self.readings.append(Reading((*context, *option), len(context), value))
+                self.readings.append(TrialResult((*context, *option), len(context), value))
 
 
-def claimed(readings: Sequence[Reading]) -> Floats:
+def claimed(readings: Sequence[TrialResult]) -> Floats:
     return np.array([reading.logprob or 0 for reading in readings], dtype=np.float64)
 
 
 @torch.inference_mode()
-def plainly(stage: Stage, readings: Sequence[Reading]) -> Floats:
+def plainly(stage: Stage, readings: Sequence[TrialResult]) -> Floats:
     """What `claimed` should be, by the model's own forward pass over whole sequences."""
     # A sequence that begins another is read off that one's row.
     inputs = sorted({reading.tokens[:-1] for reading in readings}, key=len, reverse=True)

@@ -4,25 +4,35 @@ import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
 
 from selfcorrect.common.replies import read_reply
 from selfcorrect.common.requests import Answer, Message, Outcome, Refusal, Request, Status, joined
-from selfcorrect.common.timeouts import Timeouts
+from selfcorrect.common.timeouts import DEFAULT_TIMEOUTS, Timeouts
 from selfcorrect.engine.served.completion import Completion
 from selfcorrect.engine.served.connection import RETRIES, CallError, Connection, RejectedError
-from selfcorrect.engine.served.dialect import Body
+from selfcorrect.engine.served.dialect import Body, Dialect
 from selfcorrect.engine.served.probabilities import option_logprobs
-from selfcorrect.engine.served.provenance import describe_weights, label
-
-if TYPE_CHECKING:
-    from selfcorrect.engine.served.source import Served
+from selfcorrect.engine.served.provenance import Provenance, describe_weights, label
+from selfcorrect.models.spec import ServedModel
 
 SERVER_CANNOT_THINK = "a server does not show its chat template, so no answer can be scored after a thought"
 _ANSWER_TOKENS, _THOUGHT_TOKENS = 48, 4096
 # Replies in a row from another build, after which ours is taken to be gone.
 _MAX_STRAY_REPLIES = 64
 _REPORT_SECONDS = 1
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """What a client must know to call one served model."""
+
+    spec: ServedModel
+    key: str = field(repr=False)
+    scores: bool = False
+    dialect: Dialect = field(default_factory=Dialect)
+    provenance: Provenance = field(default_factory=Provenance)
+    timeout_seconds: float = DEFAULT_TIMEOUTS.seconds
 
 
 class _NoAnswerError(Exception):
@@ -40,12 +50,12 @@ def _with_thought(completion: Completion, reply: str) -> str:
 
 
 class Client:
-    def __init__(self, served: "Served", retries: int = RETRIES) -> None:
-        self._served, self._dialect = served, served.dialect
+    def __init__(self, endpoint: Endpoint, retries: int = RETRIES) -> None:
+        self._endpoint, self._dialect = endpoint, endpoint.dialect
         self._notices: deque[str] = deque()
-        timeouts = Timeouts(served.timeout_seconds, self._notices.append)
-        self._connection = Connection(served.spec.url, served.key, timeouts, retries)
-        self._strays, self._is_known_to_think = 0, served.dialect.thinks
+        timeouts = Timeouts(endpoint.timeout_seconds, self._notices.append)
+        self._connection = Connection(endpoint.spec.url, endpoint.key, timeouts, retries)
+        self._strays, self._is_known_to_think = 0, endpoint.dialect.thinks
 
     def _changed(self, before: str, after: str) -> Exception:
         before, after = (self._connection.quote(each) or "nothing" for each in (before, after))
@@ -55,8 +65,8 @@ class Client:
         )
 
     def _complete(self, body: Body) -> Completion:
-        ours = self._served.provenance
-        while not ours.gave(completion := self._connection.complete({"model": self._served.spec.id} | body)):
+        ours = self._endpoint.provenance
+        while not ours.gave(completion := self._connection.complete({"model": self._endpoint.spec.id} | body)):
             self._strays += 1
             if (completion.model or None) != ours.model or self._strays >= _MAX_STRAY_REPLIES:
                 theirs = label(completion.model, completion.system_fingerprint)
@@ -115,17 +125,17 @@ class Client:
     def conclusion(self, request: Request, written: str) -> Request:
         """Return the request that is left to answer once the model has `written` its reasoning."""
         assert request.reasoning is not None
-        opener = request.reasoning.opener if self._served.scores else ""
+        opener = request.reasoning.opener if self._endpoint.scores else ""
         turns = Message("assistant", (opener + written).strip()), Message("user", request.reasoning.follow_up)
         return request._replace(messages=(*request.messages, *turns), reasoning=None)
 
     def _answer(self, request: Request) -> Answer | Refusal:
         if request.thinks:
             return Refusal(SERVER_CANNOT_THINK)
-        choose = self._score if self._served.scores else self._parse
+        choose = self._score if self._endpoint.scores else self._parse
         if (reasoning := request.reasoning) is None:
             return choose(request)
-        opener, seed = reasoning.opener if self._served.scores else "", int(request.key[:7], 16)
+        opener, seed = reasoning.opener if self._endpoint.scores else "", int(request.key[:7], 16)
         completion = self._written(
             request.messages, opener, reasoning.max_tokens, reasoning.temperature, seed, reasons=bool(request.options)
         )
@@ -151,10 +161,10 @@ class Client:
 
     def _check_weights(self) -> None:
         """Replies need not show that other weights have taken over an alias, so answers are held back for this."""
-        if not (before := self._served.provenance.weights):
+        if not (before := self._endpoint.provenance.weights):
             return
         try:
-            now = describe_weights(self._connection, self._served.spec)
+            now = describe_weights(self._connection, self._endpoint.spec)
         except CallError as error:
             raise self._connection.stop(f"the server no longer says which model it has ({error})") from None
         if now != before:
@@ -165,8 +175,8 @@ class Client:
 
     def answer(self, requests: Sequence[Request], halvings: int = 0) -> Iterator[list[Outcome]]:
         """Every call has its own time limit, so this shows life throughout, and a rate limit is no stall."""
-        threads, checker = ThreadPoolExecutor(self._served.spec.concurrency), ThreadPoolExecutor(1)
-        interval = min(_REPORT_SECONDS, self._served.timeout_seconds / 4)
+        threads, checker = ThreadPoolExecutor(self._endpoint.spec.concurrency), ThreadPoolExecutor(1)
+        interval = min(_REPORT_SECONDS, self._endpoint.timeout_seconds / 4)
         pending = {threads.submit(self._outcome, index, request) for index, request in enumerate(requests)}
         try:
             while pending:

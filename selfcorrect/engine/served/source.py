@@ -4,14 +4,14 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from typing import ClassVar
 from urllib.parse import urlsplit
 
 from selfcorrect.common.errors import InputError, ModelError
 from selfcorrect.common.timeouts import DEFAULT_TIMEOUTS, Timeouts
-from selfcorrect.engine.contract import Device, EngineName
-from selfcorrect.engine.served.client import SERVER_CANNOT_THINK, Client
+from selfcorrect.engine.contract import Device
+from selfcorrect.engine.served.client import SERVER_CANNOT_THINK, Client, Endpoint
 from selfcorrect.engine.served.completion import Completion
 from selfcorrect.engine.served.connection import CallError, Connection
 from selfcorrect.engine.served.dialect import Body, Dialect, Interview
@@ -52,20 +52,14 @@ def _notes(dialect: Dialect, provenance: Provenance, builds: int, quote: Callabl
 
 
 @dataclass(frozen=True)
-class Served:
+class Served(Endpoint):
     """Sent to workers as an argument of a call, which is how the key stays out of logs."""
 
-    spec: ServedModel
-    key: str = field(repr=False)
-    scores: bool = False
-    dialect: Dialect = field(default_factory=Dialect)
-    provenance: Provenance = field(default_factory=Provenance)
     notes: tuple[str, ...] = ()
-    timeout_seconds: float = DEFAULT_TIMEOUTS.seconds
     # How many other sets of weights gave stored answers from behind the same name, before these did.
     predecessors: int = 0
 
-    engine: ClassVar[EngineName] = "server"
+    engine: ClassVar[str] = "server"
     rechecks, checkpoint = False, None
     footprint = Footprint(0, 0, 1)
     downloads = ()
@@ -101,7 +95,7 @@ class Served:
             raise InputError(f"{spec.url} {fault} for {spec.id}: {error}.{advice}") from None
         builds = len({each.system_fingerprint for each in replies})
         notes = tuple(_notes(dialect, provenance, builds, connection.quote))
-        return cls(spec, key, dialect.top_logprobs > 0, dialect, provenance, notes, timeouts.seconds)
+        return cls(spec, key, dialect.top_logprobs > 0, dialect, provenance, timeouts.seconds, notes)
 
     @property
     def server(self) -> str:

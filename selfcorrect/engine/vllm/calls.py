@@ -8,10 +8,9 @@ from functools import partial
 from itertools import count
 from typing import Any
 
-from selfcorrect.engine.batch import Question
-from selfcorrect.engine.builtin.scoring import Work
-from selfcorrect.engine.drafts import Draft
-from selfcorrect.engine.meter import Meter
+from selfcorrect.engine.shared.batch import ReadyChoice, Work
+from selfcorrect.engine.shared.drafts import Draft
+from selfcorrect.engine.shared.meter import Meter
 from selfcorrect.models.weights.vllm_support import MOST_FOLLOWING
 
 Call = dict[str, Any]
@@ -25,7 +24,7 @@ _NUMBERS = count()  # A reading that comes late must not pass for one of the nex
 
 @dataclass
 class _Tally:
-    question: Question
+    question: ReadyChoice
     totals: list[float]
     lacking: int = 0
 
@@ -50,7 +49,7 @@ class Calls:
         self._takers[name := str(next(_NUMBERS))] = taker
         self.unsent.append({"id": name, **call})
 
-    def score(self, question: Question, priority: int = _IN_TURN) -> None:
+    def score(self, question: ReadyChoice, priority: int = _IN_TURN) -> None:
         context, continuations = question.choice.context, question.choice.continuations
         # A call is the tokens after the context, and how many of those are read too. Each next token has its options.
         wanted: dict[tuple[tuple[int, ...], int], dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))

@@ -10,14 +10,13 @@ import torch
 
 from selfcorrect.common.errors import ModelError
 from selfcorrect.common.requests import OVERFLOW, Outcome, Refusal, Request, Status
-from selfcorrect.engine.batch import Batch
 from selfcorrect.engine.builtin.engine import Engine
 from selfcorrect.engine.builtin.guard import QUICK, judge, wider
 from selfcorrect.engine.builtin.loading import read_unrounded
-from selfcorrect.engine.builtin.scoring import Work
-from selfcorrect.engine.builtin.trial import Floats, Reading, Trial, claimed, plainly
-from selfcorrect.engine.meter import Meter
-from selfcorrect.engine.switches import ON, VLLM
+from selfcorrect.engine.builtin.trial import Floats, Trial, TrialResult, claimed, plainly
+from selfcorrect.engine.shared.batch import Batch, Work, split_off_rechecks
+from selfcorrect.engine.shared.meter import Meter
+from selfcorrect.engine.shared.switches import ON, VLLM
 from selfcorrect.engine.vllm.calls import Call, Calls
 from selfcorrect.engine.vllm.process import VllmProcess
 from selfcorrect.engine.vllm.settings import Launch
@@ -113,7 +112,7 @@ class VllmEngine:
         memory_bytes, where = self.launch.memory_bytes, (own_device(), dtype)
         return Engine(model, self.chat, memory_bytes=memory_bytes, plain=plain, streamed_to=where, meter=self.meter)
 
-    def plainly(self, readings: Sequence[Reading], dtype: torch.dtype) -> Floats:
+    def plainly(self, readings: Sequence[TrialResult], dtype: torch.dtype) -> Floats:
         return plainly(self.reference(dtype).plain.stage, readings)
 
     def guard(self) -> None:
@@ -140,14 +139,14 @@ class VllmEngine:
         if self.overflows:
             yield [(index, OVERFLOW) for index in range(len(requests))]
             return
-        own = {index: each for index, each in enumerate(requests) if not each.is_recheck}
-        for index, request in list(own.items()):
+        ordinary, rechecks = split_off_rechecks(requests)
+        for index, request in list(ordinary.items()):
             if request.reasoning and request.reasoning.temperature > _HOTTEST:
-                del own[index]
+                del ordinary[index]
                 yield [(index, _TOO_HOT)]
-        batch = Batch(own, self.chat, context_length(self.config), is_float16=self.dtype == torch.float16)
+        batch = Batch(ordinary, self.chat, context_length(self.config), is_float16=self.dtype == torch.float16)
         yield from batch.outcomes_during(self.run(batch, halvings))
-        if rechecks := {index: each for index, each in enumerate(requests) if each.is_recheck}:
+        if rechecks:
             yield from self.reference(torch.float32, plain=False).answer_numbered(rechecks, halvings)
 
     def take_status(self) -> Status:

@@ -39,7 +39,7 @@ class Installation:
     device: str  # cuda or cpu. It is empty where the build has no code for the machine.
     architectures: frozenset[str]
 
-    def lacks(self, classes: Sequence[str]) -> str | None:
+    def why_unsupported(self, classes: Sequence[str]) -> str | None:
         """Why it cannot run a model whose config.json names these architectures."""
         if self.architectures.intersection(classes):
             return None

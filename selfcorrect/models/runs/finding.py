@@ -32,7 +32,7 @@ _SIZE = re.compile(r"\d+(?:[._]\d+)?[mb]", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Found:
+class FoundCheckpoint:
     name: str
     model: Path
     run: Path  # Its run's folder, followed by the run's label if several share that folder.
@@ -45,10 +45,10 @@ class Found:
 
 @dataclass(frozen=True)
 class Runs:
-    checkpoints: Sequence[Found] = ()
+    checkpoints: Sequence[FoundCheckpoint] = ()
     notes: Sequence[str] = ()
     roots: Sequence[Path] = ()  # The folders that were searched.
-    left_out: Sequence[Found] = ()  # The checkpoints that cannot be measured as they are.
+    left_out: Sequence[FoundCheckpoint] = ()  # The checkpoints that cannot be measured as they are.
 
 
 def _arm_and_seed(run: Path, root: Path) -> tuple[str, int]:
@@ -121,10 +121,12 @@ class _Finder:
         self._above = Path(os.path.commonpath([root.parent for root in roots] or [Path()]))
         self._top = roots[0] if len(roots) == 1 else self._above
         self._stated, self._measured = sorted(stated, key=lambda each: len(each.path.parts)), measured
-        self.left_out: defaultdict[str, list[Found]] = defaultdict(list)  # By the reason.
-        self.passed_over: defaultdict[str, list[Found]] = defaultdict(list)  # These take nothing from their run.
+        self.left_out: defaultdict[str, list[FoundCheckpoint]] = defaultdict(list)  # By the reason.
+        self.passed_over: defaultdict[str, list[FoundCheckpoint]] = defaultdict(
+            list
+        )  # These take nothing from their run.
 
-    def _as_stated(self, found: Found) -> Found:
+    def _as_stated(self, found: FoundCheckpoint) -> FoundCheckpoint:
         """The row for the nearest folder has the last word."""
         for each in self._stated:
             if not each.base and found.model.resolve().is_relative_to(each.path):
@@ -142,7 +144,7 @@ class _Finder:
             raise rivals[0].row.error(f"an earlier row gives {found.name} another base. Tell them apart by arm or seed")
         return replace(found, base=bases[0].base) if bases else found
 
-    def _read(self, found: Found, saved: Saved, folder: Path) -> Found | None:
+    def _read(self, found: FoundCheckpoint, saved: Saved, folder: Path) -> FoundCheckpoint | None:
         """Add a checkpoint's base and its trainer's record, unless its name and that record disagree on its step."""
         record = TrainerRecord.read(found.model)
         step = step_of_folder(found.model) if saved.step is None else saved.step
@@ -156,7 +158,7 @@ class _Finder:
             return None
         return replace(found, step=step, record=record)
 
-    def _in_run(self, folder: Path, label: str, saved: Sequence[Saved]) -> Iterator[Found]:
+    def _in_run(self, folder: Path, label: str, saved: Sequence[Saved]) -> Iterator[FoundCheckpoint]:
         arm, seed = _arm_and_seed(folder / label, self._top)
         stepped = sorted(
             (each for each in saved if each.step is not None and each.model), key=lambda each: each.step or 0
@@ -165,7 +167,7 @@ class _Finder:
         unmerged = {each.step for each in saved if each.model and not _is_merged(each)}
         for each in sorted(saved, key=lambda each: each.step is None):
             name = each.folder.relative_to(self._above).as_posix()
-            named = Found(name, each.model or each.folder, folder / label, arm, seed, each.step)
+            named = FoundCheckpoint(name, each.model or each.folder, folder / label, arm, seed, each.step)
             if each.model is None:
                 # OpenRLHF saves each step twice, once as shards. verl deletes old weights, and leaves their folder.
                 if each.step not in steps and not _holds_any(each.folder, self._measured):
@@ -186,7 +188,7 @@ class _Finder:
                         records[found.step] = found.record
                     yield found
 
-    def under(self, root: Path) -> Iterator[Found]:
+    def under(self, root: Path) -> Iterator[FoundCheckpoint]:
         for (folder, label), saved in _by_run(saved_under(root) if root.is_dir() else []).items():
             yield from self._in_run(folder, label, saved)
 

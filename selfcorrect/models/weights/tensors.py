@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from safetensors import safe_open
@@ -106,3 +106,14 @@ def open_adapter(folder: Path) -> Stored:
     if any(name in other and not agree(stored[name], other[name]) for other in rivals for name in stored):
         raise ModelError(f"it holds two adapters: {' and '.join(ADAPTER_FILES)} differ. Move the older one out")
     return stored
+
+
+def changes_from_base(weights: Path, base: Path, adapter: Path) -> Literal["none", "adapted", "others"]:
+    """Return which of the `weights` differ from the base's: none, only those that the adapter acts on, or others."""
+    ours, theirs, adapted = open_weights(weights), open_weights(base), open_adapter(adapter)
+    changed = [name for name in ours if name in theirs and not agree(ours[name], theirs[name])]
+    if not ours.keys() & theirs.keys():
+        return "others"
+    if all(any(f".{name.rpartition('.')[0]}." in each for each in adapted) for name in changed):
+        return "adapted" if changed else "none"
+    return "others"

@@ -7,7 +7,7 @@ from typing import Any
 
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.options import fields_of
-from selfcorrect.engine.switches import OFF
+from selfcorrect.engine.shared.switches import OFF
 from selfcorrect.store.manifest import Manifest, Settings
 from selfcorrect.studies import RECIPES, TASKS
 

@@ -5,7 +5,7 @@ from functools import partial
 
 from selfcorrect.common.errors import InputError, ModelError
 from selfcorrect.common.formatting import counted
-from selfcorrect.models.checkpoint import base_of, locate
+from selfcorrect.models.layout import base_of, locate
 from selfcorrect.studies.self_correction import RLHF
 from selfcorrect.studies.self_correction.preferences import PreferencePair, find_preferences, read_pairs
 from selfcorrect.tasks.sampling import shuffled, uniform

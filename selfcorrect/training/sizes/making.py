@@ -16,9 +16,10 @@ from selfcorrect.common.errors import InputError, ModelError, describe
 from selfcorrect.common.files import write_atomically
 from selfcorrect.common.formatting import short_count
 from selfcorrect.engine.builtin.cpu import keep_freed_memory
-from selfcorrect.models.checkpoint import Checkpoint, locate
+from selfcorrect.models.checkpoint import Checkpoint
 from selfcorrect.models.contents import GENERATION_CONFIG, is_tokenizer
 from selfcorrect.models.hub import HubFiles
+from selfcorrect.models.layout import locate
 from selfcorrect.models.made import MadeFrom
 from selfcorrect.models.weights.loading import read_model, reading_files
 from selfcorrect.models.weights.shards import Shard

@@ -13,7 +13,7 @@ import cloudpickle
 from selfcorrect.common.errors import InputError, describe
 from selfcorrect.common.files import digest
 from selfcorrect.common.formatting import pick
-from selfcorrect.engine.script_state import unseen_state
+from selfcorrect.engine.scripted.state import unseen_state
 from selfcorrect.models.user_code import Parcel
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from selfcorrect import ServedModel
 from selfcorrect.common.errors import InputError, ModelError
-from selfcorrect.engine.served import Served
+from selfcorrect.engine.served.source import Served
 from tests.support.chat_server import OpenAi, Sglang
 from tests.support.harness import conditions
 from tests.support.tiny import answers, ask

@@ -10,7 +10,8 @@ import pytest
 
 from selfcorrect import ServedModel
 from selfcorrect.common.requests import Message, writing
-from selfcorrect.engine.served import Client, Served
+from selfcorrect.engine.served.client import Client
+from selfcorrect.engine.served.source import Served
 from tests.engine.test_guard import saved
 from tests.support.gguf_model import save_gguf
 from tests.support.harness import conditions

@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
+from typing import Protocol
 
 from selfcorrect.common.requests import OVERFLOW, Answer, Outcome, Refusal, Request
-from selfcorrect.engine.drafts import Draft
+from selfcorrect.engine.shared.drafts import Draft
 from selfcorrect.models.chat.rendering import Chat, Choice, Unrenderable
 
 _TOKENISED_AT_ONCE = 128
@@ -14,13 +15,29 @@ _NOT_A_NUMBER = Refusal("the model's output is not a number; check its weights, 
 
 
 @dataclass(frozen=True, slots=True)
-class Question:
+class ReadyChoice:
     """A request whose options are ready to be scored."""
 
     index: int
     choice: Choice
     reasoning: str | None = None
     cut_off: bool | None = None
+
+
+class Work(Protocol):
+    """What the paths are given: a `Batch` of requests, or a trial of the paths themselves."""
+
+    def questions(self) -> Iterator[ReadyChoice]: ...
+    def drafts(self) -> list[Draft]: ...
+    def conclude(self, drafts: Sequence[Draft]) -> list[ReadyChoice | None]: ...
+    def record(self, questions: Sequence[ReadyChoice], logprobs: Sequence[list[float]]) -> None: ...
+
+
+def split_off_rechecks(requests: Sequence[Request]) -> tuple[dict[int, Request], dict[int, Request]]:
+    """Return the ordinary requests and the rechecks, which run in float32. Both are keyed by index in `requests`."""
+    ordinary = {index: request for index, request in enumerate(requests) if not request.is_recheck}
+    rechecks = {index: request for index, request in enumerate(requests) if request.is_recheck}
+    return ordinary, rechecks
 
 
 class Batch:
@@ -45,14 +62,14 @@ class Batch:
             return None
         return choice if self._fits(index, choice.length) else None
 
-    def questions(self) -> Iterator[Question]:
+    def questions(self) -> Iterator[ReadyChoice]:
         """The requests that need no reasoning, tokenised only as they are asked for."""
         indices = [index for index, request in self._requests.items() if request.reasoning is None]
         for start in range(0, len(indices), _TOKENISED_AT_ONCE):
             part = indices[start : start + _TOKENISED_AT_ONCE]
             for index, choice in zip(part, self._chat.choices([self._requests[i] for i in part]), strict=True):
                 if accepted := self._accepts(index, choice):
-                    yield Question(index, accepted)
+                    yield ReadyChoice(index, accepted)
 
     def drafts(self) -> list[Draft]:
         drafts = []
@@ -73,7 +90,7 @@ class Batch:
         text = self._chat.text_after(draft.tokens + closing, draft.opening_length)
         return text.partition(draft.thought_end.mark)[0] if draft.thought_end else text
 
-    def conclude(self, drafts: Sequence[Draft]) -> list[Question | None]:
+    def conclude(self, drafts: Sequence[Draft]) -> list[ReadyChoice | None]:
         """What is left to score of each finished draft, or None if its request's outcome is settled without."""
         written = {draft.index: self._written(draft) for draft in drafts}
         scored = []
@@ -91,13 +108,13 @@ class Batch:
         ]
         choices = self._chat.choices(conclusions)
         questions = {
-            draft.index: Question(draft.index, accepted, written[draft.index], not draft.stopped)
+            draft.index: ReadyChoice(draft.index, accepted, written[draft.index], not draft.stopped)
             for draft, choice in zip(scored, choices, strict=True)
             if (accepted := self._accepts(draft.index, choice))
         }
         return [questions.get(draft.index) for draft in drafts]
 
-    def record(self, questions: Sequence[Question], logprobs: Sequence[list[float]]) -> None:
+    def record(self, questions: Sequence[ReadyChoice], logprobs: Sequence[list[float]]) -> None:
         for question, values in zip(questions, logprobs, strict=True):
             choice = question.choice
             outcome: Answer | Refusal

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from selfcorrect.common.errors import describe
-from selfcorrect.engine.switches import COMPILE, Switches
+from selfcorrect.engine.shared.switches import COMPILE, Switches
 from selfcorrect.models.weights.shards import layer_list
 
 

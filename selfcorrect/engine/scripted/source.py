@@ -13,8 +13,8 @@ import cloudpickle
 from selfcorrect.common.errors import InputError, describe
 from selfcorrect.common.files import digest
 from selfcorrect.common.requests import Answer, Outcome, Request, Status
-from selfcorrect.engine.contract import Device, EngineName
-from selfcorrect.engine.script_state import unseen_state
+from selfcorrect.engine.contract import Device
+from selfcorrect.engine.scripted.state import unseen_state
 from selfcorrect.models.footprint import Footprint
 from selfcorrect.models.spec import Script
 from selfcorrect.models.user_code import Parcel
@@ -25,7 +25,7 @@ class Scripted:
     script: Script
     identity: str
 
-    engine: ClassVar[EngineName] = "scripted"
+    engine: ClassVar[str] = "scripted"
     scores, rechecks = True, False
     checkpoint = server = None
     footprint = Footprint(0, 0, 1)

@@ -1,5 +1,7 @@
 """Leaves the calling process as it was found."""
 
+import atexit
+import gc
 import logging
 import os
 import random
@@ -12,6 +14,14 @@ from contextlib import ExitStack, contextmanager
 from selfcorrect.common.hub_settings import quiet_hub
 
 _LOGGERS = ("mlflow", "alembic", "urllib3", "ray", "transformers", "pooch")
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000
+
+
+def collect_rarely() -> None:
+    """For a process that is ours alone. By default they are walked again and again, and several times more at exit."""
+    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
+    atexit.unregister(gc.freeze)
+    atexit.register(gc.freeze)
 
 
 def _restore_environment(before: dict[str, str]) -> None:

@@ -15,47 +15,51 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Device:
-    """What one worker has been given. `shard` is None unless the model is split."""
+    """The hardware that one worker has been given. `shard` is None unless the model is split."""
 
     threads: int
     memory_bytes: int
     compiles: bool = False
     shard: "Shard | None" = None
-    # The weights last read, which the next adapter may share.
+    # The weights that were loaded last, which the next adapter on the same base model can reuse.
     kept: dict[object, list[object]] = field(default_factory=dict)
-    cuda: bool = False  # It was given a GPU, and must not run without one.
-    count: int = 1  # How many such devices it drives.
+    cuda: bool = False  # Whether the worker was given a GPU, and so must not run without one.
+    count: int = 1  # The number of such devices that the worker drives.
 
 
 class Source(Protocol):
-    """A model on the engine that runs it. It is sent to workers, so it is small and can be pickled."""
+    """A model together with the engine that runs it. It is sent to workers, so it is small and can be pickled."""
 
     @property
-    def engine(self) -> str: ...
+    def engine(self) -> str:
+        """The engine's name, as the results record it."""
 
     @property
     def scores(self) -> bool:
-        """Whether it gives the probabilities of options. Every engine reasons and writes."""
+        """Whether the engine gives the probabilities of options. Every engine can write text."""
 
     @property
     def rechecks(self) -> bool:
-        """Whether it can score an answer again in float32."""
+        """Whether the engine can score an answer again in float32."""
 
-    def why_no_thinking(self) -> str | None: ...
+    def why_no_thinking(self) -> str | None:
+        """Return why the model's thinking mode cannot be used, or None if it can."""
 
     @property
     def checkpoint(self) -> "Checkpoint | None":
-        """Its files, if we render its tokens. They are checked against every request before any is run."""
+        """The model's files, if we tokenise its prompts. Every request is checked against them before any runs."""
 
     @property
     def server(self) -> str | None:
-        """Its address, if it runs elsewhere, in a dtype of its own."""
+        """The server's address, if the model runs on one. The sweep's dtype then does not apply."""
 
     @property
-    def footprint(self) -> Footprint: ...
+    def footprint(self) -> Footprint:
+        """The model's size, from which the runtime decides how many devices it needs."""
 
     @property
-    def downloads(self) -> tuple["HubFiles", ...]: ...
+    def downloads(self) -> tuple["HubFiles", ...]:
+        """The hub files that a node must have before it loads the model."""
 
     @property
     def identity(self) -> object:
@@ -67,10 +71,11 @@ class Source(Protocol):
 
     @property
     def notes(self) -> Sequence[str]:
-        """Sentences, which do not name it, that a reader of its results must see."""
+        """Sentences to show beside the model's results. They call the model "it"."""
 
     @property
     def flags(self) -> Sequence[str]:
-        """For each row of its metrics."""
+        """The flags to put on every row of the model's metrics."""
 
-    def load(self, dtype: str, device: Device) -> Backend: ...
+    def load(self, dtype: str, device: Device) -> Backend:
+        """Load the model on a worker, and return the object that answers requests."""

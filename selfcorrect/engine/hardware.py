@@ -1,4 +1,4 @@
-"""What a machine has to compute with, and why torch cannot use a GPU that is there."""
+"""Finds a machine's GPUs and usable dtypes, and explains why torch cannot use a GPU that is installed."""
 
 import os
 import re
@@ -22,7 +22,7 @@ class Machine:
     gpus: int = 0
     gpu_bytes: int = 0
     bfloat16: bool = False
-    logical: bool = False  # Ray lists GPUs that the machine lacks, which lets placement be tried without any.
+    logical: bool = False  # Whether Ray lists GPUs that do not exist, as in tests of placement.
 
     @property
     def cuda(self) -> bool:
@@ -34,7 +34,7 @@ def _has_device_files() -> bool:
 
 
 def _has_card() -> bool:
-    """The bus lists a card that has no driver, and one that a container was not given."""
+    """Return whether the PCI bus lists an NVIDIA card, even one that has no driver or is hidden from a container."""
     for device in _ROOT.glob("sys/bus/pci/devices/*"):
         with suppress(OSError):
             vendor, kind = ((device / name).read_text().strip() for name in ("vendor", "class"))
@@ -63,10 +63,10 @@ def _why_unusable(complaints: list[str]) -> str | None:
 
 
 def probe() -> Machine | str:
-    """What torch finds here, or why it cannot use this machine's GPU. Ray itself reports cores and memory."""
+    """Return what torch finds on this machine, or why it cannot use the GPU. Cores and memory come from Ray."""
     import torch
 
-    # torch tells of a driver that is too old only in a warning.
+    # torch reports an outdated driver only in a warning.
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         available = torch.cuda.is_available()
@@ -87,16 +87,20 @@ def probe() -> Machine | str:
 
 
 def usable(probed: Machine | str, where: str = "this machine") -> Machine:
+    """Return the machine that `probe` found, or raise the problem that it reported."""
     if isinstance(probed, str):
         raise InputError(f"{where} has an NVIDIA GPU that torch cannot use: {probed}. {ON_PURPOSE}")
     return probed
 
 
 def wide_dtype(machines: Sequence[Machine]) -> str:
-    """What a model that overflows float16 falls back to."""
+    """Return the dtype to use for a model that overflows float16."""
     return "bfloat16" if all(machine.bfloat16 for machine in machines) else "float32"
 
 
 def usual_dtype(machines: Sequence[Machine]) -> str:
-    """bfloat16 can drown a small effect. float16 rounds eight times more finely, and is fast only on GPUs."""
+    """Return the default dtype.
+
+    Rounding in bfloat16 can hide a small effect. float16 is eight times as precise, but is fast only on GPUs.
+    """
     return "float16" if all(machine.cuda for machine in machines) else "float32"

@@ -1,4 +1,4 @@
-"""Turns the models that a sweep names into ones with a size, a step, a family and a fingerprint."""
+"""Looks up the models that a sweep names, and gives each its size, step, family, engine and fingerprint."""
 
 import os
 from collections.abc import Sequence
@@ -30,9 +30,9 @@ SingleModelSpec = Model | ScriptedModel | ServedModel
 
 @dataclass(frozen=True)
 class ResolvedModel:
-    """A model that was found. If it is damaged, `problem` says how, and it has no source.
+    """A model that has been looked up. If it cannot be run, `problem` says why and `source` is None.
 
-    A checkpoint is found on the built-in engine, and a sweep then puts it on its own.
+    A checkpoint starts on the built-in engine. The driver then moves it to the sweep's engine.
     """
 
     name: str
@@ -41,7 +41,7 @@ class ResolvedModel:
     step: int | None
     source: Source | None
     problem: str | None = None
-    remarks: tuple[str, ...] = ()  # Sentences on how it was found, which its source does not know.
+    remarks: tuple[str, ...] = ()  # Notes on how the model was found, in addition to its source's notes.
     is_made: bool = False
 
     @property
@@ -50,22 +50,24 @@ class ResolvedModel:
 
     @property
     def notes(self) -> list[str]:
-        """Sentences, which do not name it, that a reader of its results must see."""
+        """Sentences to show beside the model's results. They call the model "it"."""
         return [*self.remarks, *(self.source.notes if self.source else ())]
 
     def fingerprint(self, dtype: str) -> str | None:
+        """Return the key under which the model's answers in this dtype are stored."""
         if (source := self.source) is None:
             return None
         return digest(source.identity, None if source.server else dtype, ENGINE_VERSION, *source.corrections)
 
 
 def expand(specs: Sequence[ModelSpec], timeouts: Timeouts = DEFAULT_TIMEOUTS) -> list[SingleModelSpec]:
-    """One entry for each checkpoint, each named once."""
+    """Return one spec for each model, with `Checkpoints` replaced by its branches and repeats removed."""
     models: list[SingleModelSpec] = []
     for spec in specs:
         if isinstance(spec, Checkpoints):
             family = spec.family or family_in(spec.repo)
-            models += [Model(spec.start, step=0, family=family)] if spec.start else []
+            if spec.start:
+                models.append(Model(spec.start, step=0, family=family))
             branches = hub.retry_when_rate_limited(partial(hub.step_branches, spec.repo), timeouts)
             models += [Model(f"{spec.repo}@{branch}", family=family) for branch in branches]
         else:
@@ -81,13 +83,12 @@ def expand(specs: Sequence[ModelSpec], timeouts: Timeouts = DEFAULT_TIMEOUTS) ->
 
 def _offline_remarks(checkpoint: Checkpoint, *, is_branch: bool) -> tuple[str, ...]:
     cached = [each for each in checkpoint.downloads if each.is_from_cache]
-    remarks = {
-        "The hub cannot be reached, so its run has only the steps that the cache knows.": cached and is_branch,
-        "The hub cannot be reached and the cache lacks its weights, so only stored answers can be used.": any(
-            each.missing() for each in cached
-        ),
-    }
-    return tuple(remark for remark, applies in remarks.items() if applies)
+    remarks = []
+    if cached and is_branch:
+        remarks.append("The hub cannot be reached, so its run has only the steps that the cache knows.")
+    if any(files.missing() for files in cached):
+        remarks.append("The hub cannot be reached and the cache lacks its weights, so only stored answers can be used.")
+    return tuple(remarks)
 
 
 def _resolve_checkpoint(model: Model, location: Location, *, is_branch: bool) -> ResolvedModel:
@@ -108,7 +109,7 @@ def _resolve_checkpoint(model: Model, location: Location, *, is_branch: bool) ->
     family = family_in(weights.repo) if isinstance(weights, hub.HubFiles) else checkpoint.architecture.name
     size, remarks = checkpoint.footprint.parameters, _offline_remarks(checkpoint, is_branch=is_branch)
     if isinstance(weights, FolderFiles) and (made := MadeFrom.read(weights.path)):
-        # However it is named, it stays off its parent's curve, which only an anchor check can put it on.
+        # A made size always gets a family of its own. Only an anchor check can put it on its parent model's curve.
         family = made_family(model.family or made.family or family)
         return ResolvedModel(model.id, family, size, step, Builtin(checkpoint), remarks=remarks, is_made=True)
     return ResolvedModel(model.id, model.family or family, size, step, Builtin(checkpoint), remarks=remarks)
@@ -131,14 +132,14 @@ def resolve(specs: Sequence[ModelSpec], timeouts: Timeouts = DEFAULT_TIMEOUTS) -
     with ThreadPoolExecutor(_LOOK_UPS_AT_ONCE) as threads:
         found = threads.map(lambda name: hub.retry_when_rate_limited(partial(locate, name), timeouts), names)
         locations = dict(zip(names, found, strict=True))
-    return [
-        hub.retry_when_rate_limited(
-            partial(_resolve_checkpoint, model, locations[model.id], is_branch=model.id.startswith(runs)), timeouts
-        )
-        if isinstance(model, Model)
-        else _resolve_without_files(model, timeouts)
-        for model in models
-    ]
+    resolved = []
+    for model in models:
+        if isinstance(model, Model):
+            look_up = partial(_resolve_checkpoint, model, locations[model.id], is_branch=model.id.startswith(runs))
+            resolved.append(hub.retry_when_rate_limited(look_up, timeouts))
+        else:
+            resolved.append(_resolve_without_files(model, timeouts))
+    return resolved
 
 
 def _model_of_run(run: Checkpoints, name: str) -> Model:
@@ -146,7 +147,7 @@ def _model_of_run(run: Checkpoints, name: str) -> Model:
 
 
 def as_listed(model: ModelSpec, listed: Sequence[ModelSpec]) -> ModelSpec:
-    """A bare name stands for the listed model of that name, with its family, step and size."""
+    """Return the spec in `listed` that a bare name refers to, so that the name gets its family, step and size."""
     if not isinstance(model, str):
         return model
     for each in listed:
@@ -183,7 +184,7 @@ def _at_stated_size(model: ModelSpec, why: str, listed: Sequence[ModelSpec]) -> 
     assert isinstance(model, Model)
     stated = model if model.size else as_listed(model.id, listed)
     if not (isinstance(stated, Model) and stated.size):
-        raise InputError(f"{why} A plan can do without the model if a sweep file gives Model(..., size=).")
+        raise InputError(f"{why} To plan without it, state its size in a sweep file: Model(..., size=).")
     step = step_in(model.id) if model.step is None else model.step
     return ResolvedModel(model.id, model.family or family_in(model.id), round(stated.size), step, None, remarks=(why,))
 
@@ -191,7 +192,10 @@ def _at_stated_size(model: ModelSpec, why: str, listed: Sequence[ModelSpec]) -> 
 def resolve_or_state(
     specs: Sequence[ModelSpec], timeouts: Timeouts, listed: Sequence[ModelSpec] = ()
 ) -> list[ResolvedModel]:
-    """One that is taken at its stated size has neither a source nor a problem, and its remark says why."""
+    """Look models up for a plan, and use the stated size of any that cannot be found.
+
+    Such a model has neither a source nor a problem, and its remark says why it was not found.
+    """
     models = expand([model for spec in specs for model in _branches(spec, timeouts)], timeouts)
     with ThreadPoolExecutor(_LOOK_UPS_AT_ONCE) as threads:
         reasons = list(zip(models, threads.map(partial(_why_not_found, timeouts=timeouts), models), strict=True))

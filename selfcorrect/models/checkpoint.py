@@ -41,13 +41,15 @@ def _listed_end_tokens(folders: Iterable[Path], vocabulary: int | None) -> set[i
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A model's weights, adapter and tokenizer, and what is known of it without loading it."""
+
     weights: Location
     adapter: Location | None
     architecture: "Architecture"
     tokenizer: TokenizerSource
     notes: tuple[str, ...] = ()
     layout_corrections: tuple[str, ...] = ()
-    end_tokens: frozenset[int] = frozenset()  # All that its configuration files list.
+    end_tokens: frozenset[int] = frozenset()  # Every end token that its configuration files list.
 
     @classmethod
     def at(cls, weights: Location, adapter: Location | None) -> "Checkpoint":
@@ -56,9 +58,9 @@ class Checkpoint:
         if "config.json" not in weights.hashed or any(name.startswith("adapter_model.") for name in weights.hashed):
             raise ModelError("its base model is itself an adapter. Merge that one first")
         architecture, notes = inspect(weights, adapter)
-        notes += notes_on_files(weights, as_adapter=False) + (
-            notes_on_files(adapter, as_adapter=True) if adapter else []
-        )
+        notes += notes_on_files(weights, as_adapter=False)
+        if adapter:
+            notes += notes_on_files(adapter, as_adapter=True)
         tokenizer = choose_tokenizer(weights, adapter, architecture.name)
         folders = [each.folder() for each in (weights, adapter, tokenizer.location) if each]
         ends = architecture.end_tokens | _listed_end_tokens(folders, architecture.vocabulary)
@@ -84,6 +86,7 @@ class Checkpoint:
 
     @property
     def identity(self) -> list[dict[str, str]]:
+        """The hashes of the files that define the model."""
         identity = [location.hashed for location in self.locations]
         if self.tokenizer.template or self.tokenizer.location not in self.locations:
             identity.append({"tokenizer": digest(self.tokenizer.hashes)})
@@ -97,6 +100,7 @@ class Checkpoint:
         return self.tokenizer.chat(self.end_tokens)
 
     def shared_chat(self) -> "Chat":
+        """Return a cached `Chat`, which other checkpoints with this tokenizer share. It ignores `end_tokens`."""
         return self.tokenizer.shared_chat(self.architecture.name)
 
     def _end_tokens_beyond_template(self) -> frozenset[int]:
@@ -107,14 +111,14 @@ class Checkpoint:
         """The end tokens that only files outside `identity` list, such as generation_config.json."""
         try:
             return sorted(self._end_tokens_beyond_template() - self.architecture.end_tokens)
-        except ModelError:  # It is refused where its tokenizer is needed.
+        except ModelError:  # The error is reported later, where the tokenizer is needed.
             return []
 
     @property
     def corrections(self) -> list[str]:
         try:
             names = [*self.shared_chat().corrections, *self.tokenizer.corrections, *self.layout_corrections]
-        except ModelError:  # It is refused where its tokenizer is needed.
+        except ModelError:  # The error is reported later, where the tokenizer is needed.
             return []
         return [*names, "end token"] if self.further_end_tokens else names
 
@@ -128,6 +132,6 @@ class Checkpoint:
         return [*identity, *sorted(self._end_tokens_beyond_template())] if writes else identity
 
     def folders(self) -> tuple[Path, Path | None, Path]:
-        """Of the weights, the adapter and the tokenizer. It is an error if their files have changed."""
+        """Return the folders of the weights, the adapter and the tokenizer. Raise if their files have changed."""
         adapter = self.adapter.folder() if self.adapter else None
         return self.weights.folder(), adapter, self.tokenizer.location.folder()

@@ -1,4 +1,4 @@
-"""Which files of a model's folder or repository matter, and the hashes of a folder's."""
+"""Chooses which files of a model's folder or repository are fingerprinted, and hashes a folder's files."""
 
 import hashlib
 import time
@@ -14,18 +14,25 @@ from selfcorrect.common.files import cache_folder, digest, write_atomically
 from selfcorrect.models.weights.files import ADAPTER_FILES, weight_sets
 
 ADAPTER_CONFIG = "adapter_config.json"
-# This file is not fingerprinted. Only its end tokens are used, and they identify a model where they add to the others.
+# This file is not fingerprinted. Only its end tokens are used, and they enter the fingerprint if no other file has
+# them.
 GENERATION_CONFIG = "generation_config.json"
 # In the order in which transformers and peft look for them.
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 _SETTINGS = ("config.json", ADAPTER_CONFIG, "*.index.json")
 _TOKENIZER = ("*token*.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken", "chat_template.*")
-_TELLING = (f"*/{ADAPTER_CONFIG}", f"lora*/*/{ADAPTER_CONFIG}", "*/*.distcp", "*/*_model_states.pt", "*/*_rank_0.pt")
-# A file could change again within one tick of the clock that stamps it.
-_SETTLED_SECONDS = 2
+_NOTABLE_IN_SUBFOLDERS = (
+    f"*/{ADAPTER_CONFIG}",
+    f"lora*/*/{ADAPTER_CONFIG}",
+    "*/*.distcp",
+    "*/*_model_states.pt",
+    "*/*_rank_0.pt",
+)
+# A newer file's hash is not cached, since the file could change again without a new timestamp.
+_MIN_AGE_SECONDS = 2
 
 Key = tuple[object, ...]
-# What is read of a folder: its model or adapter, the whole weights beside an adapter, or its tokenizer alone.
+# Which files of a folder to read: its model or adapter, the full weights beside an adapter, or only its tokenizer.
 Part = Literal["model", "base", "tokenizer"]
 
 
@@ -33,7 +40,7 @@ Part = Literal["model", "base", "tokenizer"]
 class File:
     name: str
     num_bytes: int
-    # As the hub gives them: SHA-256 for weights, git's blob id for the small files.
+    # The hash that the hub would give: SHA-256 for weights, and git's blob id for the small files.
     hash: str
 
 
@@ -49,33 +56,34 @@ def is_tokenizer(name: str) -> bool:
     return any(fnmatch(name, pattern) for pattern in _TOKENIZER)
 
 
-def relevant(names: Collection[str], path_of: Callable[[str], Path], *, as_base: bool = False) -> list[str]:
-    """The files that are fingerprinted. `as_base`, an adapter that lies beside whole weights is left out."""
+def fingerprinted_names(names: Collection[str], path_of: Callable[[str], Path], *, as_base: bool = False) -> list[str]:
+    """Return the names of the files to fingerprint. With `as_base`, an adapter beside full weights is left out."""
     names = sorted(name for name in names if "/" not in name and not (as_base and name == ADAPTER_CONFIG))
     patterns = ADAPTER_FILES if is_adapter(names) else _WEIGHTS
     weights = next(filter(None, ([name for name in names if fnmatch(name, each)] for each in patterns)), [])
     if not is_adapter(names):
-        with suppress(ModelError):  # It is refused when its weights are looked at.
+        with suppress(ModelError):  # The error is reported later, when the weights are inspected.
             weights += [name for each in weight_sets(names, path_of)[:1] for name in each if name not in weights]
     return weights + [name for name in names if is_tokenizer(name) or any(fnmatch(name, p) for p in _SETTINGS)]
 
 
-def _note_of(kind: str, key: Key) -> Path:
+def _cache_file(kind: str, key: Key) -> Path:
     return cache_folder() / kind / digest(*key)
 
 
 def recall(kind: str, key: Key) -> str | None:
-    return note.read_text() if (note := _note_of(kind, key)).exists() else None
+    return path.read_text() if (path := _cache_file(kind, key)).exists() else None
 
 
 def remember(kind: str, key: Key, text: str) -> None:
-    with suppress(StorageError):  # Without the note, it is only worked out again.
-        write_atomically(_note_of(kind, key), text.encode())
+    with suppress(StorageError):  # If it cannot be cached, it is simply computed again.
+        write_atomically(_cache_file(kind, key), text.encode())
 
 
-def remembered(kind: str, key: Key, work_out: Callable[[], str]) -> str:
+def remembered(kind: str, key: Key, compute: Callable[[], str]) -> str:
+    """Return the text that is cached on disk under this key, or compute and cache it."""
     if not (text := recall(kind, key)):
-        remember(kind, key, text := work_out())
+        remember(kind, key, text := compute())
     return text
 
 
@@ -84,10 +92,10 @@ def _remembered_sha256(path: Path) -> str:
     state = str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino
     if len(known := recall("hashes", state) or "") == 64:
         return known
-    settled = time.time() - stat.st_ctime > _SETTLED_SECONDS
+    is_old_enough = time.time() - stat.st_ctime > _MIN_AGE_SECONDS
     with path.open("rb") as file:
         sha256 = hashlib.file_digest(file, "sha256").hexdigest()
-    if settled:
+    if is_old_enough:
         remember("hashes", state, sha256)
     return sha256
 
@@ -100,8 +108,8 @@ def local_file(path: Path) -> File:
 
 
 def names_in(folder: Path) -> tuple[str, ...]:
-    """Its files, and those of the folders inside it that show an adapter or a trainer's shards."""
-    inside = (path for pattern in _TELLING for path in folder.glob(pattern))
+    """Return the names of a folder's files, and of those in subfolders that show an adapter or a trainer's shards."""
+    inside = (path for pattern in _NOTABLE_IN_SUBFOLDERS for path in folder.glob(pattern))
     return tuple(sorted(path.relative_to(folder).as_posix() for path in (*folder.iterdir(), *inside) if path.is_file()))
 
 
@@ -110,15 +118,15 @@ def _stamps(folder: Path, part: Part) -> tuple[tuple[str, int, int], ...]:
     if part == "tokenizer":
         names = sorted(filter(is_tokenizer, names))
     else:
-        names = relevant(names, folder.joinpath, as_base=part == "base")
+        names = fingerprinted_names(names, folder.joinpath, as_base=part == "base")
     stats = {name: (folder / name).stat() for name in names}
     return tuple((name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items())
 
 
 @dataclass(frozen=True)
 class Files:
-    files: tuple[File, ...]  # Those that are fingerprinted.
-    names: tuple[str, ...] = field(compare=False)  # Of all that are there.
+    files: tuple[File, ...]  # The files that are fingerprinted.
+    names: tuple[str, ...] = field(compare=False)  # The names of all the files.
 
     @property
     def hashed(self) -> dict[str, str]:
@@ -141,7 +149,10 @@ class FolderFiles(Files):
         return self.path / name
 
     def folder(self) -> Path:
-        """The folder, as long as this machine sees in it what was fingerprinted."""
+        """Return the folder.
+
+        Raise if this machine cannot see it, or if its files have changed since they were hashed.
+        """
         if not self.path.is_dir():
             raise ModelError(
                 f"a worker cannot see the folder {self.path}. Put it on storage that every node mounts "

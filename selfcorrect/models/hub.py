@@ -25,12 +25,12 @@ from selfcorrect.models.contents import (
     GENERATION_CONFIG,
     File,
     Files,
+    fingerprinted_names,
     is_adapter,
     is_weights,
     local_file,
     names_in,
     recall,
-    relevant,
     remember,
 )
 from selfcorrect.models.weights.files import weight_sets
@@ -42,7 +42,7 @@ T = TypeVar("T")
 
 
 class RateLimited(InputError):
-    """The hub has answered 429, and may have said for how long."""
+    """The hub has answered with HTTP 429. `seconds` is the wait that it asked for, if any."""
 
     def __init__(self, seconds: int | None) -> None:
         super().__init__(
@@ -56,19 +56,18 @@ class RateLimited(InputError):
 
 
 def raise_if_rate_limited(error: BaseException | None) -> None:
-    """The hub's client reports some of these as the cause of a file's absence."""
+    """Raise `RateLimited` if an HTTP 429 caused this error. The hub's client reports some of those as missing files."""
     while error is not None:
         if isinstance(error, errors.HfHubHTTPError) and _status(error) == 429:
-            after, limit = (
-                error.response.headers.get("retry-after", ""),
-                parse_ratelimit_headers(error.response.headers),
-            )
-            raise RateLimited(int(after) if after.isdecimal() else limit.reset_in_seconds if limit else None) from error
+            if (after := error.response.headers.get("retry-after", "")).isdecimal():
+                raise RateLimited(int(after)) from error
+            limit = parse_ratelimit_headers(error.response.headers)
+            raise RateLimited(limit.reset_in_seconds if limit else None) from error
         error = error.__cause__
 
 
 def retry_when_rate_limited(call: Callable[[], T], timeouts: Timeouts) -> T:
-    """Waits as long as the hub asks, or else for twice as long each time, until the timeout."""
+    """Call the hub, and retry after a rate limit until the timeout. Wait as long as it asks, or with backoff."""
     waited = 0.0
     while True:
         try:
@@ -83,13 +82,16 @@ def retry_when_rate_limited(call: Callable[[], T], timeouts: Timeouts) -> T:
 
 @dataclass(frozen=True)
 class HubFiles(Files):
+    """A model's files at one commit of a hub repository."""
+
     repo: str
     commit: str
     unused: tuple[str, ...] = ()  # Weights that no index lists, which are never fetched.
-    is_from_cache: bool = field(default=False, compare=False)  # The hub could not be reached.
+    # Whether the listing is from the cache, because the hub could not be reached.
+    is_from_cache: bool = field(default=False, compare=False)
 
     def missing(self) -> list[File]:
-        """The files that this machine's cache lacks."""
+        """Return the files that this machine's cache lacks."""
         return [
             file
             for file in self.files
@@ -105,12 +107,12 @@ class HubFiles(Files):
         names = [*(file.name for file in files), GENERATION_CONFIG]
         try:
             hub.snapshot_download(self.repo, revision=self.commit, allow_patterns=names, token=token)
-        except Exception as error:  # The HTTP client's own errors share no base with the hub's.
+        except Exception as error:  # The HTTP client's errors and the hub's have no common base class.
             raise_if_rate_limited(error)
             raise
 
     def folder(self) -> Path:
-        """Where the files lie in this machine's cache, once they are downloaded."""
+        """Return the folder of this machine's cache that the files are downloaded to."""
         return Path(hub.hf_hub_download(self.repo, self.files[-1].name, revision=self.commit)).parent
 
 
@@ -137,15 +139,15 @@ def _explain(error: Exception, repo: str, revision: str | None) -> InputError:
 
 
 def _unused(names: list[str], fingerprinted: list[str], path_of: Callable[[str], Path]) -> tuple[str, ...]:
-    """Whole weights and indexed ones are both fetched, since either may be the older."""
-    with suppress(ModelError):  # It is refused when its weights are looked at.
+    """Return the weight files that need no download. A single file and indexed parts are both kept, to be compared."""
+    with suppress(ModelError):  # The error is reported later, when the weights are inspected.
         if not is_adapter(names) and (sets := weight_sets(names, path_of)):
             return tuple(name for name in fingerprinted if is_weights(name) and not any(name in each for each in sets))
     return ()
 
 
 def _commit(repo: str, revision: str | None) -> str:
-    """The commit that transformers loads, which is the config's. A mirror may describe the model at an older one."""
+    """Return the commit that transformers would load, which is that of the config. A mirror may list an older one."""
     described = hub.HfApi().model_info(repo, revision=revision, timeout=TIMEOUT_SECONDS)
     names = {file.rfilename for file in described.siblings or ()}
     commit = described.sha
@@ -164,13 +166,13 @@ def _from_hub(repo: str, revision: str | None) -> HubFiles:
     def download(name: str) -> Path:
         return Path(hub.hf_hub_download(repo, name, revision=commit))
 
-    files, fingerprinted = [], relevant(listed, download)
+    files, fingerprinted = [], fingerprinted_names(listed, download)
     for entry in map(listed.__getitem__, fingerprinted):
         if is_weights(entry.path) and entry.lfs:
             files.append(File(entry.path, entry.size, entry.lfs.sha256))
         else:
             if entry.path.endswith("config.json"):
-                # Asked for by its revision's name, the cache also notes the commit, for runs offline.
+                # Downloading by the revision's name makes the cache record its commit, which offline runs need.
                 hub.hf_hub_download(repo, entry.path, revision=revision)
             files.append(local_file(download(entry.path)))
     for name in listed:
@@ -182,7 +184,7 @@ def _from_hub(repo: str, revision: str | None) -> HubFiles:
 
 
 def _from_cache(repo: str, revision: str | None) -> HubFiles | None:
-    """As the hub last listed it, since a sweep may have removed weights whose answers are stored."""
+    """Return the files as the hub last listed them, since a sweep may have removed weights whose answers are stored."""
     markers = (hub.try_to_load_from_cache(repo, name, revision=revision) for name in _CONFIGS)
     if not (folder := next((Path(each).parent for each in markers if isinstance(each, str)), None)):
         return None
@@ -197,7 +199,9 @@ def _from_cache(repo: str, revision: str | None) -> HubFiles | None:
     names = names_in(folder)
     with suppress(ModelError):
         if is_adapter(names) or weight_sets(names, folder.joinpath):
-            return cached(tuple(local_file(folder / name) for name in relevant(names, folder.joinpath)), names)
+            return cached(
+                tuple(local_file(folder / name) for name in fingerprinted_names(names, folder.joinpath)), names
+            )
     return None
 
 
@@ -207,7 +211,7 @@ def find(repo: str, revision: str | None) -> HubFiles:
         return _from_hub(repo, revision)
     except errors.HFValidationError as error:
         raise InputError(f"there is no folder {repo}, and it is no hub id. Check the path.") from error
-    except Exception as error:  # The HTTP client's own errors share no base with the hub's.
+    except Exception as error:  # The HTTP client's errors and the hub's have no common base class.
         raise_if_rate_limited(error)
         unreachable = (_status(error) or 500) >= 500
         try:
@@ -230,7 +234,7 @@ def _cached_branches(repo: str) -> list[str]:
 
 
 def step_branches(repo: str) -> list[str]:
-    """A repository's `step_N` branches, in order. Without the hub, those that the cache knows."""
+    """Return a repository's `step_N` branches in order. If the hub cannot be reached, return those in the cache."""
     try:
         names = [branch.name for branch in hub.HfApi().list_repo_refs(repo).branches]
     except Exception as error:

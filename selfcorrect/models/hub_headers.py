@@ -30,14 +30,14 @@ class RemoteTensor:
     shape: tuple[int, ...]
     dtype: str
     url: str
-    span: range  # Of bytes in its file.
+    span: range  # The tensor's bytes within its file.
 
     def first_bytes(self) -> bytes:
         def download() -> str:
             part = self.span[:_SAMPLE_BYTES]
             try:
                 return _ask("GET", self.url, range=f"bytes={part[0]}-{part[-1]}")[0].hex()
-            except Exception as error:  # The HTTP client's own errors share no base with the hub's.
+            except Exception as error:  # The HTTP client's errors and the hub's have no common base class.
                 raise_if_rate_limited(error)
                 raise ModelError(f"cannot read {self.url} ({describe(error, 120)}). Run the command again") from error
 
@@ -62,13 +62,13 @@ def _tensors(location: HubFiles, file: File) -> list[RemoteTensor]:
 
 
 def tensors_in(location: HubFiles, names: list[str]) -> list[RemoteTensor] | None:
-    """None if the headers cannot be had. What they would have shown is then found as the model loads."""
+    """Return the tensors in these files, or None if their headers cannot be read. Problems then show at loading."""
     if not all(name.endswith(".safetensors") for name in names):
         return None
     files = [file for file in location.files if file.name in names]
     try:
         with ThreadPoolExecutor(_FILES_AT_ONCE) as threads:
             return [tensor for each in threads.map(partial(_tensors, location), files) for tensor in each]
-    except Exception as error:  # The HTTP client's own errors share no base with the hub's.
+    except Exception as error:  # The HTTP client's errors and the hub's have no common base class.
         raise_if_rate_limited(error)
         return None

@@ -1,4 +1,4 @@
-"""Rehearses a checkpoint's loading on its files' headers, to learn its size and refuse what would not load whole."""
+"""Builds a model from its files' headers alone, to learn its size and to refuse one that would not load completely."""
 
 import copy
 import json
@@ -42,7 +42,7 @@ from selfcorrect.models.weights.tensors import (
 )
 from selfcorrect.models.weights.vllm_support import obstacle_in_adapter, obstacle_in_weights, tensor_splits
 
-# Checkpoints of one run have the same configuration and shapes, and are rehearsed once.
+# The checkpoints of one run have the same configuration and shapes, so their model is built only once.
 _blanks: dict[str, Any] = {}
 _vocabularies: dict[str, int] = {}
 _OVERFLOWING, _QWEN2_OVERFLOWS_FROM = ("gemma2", "gemma3", "gemma3_text", "glm4", "gpt_oss"), 70e9
@@ -50,25 +50,30 @@ _OVERFLOWING, _QWEN2_OVERFLOWS_FROM = ("gemma2", "gemma3", "gemma3_text", "glm4"
 
 @dataclass(frozen=True)
 class Architecture:
+    """What a checkpoint's configuration and tensor shapes say about it."""
+
     name: str
     footprint: Footprint
     context: int | None
     takes_tree: bool
     vocabulary: int | None
-    classes: tuple[str, ...] = ()  # As its config.json names them.
+    classes: tuple[str, ...] = ()  # The `architectures` in its config.json.
     end_tokens: frozenset[int] = frozenset()  # The engines read these from its config.json themselves.
     is_multimodal: bool = False
     quantisation: str | None = None
     tensor_splits: tuple[int, ...] = (1,)
-    vllm_obstacle: str | None = None  # Something in its files that we read rightly, and vLLM would not.
+    vllm_obstacle: str | None = None  # Why vLLM would misread its files, if it would.
 
     @property
     def overflows_float16(self) -> bool:
-        """As is known before it is tried. vLLM refuses most of these in float16."""
+        """Whether this architecture is known to overflow float16. vLLM refuses most of these in float16."""
         return self.name in _OVERFLOWING or (self.name == "qwen2" and self.footprint.parameters > _QWEN2_OVERFLOWS_FROM)
 
     def dtype_for(self, asked: str, wide: Callable[[], str]) -> str:
-        """The one asked for, unless it is known not to run in that. `wide` gives what takes the place of float16."""
+        """Return the dtype that was asked for, unless the model cannot run in it.
+
+        `wide` gives float16's replacement.
+        """
         if asked == "float32" and self.quantisation:
             return "bfloat16"  # vLLM's code for quantised weights computes in 16 bits.
         return wide() if asked == "float16" and self.overflows_float16 else asked
@@ -86,7 +91,7 @@ def _from_hub(location: HubFiles, names: list[str]) -> Stored | None:
 
 
 def _stored_weights(location: Location) -> Stored | None:
-    """None if nothing can be known of them before they are downloaded."""
+    """Return the tensors in the weight files, or None if they cannot be listed without downloading them."""
     if isinstance(location, HubFiles) and location.missing():
         sets = weight_sets(location.names, location.path_of)
         return _from_hub(location, sets[0]) if sets else None
@@ -110,24 +115,24 @@ def _configuration(text: bytes) -> Any:
     transformers.logging.set_verbosity_error()
     try:
         settings = json.loads(text)
-        whole = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
-        transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(text_config(unquantised(whole)))]
-        quantisation_of(whole)
+        full_config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
+        transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(text_config(unquantised(full_config)))]
+        quantisation_of(full_config)
     except ModelError:
         raise
     except Exception as error:  # A configuration is checked by code that raises many types.
         raise _cannot_build(error) from error
-    return whole
+    return full_config
 
 
-def _blank_model(whole: Any, stored: Stored | None) -> Any:
-    if quantisation_of(whole):  # Its true size is that of the model it was made from.
-        whole, stored = unquantised(whole), None
-    config = running_config(whole, stored or {})
-    # Packed weights are only held to their model as they are unpacked.
+def _blank_model(full_config: Any, stored: Stored | None) -> Any:
+    if quantisation_of(full_config):  # A quantised model's size is that of the model it was made from.
+        full_config, stored = unquantised(full_config), None
+    config = running_config(full_config, stored or {})
+    # Packed weights can be checked against the model only when they are unpacked.
     if stored is not None and not getattr(config, "quantization_config", None):
         with reading_files():
-            return build_model(whole, stored, torch.float32, Shard(), META)
+            return build_model(full_config, stored, torch.float32, Shard(), META)
     try:
         with META:
             return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
@@ -146,8 +151,8 @@ def _vocabulary_with(adapter: Location, stored: Stored | None, blank: Any, blank
         return None
     key = digest(blank_key, _shapes(stored), (adapter.folder() / "adapter_config.json").read_text("utf-8"))
     if key not in _vocabularies:
-        config.init_lora_weights = True  # Other ways to start need the base's values.
-        with reading_files(), warnings.catch_warnings(action="ignore"):  # Of copying into tensors that have no storage.
+        config.init_lora_weights = True  # Other initialisations need the base model's values.
+        with reading_files(), warnings.catch_warnings(action="ignore"):  # peft warns of copying into meta tensors.
             fit_adapter(model := copy.deepcopy(blank), config, adapter_weights(stored, blank=True))
         _vocabularies[key] = model.config.get_text_config().vocab_size
     return _vocabularies[key]
@@ -163,19 +168,20 @@ def _footprint(model: Any) -> Footprint:
 
 
 def blank_model(weights: Location) -> Any:
-    """Its text model, with shapes and no values."""
+    """Return the checkpoint's text model on the meta device, with shapes and no values."""
     return _blank_model(_configuration((weights.folder() / "config.json").read_bytes()), _stored_weights(weights))
 
 
 def inspect(weights: Location, adapter: Location | None) -> tuple[Architecture, list[str]]:
-    """Also the notes that its weights call for."""
+    """Return a checkpoint's architecture, and the notes on its weights that its results should carry."""
     text = (weights.folder() / "config.json").read_bytes()
-    whole, stored = _configuration(text), _stored_weights(weights)
+    full_config, stored = _configuration(text), _stored_weights(weights)
     stated, running = (
-        getattr(running_config(unquantised(whole), each), "tie_word_embeddings", False) for each in ({}, stored or {})
+        getattr(running_config(unquantised(full_config), each), "tie_word_embeddings", False)
+        for each in ({}, stored or {})
     )
     if (key := digest(text.hex(), _shapes(stored), running)) not in _blanks:
-        _blanks[key] = _blank_model(whole, stored)
+        _blanks[key] = _blank_model(full_config, stored)
     model, names, notes = _blanks[key], list(stored or ()), []
     in_adapter = _stored_adapter(adapter) if adapter else None
     if stated != running:
@@ -194,7 +200,7 @@ def inspect(weights: Location, adapter: Location | None) -> tuple[Architecture, 
     config = model.config
     kind = json.loads(text)["model_type"]
     footprint = _footprint(model)
-    if method := quantisation_of(whole):
+    if method := quantisation_of(full_config):
         used = weight_sets(weights.names, weights.folder().joinpath)[0]
         footprint = replace(
             footprint, quantised_bytes=sum(each.num_bytes for each in weights.files if each.name in used)
@@ -209,12 +215,12 @@ def inspect(weights: Location, adapter: Location | None) -> tuple[Architecture, 
         context_length(config),
         takes_tree(config),
         vocabulary,
-        classes=tuple(whole.architectures or ()),
+        classes=tuple(full_config.architectures or ()),
         end_tokens=frozenset(end_tokens(config.get_text_config())),
         is_multimodal=kind in MULTIMODAL,
         quantisation=method,
         tensor_splits=tensor_splits(config),
         vllm_obstacle=obstacle_in_weights(stored or {})
-        or (obstacle_in_adapter(adapter.folder(), in_adapter or {}, whole) if adapter else None),
+        or (obstacle_in_adapter(adapter.folder(), in_adapter or {}, full_config) if adapter else None),
     )
     return architecture, notes

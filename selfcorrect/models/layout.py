@@ -1,4 +1,4 @@
-"""Finds a model by its name, and tells which weights and adapter its folder stands for."""
+"""Finds a model by its name, and decides which weights and adapter in its folder to use."""
 
 import json
 import re
@@ -21,7 +21,7 @@ _VERL_ADAPTER = "lora_adapter"
 _REFERENCE = re.compile(r"ref(?:erence)?(?:[-_](?:adapter|model))?", re.IGNORECASE)
 _ADAPTER_MISSED = ("adapter folder",)
 _SAVE_IT = "Convert it to transformers' format, and give that folder."
-# By a file that each leaves.
+# Formats that transformers cannot load, by a file name that each one writes.
 _OTHER_FORMATS = {
     "*model_world_size_*_rank_*.pt": "verl's FSDP shards. Merge them with "
     "`python -m verl.model_merger merge --backend fsdp --local_dir ACTOR_FOLDER --target_dir NEW_FOLDER`.",
@@ -33,12 +33,14 @@ _OTHER_FORMATS = {
     "consolidated*": f"weights in Mistral's or Meta's own format. {_SAVE_IT}",
     "*.gguf": "a GGUF file. Serve it with llama.cpp, and use --served.",
 }
-# A trainer's state, a value head, and the same model in its publisher's format.
+# These are a trainer's state, a value head, and the same model in its publisher's format.
 _HARMLESS = ("training_args*", "optim*", "scheduler*", "rng_state*", "scaler*", "*value_head*", "consolidated*")
 
 
 @dataclass(frozen=True)
 class CheckpointLayout:
+    """The weights and the adapter that a model's name refers to."""
+
     weights: Location
     adapter: Location | None = None
     notes: tuple[str, ...] = ()
@@ -46,7 +48,7 @@ class CheckpointLayout:
 
 
 def other_format(names: Collection[str]) -> str | None:
-    """What weights these files hold that transformers cannot load, and how to convert them."""
+    """Return which unsupported format these files are in and how to convert it, or None if there is none."""
     return next((what for each, what in _OTHER_FORMATS.items() if any(fnmatch(name, each) for name in names)), None)
 
 
@@ -90,7 +92,7 @@ def named_adapter(folder: Path) -> Path | None:
         is_saved_together = len(trained) < len(adapters) or (
             "trainer_state.json" in names and is_checkpoint(folder.name)
         )
-        if len(trained) == 1 and is_saved_together and not (is_adapter(names) or _has_whole(folder)):
+        if len(trained) == 1 and is_saved_together and not (is_adapter(names) or _has_full_weights(folder)):
             return folder / trained[0]
     return None
 
@@ -101,7 +103,7 @@ def trainers_folder(model: Path) -> Path:
 
 
 def locate(name: str) -> Location:
-    """A folder if there is one of that name, and else `ID[@REVISION]` on the hub."""
+    """Return the files of the folder with this name or, if there is none, of `ID[@REVISION]` on the hub."""
     path = Path(name).expanduser()
     location: Location
     if path.is_dir():
@@ -129,7 +131,7 @@ def _named_base(adapter: Location) -> str | None:
 
 
 def _is_verls(adapter: Location) -> bool:
-    """verl's merger leaves the weights as they were, and the adapter, which names no base, in a folder of theirs."""
+    """Return whether verl's merger wrote this adapter. It names no base, and lies in a subfolder of its base model."""
     return (
         isinstance(adapter, FolderFiles)
         and adapter.path.name == _VERL_ADAPTER
@@ -138,7 +140,7 @@ def _is_verls(adapter: Location) -> bool:
 
 
 def base_of(location: Location) -> str | None:
-    """The name of the model under an adapter, or None if this is no adapter."""
+    """Return the name of an adapter's base model, or None if this is not an adapter."""
     if not is_adapter(location.names):
         return None
     if base := _named_base(location):
@@ -149,39 +151,39 @@ def base_of(location: Location) -> str | None:
 
 
 def adapters_inside(location: Location) -> list[str]:
-    """The folders of adapters, apart from a run's other checkpoints and TRL's copy of the reference."""
+    """Return the subfolders that hold adapters, apart from a run's other checkpoints and TRL's reference copy."""
     return [name for name in _adapter_folders(location.names) if name != "ref"]
 
 
 def _locate_base(name: str) -> Location:
     path = Path(name).expanduser()
-    return _read(path, "base") if (path / "config.json").exists() and _has_whole(path) else locate(name)
+    return _read(path, "base") if (path / "config.json").exists() and _has_full_weights(path) else locate(name)
 
 
-def _has_whole(folder: Path) -> bool:
+def _has_full_weights(folder: Path) -> bool:
     return any(is_weights(path.name) and path.name not in ADAPTER_FILES for path in folder.glob("*model*"))
 
 
 def _beside_weights(holder: Location, adapter: Location) -> CheckpointLayout:
-    """Whole weights beside an adapter may be its base, or have it merged in. Only its base can tell which."""
+    """Decide whether the full weights beside an adapter are its base model, or have the adapter merged in."""
     from selfcorrect.models.weights.tensors import changes_from_base
 
     name, is_inside = _named_base(adapter), adapter is not holder
     where = f"{adapter.folder().name}/" if is_inside else "its folder"
-    own = _read(holder.path, "base") if isinstance(holder, FolderFiles) else None
+    full_weights = _read(holder.path, "base") if isinstance(holder, FolderFiles) else None
     try:
         base = _locate_base(name) if name else None
     except hub.RateLimited:
         raise
     except InputError:
         base = None
-    if own and (base == own or (base is None and _is_verls(adapter))):
+    if full_weights and (base == full_weights or (base is None and _is_verls(adapter))):
         return CheckpointLayout(
-            own, adapter, (f"The adapter in {where} is applied to the weights beside it.",), _ADAPTER_MISSED
+            full_weights, adapter, (f"The adapter in {where} is applied to the weights beside it.",), _ADAPTER_MISSED
         )
     changes = None
-    if own and base and not (isinstance(base, hub.HubFiles) and base.missing()):
-        changes = changes_from_base(own.folder(), base.folder(), adapter.folder())
+    if full_weights and base and not (isinstance(base, hub.HubFiles) and base.missing()):
+        changes = changes_from_base(full_weights.folder(), base.folder(), adapter.folder())
     if base is None or changes == "others":
         cause = f"they are not those of its base, {name}" if base else "its base is not named or cannot be found"
         raise ModelError(
@@ -201,6 +203,7 @@ def _not_used(adapters: list[str]) -> tuple[str, ...]:
 
 
 def lay_out(location: Location) -> CheckpointLayout:
+    """Decide which weights and adapter to use, and raise if an adapter would silently go unused."""
     names, inside = location.names, adapters_inside(location)
     unused = _not_used(inside)
     if isinstance(location, FolderFiles) and (holder := trainers_folder(location.path)) != location.path:
@@ -223,8 +226,8 @@ def lay_out(location: Location) -> CheckpointLayout:
 
 
 def notes_on_files(location: Location, *, as_adapter: bool) -> list[str]:
-    """Names the files of weights that are neither used nor known to be harmless."""
-    if as_adapter:  # Whole weights beside it have a note of their own.
+    """Return a note that names the weight files that are neither used nor known to be harmless, if there are any."""
+    if as_adapter:  # Full weights beside an adapter get a note of their own.
         known = [*ADAPTER_FILES, "model*.safetensors", "pytorch_model*.bin"]
     else:
         known = [*ADAPTER_FILES, *(name for each in weight_sets(location.names, location.path_of) for name in each)]
@@ -235,6 +238,6 @@ def notes_on_files(location: Location, *, as_adapter: bool) -> list[str]:
         and name.endswith((".safetensors", ".bin", ".pt", ".pth"))
         and not any(fnmatch(name, pattern) for pattern in (*known, *_HARMLESS))
     ]
-    return [
-        f"These files are no part of the model that its folder describes, and are not used: {listed(unused)}."
-    ] * bool(unused)
+    if not unused:
+        return []
+    return [f"These files are no part of the model that its folder describes, and are not used: {listed(unused)}."]

@@ -1,4 +1,4 @@
-"""What a model's name and its trainer's state say of its step and its family."""
+"""Reads a model's training step and family from its name and its trainer's state."""
 
 import json
 import re
@@ -15,11 +15,11 @@ _STEP = re.compile(
 )
 _YEAR, _MONTH, _DAY = r"20[1-3]\d", r"(?:0[1-9]|1[0-2])", r"(?:0[1-9]|[12]\d|3[01])"
 _DATE = re.compile(rf"{_YEAR}(?:[._-]{_MONTH}|{_MONTH}{_DAY})(?!\d)|\d\d[._-]\d\d[._-]{_YEAR}(?!\d)")
-# Larger numbers are clock times.
+# Larger numbers are timestamps.
 _MOST_STEPS = 10**9 - 1
-# Models are called step-3 and Step2, as are folders of a run's first steps.
+# Names such as step-3 and Step2 can be a model's version, or one of a run's first steps.
 _VERSION = re.compile(r"step-?[1-9](?!\d|[km](?![a-z])|[,_]\d{3}|\.\d+[km])", re.IGNORECASE)
-# What trainers call the folders inside a checkpoint's.
+# The names that trainers give to the subfolders of a checkpoint.
 _PART = re.compile(
     r"actor|policy|huggingface|tfmr|(?:(?:hf|merged|unwrapped|lora|adapter|model|weights|export|format)[_-]?)+",
     re.IGNORECASE,
@@ -43,14 +43,22 @@ def _step_of(match: re.Match[str]) -> int | None:
     return None if is_something_else or step > _MOST_STEPS or step % 1 else int(step)
 
 
+def _last_step_match(part: str) -> re.Match[str] | None:
+    matches = [match for match in _STEP.finditer(part) if _step_of(match) is not None]
+    return matches[-1] if matches else None
+
+
 def _step_in_part(part: str) -> int | None:
-    steps = [step for match in _STEP.finditer(part) if (step := _step_of(match)) is not None]
-    return steps[-1] if steps else None
+    match = _last_step_match(part)
+    return _step_of(match) if match else None
 
 
 def around_step(part: str) -> str:
-    """What the names of one run's checkpoints share. A count of tokens after the step changes with it."""
-    *_, match = None, *(match for match in _STEP.finditer(part) if _step_of(match) is not None)
+    """Return a name with its step, and any token count after it, replaced by #.
+
+    A run's checkpoints all give the same.
+    """
+    match = _last_step_match(part)
     if match is None:
         return part
     return (
@@ -61,17 +69,18 @@ def around_step(part: str) -> str:
 
 
 def beside_step(part: str) -> tuple[str, str]:
-    """What a checkpoint's name has before its step, and after it."""
-    *_, match = None, *(match for match in _STEP.finditer(part) if _step_of(match) is not None)
+    """Return the parts of a checkpoint's name before and after its step."""
+    match = _last_step_match(part)
     return (part[: match.start()], part[match.end() :]) if match else ("", "")
 
 
 def checkpoint_of(path: Path) -> Path:
-    """The folder that a trainer named, for one inside it such as `actor/huggingface`."""
+    """Return the checkpoint's own folder, given that folder or a subfolder such as `actor/huggingface`."""
     return next((each for each in (path, *path.parents) if not _PART.fullmatch(each.name)), path)
 
 
 def is_part(folder_name: str) -> bool:
+    """Return whether this names a subfolder of a checkpoint, such as `actor`."""
     return bool(_PART.fullmatch(folder_name))
 
 
@@ -85,7 +94,7 @@ def _is_among_steps(folder: Path) -> bool:
 
 
 def step_in(name: str) -> int | None:
-    """The step in a model's revision, or else in its own name. The folders above a checkpoint may be anything."""
+    """Return the step in a model's revision, or else in its name. The folders above a checkpoint are ignored."""
     repo, at, revision = name.rpartition("@")
     if at and "/" not in revision and (step := _step_in_part(revision)) is not None:
         return step
@@ -95,18 +104,19 @@ def step_in(name: str) -> int | None:
 
 
 def step_of_folder(folder: Path) -> int | None:
-    """For a folder whose given name has none: from the name that a link leads to, or from `trainer_state.json`."""
+    """Return the step in a resolved folder's name, or else in its `trainer_state.json`."""
     if (step := step_in(str(folder))) is not None:
         return step
     try:
         state = json.loads((folder / "trainer_state.json").read_bytes())
         step, best = state["global_step"], state.get("best_model_checkpoint")
-    except (OSError, ValueError, KeyError, TypeError):  # A model that this leaves on no curve gets a note.
+    except (OSError, ValueError, KeyError, TypeError):  # A model that is on no curve for lack of a step gets a note.
         return None
-    # At its end, a trainer may have gone back to its best checkpoint, and its state does not say.
+    # At the end of a run, a trainer may have reloaded its best checkpoint without recording that.
     is_certain = not best or step_in(str(best)) == step
     return step if type(step) is int and 0 <= step <= _MOST_STEPS and is_certain else None
 
 
 def family_in(repo: str) -> str:
+    """Return a repository's name up to its size, such as OLMo-2 for allenai/OLMo-2-1124-7B."""
     return _SIZE_ONWARDS.sub("", repo.rpartition("/")[2])

@@ -1,4 +1,4 @@
-"""How a sweep names its models. Importing this costs nothing."""
+"""The classes with which a sweep names its models. This module imports no heavy library."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -15,12 +15,12 @@ class Model:
     """A hub id, `ID@REVISION`, or a folder, holding a causal language model or a LoRA adapter.
 
     Args:
-        id: Also the model's name in the results.
-        step: Its RLHF step. By default, from its name, or else its trainer_state.json.
-        family: Models of one family form one curve. By default, a hub model's name up to its size,
-            and a folder's architecture.
-        size: Roughly its parameters. A candidate is weighed by it without being looked up, and `selfcorrect plan`
-            falls back on it. Results always have the size that is counted from the model itself.
+        id: The hub id or folder. It is also the model's name in the results.
+        step: Its training step. By default this is read from its name, or else from its trainer_state.json.
+        family: Models of one family form one curve. By default this is a hub model's name up to its size,
+            or a folder's architecture.
+        size: Its approximate number of parameters. It is used to choose among candidates without looking them up, and
+            by `selfcorrect plan` if the model cannot be found. Results always use the size counted from the weights.
     """
 
     id: str
@@ -42,7 +42,7 @@ class Checkpoints:
         start: The model that the run began from, which is measured as step 0.
         family: As for `Model`.
         size: As for `Model`.
-        known_steps: The branches that `selfcorrect plan` assumes if it cannot list them. A run never does.
+        known_steps: The branches that `selfcorrect plan` assumes if it cannot list them. A run never uses these.
     """
 
     repo: str
@@ -62,7 +62,7 @@ class ScriptedModel:
 
     Args:
         id: Its name in the results.
-        script: Gives the probability of each of a request's options, or the reply to one that has none.
+        script: A callable that returns the probability of each of a request's options, or a reply if it has none.
             It must be an instance of a dataclass, because its fields and source are its fingerprint.
         size: The number of parameters that it stands for.
     """
@@ -84,10 +84,10 @@ class ServedModel:
 
     Args:
         id: The server's name for it, and its name in the results.
-        url: Such as `http://localhost:8000/v1`.
-        size: Its parameters, as you state them.
-        revision: Any text. Answers are reused while this and all that the server says of its model stay the
-            same, and the server repeats a few of them. Change it when the weights change only slightly.
+        url: The server's address, such as `http://localhost:8000/v1`.
+        size: Its number of parameters.
+        revision: A label of your choice. Stored answers are reused while it and the server's description of the model
+            stay the same, and the server reproduces a few of them. Change it if the weights change only slightly.
         key_variable: The environment variable that holds the key, if the server needs one.
         concurrency: The most requests in flight from one worker.
     """
@@ -111,7 +111,7 @@ OneModel = str | Model | ScriptedModel | ServedModel
 
 
 def lasting_name(name: str) -> str:
-    """A name is used again by later runs, which may start in another folder."""
+    """Return a folder's name as an absolute path, since a later run may start elsewhere. A hub id stays as it is."""
     path = Path(name).expanduser()
     return str(path.resolve()) if name and path.is_dir() else name
 

@@ -26,7 +26,7 @@ _chats: dict[object, "Chat"] = {}
 
 @dataclass(frozen=True)
 class TokenizerSource:
-    """`template` is given where the tokenizer's own files, as they are fingerprinted, do not hold it."""
+    """Where a checkpoint's tokenizer is. `template` is set if the tokenizer's fingerprinted files do not hold it."""
 
     location: Location
     template: str | None = None
@@ -54,14 +54,14 @@ class TokenizerSource:
 
     @cached_property
     def _loading_settings(self) -> tuple[str, ...]:
-        """What transformers reads of a config.json beside the tokenizer, to decide how to load it."""
+        """The fields of the config.json beside the tokenizer that decide how transformers loads it."""
         with suppress(OSError, ValueError, AttributeError):
             settings = json.loads((self.location.folder() / "config.json").read_bytes())
             return tuple(str(settings.get(name)) for name in ("model_type", "tokenizer_class", "transformers_version"))
         return ()
 
     def shared_chat(self, architecture: str) -> "Chat":
-        """Checkpoints of one ladder have one tokenizer, which is loaded once. It must not be changed."""
+        """Return a cached `Chat`, since models of one family share a tokenizer. The caller must not change it."""
         if (key := (architecture, self._loading_settings, self.hashes)) not in _chats:
             _chats[key] = self.chat()
         return _chats[key]
@@ -73,8 +73,11 @@ def _has_vocabulary(location: Location) -> bool:
     )
 
 
-def _above(location: Location, *, is_needed: bool) -> Iterator[FolderFiles]:
-    """The folders up to the run's. Any other folder's parent may be a stranger's, and serves only if `is_needed`."""
+def _parent_folders(location: Location, *, is_needed: bool) -> Iterator[FolderFiles]:
+    """Yield the parent folders, up to the run's.
+
+    Outside a run, a parent may be unrelated, and counts only if `is_needed`.
+    """
     if not isinstance(location, FolderFiles):
         return
     own = trainers_folder(location.path)
@@ -85,7 +88,7 @@ def _above(location: Location, *, is_needed: bool) -> Iterator[FolderFiles]:
         if folder.is_relative_to(top):
             try:
                 yield FolderFiles.read(folder, "tokenizer")
-            except OSError:  # A folder may be entered and not listed.
+            except OSError:  # A folder's permissions may allow entering it but not listing it.
                 continue
 
 
@@ -93,14 +96,15 @@ def _where(location: Location) -> Path | str:
     return location.path if isinstance(location, FolderFiles) else location.repo
 
 
-def _passed_over(folder: Path, used: Template | None) -> list[str]:
+def _notes_on_unused_templates(folder: Path, used: Template | None) -> list[str]:
+    """Return a note that names the folder's chat templates that are not used, if there are any."""
     found = [
         each for each in templates_in(folder) if each.is_default and used and each.text.strip() != used.text.strip()
     ]
     unknown = [path.name for path in sorted(folder.glob("*.jinja")) if path.name != "chat_template.jinja"]
     names = [*(each.file for each in found), *unknown]
     instead = f"the one in {used.file} is" if used else "only chat_template.jinja would be"
-    return [f"The chat template in {listed(names)} is not used: {instead}."] * bool(names)
+    return [f"The chat template in {listed(names)} is not used: {instead}."] if names else []
 
 
 def _reads_alike(first: TokenizerSource, second: TokenizerSource, architecture: str) -> bool:
@@ -111,32 +115,38 @@ def _reads_alike(first: TokenizerSource, second: TokenizerSource, architecture: 
     except ModelError:
         return False
     sample = [one.frame + " Who was it? 1234"]
-    return (one.tokenizer.chat_template, one.frame, one.stop_tokens, one.encode(sample), one.tokenizer.get_vocab()) == (
-        other.tokenizer.chat_template,
-        other.frame,
-        other.stop_tokens,
-        other.encode(sample),
-        other.tokenizer.get_vocab(),
-    )
+
+    def behaviour(chat: "Chat") -> tuple[object, ...]:
+        tokenizer = chat.tokenizer
+        return tokenizer.chat_template, chat.frame, chat.stop_tokens, chat.encode(sample), tokenizer.get_vocab()
+
+    return behaviour(one) == behaviour(other)
 
 
 def choose_tokenizer(weights: Location, adapter: Location | None, architecture: str) -> TokenizerSource:
-    """The nearest of each: the adapter's, its run's, the weights', their run's. Training may have changed either."""
-    usual = TokenizerSource(adapter if adapter and "tokenizer_config.json" in adapter.names else weights)
+    """Choose the tokenizer and the chat template, each from the first place that has one.
+
+    Training may have changed either, so the order is: the adapter, its run's folder, the weights, and their run's
+    folder.
+    """
+    default = TokenizerSource(adapter if adapter and "tokenizer_config.json" in adapter.names else weights)
     own = [each for each in (adapter, weights) if each]
     is_needed = not any(map(_has_vocabulary, own))
-    places = [place for each in own for place in (each, *_above(each, is_needed=is_needed))]
-    location = next(filter(_has_vocabulary, places), usual.location)
+    places = [place for each in own for place in (each, *_parent_folders(each, is_needed=is_needed))]
+    location = next(filter(_has_vocabulary, places), default.location)
     found = ((place, template) for place in places if (template := find_template(place.folder())))
     holder, template = next(found, (location, None))
-    notes = _passed_over(holder.folder(), template)
+    notes = _notes_on_unused_templates(holder.folder(), template)
     is_fingerprinted = template is None or (holder == location and template.file in location.hashed)
     chosen = TokenizerSource(location, None if is_fingerprinted or template is None else template.text)
-    # Where it makes no difference, the usual choice stands, and with it the answers that are stored.
-    is_usual_complete = (there := find_template(usual.location.folder())) is None or there.file in usual.location.hashed
-    if chosen == usual or (is_usual_complete and _reads_alike(chosen, usual, architecture)):
-        return replace(usual, notes=tuple(notes))
+    # If both give the same tokens, keep the default choice, so that its stored answers stay valid.
+    is_default_complete = (
+        there := find_template(default.location.folder())
+    ) is None or there.file in default.location.hashed
+    if chosen == default or (is_default_complete and _reads_alike(chosen, default, architecture)):
+        return replace(default, notes=tuple(notes))
     borrowed = {"tokenizer": location, "chat template": holder}
     notes += [f"Its {what} is the one in {_where(place)}." for what, place in borrowed.items() if place not in own]
-    correction = "chat template" if location == usual.location else "tokenizer"
-    return replace(chosen, notes=tuple(notes), corrections=(correction,) * _has_vocabulary(usual.location))
+    if _has_vocabulary(default.location):
+        chosen = replace(chosen, corrections=("chat template" if location == default.location else "tokenizer",))
+    return replace(chosen, notes=tuple(notes))

@@ -26,13 +26,13 @@ def is_the_users(file: str | None) -> bool:
 def _users_modules() -> list[ModuleType]:
     modules = [each for name, each in list(sys.modules.items()) if type(each) is ModuleType and each.__name__ == name]
     files = ((module, str(vars(module).get("__file__"))) for module in modules)
-    # Most modules are libraries', which a comparison of texts rules out quickly.
+    # Most modules belong to libraries, and comparing strings rules those out quickly.
     libraries = tuple(each + os.sep for each in _LIBRARIES)
     return [module for module, file in files if file.endswith(".py") and not file.startswith(libraries)]
 
 
 def _pickled(value: object) -> bytes:
-    """Pickle the user's code itself where that can be done, so that it runs with the globals that it has here."""
+    """Pickle the user's code by value where possible, so that it runs with the globals that it has here."""
     registered = cloudpickle.list_registry_pickle_by_value()
     with ExitStack() as undo:
         for module in _users_modules():
@@ -51,7 +51,7 @@ def _unpickled(content: bytes, paths: list[str]) -> object:
 
 @dataclass(frozen=True)
 class Parcel:
-    """Pickled, this comes back as its `value`, in a process that also looks for modules where this one does."""
+    """A wrapper that unpickles as its `value`, and first adds the user's folders to the receiver's `sys.path`."""
 
     value: object
 

@@ -1,1 +1,1 @@
-"""Gets requests answered on Ray: placement, scheduling and recovery. Knows no task."""
+"""Runs requests on Ray: placement, scheduling and recovery from faults. It knows nothing of tasks."""

@@ -1,4 +1,4 @@
-"""Joins the Ray that is running or that RAY_ADDRESS names, or else starts a private one, and measures it."""
+"""Joins the Ray that is running or that RAY_ADDRESS names, or else starts a private one, and lists its machines."""
 
 import logging
 import os
@@ -52,7 +52,7 @@ def is_ray_job() -> bool:
 
 
 def lasting_folder() -> Path:
-    """The current folder, or if that is Ray's temporary copy of a --working-dir, the head's own."""
+    """Return the current folder or, if that is Ray's temporary copy of a --working-dir, the head node's folder."""
     here = Path.cwd()
     if "working_dir_files" not in here.parts:
         return here
@@ -64,7 +64,7 @@ def lasting_folder() -> Path:
 
 @dataclass
 class Cluster:
-    """Connects only when something is asked that needs it."""
+    """A Ray cluster. It is joined or started only when something first needs it."""
 
     say: Callable[[str], None]
     gpu_bytes: int | None = None
@@ -73,9 +73,9 @@ class Cluster:
         default_factory=lambda: _is_running() or os.environ.get("RAY_ADDRESS", "") not in ("", "local")
     )
     _undo: ExitStack = field(default_factory=ExitStack)
-    _services: list[psutil.Process] = field(default_factory=list)  # Of a private Ray.
+    _services: list[psutil.Process] = field(default_factory=list)  # The essential processes of a private Ray.
 
-    is_imagined = False  # Its machines are named for a plan, and are not those at hand.
+    is_imagined = False  # Whether the machines are only described, for a plan, and do not exist.
 
     @cached_property
     def _this_machine(self) -> Machine:
@@ -83,7 +83,7 @@ class Cluster:
 
     @cached_property
     def _ray(self) -> Any:
-        if _is_running():  # It is the caller's, and stays up.
+        if _is_running():  # This Ray is the caller's, so it is never shut down.
             return sys.modules["ray"]
         if not self.joined:
             return self._start_private()
@@ -107,7 +107,7 @@ class Cluster:
 
         try:
             ray.init(
-                # Not None, which can follow the address that a dead head left behind.
+                # With None, Ray might use the address that a dead head node left behind.
                 address="local",
                 include_dashboard=False,
                 num_gpus=gpus,
@@ -129,7 +129,7 @@ class Cluster:
         self._undo.close()
 
     def is_reachable(self) -> bool:
-        """Return false if a private Ray has lost one of its processes, after which calls to it may block."""
+        """Return False if a private Ray has lost one of its processes, after which calls to it may block."""
         return all(map(_is_alive, self._services))
 
     def check_alive(self) -> None:
@@ -149,7 +149,10 @@ class Cluster:
 
     @cached_property
     def _resource(self) -> str:
-        """What holds models: GPUs, if the cluster has or can get any. Once this is known, some node has it."""
+        """The Ray resource that models run on: GPU if the cluster has or can add any.
+
+        This waits until a node has it.
+        """
         resource = "GPU" if self._nodes_with("GPU") or self._autoscaler_limit("GPU") else "CPU"
         if not self._nodes_with(resource):
             if not self._autoscaler_limit(resource):
@@ -172,7 +175,7 @@ class Cluster:
         return list(self._ray.get([task.options(scheduling_strategy=place).remote(*arguments) for place in places]))
 
     def ask_each_machine(self, function: Callable[..., T], *arguments: object) -> list[T]:
-        """Of those that will hold models. It starts no private Ray."""
+        """Run a function on each machine that will hold models, and return the results. This starts no private Ray."""
         nodes = self._nodes_with(self._resource) if self.joined else []
         return self._ask(nodes, function, *arguments) if nodes else [function(*arguments)]
 
@@ -218,6 +221,6 @@ class Cluster:
         return wide_dtype(self.known_machines)
 
     def count(self, devices: Devices, *, grown: bool = True) -> int:
-        """How many devices the cluster has now or, if `grown`, could have."""
+        """Return how many devices the cluster has now or, with `grown`, could have after autoscaling."""
         now = sum(devices.count_in(node["Resources"][devices.resource]) for node in self._nodes_with(devices.resource))
         return max(now, devices.count_in(self._autoscaler_limit(devices.resource))) if grown else now

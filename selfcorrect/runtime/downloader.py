@@ -37,10 +37,10 @@ def _remove(revision: Revision, names: set[str]) -> None:
 
 
 class WeightDownloader:
-    """Only files in the ledger are ever removed, and a file enters it only if the cache lacked it.
+    """Downloads and removes weights on one node. It only removes files that it downloaded itself.
 
-    The ledger is on disk, so that a sweep that was killed still knows its own downloads. What was fetched stays
-    in use until it is released, or until this object is gone.
+    Those files are recorded in a ledger on disk, so that a sweep that was killed still knows its own downloads. A
+    download counts as in use until it is released, or until this object is gone.
     """
 
     def __init__(self, sweep: str, budget_bytes: float | None, token: str | None) -> None:
@@ -58,7 +58,10 @@ class WeightDownloader:
             self._ledger.write(entries)
 
     def _claim(self, download: HubFiles, ahead: bool) -> bool:
-        """Mark it as in use, and enter the weights that it lacks. Returns whether to download it now."""
+        """Mark a download as in use, and record its missing weights in the ledger.
+
+        Return whether to download it now.
+        """
         revision = download.repo, download.commit
         with self._ledger.locked() as entries:
             self._ledger.mark(revision)
@@ -78,7 +81,7 @@ class WeightDownloader:
             self._trim(entries, 0)
 
     def fetch(self, downloads: Sequence[HubFiles], ahead: bool = False) -> None:
-        """Download what is missing. What is only needed `ahead` must also fit the budget."""
+        """Download the missing files. With `ahead`, they are a prefetch, which stops when the disk budget is full."""
         for download in downloads:
             if not self._fetch_one(download, ahead):
                 return
@@ -106,7 +109,10 @@ class WeightDownloader:
             self._trim(entries, self._budget)
 
     def hand_over(self) -> None:
-        """The sweep is over. What the budget let it keep is now the user's, and no later run removes it."""
+        """End the sweep's downloads.
+
+        The files within the budget stay in the user's cache, and no later run removes them.
+        """
         with self._ledger.locked() as entries:
             self._ledger.unmark_all()
             self._trim(entries, self._budget)

@@ -1,4 +1,4 @@
-"""What the scheduler needs from a cluster. Ray provides it; so does the simulation that tests the scheduler."""
+"""The interface between the scheduler and a cluster. Ray implements it, and so does the tests' simulation."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ class Replica(Protocol):
 
 @dataclass(frozen=True)
 class Progress:
-    """The replica's oldest call is alive. If that is a batch, these outcomes are in."""
+    """The replica's oldest call is still running. If it is a batch, these outcomes are new."""
 
     replica: Replica
     outcomes: Sequence[Outcome] = ()
@@ -43,7 +43,7 @@ class Done:
     """The replica's oldest call has ended: its reservation, a load or a batch."""
 
     replica: Replica
-    gpus: tuple[Gpu, ...] = ()  # What a reservation got, by rank.
+    gpus: tuple[Gpu, ...] = ()  # The GPUs that a reservation got, by rank.
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,8 @@ class Fault:
     survived: bool = False
     out_of_memory: bool = False
     permanent: bool = False
-    exchange: bool = False  # Its shards could not reach one another, and none has a failure of its own.
-    outside_device: bool = False  # A download failed, or the node's own memory ran out.
+    exchange: bool = False  # Whether the shards could not reach one another, with no other failure.
+    outside_device: bool = False  # Whether a download failed, or the node's main memory ran out.
     rank: int | None = None  # The shard that caused it, if that is known.
 
 
@@ -75,8 +75,8 @@ class Fleet(Protocol):
         ...
 
     def release_files(self, source: Source) -> None:
-        """No worker will load this model again."""
+        """Allow a model's downloads to be removed, since no worker will load it again."""
 
     def events(self) -> Sequence[Event]:
-        """Wait a moment for something to happen."""
+        """Wait briefly, and return what has happened."""
         ...

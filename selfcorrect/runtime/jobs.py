@@ -1,4 +1,4 @@
-"""One model's outstanding requests: how they are cut into batches, and what follows a failure."""
+"""Cuts one model's outstanding requests into batches, and queues them again after a failure."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -14,22 +14,22 @@ MAX_ATTEMPTS = 3
 _MAX_HALVINGS = 12
 _MIN_BATCH = 64
 _SPLIT_INTO = 8
-# The written tokens that take as long as one scored prompt.
+# Writing this many tokens takes about as long as scoring one prompt.
 TOKENS_PER_PROMPT = 24
 
 
 def effort(request: Request) -> float:
-    """Roughly what a request costs, where scoring a prompt costs 1."""
+    """Return a request's rough cost, where scoring a prompt costs 1."""
     return 1 if request.reasoning is None else 3 + request.reasoning.max_tokens / TOKENS_PER_PROMPT
 
 
 @dataclass(eq=False)
 class JobBatch:
-    numbers: list[int]  # Into the job's requests.
+    numbers: list[int]  # Indices into the job's requests.
     failures: int = 0
     halvings: int = 0
     answered: set[int] = field(default_factory=set)
-    unfinished: int = 0  # Tokens written for the others.
+    unfinished: int = 0  # The tokens written so far for the unanswered requests.
 
     @property
     def unanswered(self) -> list[int]:
@@ -42,9 +42,10 @@ class JobBatch:
 
 @dataclass(eq=False)
 class Job:
-    """`numbers` pick from `requests`, which jobs share, and are served in order.
+    """The requests that one model has yet to answer.
 
-    Neighbours go into one batch, so requests that share a prefix should be neighbours.
+    `numbers` are indices into `requests`, which all jobs share. They are served in order, and neighbours go into one
+    batch, so requests that share a prefix should be neighbours.
     """
 
     name: str
@@ -52,7 +53,7 @@ class Job:
     shards: int
     requests: Sequence[Request]
     numbers: NDArray[np.int64]
-    # Asked when all have been answered and reported, while the model is still loaded.
+    # This gives further requests once all are answered and reported, while the model is still loaded.
     more: Callable[[], NDArray[np.int64]] | None = None
     halvings: int = 0
     load_failures: int = 0
@@ -66,7 +67,7 @@ class Job:
         return len(self.numbers) + sum(len(batch.numbers) for batch in self._retries)
 
     def take(self, largest: int, replicas: int) -> JobBatch | None:
-        """The next batch. With several replicas, batches shrink towards the end, so all finish together."""
+        """Return the next batch. With several replicas, batches shrink towards the end, so that all finish together."""
         if self._retries:
             batch = self._retries.popleft()
         elif len(self.numbers):
@@ -85,20 +86,20 @@ class Job:
             pieces = np.array_split(left, min(parts, len(left)))
             self._retries.extendleft(JobBatch(piece.tolist(), failures) for piece in reversed(pieces))
 
-    def forgive(self) -> None:
-        """Give back the attempts that a device may have cost."""
+    def reset_attempts(self) -> None:
+        """Reset the counts of failed attempts, since a bad device may have caused them."""
         self.load_failures = 0
         for batch in self._retries:
             batch.failures = 0
 
     def failed(self, batch: JobBatch, *, out_of_memory: bool) -> int | None:
-        """Arrange another try. Returns a request's number if it has failed alone too often for that."""
+        """Queue a failed batch again. If it is one request that has failed too often, return that request's number."""
         left = batch.unanswered
         if out_of_memory and len(left) > 1:
             self.halvings = min(_MAX_HALVINGS, max(self.halvings, batch.halvings + 1))
             self.put_back(batch, parts=2)
         elif len(left) > 1 and batch.failures:
-            # A second failure is likely a request's doing. Splitting finds out whose.
+            # A second failure is probably caused by one request. Splitting the batch finds out which.
             self.put_back(batch, parts=_SPLIT_INTO)
         elif batch.is_last_attempt:
             self.num_given_up += 1

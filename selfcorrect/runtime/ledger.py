@@ -1,4 +1,4 @@
-"""The record of a sweep's downloads and of the weights in use, which all nodes that share a hub cache keep together."""
+"""Records a sweep's downloads and the weights in use. All nodes that share a hub cache share this record."""
 
 import json
 import os
@@ -24,7 +24,7 @@ def bytes_in(entries: Entries) -> int:
 
 
 def _folder() -> Path:
-    """Inside the hub's cache, so that nodes share the record exactly when they share the weights."""
+    """Return the record's folder. It is in the hub's cache, so nodes share it exactly when they share the weights."""
     # The hub's own tools report any other folder there as damage.
     folder = Path(constants.HF_HUB_CACHE) / ".locks" / f"selfcorrect-{os.getuid()}"
     with suppress(OSError):  # A cache that is read-only still serves the weights that it has.
@@ -46,7 +46,7 @@ class Ledger:
 
     @contextmanager
     def locked(self) -> Iterator[Entries]:
-        """Keep other threads, processes and nodes out, and give the entries as they now are."""
+        """Lock out other threads, processes and nodes, and yield the current entries."""
         with filelock.FileLock(self._folder / "ledger.lock", timeout=_LOCK_SECONDS):
             yield self.read()
 
@@ -79,7 +79,7 @@ class Ledger:
         self.unmark(list(self._marks))
 
     def is_in_use(self, revision: Revision) -> bool:
-        """Whether any living process has marked it. Marks that have lapsed are cleared away."""
+        """Return whether any living process has marked this revision. The marks of dead processes are removed."""
         for path in self._folder.glob(f"{digest(revision)}.*.in-use"):
             try:
                 with filelock.FileLock(path, timeout=0):

@@ -14,7 +14,7 @@ _REAL_HOME = "SELFCORRECT_REAL_HOME"
 
 
 def private_environment() -> dict[str, str]:
-    """Ray reads some of these on import, so they must be set before it."""
+    """Return the environment variables for a private Ray. Set them before importing Ray, which reads some on import."""
     # Ray asks cloud metadata addresses who hosts it, even with usage statistics off, unless this file
     # is in its home folder. It gets a home of its own, since the user's is not ours to write in.
     home = cache_folder().resolve() / "ray-home"
@@ -36,7 +36,7 @@ def private_environment() -> dict[str, str]:
 
 
 def restore_home() -> None:
-    """A job inherits the head's private home, but its credentials and files are in the user's."""
+    """Set HOME back to the user's. A job inherits Ray's private home, which lacks the user's credentials and files."""
     if home := os.environ.get(_REAL_HOME):
         os.environ["HOME"] = home
 

@@ -8,11 +8,11 @@ from selfcorrect.common.formatting import counted, short_bytes
 from selfcorrect.engine.hardware import Machine
 from selfcorrect.models.footprint import Footprint
 
-# The rest of a device's memory is for the cache and the activations.
+# The share of a device's memory that weights may take. The rest is for the cache and the activations.
 WEIGHT_SHARE = 0.8
 # A forward pass gains little from more threads than this, so a larger machine runs several.
 _CPUS_PER_DEVICE = 8
-# While a model reasons: the cache's share of what the weights leave, a typical sequence, and the largest batch.
+# Assumed for decoding: the cache's share of what the weights leave free, a sequence's length, and the largest batch.
 CACHE_SHARE, _SEQUENCE_TOKENS, MAX_SEQUENCES = 0.7, 300, 1024
 # Assumed, not measured: the operations that a data-centre GPU does in the time that it reads one byte.
 _OPERATIONS_PER_BYTE = 170
@@ -43,7 +43,7 @@ class Devices:
     cpus: int
     memory_bytes: int
     logical: bool = False
-    on_one_node: int = field(default=1, compare=False)  # The most that any node has.
+    on_one_node: int = field(default=1, compare=False)  # The most devices that any one node has.
 
     @classmethod
     def of(cls, machines: Sequence[Machine], largest_bytes: float = 0, shards: int = 1) -> "Devices":
@@ -60,7 +60,7 @@ class Devices:
         return "GPU" if self.gpu else "CPU"
 
     def count_in(self, amount: float) -> int:
-        """How many devices this much of `resource` makes."""
+        """Return how many devices this amount of `resource` makes."""
         return int(amount // self.cpus)
 
     def describe(self, count: int) -> str:
@@ -68,11 +68,11 @@ class Devices:
         return f"{kind} with {short_bytes(self.memory_bytes)}{' each' if count != 1 else ''}"
 
     def _token_cost(self, footprint: Footprint, value_bytes: int, shards: int) -> float:
-        """The device time that one token of reasoning takes over all shards, in the time to read one byte."""
+        """Return the device time of one decoded token, over all shards. The unit is the time to read one byte."""
         layer_share = -(-footprint.max_shards // shards) / footprint.max_shards
         sequence_bytes = footprint.cache_values_per_token * value_bytes * _SEQUENCE_TOKENS
         room = CACHE_SHARE * (self.memory_bytes - footprint.weight_bytes(value_bytes, shards))
-        # Shards of tensors share one batch's cache. A shard of layers holds theirs for a batch of each shard's.
+        # Tensor-parallel shards split one batch's cache. Otherwise each caches its layers for every shard's batch.
         held_share = 1 / shards if footprint.tensor_splits else layer_share * shards
         weight_bytes = footprint.weight_bytes(value_bytes)
         _, reading = decoding_cost(weight_bytes, sequence_bytes, room / (sequence_bytes * held_share), MAX_SEQUENCES)
@@ -89,7 +89,7 @@ class Devices:
             return layers / (shards * -(-layers // shards)) / cost
 
         def in_all(shards: int) -> float:
-            """Devices that make up no whole replica stand idle."""
+            """Return the speed of the whole cluster, in which devices that make up no whole replica stand idle."""
             return per_device(shards) * (count - count % shards)
 
         best = fitting[0]
@@ -107,9 +107,10 @@ class Devices:
         *,
         reasoning_share: float = 0,
     ) -> int:
-        """Those asked for, or the fewest that fit, or more where a larger cache would clearly speed up the work.
+        """Return how many shards to split a model into.
 
-        `reasoning_share` is the share of the work's effort that is reasoning.
+        That is the number `asked` for, or else the fewest that fit, or more if a larger cache would clearly speed up
+        the work. `reasoning_share` is the share of the work's effort that is reasoning.
         """
         possible: Sequence[int] = range(1, footprint.max_shards + 1)
         if footprint.tensor_splits:
@@ -129,10 +130,13 @@ class Devices:
                 return self._fastest(footprint, bytes_per_parameter, count, fitting, reasoning_share)
             return fitting[0]
         weights = short_bytes(footprint.weight_bytes(bytes_per_parameter))
-        split = f"in {counted(asked, 'shard')} " if asked else "in one piece " if len(possible) == 1 else ""
-        fix = "Use more or larger devices"
-        if footprint.tensor_splits and not asked and possible[-1] < count:
+        split, fix = "", "Use more or larger devices"
+        if asked:
+            split = f"in {counted(asked, 'shard')} "
+        elif footprint.tensor_splits and possible[-1] < count:
             split, fix = f"in {counted(possible[-1], 'shard')} ", "vLLM can split it no further. Try --engine builtin"
+        elif len(possible) == 1:
+            split = "in one piece "
         raise ModelError(
             f"its {weights} of weights do not fit {split}on {self.describe(count)}, "
             f"of which weights may take {WEIGHT_SHARE:.0%}. {fix}"

@@ -1,4 +1,4 @@
-"""Leaves the calling process as it was found."""
+"""Process-wide settings: tuning a process that is ours, and restoring one that is the caller's."""
 
 import atexit
 import gc
@@ -18,7 +18,10 @@ _ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000
 
 
 def collect_rarely() -> None:
-    """For a process that is ours alone. By default they are walked again and again, and several times more at exit."""
+    """Run Python's garbage collector less often, and not at exit. Use this only in a process that is ours alone.
+
+    By default it walks the many objects that torch, transformers and MLflow import, again and again.
+    """
     gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
     atexit.unregister(gc.freeze)
     atexit.register(gc.freeze)
@@ -32,7 +35,7 @@ def _restore_environment(before: dict[str, str]) -> None:
 
 @contextmanager
 def borrowed_process() -> Iterator[None]:
-    """Ray and MLflow are set up through variables, and Ray takes over signals and draws from `random`."""
+    """Restore the environment, signal handlers, log levels and random state on exit. Ray and MLflow change them."""
     from selfcorrect.runtime.local import restore_home
 
     with ExitStack() as undo:

@@ -1,4 +1,4 @@
-"""Replicas as Ray actors in placement groups."""
+"""Runs replicas as Ray actors in placement groups."""
 
 import time
 from collections import Counter, deque
@@ -28,12 +28,12 @@ _CAUSE_SECONDS = 10.0
 
 @dataclass
 class _Call:
-    """What one call to a replica is waiting for."""
+    """The Ray objects that one call to a replica is waiting for."""
 
-    refs: dict[Any, int]  # Each with its shard's rank.
+    refs: dict[Any, int]  # This maps each reference to its shard's rank.
     stream: Any = None
     downloads: list[Any] = field(default_factory=list)
-    # An exchange has failed. The other shards have until then to show a cause of their own.
+    # A failed exchange between shards, and the time until which the other shards may report its real cause.
     broken: tuple[Fault, float] | None = None
 
     @property
@@ -46,7 +46,7 @@ def _by_rank(refs: Sequence[Any], first: int = 0) -> dict[Any, int]:
 
 
 def _describe_ray_error(error: RayError) -> str:
-    """Ray wraps the errors that a worker meets outside our code, as when it cannot unpickle its arguments."""
+    """Describe an error that a worker met outside our code, as when it cannot unpickle its arguments."""
     if isinstance(error, RaySystemError):
         own: object = error.client_exc
         return f"a worker could not take up its work ({describe(own) if isinstance(own, Exception) else own})"
@@ -59,7 +59,7 @@ def _describe_ray_error(error: RayError) -> str:
 
 class RayReplica:
     def __init__(self, fleet: "RayFleet", shards: int, node_id: str | None = None) -> None:
-        # Shards of tensors all belong to one worker, whose engine starts a process for each.
+        # With tensor parallelism all shards belong to one worker, whose engine starts a process for each.
         self._devices_each = shards if any(source.footprint.tensor_splits for source in fleet.sources) else 1
         shards //= self._devices_each
         self._fleet, self._shards, self.pinned_to = fleet, shards, node_id
@@ -121,9 +121,11 @@ class RayReplica:
         self._fleet.replicas.remove(self)
 
     def _fault(self, error: RayError, rank: int | None) -> Fault:
-        """`rank` is None for a download."""
+        """Turn a shard's error into a fault. `rank` is None if a download failed."""
         cause: BaseException = error
-        is_download, rank = rank is None, rank if self._devices_each == 1 else None
+        is_download = rank is None
+        if self._devices_each > 1:  # The worker drives several GPUs, and any of them may be the cause.
+            rank = None
         while isinstance(cause, RayTaskError):  # It is wrapped again by each call that waited for the failed one.
             cause = cause.cause
         if isinstance(cause, OutOfMemoryError):
@@ -147,7 +149,7 @@ class RayReplica:
         )
 
     def _reservation_events(self, ready: set[Any]) -> Iterator[Event]:
-        """A reservation of GPUs ends when its workers have said which they got."""
+        """Yield `Done` once the reservation is granted and, on GPUs, its workers have said which GPUs they got."""
         call = self.calls[0]
         call.refs = {ref: rank for ref, rank in call.refs.items() if ref not in ready}
         if call.refs:
@@ -158,7 +160,7 @@ class RayReplica:
             call.refs = _by_rank(self._locations)
             return
         gpus: tuple[Gpu, ...] = ()
-        with suppress(RayError):  # The load that follows meets the same failure, and loads are counted.
+        with suppress(RayError):  # The load that follows will fail in the same way, and is counted as an attempt.
             gpus = tuple(Gpu(*location) for each in ray.get(self._locations) for location in each)
         self.calls.popleft()
         self._is_reserved = True
@@ -196,7 +198,10 @@ class RayReplica:
             yield Done(self)
 
     def _true_cause(self, call: _Call, faults: list[Fault]) -> Fault | None:
-        """When one shard fails, its peers' exchanges fail too, and may be heard of first."""
+        """Return the fault to report, if any.
+
+        When a shard fails, its peers' exchanges fail too, and may arrive first.
+        """
         if own := [fault for fault in faults if not fault.exchange]:
             return own[0]
         if faults and not call.broken:
@@ -212,7 +217,7 @@ class RayFleet:
     count_devices: Callable[[], int]
     dtype: str
     timeout_seconds: float
-    sweep: str  # Names the ledger of its downloads.
+    sweep: str  # The sweep's name, under which its downloads are recorded.
     disk_budget_bytes: float | None
     sources: Sequence[Source]
     compiles: bool
@@ -243,7 +248,7 @@ class RayFleet:
         return self.replicas[-1]
 
     def _stranded(self) -> list[Event]:
-        """A replica that is only kept reserved makes no call that would fail when its node leaves."""
+        """Return a fault for each idle reservation whose node has left, since it has no call that would fail."""
         pinned = [replica for replica in self.replicas if replica.pinned_to]
         if not pinned or self.now() - self._nodes_checked_at < _RECOUNT_SECONDS:
             return []
@@ -278,7 +283,7 @@ class RayFleet:
         return [event for replica in busy for event in replica.events(ready)] + self._stranded()
 
     def close(self) -> None:
-        """The cluster may be the caller's, and outlive the sweep."""
+        """End the sweep's actors, since the cluster may be the caller's and outlive the sweep."""
         with suppress(RayError):
             for replica in list(self.replicas):
                 replica.close()

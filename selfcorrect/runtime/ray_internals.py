@@ -1,4 +1,4 @@
-"""All that is needed of Ray beyond its public interface. pyproject.toml bounds its version, and a test holds each."""
+"""Every use of Ray's private interface. pyproject.toml bounds Ray's version, and a test covers each function."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -6,14 +6,14 @@ from contextlib import contextmanager
 
 
 def autoscaler_limits() -> dict[str, float]:
-    """The most of each resource that the cluster may grow to. Empty if it has no autoscaler."""
+    """Return the most of each resource that the cluster may grow to. The result is empty without an autoscaler."""
     from ray._private import state
 
     return dict(state.state.get_max_resources_from_cluster_config() or {})
 
 
 def usable_cpus() -> int:
-    """As Ray would count them, within a container's quota."""
+    """Return the number of CPUs as Ray counts them, within a container's quota."""
     from ray._private import utils
 
     return int(utils.get_num_cpus())
@@ -31,7 +31,10 @@ def _read_environment_again() -> None:
 
 @contextmanager
 def configured_by(variables: Mapping[str, str]) -> Iterator[None]:
-    """Ray reads its variables once, and the caller may have used it before, or may start its own after."""
+    """Set environment variables, and make Ray read them again on entry and on exit.
+
+    Ray normally reads them once, and the caller may have used it before, or may start its own afterwards.
+    """
     before = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
     _read_environment_again()
@@ -39,5 +42,8 @@ def configured_by(variables: Mapping[str, str]) -> Iterator[None]:
         yield
     finally:
         for name, value in before.items():
-            os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
         _read_environment_again()

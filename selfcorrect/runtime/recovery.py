@@ -13,17 +13,24 @@ _CHECK_NETWORK = (
 )
 
 
+def _gpus_involved(seat: Seat, fault: Fault) -> tuple[Gpu, ...]:
+    if fault.outside_device:
+        return ()
+    return seat.gpus if fault.rank is None else seat.gpus[fault.rank :][:1]
+
+
 class Recovery:
     def __init__(self, state: SchedulerState) -> None:
         self._state = state
         self._served_at = state.fleet.now()  # When any replica last held devices.
 
     def recover(self, seat: Seat, fault: Fault) -> None:
+        """Handle a replica's fault: try the work again, move it to other GPUs, or give up the request or the job."""
         job, loading = seat.job, seat.state is SeatState.LOADING
         batch = seat.batches.popleft() if seat.batches else None
-        gpus = () if fault.outside_device else seat.gpus if fault.rank is None else seat.gpus[fault.rank :][:1]
+        gpus = _gpus_involved(seat, fault)
         reason = f"{fault.reason}, on {', '.join(map(str, gpus))}" if gpus else fault.reason
-        moved = job is not None and self._charge(job, batch, fault, gpus)
+        moved = job is not None and self._record_against_gpus(job, batch, fault, gpus)
         if moved or not fault.survived:
             self._state.close(seat)
         elif loading:
@@ -33,7 +40,7 @@ class Recovery:
         if batch and (moved or fault.exchange):
             job.put_back(batch)
         if moved:
-            job.forgive()
+            job.reset_attempts()
         elif fault.exchange:
             job.exchange_failures += 1
             if job.exchange_failures >= MAX_ATTEMPTS:
@@ -47,12 +54,13 @@ class Recovery:
                 self._state.finish(job, fault.reason if fault.permanent else reason)
                 return
             if job.load_failures >= MAX_ATTEMPTS:
-                self._state.paces[job].load_seconds = float("inf")  # It runs elsewhere, so stop offering help.
+                # The job runs on other replicas, so it is offered no more.
+                self._state.paces[job].load_seconds = float("inf")
         elif fault.permanent:
             self._state.finish(job, fault.reason)
             return
         elif batch and (culprit := job.failed(batch, out_of_memory=fault.out_of_memory)) is not None:
-            self._state.health.dismiss(job, culprit)
+            self._state.health.forget(job, culprit)
             refusal = Refusal(f"it failed {MAX_ATTEMPTS} times: {reason}")
             self._state.reports.append(Answered(job, [(culprit, refusal)]))
             if job.num_given_up >= _MAX_GIVEN_UP:
@@ -60,15 +68,15 @@ class Recovery:
             return
         self._state.reports.append(Notice(f"{job.name}: {reason}. Trying again{' on other devices' if moved else ''}."))
 
-    def _charge(self, job: Job, batch: JobBatch | None, fault: Fault, gpus: tuple[Gpu, ...]) -> bool:
-        """Hold a fault against the GPUs too. Returns whether the job is to be tried without them."""
+    def _record_against_gpus(self, job: Job, batch: JobBatch | None, fault: Fault, gpus: tuple[Gpu, ...]) -> bool:
+        """Record a fault against its GPUs. Return whether the job should be tried again without them."""
         numbers = batch.unanswered if batch else []
         if not gpus or fault.permanent or (fault.out_of_memory and len(numbers) > 1):
             return False
-        self._state.health.charge(job, gpus, numbers, fault.reason)
+        self._state.health.record_failure(job, gpus, numbers, fault.reason)
         failures = job.exchange_failures if fault.exchange else job.load_failures
         last = batch.is_last_attempt if batch and not fault.exchange else failures + 1 >= MAX_ATTEMPTS
-        return self._state.health.moves(
+        return self._state.health.should_move(
             job, gpus, self._state.fleet.num_devices(), last_attempt=last, network=fault.exchange
         )
 
@@ -79,6 +87,7 @@ class Recovery:
         return any(seat.job is job and seat.state is SeatState.SERVING for seat in self._state.seats.values())
 
     def withhold_gpus(self) -> None:
+        """Release the replicas that hold bad or suspect GPUs, and put those GPUs in quarantine."""
         withheld = self._state.health.withheld
         for seat in [seat for seat in self._state.seats.values() if withheld.intersection(seat.gpus)]:
             self._state.close(seat)
@@ -101,7 +110,8 @@ class Recovery:
                 self._served_at = now
             if seat in self._state.seats.values() and now - seat.heard_at > timeouts.get(seat.state, float("inf")):
                 reason = f"no sign of life for {duration(now - seat.heard_at)} (see --stall-seconds)"
-                # Shards that cannot connect may wait in silence, and nothing shows yet that these can.
+                # Shards that cannot connect may wait in silence, so silence before any answer counts as a network
+                # fault.
                 self.recover(seat, Fault(seat.replica, reason, exchange=seat.shards > 1 and not seat.has_answered))
 
     def _finish_jobs_without_devices(self, now: float) -> None:
@@ -113,7 +123,7 @@ class Recovery:
                 )
         if self._state.jobs and now - self._served_at > self._state.limits.growth_seconds:
             shards, self._served_at = self._state.jobs[0].shards, now
-            if self._state.health.pardon():
+            if self._state.health.stop_avoiding():
                 return
             for job in [job for job in self._state.jobs if job.shards == shards]:
                 wait = duration(self._state.limits.growth_seconds)

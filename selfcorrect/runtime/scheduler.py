@@ -1,4 +1,4 @@
-"""Decides which replica serves which model. It touches neither Ray nor a tensor."""
+"""Decides which replica serves which model, and feeds it batches. It uses neither Ray nor torch."""
 
 from collections import Counter
 from collections.abc import Generator, Sequence
@@ -12,7 +12,7 @@ from selfcorrect.runtime.scheduler_state import Answered, Limits, Notice, Report
 _QUEUED_BATCHES = 2
 
 
-def _openers(jobs: Sequence[Job], devices: int) -> list[Job]:
+def _choose_early_jobs(jobs: Sequence[Job], devices: int) -> list[Job]:
     """Choose small jobs to run while the first large models download, if those would otherwise take every device.
 
     `jobs` have those with the most shards first. The chosen ones are equally long and fill the devices of whole large
@@ -31,20 +31,20 @@ def _openers(jobs: Sequence[Job], devices: int) -> list[Job]:
 
 
 class Scheduler:
-    """Every model gets one replica, those with the most shards first. Spare devices then help the slowest.
+    """Gives every model one replica, those with the most shards first. Spare devices then help the slowest job.
 
-    Only the openers go before them, once.
+    At the start only, a few small jobs may go first, while the large models download.
     """
 
     def __init__(self, fleet: Fleet, jobs: Sequence[Job], limits: Limits) -> None:
         ordered = sorted(jobs, key=lambda job: -job.shards)
-        self._openers = _openers(ordered, fleet.num_devices())
-        ordered.sort(key=lambda job: job not in self._openers)
+        self._early_jobs = _choose_early_jobs(ordered, fleet.num_devices())
+        ordered.sort(key=lambda job: job not in self._early_jobs)
         self._state = SchedulerState(fleet, ordered, limits)
         self._recovery = Recovery(self._state)
 
     def run(self) -> Generator[list[Report], None, None]:
-        """Yields what has happened, about once a second or more often, until every job is finished."""
+        """Yield reports of what has happened, at least about once a second, until every job is finished."""
         try:
             while self._state.jobs:
                 self._assign()
@@ -72,7 +72,7 @@ class Scheduler:
             self._state.quarantine.keep_only(set())
 
     def unfinished(self) -> list[tuple[Job, int]]:
-        """The tokens that each replica has written for requests that have no outcome yet."""
+        """Return the tokens that each replica has written for requests that have no outcome yet."""
         return [
             (seat.job, seat.batches[0].unfinished) for seat in self._state.seats.values() if seat.job and seat.batches
         ]
@@ -82,6 +82,7 @@ class Scheduler:
         return reports
 
     def _drained(self) -> list[Job]:
+        """Return the jobs that have no request waiting or running."""
         busy = {seat.job for seat in self._state.seats.values() if seat.batches}
         return [job for job in self._state.jobs if job not in busy and not job.num_waiting]
 
@@ -89,7 +90,7 @@ class Scheduler:
         return Counter(seat.job for seat in self._state.seats.values())
 
     def _slowest(self, extra: Counter[Job] | None = None) -> Job | None:
-        """The job that most needs another replica, if one would load before that job is over."""
+        """Return the job that most needs another replica, among those that would still be running once it loaded."""
         replicas = self._replicas()
         best, longest = None, 0.0
         for job in self._state.jobs:
@@ -105,17 +106,17 @@ class Scheduler:
         return best
 
     def _unserved(self) -> list[Job]:
-        """The jobs that want their first replica. The openers' devices are kept for those with several shards."""
+        """Return the jobs that have no replica. The early jobs' devices are kept for jobs with several shards."""
         replicas = self._replicas()
         unserved = [job for job in self._state.jobs if not replicas[job]]
-        if self._openers and any(job.shards > 1 for job in unserved):
-            return [job for job in unserved if job.shards > 1 or job in self._openers]
+        if self._early_jobs and any(job.shards > 1 for job in unserved):
+            return [job for job in unserved if job.shards > 1 or job in self._early_jobs]
         return unserved
 
     def _successors(self, seat: Seat, unserved: list[Job]) -> list[Job]:
-        """The jobs that could get this seat's devices next."""
-        if seat.job in self._openers and (large := [job for job in unserved if job.shards > 1]):
-            return large[: len(self._openers) // large[0].shards]
+        """Return the jobs that could get this replica's devices next."""
+        if seat.job in self._early_jobs and (large := [job for job in unserved if job.shards > 1]):
+            return large[: len(self._early_jobs) // large[0].shards]
         return [job for job in unserved if job.shards == seat.shards]
 
     def _assign(self) -> None:
@@ -125,8 +126,8 @@ class Scheduler:
         self._recovery.withhold_gpus()
         if not self._state.quarantine.is_searching:  # A reservation made now could get the GPU that is sought.
             self._reserve(unserved)
-        # Any sooner, the last openers' seats would have gone to other small jobs.
-        self._openers = [job for job in self._openers if job in self._state.jobs]
+        # If this were done sooner, the last early jobs' replicas would have gone to other small jobs.
+        self._early_jobs = [job for job in self._early_jobs if job in self._state.jobs]
         promised = {seat.next_job for seat in self._state.seats.values()}
         for seat in self._state.seats.values():
             if seat.state is SeatState.SERVING and seat.next_job not in unserved:
@@ -136,6 +137,7 @@ class Scheduler:
                     seat.replica.prefetch(seat.next_job.source)
 
     def _reuse(self, seat: Seat, unserved: list[Job]) -> None:
+        """Give an idle replica its next job, or release it if no job fits."""
         promised = {other.next_job for other in self._state.seats.values() if other.shards == seat.shards}
         health = self._state.health
         wanting: Sequence[Job | None] = [*unserved] or [self._slowest()]
@@ -144,9 +146,9 @@ class Scheduler:
             self._state.close(seat)
             return
         if not (allowed := [job for job in fitting if health.allows(job, seat.gpus)]):
-            health.bench(seat.gpus)
+            health.withhold(seat.gpus)
             return
-        job = min(allowed, key=lambda job: (not health.is_witness(job), job is not seat.next_job, job in promised))
+        job = min(allowed, key=lambda job: (not health.was_moved(job), job is not seat.next_job, job in promised))
         if unserved:
             unserved.remove(job)
         seat.job, seat.state = job, SeatState.LOADING

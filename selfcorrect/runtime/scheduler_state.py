@@ -13,6 +13,8 @@ from selfcorrect.runtime.quarantine import Quarantine
 
 @dataclass(frozen=True)
 class Limits:
+    """The largest batch, how long a worker may stay silent, and how long to wait for devices."""
+
     batch_size: int
     stall_seconds: float
     growth_seconds: float
@@ -25,7 +27,7 @@ class Limits:
 @dataclass(frozen=True)
 class Answered:
     job: Job
-    outcomes: list[tuple[int, Answer | Refusal]]  # By number in the job's requests.
+    outcomes: list[tuple[int, Answer | Refusal]]  # Each has its index in the job's requests.
     device_seconds: float = 0
     status: Status = Status()  # noqa: RUF009
 
@@ -53,14 +55,14 @@ class SeatState(Enum):
 
 @dataclass(eq=False)
 class Seat:
-    """The scheduler's record of one replica."""
+    """The scheduler's record of one replica: its devices, its job and its queued batches."""
 
     replica: Replica
     shards: int
     heard_at: float
     state: SeatState = SeatState.RESERVING
     job: Job | None = None
-    next_job: Job | None = None  # Being downloaded to this replica's nodes.
+    next_job: Job | None = None  # The job whose weights are being prefetched to this replica's nodes.
     batches: deque[JobBatch] = field(default_factory=deque)
     loading_since: float = 0
     gpus: tuple[Gpu, ...] = ()
@@ -69,7 +71,7 @@ class Seat:
 
 @dataclass
 class Pace:
-    """What a job's replicas have measured so far."""
+    """The loading time and the speed that a job's replicas have shown so far."""
 
     load_seconds: float = 0
     seconds_per_request: float | None = None
@@ -82,7 +84,7 @@ class Pace:
             self.seconds_per_request = self._seconds / self._requests
 
     def forget_older(self) -> None:
-        """Requests get cheaper along a job, so old measurements should fade."""
+        """Halve the weight of the measurements so far, since requests get cheaper as a job goes on."""
         self._seconds, self._requests = self._seconds / 2, self._requests / 2
 
 
@@ -97,15 +99,17 @@ class SchedulerState:
         self.health, self.quarantine = Health(), Quarantine(fleet)
 
     def close(self, seat: Seat) -> None:
+        """Release a replica, and put its batches back in its job's queue."""
         del self.seats[seat.replica]
         seat.replica.close()
         while seat.batches and seat.job:
             seat.job.put_back(seat.batches.pop())
 
     def finish(self, job: Job, problem: str | None = None) -> None:
+        """End a job, release its replicas, and report it as finished or, with a `problem`, as failed."""
         for seat in [seat for seat in self.seats.values() if seat.job is job]:
             self.close(seat)
         self.jobs.remove(job)
-        self.health.dismiss(job)
+        self.health.forget(job)
         self.fleet.release_files(job.source)
         self.reports.append(Finished(job, problem))

@@ -13,8 +13,8 @@ import psutil
 
 
 def watch_over(processes: Iterable[psutil.Process]) -> subprocess.Popen[bytes]:
-    """They are killed when the pipe closes, however this process ends."""
-    # With its start time, an id that the system has given to another process is not mistaken for ours.
+    """Start a process that kills `processes` when its input closes, which happens however this process ends."""
+    # The start time guards against an id that the system has since given to another process.
     names = [f"{process.pid}:{process.create_time()}" for process in processes]
     command = [sys.executable, "-m", __name__, *names]
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True)

@@ -28,7 +28,7 @@ def is_cuda_error(text: str) -> bool:
 
 
 def _release_memory() -> None:
-    """Hand back what is no longer used, which torch's allocator would keep for itself."""
+    """Free the unused memory that torch's allocator would otherwise keep."""
     gc.collect()
     # Scripted and served models never import torch.
     if torch := sys.modules.get("torch"):
@@ -36,12 +36,12 @@ def _release_memory() -> None:
 
 
 def _choose_network(address: str) -> None:
-    """Left alone, gloo goes by the host's name and NCCL by its own ranking. Either may pick a dead end."""
+    """Make gloo and NCCL use the interface that Ray uses. Their own choices may not reach the other nodes."""
     for name, addresses in psutil.net_if_addrs().items():
         if address in {each.address for each in addresses}:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")  # Without the sign, eth1 also means eth10.
-    # End the process when a call fails or times out. Other modes wait for ever, or go on with what half arrived.
+    # End the process when a call fails or times out. Other modes wait for ever, or go on with incomplete data.
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "3"
 
 
@@ -57,7 +57,7 @@ class Worker:
         self._thread = ThreadPoolExecutor(1, "model")
 
     def locate(self) -> list[tuple[str, str, str]]:
-        """Each of its GPUs, after its node's id and address. CUDA is not touched, so this works on a bad GPU too."""
+        """Return the node id, address and name of each GPU. CUDA is not used, so this works on a bad GPU too."""
         import ray
 
         node = ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
@@ -97,12 +97,12 @@ class Worker:
         except (RuntimeError, OSError) as error:
             raise ExchangeError(f"the shards could not connect ({describe(error)})") from None
 
-    def _plain(self, error: BaseException) -> Exception:
-        """An error that the driver can unpickle and sort without importing torch, and that holds on to nothing."""
+    def _simple_error(self, error: BaseException) -> Exception:
+        """Return a simpler error, which the driver can unpickle without torch and which keeps no tensor alive."""
         # If this shard went on to the next batch, it would pair its tensors with the others' old ones.
         self._out_of_step = self._device.shard is not None
         if isinstance(error, ModelError):
-            # A loader takes whatever goes wrong for damage to the model, which no other device would be given.
+            # Loading reports every failure as a damaged model, which is never retried. A device's fault should be.
             cause = error.__cause__
             if not isinstance(cause, Exception) or not (isinstance(cause, ExchangeError) or is_cuda_error(str(cause))):
                 return ModelError(str(error))
@@ -118,10 +118,10 @@ class Worker:
         try:
             work()
         except (Exception, SystemExit) as error:  # The user's script may call sys.exit.
-            failure = self._plain(error)
+            failure = self._simple_error(error)
         else:
             return
-        # Out here the first error is gone, and with it the frames whose tensors would crowd out the retry.
+        # Outside the except block the first error is freed, with the tensors that would crowd out the retry.
         if isinstance(failure, MemoryError):
             with suppress(RuntimeError):
                 _release_memory()
@@ -137,7 +137,7 @@ class Worker:
         self._thread.submit(self._guarded, work).result()
 
     def answer(self, requests: Sequence[Request], halvings: int) -> Iterator[tuple[list[Outcome], Status]]:
-        """Stream what is done, so that a long batch shows life and loses little when it is interrupted."""
+        """Yield outcomes as they finish, so that a long batch shows progress and loses little if it is interrupted."""
         backend = self._backend
         assert backend is not None
         steps: deque[list[Outcome]] = deque()
@@ -146,13 +146,13 @@ class Worker:
         while not is_over:
             is_over = bool(wait([running], _REPORT_SECONDS).done)
             finished, status = [steps.popleft() for _ in range(len(steps))], backend.take_status()
-            # Silence is how the driver knows a model that hangs.
+            # Nothing is sent without progress, since silence is how the driver detects a model that hangs.
             is_loading = 0 < status.loading_seconds < self._timeout.total_seconds()
             if finished or status.tokens or status.notices or is_loading:
                 yield [outcome for outcomes in finished for outcome in outcomes], status
         running.result()
 
     def follow(self, requests: Sequence[Request], halvings: int) -> None:
-        """Do this shard's part. Every shard learns every outcome, and only the first reports them."""
+        """Run this shard's part of a batch. Every shard computes every outcome, but only the first reports them."""
         for _ in self.answer(requests, halvings):
             pass

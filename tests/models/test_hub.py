@@ -142,6 +142,6 @@ def test_headers_on_the_hub_give_sizes_and_refusals_before_any_download(hub, ran
 
 def test_a_size_that_a_mirror_hid_is_never_published(own_head):
     download(model := found("lab/tiny"))
-    with pytest.raises(ModelError, match="another size than was planned"):
+    with pytest.raises(ModelError, match="another size than the sweep was planned for"):
         model.source.load("float32", Device(1, 10**9))
     assert found("lab/tiny").size == own_head

@@ -16,7 +16,7 @@ def fingerprint(name, dtype="float32"):
 
 
 def test_fingerprint_follows_all_that_changes_an_answer_and_nothing_else(tmp_path, monkeypatch):
-    monkeypatch.setattr("selfcorrect.models.contents._SETTLED_SECONDS", -1)
+    monkeypatch.setattr("selfcorrect.models.contents._MIN_AGE_SECONDS", -1)
     folder = save_model(tmp_path / "a")
     seen = [fingerprint(folder), fingerprint(folder, "bfloat16")]
     copy = shutil.copytree(folder, tmp_path / "b")

@@ -26,7 +26,7 @@ _CACHED_VALUES = 2**21
 
 
 class Reach(NamedTuple):
-    """How far back a layer sees: `window` tokens, or to the start of its `chunk`."""
+    """How far back a layer attends: `window` tokens, or to the start of its `chunk`."""
 
     window: int | None
     chunk: int | None
@@ -40,16 +40,16 @@ class Reach(NamedTuple):
 
 
 class Layer(NamedTuple):
-    """What one layer asks of attention."""
+    """One layer's attention settings."""
 
     number: int
     scale: float
     reach: Reach
     softcap: float | None
-    sinks_H: Tensor | None  # Scores that take a share of each head's attention, and give nothing back.
+    sinks_H: Tensor | None  # Attention sinks: scores that take a share of each head's attention, and have no value.
 
     def weights(self, scores_BHQK: Tensor, mask: Tensor) -> Tensor:
-        """From scaled scores. Query heads that share a key head are folded into Q, and vary fastest."""
+        """Turn scaled scores into attention weights. Query heads that share a key head vary fastest within Q."""
         if self.softcap is not None:
             scores_BHQK = torch.tanh(scores_BHQK / self.softcap) * self.softcap
         scores_BHQK = scores_BHQK.add_(mask)
@@ -94,8 +94,10 @@ AttentionInterface.register(IMPLEMENTATION, _attention_forward)
 
 
 def take_over_attention(model: Any) -> None:
+    """Make a model call the `attention=` object of each forward pass."""
     model.set_attn_implementation(IMPLEMENTATION)
-    # Llama 4 leaves its chunks to the mask, and scales queries by their place in the row, which is no position.
+    # Llama 4 applies its chunks through the mask, and scales queries by their index in the row instead of their
+    # position.
     for module in model.modules():
         if hasattr(module, "attn_temperature_tuning"):
             module.heats_by_position = module.attn_temperature_tuning and not module.use_rope
@@ -105,11 +107,11 @@ def take_over_attention(model: Any) -> None:
 
 
 def exact_product(first: Tensor, second: Tensor) -> Tensor:
-    """Of two stacks of matrices, in float32. Scores overflow float16, and bfloat16 blurs large ones."""
+    """Multiply two stacks of matrices in float32. Scores overflow float16, and bfloat16 rounds large ones badly."""
     if first.is_cuda and first.element_size() < 4:
         product = torch.bmm(first.flatten(0, -3), second.flatten(0, -3), out_dtype=torch.float32)
         return product.view(*first.shape[:-1], -1)
-    # Converted as it lies: turning it on the way would be many times slower.
+    # Convert it in its own memory order. Transposing during the conversion would be many times slower.
     return first.float() @ second.mT.to(torch.float32, memory_format=torch.contiguous_format).mT
 
 
@@ -119,7 +121,7 @@ def _in_three_steps(scale: float, query_BHQD: Tensor, key_BHKD: Tensor, value_BH
 
 
 def attend(layer: Layer, query_BHQD: Tensor, key_BHKD: Tensor, value_BHKD: Tensor, mask: Tensor) -> Tensor:
-    """Query heads that share a key head arrive folded into Q, so keys are never repeated."""
+    """Compute attention. Query heads that share a key head arrive folded into Q, so keys are never repeated."""
     if layer.softcap is None and layer.sinks_H is None:
         if is_fast_bfloat16(query_BHQD):
             block_values = key_BHKD[0].numel() + query_BHQD.shape[1] * query_BHQD.shape[2] * key_BHKD.shape[2]
@@ -139,7 +141,7 @@ def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _padded(rows: Sequence[Indices]) -> tuple[Indices, NDArray[np.bool_]]:
-    """The rows as one array, filled up with each row's first entry, and which entries are real."""
+    """Return the rows as one array, padded with each row's first entry, and a mask of the real entries."""
     lengths = np.array([len(row) for row in rows])
     real = np.arange(lengths.max()) < lengths[:, None]
     padded = np.repeat([[row[0]] for row in rows], real.shape[1], axis=1)
@@ -148,10 +150,10 @@ def _padded(rows: Sequence[Indices]) -> tuple[Indices, NDArray[np.bool_]]:
 
 
 class TreeAttention:
-    """Each node attends to its ancestors.
+    """Attention in which each node of a token tree sees its ancestors.
 
-    Nodes are cut into blocks. In depth-first order, all that a block can see outside itself is the
-    path to its first node, so the cost grows with the tree's depth and not with its size.
+    Nodes are cut into blocks. In depth-first order, all that a block can see outside itself is the path to its first
+    node, so the cost grows with the tree's depth and not with its size.
     """
 
     def __init__(self, tree: TokenTree, device: torch.device, starts: Sequence[int] | None = None) -> None:
@@ -178,7 +180,10 @@ class TreeAttention:
         return self._masks[reach, group]
 
     def _row_numbers(self, heads: int) -> tuple[Tensor, Tensor, Tensor]:
-        """With a row for each token and key head, one copy takes queries or keys to their blocks, or outputs back."""
+        """Return the indices that gather queries and keys into blocks, and outputs back.
+
+        A row is a token and key head.
+        """
         if heads not in self._rows:
             heads_H, width = torch.arange(heads, device=self._keys_BK.device), self._queries_BQ.shape[1]
             queries, keys = (each[:, None] * heads + heads_H[:, None] for each in (self._queries_BQ, self._keys_BK))

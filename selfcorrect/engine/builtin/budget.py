@@ -1,4 +1,4 @@
-"""How much work is held in memory at once."""
+"""Decides how many tokens, sequences and cache pages fit in memory at once."""
 
 import gc
 import os
@@ -15,7 +15,7 @@ from selfcorrect.models.weights.shards import Shard
 
 @dataclass(frozen=True)
 class _Limits:
-    """Past these sizes a pass gets no more efficient. Free memory can only lower them."""
+    """The sizes past which a pass gets no more efficient. A lack of free memory lowers them."""
 
     tokens: int
     sequences: int
@@ -25,14 +25,14 @@ class _Limits:
 
 _CPU, _GPU = _Limits(4096, 128, 8, 0.25), _Limits(8192, 1024, 128, 0.7)
 _ACTIVATION_SHARE = 0.2
-# Generous counts of float32 vectors: of the hidden size for a token inside a layer, and of logits for a sequence.
+# Upper estimates of the float32 vectors in use: hidden states for each token, and logits for each sequence.
 _VECTORS_PER_TOKEN, _LOGITS_PER_SEQUENCE = 32, 4
 # A streamed model takes its feed-forward parts, which are the widest, a few tokens at a time.
 _STREAMED_VECTORS_PER_TOKEN = 16
 
 
 def free_bytes(held_bytes: int, shard: Shard, device: torch.device, memory_bytes: int | None) -> int:
-    """The least that any shard has. `memory_bytes` is this process's share of a machine without a GPU."""
+    """Return the free memory of the shard with the least. Without a GPU, `memory_bytes` is this process's share."""
     if device.type == "cuda":
         # The allocator keeps the last model's blocks, which CUDA does not count as free.
         gc.collect()
@@ -44,7 +44,7 @@ def free_bytes(held_bytes: int, shard: Shard, device: torch.device, memory_bytes
 
 @dataclass(frozen=True)
 class Budget:
-    """Every shard comes to the same numbers. `halvings` is how often a batch has run out of memory."""
+    """The batch sizes for one model, which are the same on every shard. `halvings` counts out-of-memory failures."""
 
     stage: Stage
     free_bytes: int
@@ -77,5 +77,5 @@ class Budget:
         return PAGE * values * cache_dtype(self.stage.device, self.stage.dtype).itemsize
 
     def pages(self, halvings: int) -> int:
-        """For each decoder. There is one for each shard, and every shard caches for all."""
+        """Return the number of cache pages for each decoder. Each shard has one decoder, and holds a cache for all."""
         return int(self.free_bytes * self._limits.cache_share / (self._page_bytes * self.stage.shard.count)) >> halvings

@@ -16,7 +16,7 @@ from selfcorrect.engine.builtin.tree import Indices, TokenTree
 
 
 class PrefillAttention(TreeAttention):
-    """Also copies each of the tree's sequences into the pages of its slot."""
+    """Tree attention that also copies each sequence's keys and values into the pages of its slot."""
 
     def __init__(self, tree: TokenTree, device: torch.device, table: PageTable, slots: Indices) -> None:
         super().__init__(tree, device)
@@ -33,7 +33,7 @@ class PrefillAttention(TreeAttention):
 
 
 class ExtensionAttention(TreeAttention):
-    """Joined trees that begin at `starts`, each continuing what its own slot holds up to its root."""
+    """Attention over joined trees that begin at `starts`. Each tree continues the tokens cached in its slot."""
 
     def __init__(
         self, tree: TokenTree, device: torch.device, starts: Sequence[int], table: PageTable, slots: Indices
@@ -41,7 +41,7 @@ class ExtensionAttention(TreeAttention):
         super().__init__(tree, device, starts)
         roots = tree.depths[list(starts)]
         positions = np.arange(roots.max())
-        # Past its root, a slot gives its first token again, which no query sees.
+        # Positions past a tree's root are padded with the slot's first token, which is masked.
         places = table.places(slots[:, None], np.where(positions < roots[:, None], positions, 0))
         self._pool, (self._pages_BK, self._offsets_BK) = table.pool, torch.as_tensor(places, device=device)
         cached_BK = torch.as_tensor(positions, device=device).expand(len(starts), -1)
@@ -59,9 +59,9 @@ class ExtensionAttention(TreeAttention):
 
 
 class StepAttention:
-    """One new token for each sequence, which takes the last place of its slot.
+    """Attention for one decoding step, in which each sequence adds one token at the end of its slot.
 
-    Each sequence has a row of pages: its own, filled up with the spare one, and then those of the shared prefix.
+    Each sequence has a row of pages: its own, padded with the spare page, and then those of the shared prefix.
     """
 
     def __init__(self, table: PageTable, slots: Indices, device: torch.device) -> None:
@@ -69,7 +69,7 @@ class StepAttention:
         own_pages = table.pages[slots, : pages_for(int(positions.max()) + 1 - shared)]
         shared_pages = np.tile(SPARE_PAGES + np.arange(pages_for(shared)), (len(slots), 1))
         in_shared = np.arange(shared_pages.shape[1] * PAGE)
-        # The rest of the last shared page holds nothing, and is put where no query reaches.
+        # The rest of the last shared page is empty, so it gets a position that no query sees.
         in_shared[shared:] = positions.max() + 1
         key_positions = np.concatenate([shared + np.arange(own_pages.shape[1] * PAGE), in_shared])
         arrays = positions, np.hstack([own_pages, shared_pages]), key_positions, *table.places(slots, positions)
@@ -77,7 +77,7 @@ class StepAttention:
             torch.as_tensor(array, device=device) for array in arrays
         )
         self._pool = table.pool
-        # The layers of a step mostly need the same.
+        # Most layers of a step can share these.
         self._masks: dict[Reach, Tensor] = {}
         self._rows: dict[tuple[int, int, int], tuple[Tensor, Tensor]] = {}
 
@@ -88,12 +88,15 @@ class StepAttention:
         return self._masks[reach]
 
     def _gathering(self, layer: Layer, query_BHGD: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """Copies each sequence's pages together. A GPU does that quickly, and is better served by vLLM anyway."""
+        """Attend by copying each sequence's pages together, which is fast on a GPU."""
         key, value = (each[self._pages_BM].transpose(1, 2).flatten(2, 3).to(query_BHGD) for each in (keys, values))
         return attend(layer, query_BHGD, key, value, self._mask(layer.reach, query_BHGD.dtype))
 
     def _row_numbers(self, heads: int, group: int, size: int) -> tuple[Tensor, Tensor]:
-        """In a page of keys a row is one of D values for all its tokens, and in a page of values it is one token."""
+        """Return the cache rows to read.
+
+        A row of keys is one of D values for a whole page. A row of values is a token.
+        """
         if (heads, group, size) not in self._rows:
             parts_BHGM = self._pages_BM[:, None, None].int() * heads + torch.arange(heads).int()[:, None, None]
             parts = parts_BHGM.expand(-1, -1, group, -1)[..., None]
@@ -102,7 +105,7 @@ class StepAttention:
         return self._rows[heads, group, size]
 
     def _in_place(self, layer: Layer, query_BHGD: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """Both products as weighted sums of the cache's rows, so that it is read where it lies."""
+        """Attend without copying the cache, by computing both products as weighted sums of its rows."""
         of_keys, of_values = self._row_numbers(*query_BHGD.shape[1:])
         queries = (query_BHGD.float() * layer.scale)[..., None, :].expand(of_keys.shape)
         scores_BHGK = weighted_rows(keys.mT, of_keys, queries).flatten(-2)

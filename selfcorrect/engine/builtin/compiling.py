@@ -13,7 +13,7 @@ from selfcorrect.models.weights.shards import layer_list
 
 
 def compile_layers(model: Any, switches: Switches) -> None:
-    """They run compiled while the switch is on. Attention stays outside, so no batch's shape causes another compile."""
+    """Run the layers compiled while that switch is on. Attention is left out, so new shapes cause no recompiling."""
     logging.getLogger("torch._dynamo").setLevel(logging.ERROR)
     # A worker meets many sizes. Past this many variants of a layer, by default 8, torch quietly stops compiling.
     torch._dynamo.config.recompile_limit = 128
@@ -22,7 +22,7 @@ def compile_layers(model: Any, switches: Switches) -> None:
         compiled = torch.compile(plain, dynamic=True)
 
         def forward(hidden: torch.Tensor, *arguments: Any, **options: Any) -> Any:
-            # A single token would be compiled for all over again.
+            # A single token would cause another compilation.
             if switches.is_on(COMPILE) and hidden.shape[1] > 1:
                 try:
                     with warnings.catch_warnings(action="ignore"):

@@ -1,4 +1,4 @@
-"""What makes the fast paths fast on a CPU: oneDNN's matrix products, and an allocator that keeps its memory."""
+"""Speeds the fast paths up on a CPU, with oneDNN's matrix products and an allocator that keeps its memory."""
 
 import ctypes
 import platform
@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 # glibc's M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD, the last at the most that it allows.
 _ALLOCATOR_SETTINGS = {-1: 2**30, -2: 2**26, -3: 2**25}
-# The number of rows that a packed weight's layout is chosen for. It serves any.
+# A packed weight's layout is tuned for this many rows, and works for any number.
 _TYPICAL_ROWS = 64
 
 
 def keep_freed_memory() -> None:
-    """Left alone, glibc hands each large tensor back to the system, and the next one has to fault its pages in."""
+    """Stop glibc from returning each large tensor's memory to the system, which causes page faults in the next."""
     if platform.libc_ver()[0] == "glibc":
         for setting, value in _ALLOCATOR_SETTINGS.items():
             ctypes.CDLL(None).mallopt(setting, value)
@@ -37,9 +37,9 @@ def is_fast_bfloat16(values: Tensor) -> bool:
 
 @contextmanager
 def bfloat16_factors() -> Iterator[None]:
-    """Products of float32 matrices take their factors as bfloat16, and still sum and give float32.
+    """Make float32 matrix products round their factors to bfloat16, while they still sum in float32.
 
-    For factors that were bfloat16 to begin with, that is exact, and a CPU has no other way to ask for it.
+    That is exact for factors that were bfloat16 to begin with, and a CPU has no other way to ask for it.
     """
     setting: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before, setting.fp32_precision = setting.fp32_precision, "bf16"
@@ -55,7 +55,7 @@ def _product(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
 
 
 def _gated(gate: Tensor, up: Tensor, down: nn.Module, inputs: Tensor) -> Tensor:
-    """oneDNN applies the activation and the gate to each block of a product while that is still in the cache."""
+    """Run a SwiGLU block. oneDNN applies the activation and the gate while each part of a product is still cached."""
     opened = torch.ops.mkldnn._linear_pointwise(inputs, gate, None, "swish", [], "")
     output: Tensor = down(torch.ops.mkldnn._linear_pointwise.binary(inputs, opened, up, None, "mul"))
     return output
@@ -71,9 +71,10 @@ def _is_swiglu(module: nn.Module) -> bool:
 
 
 def use_fast_products(model: Any, *, pack: bool) -> None:
-    """torch gives float32 to MKL, which is slow on AMD's processors, and lays a weight out anew for every product.
+    """Run a model's linear layers with oneDNN.
 
-    To `pack` is to do that once, at the price of a second copy of the weights.
+    By default torch uses MKL for float32, which is slow on AMD's processors, and rearranges a weight for every product.
+    With `pack`, each weight is rearranged once, at the cost of a second copy.
     """
     linears = [module for module in model.modules() if type(module) is nn.Linear]
     if not pack:
@@ -88,7 +89,7 @@ def use_fast_products(model: Any, *, pack: bool) -> None:
 
 
 def weighted_rows(table: Tensor, numbers: Tensor, weights: Tensor) -> Tensor:
-    """Sums along the last axis of `numbers`, which pick rows of a contiguous table, each times its weight.
+    """Return weighted sums of a contiguous table's rows. The last axis of `numbers` picks the rows of each sum.
 
     A matrix library would spend most of its time between thousands of tiny products. This runs at the memory's speed.
     """

@@ -23,8 +23,8 @@ from selfcorrect.models.chat.rendering import shared_length
 # Finished drafts leave the decoding step at once. Their slots are refilled when this share is idle:
 # each refill costs two passes over the weights, which one draft alone would not repay.
 _REFILL_SHARE = 1 / 8
-# A draft is let in while the cache has room for this share of its budget, beside all that is there. Most stop early,
-# and when the cache does fill, the newest make way and are taken up again later.
+# A draft is admitted while the cache has room for this share of its token limit. Most drafts stop early. If the cache
+# does fill, the newest drafts are evicted and resumed later.
 _HEADROOM_SHARE = 1 / 8
 # Gathering this many cached tokens takes about the memory that running one does.
 _CACHED_PER_TOKEN = 8
@@ -36,7 +36,7 @@ def sampled_tokens(result: NDArray[np.float64]) -> Indices:
 
 @dataclass
 class Decoder:
-    """Drafts own slots of the table. What a step needs of them is kept in arrays, by slot."""
+    """The decoding loop. Each active draft has a slot in the page table, and its state is kept in arrays by slot."""
 
     work: Work
     waiting: deque[Draft]  # Shared with the batch's other decoders.
@@ -85,12 +85,15 @@ class Decoder:
         return [self._drafts.pop(slot) for slot in slots]
 
     def _put_back_newest(self) -> None:
-        """It keeps its text, and its noise depends on nothing but its request, so it goes on as it would have."""
+        """Evict the newest draft.
+
+        It keeps its text, and its noise depends only on its request, so it resumes exactly.
+        """
         self.waiting.extendleft(self._release(self._live[-1:].tolist()))
         self._live = self._live[:-1]
 
     def _take(self, slots: Indices, result: NDArray[np.float64]) -> Indices:
-        """Returns the slots that go on."""
+        """Give each slot its sampled token, and return the slots that have not finished."""
         self._last_tokens[slots] = tokens = sampled_tokens(result)
         self._sampling[slots, NUM_SAMPLED] += 1
         going: list[int] = []
@@ -130,8 +133,8 @@ class Decoder:
         for slot, draft, question in zip(slots, drafts, self.work.conclude(drafts), strict=True):
             if question is None:
                 continue
-            # Sampled tokens need not be how the tokenizer would write their text, so the cache
-            # serves only as far as the two agree. A last token that was cut off never ran.
+            # The tokenizer may split the text differently from how it was sampled, so the cache is reused only as far
+            # as the two agree. The last token of a draft that was cut off is not in the cache.
             reused = shared_length(draft.tokens[: self.table.lengths[slot]], question.choice.context[:-1])
             group.append((question, slot, reused))
             num_tokens += question.choice.length - reused + reused // _CACHED_PER_TOKEN

@@ -24,14 +24,15 @@ from selfcorrect.models.weights.architectures import context_length, end_tokens,
 from selfcorrect.models.weights.loading import over_same_weights
 from selfcorrect.models.weights.shards import Shard
 
-# The most of the free memory that a second copy of the weights may take.
+# The largest share of the free memory that a second copy of the weights may take.
 _PACKED_SHARE = 0.3
 
 
 class Engine:
-    """With `streamed_to`, the model stays where it is, and runs a layer at a time on that device in that dtype.
+    """A model, or one shard of it, loaded on the built-in engine.
 
-    `read_again` gives the model once more, with no weight rounded, for the requests that ask for float32.
+    With `streamed_to`, the weights stay where they are, and each layer in turn runs on that device in that dtype.
+    `read_again` loads the model again without rounding its weights, for the rechecks in float32.
     """
 
     def __init__(
@@ -53,17 +54,17 @@ class Engine:
         self.config, self._memory_bytes, self._read_again = model.config.get_text_config(), memory_bytes, read_again
         self.overflows, self._threads = False, Threads(torch.get_num_threads())
         stop_tokens = chat.stop_tokens | end_tokens(self.config)
-        # A streamed model's weights are mapped from its files, and give way when memory is short.
+        # A streamed model's weights are memory-mapped, so the system can drop them when memory is short.
         free = free_bytes(0 if streamed_to else model.get_memory_footprint(), self.shard, self.device, memory_bytes)
 
         def parts() -> tuple[Stage, set[int], Budget, Meter]:
-            own = over_same_weights(model).eval()
+            copy = over_same_weights(model).eval()
             if streamed_to:
-                stream(own, *streamed_to)
-            self.meter.watch(own)
-            for layer in layers_of(own) if self.device.type == "cpu" else ():
+                stream(copy, *streamed_to)
+            self.meter.watch(copy)
+            for layer in layers_of(copy) if self.device.type == "cpu" else ():
                 layer.register_forward_pre_hook(self._threads.adjust)
-            stage = Stage(own, self.shard, self.device, self.dtype)
+            stage = Stage(copy, self.shard, self.device, self.dtype)
             return stage, stop_tokens, Budget(stage, free, is_streamed=bool(streamed_to)), self.meter
 
         self.plain = PlainPath(*parts(), self.switches)
@@ -97,7 +98,7 @@ class Engine:
 
     @torch.inference_mode()
     def run(self, work: Work, halvings: int = 0, failures: list[str] | None = None) -> Iterator[None]:
-        """Yields after every pass."""
+        """Run the work, and yield after every forward pass."""
         scorer = self.fast if self.fast and self.switches.is_on(TREE) else self.plain
         writer = self.fast if self.fast and self.switches.is_on(DECODE) else self.plain
         self.meter.unfinished = 0
@@ -111,7 +112,7 @@ class Engine:
             self._threads.restore()
 
     def widened(self, dtype: torch.dtype) -> "Engine":
-        """The same model in a wider dtype. It takes a layer's worth of the device's memory, and the cache makes way."""
+        """Return the same model in a wider dtype. It is streamed a layer at a time, and the cache is freed for it."""
         if self.dtype == dtype:
             return self
         assert self._read_again is not None
@@ -143,7 +144,7 @@ class Engine:
         self.agree_on_switches()
 
     def agree_on_switches(self) -> None:
-        """A shard can fail alone to compile, and only the first one reports."""
+        """Switch compiling off on all shards if it failed on any, since only the first shard reports."""
         if not self.shard.smallest(self.switches.is_on(COMPILE)) and self.switches.is_on(COMPILE):
             self.switches.turn_off(COMPILE, "it failed on another shard")
 

@@ -43,7 +43,7 @@ class FastPaths:
             yield self._score(work, questions)
 
     def _pools_for(self, least: int, wanted: int, halvings: int) -> list[Pool]:
-        """One for each shard's decoder. Every shard caches for all of them."""
+        """Return a cache pool for each decoder. Each shard has one decoder, and holds a cache for all."""
         most = max(least, self._budget.pages(halvings))
         if not self._pools or not min(wanted, most) <= self._pools[0].capacity <= most:
             self._pools = [Pool(min(most, int(wanted * _POOL_MARGIN))) for _ in range(self.stage.shard.count)]

@@ -1,4 +1,4 @@
-"""Holds a model's fast paths to its plain forward pass when it loads, and switches off any that fails or disagrees."""
+"""Compares a model's fast paths with its plain forward pass when it loads, and switches off any that disagrees."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,15 +9,22 @@ import torch
 
 from selfcorrect.common.errors import ExchangeError, describe
 from selfcorrect.engine.builtin.engine import Engine
-from selfcorrect.engine.builtin.trial import Floats, Size, Trial, TrialResult, claimed, plainly
+from selfcorrect.engine.builtin.trial import (
+    Floats,
+    Trial,
+    TrialResult,
+    TrialSize,
+    reference_logprobs,
+    reported_logprobs,
+)
 from selfcorrect.engine.shared.switches import CACHE, COMPILE, DECODE, ON, TREE
 
 # The most that a log-probability may differ through the order of operations alone.
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.4}
-# Some models round far worse. A path may then err this many times as much as the plain pass does.
+# Some models have much larger rounding errors. A path may then have this multiple of the plain pass's error.
 _ROUNDING_FACTOR = 3
-# Enough to cross a page, and to lose a sequence.
-QUICK = Size(shared=3, own=(30, 4), steps=(5, 3))
+# This is just enough to cross a cache page, and for one sequence to finish before the other.
+QUICK_TRIAL = TrialSize(shared=3, own_lengths=(30, 4), steps=(5, 3))
 
 
 @dataclass(frozen=True)
@@ -26,29 +33,34 @@ class Agreement:
     problem: str | None = None
 
 
-def attempt(engine: Engine, trial: Trial, halvings: int = 0) -> str | None:
-    """Run the trial on the paths that are on. Returns how it failed, if it did."""
+def run_trial(engine: Engine, trial: Trial, halvings: int = 0) -> str | None:
+    """Run the trial on the paths that are switched on. Return the error's text if it fails."""
     failures: list[str] = []
     try:
         for _ in engine.run(trial, halvings, failures):
             pass
     except (ExchangeError, MemoryError, torch.OutOfMemoryError):
         raise
-    except Exception as error:  # Between passes, where every shard does the same.
+    except Exception as error:  # This was raised between passes, so every shard raises it too.
         return describe(error)
     finally:
         engine.release_cache()
     return None if engine.shard.smallest(not failures) else next(iter(failures), "on another shard")
 
 
-def wider(dtype: torch.dtype) -> torch.dtype:
-    """Where rounding is told from a fault. Pythia's logits are so large that even float32 rounds them visibly."""
+def wider_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype in which to tell rounding from a bug. Even float32 visibly rounds Pythia's large logits."""
     return torch.float64 if dtype == torch.float32 else torch.float32
 
 
-def judge(readings: Sequence[TrialResult], plain: Floats, dtype: torch.dtype, exact: Callable[[], Floats]) -> Agreement:
-    """`exact` gives the values in the `wider` dtype, and is asked only where a path seems to disagree."""
-    fast, tolerance = claimed(readings), TOLERANCES[dtype]
+def compare_with_plain(
+    results: Sequence[TrialResult], plain: Floats, dtype: torch.dtype, exact: Callable[[], Floats]
+) -> Agreement:
+    """Return whether a path's results agree with the plain pass's, to within rounding.
+
+    `exact` gives the values in a wider dtype, and is called only if the path seems to disagree.
+    """
+    fast, tolerance = reported_logprobs(results), TOLERANCES[dtype]
     difference = float(np.abs(fast - plain).max())
     if not np.isfinite(difference):
         return Agreement(difference, "it gave something that is not a number")
@@ -60,26 +72,26 @@ def judge(readings: Sequence[TrialResult], plain: Floats, dtype: torch.dtype, ex
 
 
 class _NotANumber(Exception):
-    """From the plain pass itself, so there is nothing to hold a path to."""
+    """The plain pass itself gave NaN or infinity, so no path can be compared with it."""
 
 
 def _guard(engine: Engine) -> None:
     switches, widened = engine.switches, cache(engine.widened)
 
     def problem(*, scores: bool = True, writes: bool = True) -> str | None:
-        trial = Trial(engine.chat, QUICK, scores, writes)
-        if failure := attempt(engine, trial):
+        trial = Trial(engine.chat, QUICK_TRIAL, scores, writes)
+        if failure := run_trial(engine, trial):
             return f"it failed ({failure[:160]})"
-        if not np.isfinite(plain := plainly(engine.plain.stage, trial.readings)).all():
+        if not np.isfinite(plain := reference_logprobs(engine.plain.stage, trial.results)).all():
             raise _NotANumber
-        exact = lambda: plainly(widened(wider(engine.dtype)).plain.stage, trial.readings)  # noqa: E731
-        return judge(trial.readings, plain, engine.dtype, exact).problem
+        exact = lambda: reference_logprobs(widened(wider_dtype(engine.dtype)).plain.stage, trial.results)  # noqa: E731
+        return compare_with_plain(trial.results, plain, engine.dtype, exact).problem
 
     # Noted before the first trial, in which one shard alone may fail to compile.
     compiles = switches.is_on(COMPILE)
     if not problem():
         return
-    # Find out whose fault it is, by adding one path at a time.
+    # Find the path at fault, by adding one path at a time.
     before = dict(switches.states)
     if compiles:
         switches.offer(COMPILE, "it needs a path that is switched off")
@@ -103,11 +115,11 @@ def _guard(engine: Engine) -> None:
 
 
 def guard(engine: Engine) -> Engine:
-    """Every shard sees the same numbers, so all come to the same decisions."""
+    """Test the engine's fast paths, and switch off those that fail. All shards come to the same decisions."""
     try:
         _guard(engine)
     except _NotANumber:
-        # In another dtype the weights are damaged, which each request will say.
+        # In any other dtype this means damaged weights, which each request will report.
         engine.overflows = engine.dtype == torch.float16
     engine.agree_on_switches()
     engine.meter.reset()

@@ -49,6 +49,6 @@ def reading(model: Any, positions: Tensor | None, exact_tokens: Tensor | None) -
         logits[..., exact_tokens] = nn.functional.linear(inputs[0].float(), weight, bias)
         return logits
 
-    # Ahead of the hook that takes a streamed head off the device again.
+    # This must run before the hook that takes a streamed head off the device.
     with head.register_forward_pre_hook(select), head.register_forward_hook(sharpen, prepend=True):
         yield

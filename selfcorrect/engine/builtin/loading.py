@@ -1,4 +1,4 @@
-"""Turns checkpoint folders into an engine whose fast paths have proved themselves."""
+"""Loads a checkpoint's folders into the built-in engine."""
 
 from collections.abc import Collection
 from functools import partial
@@ -18,6 +18,7 @@ from selfcorrect.models.weights.shards import Shard, own_device
 
 @reading_files()
 def read_unrounded(weights: Path, adapter: Path | None, shard: Shard) -> Any:
+    """Return the model with its adapter, in the dtypes that its files have."""
     model = read_as_stored(weights, shard)
     if adapter is not None:
         # An adapter that writes into its base would be rounded to the base's dtype.
@@ -42,8 +43,8 @@ def load_engine(
 ) -> Engine:
     """Load a model, or one shard of it, onto the GPU if there is one.
 
-    `memory_bytes` is this process's share of a machine without a GPU; by default, all of it. `kept` holds these
-    weights from an earlier call, or is given them, so that the adapters of one base read it once.
+    `memory_bytes` is this process's share of a machine without a GPU; by default, all of it. `kept` is a list in which
+    the base model is kept between calls, so that several adapters on one base read it only once.
     """
     shard, kept = shard or Shard(), [] if kept is None else kept
     with reading_files():

@@ -18,7 +18,10 @@ from selfcorrect.engine.shared.meter import Meter
 
 @dataclass(frozen=True)
 class Pass:
-    """`run` takes what the shard before has sent. On the last shard it gives `result_length` numbers."""
+    """One forward pass.
+
+    `run` takes the previous shard's output, and on the last shard gives `result_length` numbers.
+    """
 
     stage: Stage
     shape: tuple[int, int]  # Rows and tokens.
@@ -37,7 +40,7 @@ class Pass:
         attention: Attention | None = None,
         **inputs: object,
     ) -> "Pass":
-        """A pass whose logits at `reads`, or else at every token, are reduced to its result."""
+        """Return a pass that applies `reduce` to the logits at `reads`, or at every token if that is None."""
         tokens_BT = torch.as_tensor(np.atleast_2d(tokens), device=stage.device)
         if attention:
             inputs |= {"attention": attention, "position_ids": attention.positions_T[None]}
@@ -71,9 +74,9 @@ def _start(step: Pass, meter: Meter, failures: list[str] | None) -> Callable[[],
 
 
 def run_chains(chains: Iterable[Chain], meter: Meter, failures: list[str] | None = None) -> Iterator[None]:
-    """Run the chains, one for each shard at a time. Yields after every pass.
+    """Run the chains, as many at once as there are shards, and yield after every pass.
 
-    Given a list of `failures`, a pass that raises is noted there and gives NaNs, so the shards stay in step.
+    If `failures` is given, a pass that raises is recorded there and gives NaNs, so that the shards stay in step.
     """
     in_flight: deque[tuple[Chain, Callable[[], Tensor]]] = deque()
 

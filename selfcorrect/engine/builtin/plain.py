@@ -25,7 +25,7 @@ _IDLE_SHARE = 1 / 4
 
 
 def padded_rows(sequences: Sequence[Sequence[int]]) -> tuple[Indices, list[Indices]]:
-    """Each distinct sequence as a row, and where each lies once the rows are flattened.
+    """Return the distinct sequences as padded rows, and each sequence's indices in the flattened rows.
 
     Padding comes last, where no causal model can see it, so it needs no mask.
     """
@@ -55,7 +55,7 @@ class PlainPath:
         return (self._score(work, questions[start : start + size]) for start in range(0, len(questions), size))
 
     def _step(self, drafts: list[Draft], start: int, end: int, held: list[Any]) -> Pass:
-        """Run each draft's tokens from `start` to `end`. `held` has the cache of those before, and gets the new one."""
+        """Return a pass over each draft's tokens from `start` to `end`. It reads and replaces the cache in `held`."""
         stage, device = self.stage, self.stage.device
         tokens = np.array([draft.tokens[start:end] or draft.tokens[-1:] for draft in drafts])
         reads = torch.arange(1, len(drafts) + 1, device=device) * (end - start) - 1
@@ -73,7 +73,11 @@ class PlainPath:
         return Pass(stage, step.shape, run, step.result_length)
 
     def _write(self, work: Work, drafts: list[Draft]) -> Chain:
-        """Left padding leaks into recurrent state. So all rows keep one length, and longer openings are fed in."""
+        """Decode a group of drafts.
+
+        Left padding would leak into recurrent state. So all rows start at the shortest prompt's length, and the rest of
+        a longer prompt is fed in one token at a time.
+        """
         rows, held, uses_cache = drafts, [None], self.switches.is_on(CACHE)
         start, end = 0, min(draft.opening_length for draft in drafts)
         while rows:
@@ -87,7 +91,7 @@ class PlainPath:
                 rows = [rows[row] for row in going]
                 if rows and held[0] is not None:
                     held[0].reorder_cache(torch.tensor(going, device=self.stage.device))
-            start, end = end * uses_cache, end + 1
+            start, end = end if uses_cache else 0, end + 1
         held.clear()
         if questions := [question for question in work.conclude(drafts) if question]:
             yield from self._score(work, questions)

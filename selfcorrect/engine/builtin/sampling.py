@@ -28,18 +28,18 @@ def _gumbel(keys_B: Tensor, steps_B: Tensor, count: int) -> Tensor:
 
 
 def sampling_state(drafts: Sequence[Draft]) -> Indices:
-    """A row of integers for each draft, so that one tensor can carry all of a step's inputs."""
+    """Return a row of integers for each draft: its noise key, its number of sampled tokens and its temperature."""
     state = np.array([(draft.noise_key, draft.num_sampled, 0) for draft in drafts], dtype=np.int64)
     state[:, TEMPERATURE] = np.array([draft.temperature for draft in drafts], dtype=np.float64).view(np.int64)
     return state
 
 
 def sample(logits_BV: Tensor, state_B3: Tensor) -> Tensor:
-    """One token for each draft, from the whole distribution.
+    """Sample one token for each draft, from the whole distribution.
 
-    The Gumbel-max trick, because rounding then changes a token only at a near-tie, whereas it shifts
-    every boundary of a cumulative sum. Applied twice, to pick a block of the vocabulary and then a
-    token in it, it needs 2√V random numbers in place of V.
+    This uses the Gumbel-max trick, with which rounding changes a token only at a near-tie. With a cumulative sum it
+    would shift every boundary. The trick is applied twice, to pick a block of the vocabulary and then a token in it,
+    and so needs 2√V random numbers instead of V.
     """
     rows, vocabulary = logits_BV.shape
     keys_B, steps_B = state_B3[:, NOISE_KEY], state_B3[:, NUM_SAMPLED]

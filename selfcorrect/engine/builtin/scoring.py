@@ -1,4 +1,4 @@
-"""Which probabilities a choice needs, and how they add up to its options' log-probabilities."""
+"""Picks the token probabilities that a choice needs, and adds them up to its options' log-probabilities."""
 
 from collections.abc import Sequence
 
@@ -15,13 +15,13 @@ from selfcorrect.models.chat.rendering import Choice
 
 
 def inputs_of(choice: Choice, skip: int = 0) -> list[list[int]]:
-    """For each option, the tokens to run. Its last token is only ever predicted."""
+    """Return the tokens to run for each option. An option's last token is only predicted, so it is left out."""
     context = choice.context[skip:]
     return [context + continuation[:-1] for continuation in choice.continuations]
 
 
 class Readout:
-    """Reads options' tokens off a forward pass. `paths` says where each of `inputs_of` lies in it."""
+    """Reads the options' log-probabilities from a forward pass. `paths` locates each of `inputs_of` in that pass."""
 
     def __init__(self, choices: Sequence[Choice], paths: Sequence[Indices], device: torch.device) -> None:
         self._choices = choices

@@ -23,6 +23,7 @@ class Builtin(CheckpointSource):
         return [*self.checkpoint.identity, *self.checkpoint.further_end_tokens]
 
     def obstacle(self) -> str | None:
+        """Return why the built-in engine cannot run this checkpoint, or None if it can."""
         from selfcorrect.models.weights.architectures import needs_vllm
 
         method = self.checkpoint.architecture.quantisation

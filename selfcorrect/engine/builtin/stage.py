@@ -1,4 +1,4 @@
-"""One shard's part of a forward pass, with no exchange inside it."""
+"""Runs one shard's part of a forward pass."""
 
 from contextlib import nullcontext
 from typing import Any
@@ -16,7 +16,7 @@ _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBacke
 
 
 def _lent_keys(config: Any, boundary: int) -> dict[str, tuple[int, int]]:
-    """Gemma 4's last layers use an earlier one's keys and values. Those from before the boundary, by kind of layer."""
+    """Return, by layer type, the shapes of keys that layers before `boundary` share with later ones, as in Gemma 4."""
     if not getattr(config, "num_kv_shared_layers", 0):
         return {}
     lenders = [number for number in range(boundary) if config.kv_sharing_modes[number] == "store"]
@@ -24,12 +24,12 @@ def _lent_keys(config: Any, boundary: int) -> dict[str, tuple[int, int]]:
 
 
 class Stage:
-    """What crosses to the next shard is one tensor, [rows, tokens, width]: the hidden state, then any lent keys."""
+    """One shard's layers. It sends the next shard one tensor, [rows, tokens, width]: hidden state, then shared keys."""
 
     def __init__(self, model: Any, shard: Shard, device: torch.device, dtype: torch.dtype) -> None:
         self.model, self.shard, self.device, self.dtype = model, shard, device, dtype
         self.config = model.config.get_text_config()
-        self.cache: Any = None  # The model's own, from the last pass that asked for one.
+        self.cache: Any = None  # The model's own cache, from the last pass that asked for one.
         self._incoming: Tensor | None = None
         self._outgoing: Tensor | None = None
         self._last_part: OnlyWhereRead | None = None
@@ -51,7 +51,7 @@ class Stage:
         return torch.empty(*shape, sum(self._widths), device=self.device, dtype=self.dtype)
 
     def failed_output(self, shape: tuple[int, ...]) -> Tensor:
-        """What the next shard gets in place of a pass that failed here."""
+        """Return the NaNs to send to the next shard when a pass has failed here."""
         width = self.config.hidden_size + sum(2 * heads * size for heads, size in self._lending.values())
         return torch.full((*shape, width), torch.nan, device=self.device, dtype=self.dtype)
 
@@ -81,7 +81,10 @@ class Stage:
         exact_tokens: Tensor | None = None,
         **inputs: Any,
     ) -> Tensor:
-        """On the last shard, float32 logits at `reads`, or without them at every token. Else what the next needs."""
+        """Run the layers, and return the tensor for the next shard.
+
+        The last shard returns float32 logits instead, at `reads` or, if that is None, at every token.
+        """
         self._incoming = incoming
         if self._last_part:
             self._last_part.positions = reads

@@ -1,4 +1,4 @@
-"""Runs a model a layer at a time, in a dtype in which it need not fit on the device."""
+"""Runs a model one layer at a time, so that it need not fit on the device."""
 
 import math
 from collections import Counter
@@ -19,12 +19,12 @@ _TOKENS_AT_ONCE = 1024
 
 
 def _from_layers_on(name: str) -> str:
-    """The part of a weight's name that a checkpoint and its text model spell alike."""
+    """Return the part of a weight's name that is the same in a multimodal checkpoint and in its text model."""
     return name.rpartition("layers.")[2]
 
 
 def read_as_stored(folder: Path, shard: Shard) -> Any:
-    """In the host's memory, with nothing rounded: a weight's own rounding is part of what a narrower dtype costs."""
+    """Load a model into main memory in its files' own dtypes, so that no weight is rounded."""
     stored = open_weights(folder)
     counts: Counter[torch.dtype] = Counter()
     for tensor in stored.values():
@@ -41,7 +41,7 @@ def read_as_stored(folder: Path, shard: Shard) -> Any:
             if tensor.dtype == torch.float32 and weight is not None:
                 weight.data = tensor.read().view_as(weight)
         for module in model.modules():
-            if hasattr(module, "scalar_embed_scale"):  # Gemma's, which transformers has just rounded.
+            if hasattr(module, "scalar_embed_scale"):  # transformers has just rounded Gemma's embedding scale.
                 module.embed_scale = torch.tensor(module.scalar_embed_scale)
     return model
 
@@ -50,7 +50,7 @@ def _bring_when_called(unit: nn.Module, owners: list[nn.Module], device: torch.d
     def bring(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         for owner, name, weight in stored:
             setattr(owner, name, nn.Parameter(weight.to(device).to(dtype), requires_grad=False))
-        # Llama 4 has sent its tokens to where the embeddings lay a moment ago.
+        # Llama 4 has moved its tokens to the device that the embeddings were on before this hook.
         return tuple(each.to(device) if isinstance(each, torch.Tensor) else each for each in inputs)
 
     def put_back(*_: Any) -> None:
@@ -63,7 +63,7 @@ def _bring_when_called(unit: nn.Module, owners: list[nn.Module], device: torch.d
 
 
 def _in_parts(forward: Callable[..., Any], hidden: torch.Tensor, *arguments: Any, **options: Any) -> Any:
-    """A feed-forward part sees each token alone. A mixture of experts may also return its router's scores."""
+    """Run a feed-forward block on a few tokens at a time. A mixture of experts may also return its router's scores."""
     if hidden.ndim != 3 or hidden.shape[1] <= _TOKENS_AT_ONCE or arguments or options:
         return forward(hidden, *arguments, **options)
     outputs = [forward(part.contiguous()) for part in hidden.split(_TOKENS_AT_ONCE, dim=1)]
@@ -73,7 +73,7 @@ def _in_parts(forward: Callable[..., Any], hidden: torch.Tensor, *arguments: Any
 
 
 def stream(module: nn.Module, device: torch.device, dtype: torch.dtype, *, is_model: bool = True) -> None:
-    """Each layer, and each part outside the layers, is on the device only while it runs."""
+    """Add hooks that keep each layer, and each module outside the layers, on the device only while it runs."""
     if is_model:
         for owner in module.modules():
             for name, buffer in owner.named_buffers(recurse=False):

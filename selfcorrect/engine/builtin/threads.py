@@ -1,6 +1,6 @@
-"""Keeps torch's threads to the cores that this process really gets.
+"""Limits torch's threads to the cores that this process really gets.
 
-Between two operations they wait busily for one another. Where another program wants the same cores, each then spins
+Between two operations, torch's threads busy-wait for one another. If another program wants the same cores, each spins
 while the one that it waits for is not running, and all become ten times slower.
 """
 
@@ -13,13 +13,13 @@ from pathlib import Path
 import torch
 
 _WINDOW_SECONDS = 0.6  # Longer than the bursts of Ray's own processes.
-_CROWDED = 0.5  # Threads that wait for a core, on average.
-# Nothing shows that cores are free again but trying them. Each try that fails doubles the wait for the next.
+_CROWDED = 0.5  # The mean number of threads waiting for a core, above which fewer are used.
+# Only trying shows whether the cores are free again. Each failed try doubles the wait for the next.
 _FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 1.0, 16.0
 
 
 def seconds_without_a_core() -> float:
-    """Summed over this process's threads. Only Linux tells, and elsewhere it stays 0."""
+    """Return the total time that this process's threads have waited for a core. It is always 0 outside Linux."""
     nanoseconds = 0
     for path in Path("/proc/self/task").glob("*/schedstat"):
         with suppress(OSError):  # The thread has ended.
@@ -29,7 +29,7 @@ def seconds_without_a_core() -> float:
 
 @dataclass
 class Threads:
-    """`most` are used while no other program is in the way. Call `adjust` often, from the model's thread."""
+    """Uses `most` threads unless another program needs the cores. Call `adjust` often, from the model's thread."""
 
     most: int
     clock: Callable[[], float] = time.monotonic

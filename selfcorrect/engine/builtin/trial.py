@@ -1,4 +1,4 @@
-"""Made-up work for a model's paths, and how far what they give lies from a plain forward pass."""
+"""Made-up requests that test an engine, and the plain forward pass that their results are compared with."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -26,21 +26,21 @@ _TEXT = (
     "hers, and she said that she did not know yet. At the border an officer counted 14 passengers, then counted again "
     "and found 15. Who had boarded in the dark? The timetable gave no answer, so they drank their tea and waited. "
 )
-LONG_OPTION = 10  # Tokens. vLLM reads such an option in another way.
-# In one pass. On a GPU they are many, since a streamed model is copied there for each.
+LONG_OPTION = 10  # The tokens in an option that is long enough for vLLM to score it in another way.
+# The tokens in one plain pass. A GPU takes many, since a streamed model is copied there for each pass.
 _PLAIN_TOKENS_ON_CPU, _PLAIN_TOKENS_ON_GPU = 512, 8192
 
 
-class Size(NamedTuple):
-    """Sequences share `shared` tokens, go on for `own` each, and write for as many `steps`."""
+class TrialSize(NamedTuple):
+    """The lengths in a trial. Sequences begin with `shared` tokens, add `own_lengths`, and then write `steps`."""
 
     shared: int
-    own: tuple[int, ...]
+    own_lengths: tuple[int, ...]
     steps: tuple[int, ...]
 
 
 class TrialResult(NamedTuple):
-    """A path's claim about `tokens[start:]`: their log-probability or, with None, that each was the likeliest."""
+    """What an engine said about `tokens[start:]`: their log-probability or, if None, that each was the likeliest."""
 
     tokens: tuple[int, ...]
     start: int
@@ -48,7 +48,7 @@ class TrialResult(NamedTuple):
 
 
 class EndlessDraft(Draft):
-    """It writes all of its tokens, so that a model that would stop at once is still tried."""
+    """A draft that ignores stop tokens, so that even a model that would stop at once is tested."""
 
     def take(self, token: int, stop_tokens: set[int]) -> None:
         super().take(token, set())
@@ -56,20 +56,24 @@ class EndlessDraft(Draft):
 
 @dataclass
 class Trial:
-    """Decoding is greedy, and is followed wherever it leads, so that a near-tie cannot pass for a fault."""
+    """Work that tests an engine.
+
+    Decoding is greedy. The plain pass then scores the tokens that the engine chose, so a near-tie does not look like a
+    bug.
+    """
 
     chat: Chat
-    size: Size
+    size: TrialSize
     scores: bool = True
     writes: bool = True
     has_long_option: bool = False
-    readings: list[TrialResult] = field(default_factory=list)
+    results: list[TrialResult] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        shared, own, _ = self.size
+        shared, own_lengths, _ = self.size
         once = len(self.chat.encode([_TEXT])[0])
-        text = self.chat.encode([_TEXT * (2 + (shared + 7 * len(own) + max(own)) // (once - 2))])[0]
-        self._openings = [text[:shared] + text[shared + 7 * n :][:length] for n, length in enumerate(own)]
+        text = self.chat.encode([_TEXT * (2 + (shared + 7 * len(own_lengths) + max(own_lengths)) // (once - 2))])[0]
+        self._openings = [text[:shared] + text[shared + 7 * n :][:length] for n, length in enumerate(own_lengths)]
         self._ending, self._options = text[1:3], [text[3:4], text[4:5], text[3:4] + text[5:6]]
         if self.has_long_option:
             self._options.append(text[4 : 4 + LONG_OPTION])
@@ -80,8 +84,8 @@ class Trial:
     def questions(self) -> Iterator[ReadyChoice]:
         return (self._question(*each) for each in enumerate(self._openings) if self.scores)
 
-    def expected_readings(self) -> list[TrialResult]:
-        """What its questions will read, sorted, and with no values yet."""
+    def expected_results(self) -> list[TrialResult]:
+        """Return the results that scoring will give, sorted, with NaN in place of each value."""
         choices = [question.choice for question in self.questions()]
         places = (((*each.context, *option), len(each.context)) for each in choices for option in each.continuations)
         return [TrialResult(*place, math.nan) for place in sorted(places)]
@@ -95,37 +99,38 @@ class Trial:
     def conclude(self, drafts: Sequence[Draft]) -> list[ReadyChoice | None]:
         for draft in drafts:
             if draft.broken:
-                self.readings.append(TrialResult((*draft.tokens, self._ending[0]), len(draft.tokens), math.nan))
+                self.results.append(TrialResult((*draft.tokens, self._ending[0]), len(draft.tokens), math.nan))
             elif draft.num_sampled:
-                self.readings.append(TrialResult(tuple(draft.tokens), draft.opening_length, None))
+                self.results.append(TrialResult(tuple(draft.tokens), draft.opening_length, None))
         return [self._question(draft.index, draft.tokens) for draft in drafts]
 
     def record(self, questions: Sequence[ReadyChoice], logprobs: Sequence[list[float]]) -> None:
         for question, values in zip(questions, logprobs, strict=True):
             context = question.choice.context
             for option, value in zip(question.choice.continuations, values, strict=True):
-                self.readings.append(TrialResult((*context, *option), len(context), value))
+                self.results.append(TrialResult((*context, *option), len(context), value))
 
 
-def claimed(readings: Sequence[TrialResult]) -> Floats:
-    return np.array([reading.logprob or 0 for reading in readings], dtype=np.float64)
+def reported_logprobs(results: Sequence[TrialResult]) -> Floats:
+    """Return the engine's log-probabilities, with 0 for tokens that it took for the likeliest."""
+    return np.array([trial_result.logprob or 0 for trial_result in results], dtype=np.float64)
 
 
 @torch.inference_mode()
-def plainly(stage: Stage, readings: Sequence[TrialResult]) -> Floats:
-    """What `claimed` should be, by the model's own forward pass over whole sequences."""
-    # A sequence that begins another is read off that one's row.
-    inputs = sorted({reading.tokens[:-1] for reading in readings}, key=len, reverse=True)
+def reference_logprobs(stage: Stage, results: Sequence[TrialResult]) -> Floats:
+    """Return what `reported_logprobs` should give, from the model's own forward pass over whole sequences."""
+    # A sequence that is a prefix of another is read from that one's row.
+    inputs = sorted({trial_result.tokens[:-1] for trial_result in results}, key=len, reverse=True)
     row_of = {tokens: next(longer for longer in inputs if longer[: len(tokens)] == tokens) for tokens in inputs}
-    rows, expected = list(dict.fromkeys(row_of.values())), np.zeros(len(readings))
+    rows, expected = list(dict.fromkeys(row_of.values())), np.zeros(len(results))
 
     def over(group: list[tuple[int, ...]]) -> Chain:
         padded, paths = padded_rows(group)
         path_of = dict(zip(group, paths, strict=True))
-        own = {number: each for number, each in enumerate(readings) if row_of[each.tokens[:-1]] in path_of}
-        nodes = [path_of[row_of[each.tokens[:-1]]][each.start - 1 : len(each.tokens) - 1] for each in own.values()]
+        in_group = {number: each for number, each in enumerate(results) if row_of[each.tokens[:-1]] in path_of}
+        nodes = [path_of[row_of[each.tokens[:-1]]][each.start - 1 : len(each.tokens) - 1] for each in in_group.values()]
         reads, places = np.unique(np.concatenate(nodes), return_inverse=True)
-        targets = np.concatenate([each.tokens[each.start :] for each in own.values()])
+        targets = np.concatenate([each.tokens[each.start :] for each in in_group.values()])
         reads_R, places_N, targets_N = (torch.as_tensor(each, device=stage.device) for each in (reads, places, targets))
 
         def reduce(logits_RV: Tensor) -> Tensor:
@@ -134,8 +139,8 @@ def plainly(stage: Stage, readings: Sequence[TrialResult]) -> Floats:
 
         result = yield Pass.over(stage, padded, reads_R, reduce, 2 * len(targets), targets_N.unique())
         parts = np.split(result.reshape(2, -1), np.cumsum(list(map(len, nodes)))[:-1], axis=1)
-        for (number, reading), (logprobs, best) in zip(own.items(), parts, strict=True):
-            expected[number] = (logprobs - best).min() if reading.logprob is None else logprobs.sum()
+        for (number, trial_result), (logprobs, best) in zip(in_group.items(), parts, strict=True):
+            expected[number] = (logprobs - best).min() if trial_result.logprob is None else logprobs.sum()
 
     def chains() -> Iterator[Chain]:
         budget, left = _PLAIN_TOKENS_ON_CPU if stage.device.type == "cpu" else _PLAIN_TOKENS_ON_GPU, rows

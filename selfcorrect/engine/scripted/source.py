@@ -1,4 +1,4 @@
-"""The back end of a `ScriptedModel`."""
+"""A scripted model as an engine. It needs no loading, so it is its own backend."""
 
 import dataclasses
 import inspect
@@ -40,7 +40,9 @@ class Scripted:
             source, _ = inspect.findsource(type(script).__call__)  # The whole file: a script may call helpers.
             unseen = unseen_state(script, "".join(source))
         except (pickle.PicklingError, TypeError, OSError) as error:
-            raise InputError(f"a script must be in a file, and fit to be pickled ({describe(error)}).") from error
+            raise InputError(
+                f"a script must be defined in a file, and must be picklable ({describe(error)})."
+            ) from error
         return cls(script, digest(source, repr(script), *unseen))
 
     def __reduce__(self) -> tuple[type, tuple[Parcel, str]]:

@@ -18,7 +18,7 @@ from selfcorrect.models.spec import ServedModel
 
 SERVER_CANNOT_THINK = "a server does not show its chat template, so no answer can be scored after a thought"
 _ANSWER_TOKENS, _THOUGHT_TOKENS = 48, 4096
-# Replies in a row from another build, after which ours is taken to be gone.
+# After this many replies in a row from another build of the server, the original build is taken to be gone.
 _MAX_STRAY_REPLIES = 64
 _REPORT_SECONDS = 1
 
@@ -36,16 +36,16 @@ class Endpoint:
 
 
 class _NoAnswerError(Exception):
-    """A reply holds nothing that could be stored as the model's answer."""
+    """A reply contains nothing that could be stored as the model's answer."""
 
 
 def _transcript(messages: Sequence[Message], prefill: str) -> str:
-    """The server's own rendering is not to be had."""
+    """Return the conversation as plain text for the record, since a server does not show how it renders it."""
     return "\n\n".join(f"{role}: {content}" for role, content in [*messages, Message("assistant", prefill)])
 
 
 def _with_thought(completion: Completion, reply: str) -> str:
-    """Without the marks, since a template would cut a marked thought from the conversation that follows."""
+    """Join the thought and the reply. The thought's marks are left out, or a chat template would remove it later."""
     return "\n\n".join(filter(str.strip, [completion.thought, reply])) if completion.thinks else reply
 
 
@@ -79,7 +79,10 @@ class Client:
     def _written(
         self, messages: Sequence[Message], opener: str, tokens: int, temperature: float, seed: int, *, reasons: bool
     ) -> Completion:
-        """Where it `reasons`, a thought is reasoning too. Elsewhere it comes on top of the reply's `tokens`."""
+        """Have the model write.
+
+        If it `reasons`, its thought counts towards `tokens`. Otherwise a thought gets extra room.
+        """
         has_thought_room = self._dialect.thinks and not reasons and not opener
         for room in (_THOUGHT_TOKENS,) if has_thought_room else (0, _THOUGHT_TOKENS):
             completion = self._complete(self._dialect.writing(messages, opener, tokens + room, temperature, seed))
@@ -109,6 +112,7 @@ class Client:
         return Answer(_transcript(request.messages, request.prefill), options, found[0], bounded=found[1])
 
     def _parse(self, request: Request) -> Answer:
+        """Ask a server that gives no probabilities to name an option, and read that option from its reply."""
         *earlier, last = request.messages
         messages = [
             *earlier,
@@ -135,7 +139,8 @@ class Client:
         choose = self._score if self._endpoint.scores else self._parse
         if (reasoning := request.reasoning) is None:
             return choose(request)
-        opener, seed = reasoning.opener if self._endpoint.scores else "", int(request.key[:7], 16)
+        opener = reasoning.opener if self._endpoint.scores else ""
+        seed = int(request.key[:7], 16)
         completion = self._written(
             request.messages, opener, reasoning.max_tokens, reasoning.temperature, seed, reasons=bool(request.options)
         )
@@ -160,7 +165,10 @@ class Client:
             return index, Refusal(f"the server kept failing on it ({error})")
 
     def _check_weights(self) -> None:
-        """Replies need not show that other weights have taken over an alias, so answers are held back for this."""
+        """Raise if other weights are now served under this name.
+
+        Replies may not show that, so answers wait for this.
+        """
         if not (before := self._endpoint.provenance.weights):
             return
         try:
@@ -174,7 +182,10 @@ class Client:
         return Status(notices=[self._notices.popleft() for _ in range(len(self._notices))])
 
     def answer(self, requests: Sequence[Request], halvings: int = 0) -> Iterator[list[Outcome]]:
-        """Every call has its own time limit, so this shows life throughout, and a rate limit is no stall."""
+        """Yield at regular intervals, so that a rate limit does not look like a stall.
+
+        Each call has its own timeout.
+        """
         threads, checker = ThreadPoolExecutor(self._endpoint.spec.concurrency), ThreadPoolExecutor(1)
         interval = min(_REPORT_SECONDS, self._endpoint.timeout_seconds / 4)
         pending = {threads.submit(self._outcome, index, request) for index, request in enumerate(requests)}

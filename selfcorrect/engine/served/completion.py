@@ -1,4 +1,4 @@
-"""The parts of a server's reply that are used."""
+"""The fields that we read from a server's chat completion."""
 
 from pydantic import AliasChoices, AliasPath, BaseModel, Field
 
@@ -14,7 +14,7 @@ class Token(BaseModel):
 
     @property
     def text(self) -> str:
-        """With a space where a vocabulary has its own mark for one."""
+        """The token's text, with the vocabulary's marks for a space replaced by spaces."""
         text = bytes(each % 256 for each in self.bytes).decode(errors="replace") if self.bytes else self.token or ""
         return text.replace("▁", " ").replace("Ġ", " ")
 
@@ -48,7 +48,7 @@ class Completion(BaseModel):
 
     @property
     def content(self) -> str:
-        """A model that declines has still replied, though OpenAI puts those words in a field of their own."""
+        """The reply's text. A refusal counts as a reply, although OpenAI puts it in a separate field."""
         content = self.message.content
         text = "".join(part.text for part in content) if isinstance(content, list) else content
         return text or self.message.refusal or ""
@@ -63,7 +63,7 @@ class Completion(BaseModel):
 
     @property
     def thinks(self) -> bool:
-        """Whether it thought, in the open or not, or was stopped just as it began to."""
+        """Whether the model thought, visibly or not, or was cut off just as it began to."""
         has_only_begun = self.content.strip() and not self.reply.strip() and self.is_cut_off
         return bool(self.thought.strip() or self.thought_tokens or has_only_begun)
 

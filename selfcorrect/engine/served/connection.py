@@ -1,4 +1,4 @@
-"""Calls to one server, from any number of threads: what is tried again, waited for, or given up."""
+"""Sends calls to one server from any number of threads, with retries, pauses for rate limits and timeouts."""
 
 import json
 import math
@@ -20,30 +20,30 @@ from selfcorrect.engine.served.completion import Completion
 T = TypeVar("T")
 
 RETRIES = 6
-# For what is more likely a wrong address than a passing fault.
+# The retries for a server that has never answered, since its address is probably wrong.
 _FEW_RETRIES = 2
 _MAX_CALLS_GIVEN_UP = 3
-# Of a rate limit, with no answer in between.
+# The limits on pausing for a rate limit, with no answer in between.
 _MAX_PAUSES, _MAX_PAUSED_SECONDS = 12, 1800
 _NOTICE_SECONDS = 60
-_DRAWS = 4
+_SEEDS_TRIED = 4
 _UNSUPPORTED = re.compile(r"not support|unsupported|not implemented|incompatible", re.IGNORECASE)
 
 
 class CallError(Exception):
-    """One call came to nothing, and others may yet succeed. A `ModelError` says that none will."""
+    """One call has failed, but others may succeed. A `ModelError` is raised instead when none will."""
 
 
 class RejectedError(CallError):
-    """The server objects to what the call holds, and would do so again."""
+    """The server has rejected a call's content, and would do so again."""
 
 
 class _NoTextError(CallError):
-    """The model drew bytes that are no character, which llama.cpp cannot send."""
+    """The model sampled bytes that are not a whole character, which llama.cpp cannot send."""
 
 
 class _AttemptError(Exception):
-    """`status` is None if nothing came back, and 200 if what came back is of no use."""
+    """One attempt at a call has failed. `status` is None if no reply came, and 200 if the reply was unusable."""
 
     def __init__(self, status: int | None, text: str, retry_after: float | None = None) -> None:
         super().__init__(text)
@@ -64,7 +64,10 @@ def _retry_after(headers: Mapping[str, str]) -> float | None:
 
 
 def _within(seconds: float, call: Callable[[], T]) -> T:
-    """A socket's own time-out starts again with every byte, and some gateways send spaces to keep a call open."""
+    """Run a call with a total time limit.
+
+    A socket's own timeout restarts with every byte, and some gateways send spaces to keep a call open.
+    """
     future: Future[T] = Future()
 
     def run() -> None:
@@ -81,7 +84,7 @@ def _completion(text: str) -> Completion:
     try:
         completion = Completion.model_validate_json(text)
     except ValueError:
-        # A gateway that has sent its status already puts the true one into the body.
+        # A gateway that has already sent status 200 puts the real status in the body.
         with suppress(ValueError, LookupError, TypeError):
             raise _AttemptError(int(json.loads(text)["error"]["code"]), f"an error: {text}") from None
         raise _AttemptError(200, f"a reply that is no chat completion: {text or 'it is empty'}") from None
@@ -94,13 +97,13 @@ class Connection:
     def __init__(self, url: str, key: str, timeouts: Timeouts, retries: int = RETRIES) -> None:
         import openai
 
-        self._key, self._patience, self._retries = key, timeouts, retries
-        # The library's own retries wait in each thread apart, and tell nobody.
+        self._key, self._timeouts, self._retries = key, timeouts, retries
+        # The library's own retries would wait separately in each thread, without telling the user.
         self._api = openai.OpenAI(
             base_url=url, api_key=key or "none", max_retries=0, timeout=min(timeouts.seconds, 86400)
         )
         self._lock = threading.Lock()
-        self._resume_at = self._heard_at = self._told_at = -math.inf
+        self._resume_at = self._heard_at = self._notified_at = -math.inf
         self._pauses: list[float] = []
         self._given_up = 0
         self._failure: str | None = None
@@ -110,27 +113,31 @@ class Connection:
         return math.isfinite(self._heard_at)
 
     def quote(self, text: str) -> str:
-        """A server's words, for a message. It may repeat the key in them."""
+        """Return a server's text in a form that is safe to show: short, printable, and without the API key."""
         for spelling in (self._key, json.dumps(self._key)[1:-1], self._key.replace("/", r"\/")) if self._key else ():
             text = text.replace(spelling, "[key]")
         return printable(" ".join(text.split()))[:240]
 
     def stop(self, reason: str) -> ModelError:
-        """End every thread's calls, all for the first reason that was given."""
+        """Make every thread's calls fail, and return the error. It carries the first reason that was given."""
         self._failure = self._failure or reason
         return ModelError(self._failure)
 
     def complete(self, body: Mapping[str, Any]) -> Completion:
-        """llama.cpp fails, or lists no tokens, if it draws part of a character. The same seed would draw it again."""
-        for _ in range(_DRAWS - 1):
+        """Request a chat completion.
+
+        llama.cpp fails, or lists no tokens, if it samples part of a character. The call is then repeated with the next
+        seed.
+        """
+        for _ in range(_SEEDS_TRIED - 1):
             with suppress(_NoTextError):
-                completion = self._draw(body)
+                completion = self._complete_once(body)
                 if "logprobs" not in body or completion.listed:
                     return completion
             body = {**body, "seed": body["seed"] + 1} if "seed" in body else body
-        return self._draw(body)
+        return self._complete_once(body)
 
-    def _draw(self, body: Mapping[str, Any]) -> Completion:
+    def _complete_once(self, body: Mapping[str, Any]) -> Completion:
         completion = self._call(partial(self._api.post, "/chat/completions", body=body, cast_to=str), _completion)
         with self._lock:
             self._heard_at, self._given_up = time.monotonic(), 0
@@ -139,7 +146,7 @@ class Connection:
         return completion
 
     def page(self, path: str) -> Any:
-        """Its JSON, or None if the server has no such page for us."""
+        """Return the JSON at this path, or None if the server does not have it or denies access."""
         with suppress(RejectedError, json.JSONDecodeError):
             return self._call(partial(self._api.get, path, cast_to=str), json.loads, is_optional=True)
         return None
@@ -164,67 +171,67 @@ class Connection:
         while True:
             self._wait_until(0)
             try:
-                return read(self._attempt(send, self._patience.seconds - backed_off))
+                return read(self._attempt(send, self._timeouts.seconds - backed_off))
             except _AttemptError as error:
-                status, said, asked = error.status, self.quote(error.text), error.retry_after
+                status, message, asked = error.status, self.quote(error.text), error.retry_after
                 if status == 402 or (status == 429 and "insufficient_quota" in error.text):
-                    raise self.stop(f"the account's quota is used up ({said}). Add to it, and run again") from None
+                    raise self.stop(f"the account's quota is used up ({message}). Add to it, and run again") from None
                 if status == 500 and "Failed to parse input" in error.text:
-                    raise _NoTextError(said) from None
-                # A key that has worked is not what a 403 objects to. OpenAI refuses some models' logprobs with it.
+                    raise _NoTextError(message) from None
+                # Once the key has worked, a 403 is about the request. OpenAI uses it to refuse some models' logprobs.
                 is_refusal = status in (400, 413, 422, 501) or (status == 403 and self._has_answered)
                 if is_refusal or (status == 500 and _UNSUPPORTED.search(error.text)):
-                    raise RejectedError(said) from None
+                    raise RejectedError(message) from None
             if status == 429:
-                self._pause(asked, said)
+                self._pause(asked, message)
                 continue
             if status and 200 < status < 500 and status not in (408, 409):
-                raise RejectedError(said) if is_optional else self.stop(f"the server gave {said}")
+                raise RejectedError(message) if is_optional else self.stop(f"the server gave {message}")
             failures, delay = failures + 1, 0.5 * 2**failures
             is_doubtful = status in (None, 200) and not self._has_answered
             if failures > (min(_FEW_RETRIES, self._retries) if is_doubtful else self._retries):
-                raise self._give_up(said)
+                raise self._give_up(message)
             if asked is not None:
-                self._pause(asked, said)
-            elif (backed_off := backed_off + delay) < self._patience.seconds:
-                self._tell(delay, said)
+                self._pause(asked, message)
+            elif (backed_off := backed_off + delay) < self._timeouts.seconds:
+                self._notify_of_wait(delay, message)
                 self._wait_until(time.monotonic() + delay)
             else:
-                raise self._give_up(said)
+                raise self._give_up(message)
 
-    def _give_up(self, said: str) -> Exception:
+    def _give_up(self, message: str) -> Exception:
         with self._lock:
             self._given_up += 1
             if self._given_up >= _MAX_CALLS_GIVEN_UP:
-                return self.stop(f"the server keeps failing, with {said}")
-        return CallError(said)
+                return self.stop(f"the server keeps failing, with {message}")
+        return CallError(message)
 
-    def _pause(self, asked: float | None, said: str) -> None:
-        """Hold back all threads."""
+    def _pause(self, asked: float | None, message: str) -> None:
+        """Pause all threads' calls, for the seconds that the server `asked` for or else with exponential backoff."""
         with self._lock:
             now, count = time.monotonic(), len(self._pauses)
-            # Calls that were in flight together are turned away together, which is one pause.
+            # Calls that were in flight together are rejected together, and count as one pause.
             is_new = now >= self._resume_at
             seconds = min(0.5 * 2**count, 30) if asked is None else max(asked, 0.01 * 2**count)
-            total = sum(self._pauses) * is_new + seconds
-            longest = _MAX_PAUSED_SECONDS if asked is not None else min(_MAX_PAUSED_SECONDS, self._patience.seconds)
+            total = sum(self._pauses) + seconds if is_new else seconds
+            longest = _MAX_PAUSED_SECONDS if asked is not None else min(_MAX_PAUSED_SECONDS, self._timeouts.seconds)
             if (is_new and count >= _MAX_PAUSES) or total > longest:
                 wait = f", and asks for a wait of {duration(asked)}" if asked and asked >= 1 else ""
-                raise self.stop(f"the server keeps turning calls away{wait} ({said}). Run again later")
+                raise self.stop(f"the server keeps turning calls away{wait} ({message}). Run again later")
             if is_new:
                 self._pauses.append(seconds)
             if is_new or now + seconds > self._resume_at + _NOTICE_SECONDS:
-                self._tell(seconds, said)
+                self._notify_of_wait(seconds, message)
             self._resume_at = max(self._resume_at, now + (seconds if is_new else asked or 0))
 
-    def _tell(self, seconds: float, said: str) -> None:
-        """Of every long wait, and now and then of short ones."""
-        if seconds >= _NOTICE_SECONDS or (seconds >= 1 and time.monotonic() - self._told_at >= _NOTICE_SECONDS):
-            self._told_at = time.monotonic()
-            self._patience.notify(f"waiting {duration(seconds)} for the server, which gave {said}")
+    def _notify_of_wait(self, seconds: float, message: str) -> None:
+        """Tell the user of every long wait, and of short ones at most once a minute."""
+        if seconds >= _NOTICE_SECONDS or (seconds >= 1 and time.monotonic() - self._notified_at >= _NOTICE_SECONDS):
+            self._notified_at = time.monotonic()
+            self._timeouts.notify(f"waiting {duration(seconds)} for the server, which gave {message}")
 
     def _wait_until(self, moment: float) -> None:
-        """And until a pause is over, which another thread may lengthen or cut short."""
+        """Sleep until `moment`, and until any pause is over. Another thread may extend the pause, or stop all calls."""
         while not self._failure and (left := max(moment, self._resume_at) - time.monotonic()) > 0:
             time.sleep(min(left, 0.5))
         if self._failure:

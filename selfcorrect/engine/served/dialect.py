@@ -1,4 +1,4 @@
-"""What a server takes and what it can do, found by asking it."""
+"""Finds out, by test calls, which settings a server accepts and whether it can score options."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -12,8 +12,8 @@ from selfcorrect.engine.served.connection import RejectedError
 
 Body = dict[str, Any]
 
-# A server fills in whatever a call leaves out, from its own defaults or the model's. Each sampler has the ways to turn
-# it off, of which the first that is accepted is used. vLLM and llama.cpp pass over the names that they do not know.
+# A server uses its own defaults, or the model's, for any sampler that a call does not set. These are the ways to turn
+# each sampler off, and the first that the server accepts is used. vLLM and llama.cpp ignore unknown names.
 _SAMPLERS_OFF: Mapping[str, Sequence[Body]] = {
     "top_p": [{"top_p": 1}],
     "top_k": [{"top_k": -1}, {"top_k": 0}],
@@ -44,35 +44,45 @@ _SETTINGS: Mapping[str, Sequence[Body]] = {
     **_SAMPLERS_OFF,
     "thinking": [{"chat_template_kwargs": {"enable_thinking": False}}],
 }
-# vLLM and SGLang continue the last turn when told to. llama.cpp does so unasked.
+# vLLM and SGLang need these settings to continue the last turn. llama.cpp does so by default.
 _CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
 _TOP_LOGPROBS = 20, 10, 5, 3, 2
 
 QUESTION = (Message("user", "Which is the first letter of the alphabet? Reply with the letter alone."),)
-# Some servers refuse a budget that is smaller than the first, or that a hidden thought uses up.
+# Some servers reject a token limit below the first of these, or one that a hidden thought uses up.
 _SHORT_TOKENS, _LONG_TOKENS = 16, 512
 _ECHO = "Of all its letters, the"
 
 
 @dataclass(frozen=True)
 class Dialect:
+    """How calls to one server must be written."""
+
     budget: str = "max_tokens"
-    settings: Body = field(default_factory=dict)  # Sent with every call, the temperature and seed with its own values.
+    # These are sent with every call. Each call sets its own temperature and seed.
+    settings: Body = field(default_factory=dict)
     refused: tuple[str, ...] = ()
     continuing: Body = field(default_factory=dict)
-    top_logprobs: int = 0  # None are asked of a server that cannot score.
-    thinks: bool = False  # Though it was asked not to.
+    top_logprobs: int = 0  # This is 0 for a server that cannot score.
+    thinks: bool = False  # Whether the model thinks even when it is asked not to.
 
     @property
     def samplers_left(self) -> list[str]:
+        """The samplers that could not be turned off."""
         return [name for name in self.refused if name in _SAMPLERS_OFF]
 
     def writing(
         self, messages: Sequence[Message], prefill: str, tokens: int, temperature: float = 0, seed: int = 0
     ) -> Body:
-        turns = [each._asdict() for each in [*messages, *[Message("assistant", prefill)] * bool(prefill)]]
-        own = {name: value for name, value in (("temperature", temperature), ("seed", seed)) if name in self.settings}
-        return {"messages": turns, self.budget: tokens} | self.settings | own | (self.continuing if prefill else {})
+        turns = [message._asdict() for message in messages]
+        if prefill:
+            turns.append(Message("assistant", prefill)._asdict())
+        sampling = {
+            name: value for name, value in (("temperature", temperature), ("seed", seed)) if name in self.settings
+        }
+        return (
+            {"messages": turns, self.budget: tokens} | self.settings | sampling | (self.continuing if prefill else {})
+        )
 
     def scoring(self, messages: Sequence[Message], prefill: str) -> Body:
         # Some servers give log-probabilities after the temperature is applied.
@@ -80,8 +90,8 @@ class Dialect:
 
 
 @dataclass
-class Interview:
-    """Only a refusal shows that a server lacks something. Any other failure ends the interview."""
+class DialectFinder:
+    """Makes the test calls. Only a rejected call shows that a server lacks a feature. Other failures are raised."""
 
     complete: Callable[[Body], Completion]
     tokens: int = _SHORT_TOKENS
@@ -97,7 +107,7 @@ class Interview:
     def _takes(self, dialect: Dialect) -> bool:
         return self._try(dialect.writing(QUESTION, "", self.tokens)) is not None
 
-    def _plainest(self) -> Dialect:
+    def _minimal_dialect(self) -> Dialect:
         objections = []
         for self.tokens in (_SHORT_TOKENS, _LONG_TOKENS):
             for dialect in (Dialect("max_tokens"), Dialect("max_completion_tokens")):
@@ -110,22 +120,26 @@ class Interview:
         raise objections[0]
 
     def _accepted(self) -> Dialect:
-        """Servers word their refusals in too many ways to be read, so the settings are offered one by one."""
+        """Return the settings that the server accepts.
+
+        Servers word their errors in many ways, so each is tried alone.
+        """
         everything = Dialect(settings={name: value for ways in _SETTINGS.values() for name, value in ways[0].items()})
         if self._takes(everything):
             return everything
-        dialect = self._plainest()
+        dialect = self._minimal_dialect()
         for name, ways in _SETTINGS.items():
             offers = (replace(dialect, settings=dialect.settings | way) for way in ways)
             dialect = next(filter(self._takes, offers), replace(dialect, refused=(*dialect.refused, name)))
         return dialect
 
-    def _at_length(self, dialect: Dialect) -> Completion | None:
-        """Where the template opens a thought, only its end may show that it is one."""
+    def _long_reply(self, dialect: Dialect) -> Completion | None:
+        """Ask for a long reply. If the chat template opens a thought, only the closing mark may show that it is one."""
         return self._try(dialect.writing(QUESTION, "", _LONG_TOKENS))
 
     def _continues(self, dialect: Dialect, bare: Completion, prefilled: Completion) -> bool:
-        # A server that closes the assistant's turn, in place of continuing it, counts several tokens more.
+        """Return whether the server continues a prefilled assistant turn."""
+        # A server that closes the assistant's turn instead of continuing it counts several more tokens.
         added = (prefilled.prompt_tokens or 0) - (bare.prompt_tokens or 0)
         if 0 < added <= 2 and not begins_inside_thought(bare.content):
             return True
@@ -143,11 +157,11 @@ class Interview:
                 return offer if can_score else dialect
         return dialect
 
-    def conduct(self) -> Dialect:
+    def find(self) -> Dialect:
         dialect = self._accepted()
-        bare = self._at_length(dialect) or self.ask(dialect)
+        bare = self._long_reply(dialect) or self.ask(dialect)
         if bare.thinks:
             effortless = replace(dialect, settings=dialect.settings | {"reasoning_effort": "none"})
-            if (reply := self._at_length(effortless)) and not reply.thinks:
+            if (reply := self._long_reply(effortless)) and not reply.thinks:
                 dialect, bare = effortless, reply
         return self._with_scoring(replace(dialect, thinks=bare.thinks), bare)

@@ -17,14 +17,17 @@ def _mass(tokens: Sequence[tuple[str, float]]) -> float:
 
 
 def option_logprobs(listed: Sequence[Token], options: Sequence[str], asked: int) -> tuple[list[float], bool] | Refusal:
-    """With whether any is only an upper bound. `asked` is the number of tokens that were to be listed."""
+    """Return the options' log-probabilities, and whether any of them is only an upper bound.
+
+    `asked` is the number of tokens that the server was asked to list.
+    """
     tokens = []
     for each in listed:
         if each.logprob is None or not each.logprob <= _ROUNDING:
             return Refusal(f"the server gave {'null' if each.logprob is None else each.logprob} as a log-probability")
         if each.logprob > _STAND_IN:
             tokens.append((each.text, min(each.logprob, 0)))
-    # Two tokens may have one text, and then both count. But a token that is listed twice counts once.
+    # Different tokens may have the same text, and then both count. A token that is listed twice counts once.
     if _mass(tokens) > 1 + _ROUNDING:
         tokens = list(dict.fromkeys(tokens))
     if not any(text for text, _ in tokens):
@@ -32,16 +35,16 @@ def option_logprobs(listed: Sequence[Token], options: Sequence[str], asked: int)
     if (mass := _mass(tokens)) > _IMPOSSIBLE_MASS:
         return Refusal(f"the server's probabilities add up to {mass:.1f}")
 
-    # An option that is not listed is no likelier than the last that is. A list that ends early may hold nothing but
-    # the winner, with which the option must not tie.
-    # vLLM begins its list with the token that it sampled, however unlikely that was.
+    # An unlisted option is at most as likely as the last listed token. A list that ends early may hold only the
+    # likeliest token, and the option must not tie with that. The first entry is skipped, because vLLM begins its list
+    # with the token that it sampled, however unlikely that was.
     left_over, ceiling = max(1 - mass, _ROUNDING), min(logprob for _, logprob in tokens[1:] or tokens)
     if len(tokens) == 1 or len(tokens) < len(listed):
         ceiling = min(ceiling, math.log(left_over))
 
     # A SentencePiece token that is decoded alone loses its space. Where others keep theirs, "her" is not " her".
     lacks_spaces = not any(text.startswith(" ") and text.strip() for text, _ in tokens)
-    # SGLang then keeps one entry for a text: in the place of the likelier token, with the value of the other.
+    # SGLang then keeps one entry for each text, at the likelier token's position but with the other token's value.
     has_merged = lacks_spaces and asked // 2 < len(listed) < asked
     logprobs, is_bounded = [], False
     for option in options:

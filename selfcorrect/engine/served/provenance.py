@@ -12,16 +12,16 @@ from selfcorrect.engine.served.connection import CallError, Connection
 from selfcorrect.models.spec import ServedModel
 
 REPLIES_COMPARED, _LISTINGS_COMPARED = 8, 4
-# What /models says of the weights. Its other fields, such as `created`, change when a server restarts.
+# The fields of /models that describe the weights. Others, such as `created`, change when a server restarts.
 _ABOUT_WEIGHTS = "root", "parent", "digest", "sha", "quantization", "n_params", "size", "n_vocab", "n_embd"
-# These two list a model under its alias alone, and name its file on another page.
+# These two servers list only a model's alias, and name its file on another page.
 _PAGE_WITH_PATH = {"llamacpp": "props", "sglang": "get_model_info"}
 _SNAPSHOT = re.compile(r"-(?:20\d\d-?\d\d-?\d\d|[01]\d[0-3]\d)(?!\w)")
 _OPENAI_HOSTS = ".openai.com", ".openai.azure.com"
 
 
 def describe_weights(connection: Connection, spec: ServedModel) -> str:
-    """What the server's list of models says of this one. It is empty where that is nothing."""
+    """Return what the server's list of models says about this one's weights, or "" if it says nothing."""
     page = connection.page("/models")
     listed = page.get("data") if isinstance(page, dict) else None
     entries = [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
@@ -40,6 +40,8 @@ def describe_weights(connection: Connection, spec: ServedModel) -> str:
 
 @dataclass(frozen=True)
 class Provenance:
+    """The model, build and weights that a server reports."""
+
     model: str | None = None
     build: str | None = None  # The replies' `system_fingerprint`.
     takes_any_build: bool = False
@@ -58,13 +60,14 @@ class Provenance:
                 both = connection.quote(" and ".join(sorted(seen)))
                 raise ModelError(f"several models answer to that name: {both}. Give the address of one of them")
         model, builds = replies[0].model, {each.system_fingerprint or "" for each in replies}
-        # OpenAI serves a dated snapshot from several builds at once. A value that never repeats names no build at all.
+        # OpenAI serves a dated snapshot from several builds at once. A value that never repeats identifies no build.
         is_openai = (urlsplit(spec.url).hostname or "").endswith(_OPENAI_HOSTS)
         if is_openai or len(builds) == len(replies) or (len(builds) > 1 and _SNAPSHOT.search(model or "")):
             return cls(model or None, None, True, listings.pop())
         return cls(model or None, min(builds) or None, False, listings.pop())
 
     def gave(self, reply: Completion) -> bool:
+        """Return whether a reply came from this model and build."""
         same_build = self.takes_any_build or (reply.system_fingerprint or None) == self.build
         return (reply.model or None) == self.model and same_build
 

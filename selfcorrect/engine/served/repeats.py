@@ -1,4 +1,4 @@
-"""Asks a server again for stored answers, to tell other weights from rounding and sampling."""
+"""Repeats stored requests to a server, to tell a change of weights from rounding and sampling noise."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -8,16 +8,16 @@ from selfcorrect.common.errors import ModelError
 from selfcorrect.common.requests import Answer, Refusal, Request
 from selfcorrect.engine.served.client import Client
 
-# A server in 16 bits rounds by what shares a batch, which moves a log-probability by some hundredths of a nat.
+# In 16 bits, rounding depends on the rest of the batch, and moves a log-probability by some hundredths of a nat.
 _TOLERANCE, _NOISE_FACTOR = 0.1, 2
 _LOWEST_LOGPROB = -10
-# One rounding can change all the text that follows it, so only a reply's start counts, and for less than a choice.
+# One rounding error can change all later text, so only a reply's start is compared, and counts less than a choice.
 _COMPARED_CHARACTERS, _OTHER_TEXT = 100, 0.25
 
 
 @dataclass
 class Repeater:
-    """Each request is put to the server at most twice, however many stored answers it is compared with."""
+    """Compares stored answers with new ones. It sends each request at most twice, however often it is compared."""
 
     client: Client
     scores: bool
@@ -33,7 +33,7 @@ class Repeater:
         return [self._answers[attempt, request] for request in requests]
 
     def _distance(self, first: Answer, second: Answer) -> float:
-        """Return the largest difference in nats between scored answers, and 1 for another choice."""
+        """Return the largest difference in nats between two scored answers, or 1 for two different choices."""
         if not (first.options or second.options):
             starts = {(answer.reasoning or "")[:_COMPARED_CHARACTERS] for answer in (first, second)}
             return _OTHER_TEXT if len(starts) > 1 else 0
@@ -53,8 +53,8 @@ class Repeater:
         asked = [self._ask(requests, attempt) for attempt in range(attempts)]
         rows = list(zip((answer for _, answer in stored), *asked, strict=True))
         answered = [[each for each in row if isinstance(each, Answer)] for row in rows]
-        if whole := [row for row in answered if len(row) > attempts]:
-            return whole
+        if complete := [row for row in answered if len(row) > attempts]:
+            return complete
         raise ModelError(next(each.reason for each in rows[0] if isinstance(each, Refusal)))
 
     def repeats(self, stored: Sequence[tuple[Request, Answer]]) -> bool:

@@ -1,4 +1,4 @@
-"""A served model as a sweep knows it: what determines its answers, and what a reader of them must be told."""
+"""A served model as an engine: its identity, and the notes and flags that its results carry."""
 
 import json
 import os
@@ -14,20 +14,20 @@ from selfcorrect.engine.contract import Device
 from selfcorrect.engine.served.client import SERVER_CANNOT_THINK, Client, Endpoint
 from selfcorrect.engine.served.completion import Completion
 from selfcorrect.engine.served.connection import CallError, Connection
-from selfcorrect.engine.served.dialect import Body, Dialect, Interview
+from selfcorrect.engine.served.dialect import Body, Dialect, DialectFinder
 from selfcorrect.engine.served.provenance import REPLIES_COMPARED, Provenance, label
 from selfcorrect.models.footprint import Footprint
 from selfcorrect.models.spec import ServedModel
 
-# Ollama passes over the names that OpenAI lacks, and samples as its Modelfile says.
+# Ollama ignores the settings that OpenAI lacks, and samples as its Modelfile says.
 _IGNORES_SAMPLERS = "fp_ollama"
 
 
 def _is_plain_address(url: str) -> bool:
     with suppress(ValueError):
         parts = urlsplit(url)
-        is_whole = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and url.isprintable()
-        return bool(is_whole) and "@" not in parts.netloc and not parts.query
+        is_complete = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and url.isprintable()
+        return bool(is_complete) and "@" not in parts.netloc and not parts.query
     return False
 
 
@@ -53,10 +53,10 @@ def _notes(dialect: Dialect, provenance: Provenance, builds: int, quote: Callabl
 
 @dataclass(frozen=True)
 class Served(Endpoint):
-    """Sent to workers as an argument of a call, which is how the key stays out of logs."""
+    """A model on a server. Workers get it as the argument of a call, which keeps the API key out of Ray's logs."""
 
     notes: tuple[str, ...] = ()
-    # How many other sets of weights gave stored answers from behind the same name, before these did.
+    # The number of other sets of weights that have stored answers under the same address and name.
     predecessors: int = 0
 
     engine: ClassVar[str] = "server"
@@ -67,7 +67,7 @@ class Served(Endpoint):
 
     @classmethod
     def find(cls, spec: ServedModel, timeouts: Timeouts = DEFAULT_TIMEOUTS) -> "Served":
-        """Ask the server what it can do, and who it is."""
+        """Ask the server what it can do and which model it serves."""
         if not _is_plain_address(spec.url):
             raise InputError(
                 f"the address of {spec.id} must be like http://host:8000/v1, with no password or query. "
@@ -84,10 +84,10 @@ class Served(Endpoint):
             return replies[-1]
 
         try:
-            interview = Interview(complete)
-            dialect = interview.conduct()
+            finder = DialectFinder(complete)
+            dialect = finder.find()
             while len(replies) < REPLIES_COMPARED:
-                interview.ask(dialect)
+                finder.ask(dialect)
             provenance = Provenance.of(replies, connection, spec)
         except (CallError, ModelError) as error:
             advice = "" if replies else f" Check the server, its address, the model's name and {spec.key_variable}."

@@ -1,4 +1,4 @@
-"""One batch's way from requests to outcomes, apart from running the model."""
+"""Turns a batch of requests into tokens for an engine, and the engine's results into answers."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,7 +16,7 @@ _NOT_A_NUMBER = Refusal("the model's output is not a number; check its weights, 
 
 @dataclass(frozen=True, slots=True)
 class ReadyChoice:
-    """A request whose options are ready to be scored."""
+    """A request whose prompt and options are tokenised and ready to be scored."""
 
     index: int
     choice: Choice
@@ -25,7 +25,7 @@ class ReadyChoice:
 
 
 class Work(Protocol):
-    """What the paths are given: a `Batch` of requests, or a trial of the paths themselves."""
+    """What an engine runs: a `Batch` of requests, or a `Trial` that tests the engine itself."""
 
     def questions(self) -> Iterator[ReadyChoice]: ...
     def drafts(self) -> list[Draft]: ...
@@ -41,7 +41,7 @@ def split_off_rechecks(requests: Sequence[Request]) -> tuple[dict[int, Request],
 
 
 class Batch:
-    """`requests` are by the indices that their outcomes will have."""
+    """The requests of one call to an engine, keyed by the index that each one's outcome will have."""
 
     def __init__(
         self, requests: Mapping[int, Request], chat: Chat, context: int | None, *, is_float16: bool = False
@@ -63,7 +63,7 @@ class Batch:
         return choice if self._fits(index, choice.length) else None
 
     def questions(self) -> Iterator[ReadyChoice]:
-        """The requests that need no reasoning, tokenised only as they are asked for."""
+        """Yield the requests that need no reasoning. They are tokenised a few at a time, as they are needed."""
         indices = [index for index, request in self._requests.items() if request.reasoning is None]
         for start in range(0, len(indices), _TOKENISED_AT_ONCE):
             part = indices[start : start + _TOKENISED_AT_ONCE]
@@ -72,6 +72,7 @@ class Batch:
                     yield ReadyChoice(index, accepted)
 
     def drafts(self) -> list[Draft]:
+        """Return a draft for each request that begins by writing text."""
         drafts = []
         for index, request in self._requests.items():
             if request.reasoning is None:
@@ -91,7 +92,7 @@ class Batch:
         return text.partition(draft.thought_end.mark)[0] if draft.thought_end else text
 
     def conclude(self, drafts: Sequence[Draft]) -> list[ReadyChoice | None]:
-        """What is left to score of each finished draft, or None if its request's outcome is settled without."""
+        """Return the choice to score after each finished draft, or None where the request already has its outcome."""
         written = {draft.index: self._written(draft) for draft in drafts}
         scored = []
         for draft in drafts:
@@ -125,6 +126,7 @@ class Batch:
             self._outcomes.append((question.index, outcome))
 
     def outcomes_during(self, steps: Iterator[None]) -> Iterator[list[Outcome]]:
+        """Run an engine's steps, and yield the new outcomes after each."""
         for _ in chain(steps, [None]):
             outcomes, self._outcomes = self._outcomes, []
             yield outcomes

@@ -1,20 +1,20 @@
-"""A request's reasoning while it is being written."""
+"""Holds the text that a model is writing for one request."""
 
 from dataclasses import dataclass, field
 
 from selfcorrect.common.requests import Request
 from selfcorrect.models.chat.thinking import ThoughtEnd
 
-# Greedy decoding. At this temperature the noise is smaller than the logits' rounding.
+# This stands in for a temperature of 0. The noise is then smaller than the rounding of the logits.
 _COLDEST = 1e-7
 NOT_A_NUMBER = -1
 
 
 @dataclass
 class Draft:
-    index: int  # In its batch.
+    index: int  # The request's index in its batch.
     request: Request
-    tokens: list[int]  # The opening, then what has been sampled.
+    tokens: list[int]  # The prompt, followed by the tokens sampled so far.
     thought_end: ThoughtEnd | None = None
     opening_length: int = field(init=False)
     noise_key: int = field(init=False)
@@ -22,7 +22,7 @@ class Draft:
     temperature: float = field(init=False)
     stopped: bool = False
     broken: bool = False
-    # The token that completed its thought's closing mark. Like a stop token it never ran, so `tokens` lacks it.
+    # The token that completed the thought's closing mark. Like a stop token, it is not added to `tokens`.
     closing_token: int | None = None
     _may_close: frozenset[int] = field(init=False, repr=False)
 
@@ -47,6 +47,7 @@ class Draft:
         return self.thought_end.is_in_last_of([*self.tokens[self.opening_length :], token])
 
     def take(self, token: int, stop_tokens: set[int]) -> None:
+        """Add a sampled token, or stop at it."""
         if token in self._may_close and self._closes_thought(token):
             self.stopped, self.closing_token = True, token
         elif token in stop_tokens or token == NOT_A_NUMBER:

@@ -1,4 +1,4 @@
-"""Counts an engine's tokens, for another thread to read while it works."""
+"""Counts the tokens that an engine has run, so that another thread can report progress."""
 
 import time
 from collections.abc import Iterator
@@ -10,16 +10,16 @@ from torch import nn
 
 
 def layers_of(model: Any) -> list[nn.Module]:
-    """Of any architecture: its longest list of modules."""
+    """Return a model's layers, taken to be its longest list of modules. This works for any architecture."""
     return list(max((each for each in model.modules() if isinstance(each, nn.ModuleList)), key=len, default=()))
 
 
 @dataclass
 class Meter:
-    tokens: float = 0  # Run through the model so far.
-    unfinished: int = 0  # Written so far for requests that have no outcome yet.
-    # Summed over decoding steps: tokens in the cache, and the room that is held for them. While requests wait for
-    # room, that is the whole cache, and otherwise the pages in use.
+    tokens: float = 0  # The tokens run through the model so far.
+    unfinished: int = 0  # The tokens written for requests that have no outcome yet.
+    # The tokens in the cache and the room reserved for them, each summed over decoding steps. The room is the whole
+    # cache while requests are waiting for space, and otherwise the pages in use.
     cached: int = 0
     room: int = 0
     _reported: int = 0
@@ -31,7 +31,7 @@ class Meter:
         self.tokens = self.unfinished = self.cached = self.room = self._reported = 0
 
     def take_tokens(self) -> int:
-        """Those run since it was last asked."""
+        """Return the number of tokens run since the last call."""
         before, self._reported = self._reported, max(self._reported, int(self.tokens))
         return self._reported - before
 
@@ -49,7 +49,7 @@ class Meter:
             self._loading_since = None
 
     def watch(self, model: Any) -> None:
-        """One pass of a large model on a CPU can take a minute, so it is counted a layer at a time."""
+        """Count this model's tokens layer by layer, since one pass of a large model on a CPU can take a minute."""
         layers = layers_of(model)
         self._layers = max(1, len(layers))
         for layer in layers:

@@ -1,4 +1,4 @@
-"""A checkpoint on each of the two engines that can run one."""
+"""The part of the engine contract that is the same for a checkpoint on the built-in engine and on vLLM."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,6 +43,7 @@ class CheckpointSource:
         return None if self.checkpoint.shared_chat().can_think else CANNOT_THINK
 
     def _prepare_to_load(self, device: Device) -> tuple[Path, Path | None, Path]:
+        """Set torch's threads, check the downloaded weights, and return the folders that `Checkpoint.folders` gives."""
         import torch
 
         from selfcorrect.models.inspection import inspect
@@ -53,6 +54,6 @@ class CheckpointSource:
             found, planned = inspect(weights, None)[0], self.checkpoint.architecture
             if found.footprint != planned.footprint:
                 raise ModelError(
-                    "its weights, now downloaded, make a model of another size than was planned. Run the command again"
+                    "its downloaded weights have another size than the sweep was planned for. Run the command again"
                 )
         return folders

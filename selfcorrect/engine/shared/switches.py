@@ -1,9 +1,9 @@
-"""Which fast paths a model takes, and why not the others."""
+"""Records which fast paths are switched on for a model, and why the others are not."""
 
 from dataclasses import dataclass, field
 
 TREE, DECODE, COMPILE, CACHE = "tree", "decode", "compile", "cache"
-VLLM = "vLLM"  # Followed by its version, it stands among the paths of a model that it ran.
+VLLM = "vLLM"  # A model that ran on vLLM lists this name, followed by the version, as its fast path.
 ON, OFF = "on", "switched off: "
 DESCRIPTIONS = {
     TREE: "the token tree",
@@ -26,6 +26,10 @@ class Switches:
         return self.states.get(path) == ON
 
     def offer(self, path: str, obstacle: str | None = None) -> None:
+        """Switch a path on or, given an `obstacle`, record why it is not used.
+
+        Unlike `turn_off`, this adds no notice.
+        """
         self.states[path] = f"not used: {obstacle}" if obstacle else ON
 
     def turn_off(self, path: str, reason: str) -> None:

@@ -23,7 +23,7 @@ _GRACE_SECONDS = 5
 
 
 def _stay_local() -> None:
-    """Set here, and not by the parent, since a script that starts vLLM's Python may set these too."""
+    """Keep vLLM off the network. This is done here because a script that starts vLLM's Python may set these too."""
     loopback = socket.if_indextoname(1)
     os.environ.update(
         VLLM_NO_USAGE_STATS="1",
@@ -38,9 +38,9 @@ def _stay_local() -> None:
 
 
 def _start_keeper(folder: str) -> None:
-    """A process that ends all of vLLM's, once either this one or its parent has gone, however that happened.
+    """Fork a process that ends all of vLLM's processes once this one or its parent has gone, for any reason.
 
-    It holds the output open until then, so the parent knows by the end of the output that the devices are free.
+    It keeps the output open until then, so the end of the output tells the parent that the devices are free.
     """
     group, (life, _held_until_exit) = os.getpgid(0), os.pipe()
     if os.fork():
@@ -141,7 +141,7 @@ def _serve(out: TextIO) -> None:
 
 
 def main() -> None:
-    # vLLM and its libraries print to the standard output, which from here on leads to the log.
+    # vLLM and its libraries print to standard output, so from here on that goes to the log.
     out = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     _stay_local()

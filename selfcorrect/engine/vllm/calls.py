@@ -1,4 +1,4 @@
-"""Turns questions and drafts into vLLM's calls, and what comes back into log-probabilities and written tokens."""
+"""Turns choices and drafts into calls to vLLM, and its replies into log-probabilities and written tokens."""
 
 import math
 from collections import defaultdict
@@ -14,24 +14,26 @@ from selfcorrect.engine.shared.meter import Meter
 from selfcorrect.models.weights.vllm_support import MOST_FOLLOWING
 
 Call = dict[str, Any]
-# A call reads the next token's probabilities, and runs up to a block of the cached prompt again. Reading them within
-# the prompt runs all of it again, once, which is quicker for an option that is longer than this.
+# A call for one next token reruns up to a block of the cached prompt. A call that reads probabilities inside the prompt
+# reruns all of it, but only once, which is faster for an option with more tokens than this.
 _MOST_TOKENS_ONE_BY_ONE = 8
-# What follows a written text goes first, while that text is in the cache, and so that its answer is soon stored.
+# Priorities. The call that follows a written text goes first, while that text is cached, so its answer is stored soon.
 _AT_ONCE, _IN_TURN = 0, 1
-_NUMBERS = count()  # A reading that comes late must not pass for one of the next batch.
+_NUMBERS = count()  # Ids never repeat, so a late reply cannot be taken for one of the next batch.
 
 
 @dataclass
 class _Tally:
+    """The log-probabilities of one choice's options, summed over the calls that have come back."""
+
     question: ReadyChoice
     totals: list[float]
-    lacking: int = 0
+    num_pending: int = 0
 
 
 @dataclass
 class Calls:
-    """`unsent` is for the caller to empty, and `take` is given what comes back while any are open."""
+    """The open calls of one batch. The caller sends and empties `unsent`, and passes vLLM's replies to `take`."""
 
     work: Work
     stop_tokens: set[int]
@@ -51,7 +53,8 @@ class Calls:
 
     def score(self, question: ReadyChoice, priority: int = _IN_TURN) -> None:
         context, continuations = question.choice.context, question.choice.continuations
-        # A call is the tokens after the context, and how many of those are read too. Each next token has its options.
+        # Each key is one call: the tokens after the context, and how many of those are scored too. Its value maps each
+        # next token to the options that need it.
         wanted: dict[tuple[tuple[int, ...], int], dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
         for option, tokens in enumerate(continuations):
             if self.reads_within_prompts and len(tokens) > _MOST_TOKENS_ONE_BY_ONE:
@@ -66,14 +69,14 @@ class Calls:
                 following = all_following[first : first + MOST_FOLLOWING]
                 taker = partial(self._add_up, tally, [options_of[token] for token in following])
                 self._call(taker, tokens=prompt, start=len(prompt) - within, following=following, priority=priority)
-                tally.lacking += 1
+                tally.num_pending += 1
 
     def _add_up(self, tally: _Tally, options: Sequence[list[int]], reading: Call) -> None:
         for each, logprob in zip(options, reading["following"], strict=True):
             for option in each:
                 tally.totals[option] += sum(reading["within"]) + logprob
-        tally.lacking -= 1
-        if not tally.lacking:
+        tally.num_pending -= 1
+        if not tally.num_pending:
             self.work.record([tally.question], [tally.totals])
 
     def write(self, draft: Draft) -> None:
@@ -96,18 +99,19 @@ class Calls:
             if reading["finished"]:  # A trial's drafts write on past a stop token.
                 self.write(draft)
             return
-        if not reading["finished"]:  # It has closed its thought, by a mark that may be of several tokens.
+        # The draft has closed its thought, which vLLM cannot detect, so the call is cancelled.
+        if not reading["finished"]:
             del self._takers[reading["id"]]
             self.unsent.append({"id": reading["id"]})
         if draft.request.options:
             self._finished.append(draft)
         else:
-            # vLLM samples even from what is not a number. Only a probability shows that, and this reply gets no other.
+            # vLLM samples even from NaN logits. Only a probability reveals that, so one is requested here.
             tokens = draft.tokens[: draft.opening_length + draft.max_tokens - 1]
-            taker = partial(self._vouch_for, draft)
+            taker = partial(self._check_for_nan, draft)
             self._call(taker, tokens=tokens, start=len(tokens), following=tokens[-1:], priority=_AT_ONCE)
 
-    def _vouch_for(self, draft: Draft, reading: Call) -> None:
+    def _check_for_nan(self, draft: Draft, reading: Call) -> None:
         draft.broken = math.isnan(reading["following"][0])
         self._finished.append(draft)
 

@@ -1,4 +1,4 @@
-"""A model that vLLM holds. Its guard and its rechecks are plain forward passes in transformers."""
+"""A model loaded in vLLM. The built-in engine is its reference for the trial at loading, and runs its rechecks."""
 
 import gc
 from collections import deque
@@ -11,9 +11,9 @@ import torch
 from selfcorrect.common.errors import ModelError
 from selfcorrect.common.requests import OVERFLOW, Outcome, Refusal, Request, Status
 from selfcorrect.engine.builtin.engine import Engine
-from selfcorrect.engine.builtin.guard import QUICK, judge, wider
+from selfcorrect.engine.builtin.guard import QUICK_TRIAL, compare_with_plain, wider_dtype
 from selfcorrect.engine.builtin.loading import read_unrounded
-from selfcorrect.engine.builtin.trial import Floats, Trial, TrialResult, claimed, plainly
+from selfcorrect.engine.builtin.trial import Floats, Trial, TrialResult, reference_logprobs, reported_logprobs
 from selfcorrect.engine.shared.batch import Batch, Work, split_off_rechecks
 from selfcorrect.engine.shared.meter import Meter
 from selfcorrect.engine.shared.switches import ON, VLLM
@@ -34,13 +34,13 @@ def _length(call: Call) -> int:
 
 
 class VllmEngine:
-    """vLLM is started when it is needed, so that the next batch finds a new one where the last has died."""
+    """Answers requests with vLLM. The process starts on demand, so the next batch replaces one that has died."""
 
     def __init__(self, launch: Launch, chat: Chat, verify_files: Callable[[], object] = lambda: None) -> None:
         self.launch, self.chat, self.meter, self._verify_files = launch, chat, Meter(), verify_files
         self.dtype: torch.dtype = getattr(torch, launch.dtype)
-        self.config = launch.whole_config.get_text_config()
-        self._stop_tokens = chat.stop_tokens | (end_tokens(launch.whole_config) or end_tokens(self.config))
+        self.config = launch.full_config.get_text_config()
+        self._stop_tokens = chat.stop_tokens | (end_tokens(launch.full_config) or end_tokens(self.config))
         self.process: VllmProcess | None = None
         self.version: str | None = None
         self.overflows = False
@@ -70,7 +70,7 @@ class VllmEngine:
             calls.write(draft)
         questions = work.questions()
         while True:
-            # Questions are tokenised a few at a time, while vLLM works on those before.
+            # Choices are tokenised a few at a time, while vLLM works on the earlier ones.
             for question in (part := list(islice(questions, _QUESTIONS_AT_ONCE))):
                 calls.score(question)
             too_long += [call for call in calls.unsent if _length(call) > self._length]
@@ -93,7 +93,7 @@ class VllmEngine:
                 return
 
     def run(self, work: Work, halvings: int = 0) -> Iterator[None]:
-        """Yields after each of vLLM's steps."""
+        """Run the work, and yield after each of vLLM's steps."""
         if halvings > self._halvings:
             self.stop()
             self._halvings = halvings
@@ -101,36 +101,41 @@ class VllmEngine:
         try:
             yield from self._run(work)
         except BaseException:
-            self.stop()  # It is dead, or busy with calls that nobody waits for.
+            self.stop()  # vLLM is dead, or busy with calls that nobody waits for.
             raise
 
     def reference(self, dtype: torch.dtype, *, plain: bool = True) -> Engine:
-        """The built-in engine, a layer at a time. It needs the device's memory, so vLLM makes way."""
+        """Stop vLLM to free the device, and return the model on the built-in engine, streamed a layer at a time."""
         self.stop()
         with self.meter.loading():
             model = read_unrounded(self.launch.weights, self.launch.adapter, Shard())
         memory_bytes, where = self.launch.memory_bytes, (own_device(), dtype)
         return Engine(model, self.chat, memory_bytes=memory_bytes, plain=plain, streamed_to=where, meter=self.meter)
 
-    def plainly(self, readings: Sequence[TrialResult], dtype: torch.dtype) -> Floats:
-        return plainly(self.reference(dtype).plain.stage, readings)
+    def reference_logprobs(self, trial_results: Sequence[TrialResult], dtype: torch.dtype) -> Floats:
+        return reference_logprobs(self.reference(dtype).plain.stage, trial_results)
 
     def guard(self) -> None:
-        """vLLM has code of its own for each architecture, and passes over what it does not know of an adapter."""
-        trial = Trial(self.chat, QUICK, writes=False)
-        if quantisation_of(self.launch.whole_config):  # transformers cannot run it.
+        """Compare vLLM with a plain forward pass, and raise if they disagree.
+
+        vLLM has its own code for each architecture, and silently ignores the parts of an adapter that it does not know.
+        """
+        trial = Trial(self.chat, QUICK_TRIAL, writes=False)
+        if quantisation_of(self.launch.full_config):  # transformers cannot run it.
             self._running()
             return
-        plain = self.plainly(trial.expected_readings(), self.dtype)
+        plain = self.reference_logprobs(trial.expected_results(), self.dtype)
         if not np.isfinite(plain).all():
-            # In another dtype the weights are damaged, which each request will say.
+            # In any other dtype this means damaged weights, which each request will report.
             self.overflows = self.dtype == torch.float16
             return
         deque(self.run(trial), maxlen=0)
-        readings = sorted(trial.readings, key=lambda each: each[:2])
-        if self.dtype == torch.float16 and not np.isfinite(claimed(readings)).all():
+        trial_results = sorted(trial.results, key=lambda each: each[:2])
+        if self.dtype == torch.float16 and not np.isfinite(reported_logprobs(trial_results)).all():
             self.overflows = True
-        elif problem := judge(readings, plain, self.dtype, lambda: self.plainly(readings, wider(self.dtype))).problem:
+        elif problem := compare_with_plain(
+            trial_results, plain, self.dtype, lambda: self.reference_logprobs(trial_results, wider_dtype(self.dtype))
+        ).problem:
             self.stop()
             raise ModelError(f"on vLLM {self.version}, {problem}. Give --engine builtin, or try another vLLM")
         self.meter.reset()

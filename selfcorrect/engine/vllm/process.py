@@ -1,4 +1,4 @@
-"""Finds a vLLM, starts it as a child process, talks to it, and says why it ended. Importing this costs nothing."""
+"""Finds vLLM, runs it as a child process, and explains why it ended. This module does not import torch or vLLM."""
 
 import json
 import os
@@ -40,7 +40,7 @@ class Installation:
     architectures: frozenset[str]
 
     def why_unsupported(self, classes: Sequence[str]) -> str | None:
-        """Why it cannot run a model whose config.json names these architectures."""
+        """Return why this vLLM cannot run a model whose config.json names these architectures, or None if it can."""
         if self.architectures.intersection(classes):
             return None
         return f"vLLM {self.version} has no code for {classes[0] if classes else 'a model that names no architecture'}"
@@ -54,18 +54,18 @@ def _command(python: str | None, *arguments: str) -> dict[str, Any]:
 
 
 def _cause(log: str) -> tuple[str, str]:
-    """The type and the text of the error that began a failure, or else nothing and the log's last line."""
+    """Return the type and text of the error that began a failure, or else "" and the log's last line."""
     # vLLM warns, with a traceback, of each optional library that it cannot import.
     errors = "\n".join(line for line in log.splitlines() if "WARNING" not in line)
     if raised := [each for each in _RAISED.findall(errors) if not _SECOND_HAND.search("".join(each))]:
         kind, text = raised[-1]
-        text = text.rpartition("Value error, ")[2].partition(" [type=")[0]  # What pydantic puts around it.
+        text = text.rpartition("Value error, ")[2].partition(" [type=")[0]  # Strip pydantic's wrapping.
         return kind, " ".join(text.split())[:220].rstrip(".")
     return "", log.strip().rpartition("\n")[2][:220]
 
 
 def find_vllm(python: str | None) -> Installation | str:
-    """The vLLM of that Python, by default this one, or why it has none that can be used."""
+    """Return the vLLM that this Python has (by default, the running one), or why it has no usable one."""
     if python is None and not find_spec("vllm"):
         return "vLLM is not installed"
     try:
@@ -104,10 +104,13 @@ def _end(process: subprocess.Popen[str], listener: threading.Thread) -> None:
 
 
 class VllmProcess:
-    """It ends, with all that it started, when it is closed or forgotten, and when this process dies."""
+    """A running vLLM. It ends, with its children, when it is closed or garbage-collected, or this process dies."""
 
     def __init__(self, python: str | None, files: Sequence[Path], settings: Mapping[str, Any]) -> None:
-        """vLLM sees only `files`. In the checkpoint's own folder it would also read any stray weights."""
+        """Start vLLM on a folder of links to `files`.
+
+        In the checkpoint's own folder it would read stray weights too.
+        """
         folder = Path(tempfile.mkdtemp(prefix="selfcorrect-vllm-"))
         for path in files:
             (folder / path.name).symlink_to(path.absolute())
@@ -117,7 +120,7 @@ class VllmProcess:
         self._process: subprocess.Popen[str] = subprocess.Popen(
             **_command(python, "serve", str(folder)), **pipes, text=True, errors="replace", start_new_session=True
         )
-        # A thread waits for it, since the system counts a process that nobody has waited for as still there.
+        # A thread reaps the process, since a zombie would still count as running.
         threading.Thread(target=self._process.wait, daemon=True).start()
         listener = threading.Thread(target=_listen, args=(self._process, self._inbox), daemon=True)
         listener.start()

@@ -11,7 +11,7 @@ from selfcorrect.models.footprint import Footprint
 
 @dataclass(frozen=True)
 class Vllm(CheckpointSource):
-    """`python` has the vLLM, and is no part of what determines an answer."""
+    """A checkpoint on vLLM. `python` is the interpreter that has vLLM, and is not part of the fingerprint."""
 
     python: str | None = None
 
@@ -27,6 +27,7 @@ class Vllm(CheckpointSource):
         return [*checkpoint.identity, self.engine, checkpoint.architecture.quantisation, *checkpoint.further_end_tokens]
 
     def obstacle(self) -> str | None:
+        """Return why vLLM cannot run this checkpoint, or None if it can."""
         return self.checkpoint.architecture.vllm_obstacle
 
     def load(self, dtype: str, device: Device) -> Backend:
@@ -45,7 +46,7 @@ class Vllm(CheckpointSource):
             memory_bytes=device.memory_bytes,
             compiles=device.compiles,
         )
-        # vLLM reads the files again whenever it is restarted, by when training may have overwritten them.
+        # vLLM reads the files again at each restart, and training may have overwritten them by then.
         engine = VllmEngine(launch, self.checkpoint.chat(), self.checkpoint.folders)
         engine.guard()
         return engine

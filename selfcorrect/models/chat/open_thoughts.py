@@ -1,4 +1,4 @@
-"""Finds a thought that a generation prompt leaves open, under marks that no known family has."""
+"""Finds a thought that a generation prompt leaves open, when its marks are not those of a known model family."""
 
 import re
 
@@ -16,7 +16,7 @@ _OPENS = re.compile(r"begin|start|open", re.IGNORECASE)
 
 
 def _closing_marks(start: str) -> list[str]:
-    """The ways in which templates spell the end of what `start` begins, the likeliest first."""
+    """Return the closing marks that a template might pair with `start`, the likeliest first."""
     named = re.fullmatch(r"(\W*)(.*?)(\W*)", start)
     assert named is not None
     left, name, right = named.groups()
@@ -28,7 +28,7 @@ def _closing_marks(start: str) -> list[str]:
 
 
 def _shown_by_template(prompt: str, with_thought: str) -> Marks | None:
-    """From a template that writes a reply's thought just where its generation prompt ends."""
+    """Return the marks around a reply's thought, if the template writes one just where its generation prompt ends."""
     turn = re.match(rf"{re.escape(prompt.rstrip())}(\s*){THOUGHT}(\s*)(\S.*?)(\s*){REPLY}", with_thought, re.DOTALL)
     if not turn or not prompt.strip():
         return None
@@ -39,10 +39,10 @@ def _shown_by_template(prompt: str, with_thought: str) -> Marks | None:
 
 
 def left_open(prompt: str, before_reply: str, with_thought: str, spellings: str) -> Marks | None:
-    """The marks of the thought that `prompt` ends inside, if it does.
+    """Return the marks of the thought that `prompt` ends inside, or None if it ends inside none.
 
-    The first three are what a template writes after a question: to ask for a reply, before a finished reply, and for a
-    reply with a thought. `spellings` is the text in which a closing mark can be looked up.
+    The first three arguments are what the template writes after a question: to ask for a reply, before a finished
+    reply, and for a reply with a thought. `spellings` is the text to search for a closing mark.
     """
     *_, last = None, *_MARK.finditer(prompt)
     start, after = (last[0], prompt[last.end() :]) if last else ("", prompt)

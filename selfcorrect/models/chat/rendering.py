@@ -1,4 +1,4 @@
-"""The one owner of the step from conversation to tokens."""
+"""Renders conversations as tokens. Every engine that runs a checkpoint gets its tokens from here."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -31,7 +31,6 @@ _STOPPED_CLOCK = (
 # Stand-ins for a turn's text, to see what a template does with it.
 _SYSTEM, _USER = "SYSTEM7f3aTEXT", "USER7f3aTEXT"
 _ASKED, _ANSWERED = Message("user", _USER), Message("assistant", REPLY)
-# The role of a last message that holds what the model has thought, in the turn that is still open.
 CANNOT_THINK = "its chat template shows no way of thinking that selfcorrect knows"
 
 
@@ -54,7 +53,7 @@ class Choice:
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
-    """How many tokens two sequences have in common at their start."""
+    """Return the length of the common prefix of two token sequences."""
     shortest = min(len(first), len(second))
     if first[:shortest] == second[:shortest]:
         return shortest
@@ -68,8 +67,8 @@ def _after_question(text: str) -> str:
 class Chat:
     """Renders with the tokenizer's chat template, or as `User: ... Assistant: ...` if it has none."""
 
-    def __init__(self, tokenizer: Any, mended: Sequence[str] = (), end_tokens: Collection[int] = ()) -> None:
-        self.tokenizer, self._mended, self._end_tokens = tokenizer, mended, set(end_tokens)
+    def __init__(self, tokenizer: Any, handling: Sequence[str] = (), end_tokens: Collection[int] = ()) -> None:
+        self.tokenizer, self._handling, self._end_tokens = tokenizer, handling, set(end_tokens)
         self._template: str = tokenizer.get_chat_template() if tokenizer.chat_template else ""
         if "strftime_now" in self._template:
             self._template = _STOPPED_CLOCK + self._template
@@ -124,7 +123,7 @@ class Chat:
             return ""
 
     def _find_thinking(self, question: str, before_reply: str) -> tuple[Thinking, Marks | None, str]:
-        """Also the marks of a thought, and what opens one after the generation prompt."""
+        """Return how thinking is kept out, the marks of a thought, and the text that opens one after the prompt."""
         thinking_question = self._try([_ASKED], ask=True, thinks=True) or question
         off, on = _after_question(question) + self._lead_in, _after_question(thinking_question)
         with_thought = _after_question(self._try([_ASKED, _ANSWERED], ask=False, thinks=True))
@@ -147,7 +146,7 @@ class Chat:
             return thinking, marks, ""
         if marks.start in on:  # The template closes the thought even so.
             return thinking, None, ""
-        # Left to open its thought itself, a model might answer at once, and the answer be taken for the thought.
+        # We open the thought ourselves. Otherwise the model might answer at once, and that be taken for its thought.
         before_thought, found, _ = with_thought.partition(marks.start)
         between = before_thought.removeprefix(on) if found and before_thought.startswith(on) else ""
         return thinking, marks, between + marks.start + marks.padding
@@ -157,7 +156,7 @@ class Chat:
 
     @property
     def thinking(self) -> Thinking:
-        """Whether the model has a thinking mode, and how the requests that do not ask for it keep it out."""
+        """Whether the model has a thinking mode and, if so, how it is kept out of requests that do not ask for it."""
         return self._thinking
 
     @property
@@ -177,12 +176,12 @@ class Chat:
 
     @property
     def frame(self) -> str:
-        """Everything that is put around a question, for the record."""
+        """The text that the template puts around a question, as the results record it."""
         return self._start_text + self.render([Message("user", "{question}")], "")
 
     @property
     def thinking_frame(self) -> str | None:
-        """The same with thinking on, around an empty thought. The system text may differ too."""
+        """The `frame` with thinking switched on and an empty thought. Its system text may differ too."""
         turns = [Message("user", "{question}"), Message(THINKER, "")]
         return self._start_text + self.render(turns, "") if self.can_think else None
 
@@ -215,10 +214,10 @@ class Chat:
             "stop token": not self._own_stop_tokens() <= {self.tokenizer.eos_token_id, self.end_of_turn},
             "thought marks": self._marks is not None and self._marks.start != THINK_TAGS.start,
         }
-        return [*self._mended, *(name for name, is_needed in needs.items() if is_needed)]
+        return [*self._handling, *(name for name, is_needed in needs.items() if is_needed)]
 
     def render(self, messages: Sequence[Message], prefill: str) -> str:
-        """The conversation's text, ending in `prefill` inside an open assistant turn."""
+        """Return the conversation's text, ending in `prefill` inside an open assistant turn."""
         self._refuse_controls(prefill)
         if messages[-1].role != THINKER:
             return self._conversation(messages, thinks=False) + self._lead_in + prefill
@@ -237,12 +236,12 @@ class Chat:
                 raise Unrenderable(f"its text holds {control.group()!r}, a control token of this model")
 
     def _conversation(self, messages: Sequence[Message], *, thinks: bool) -> str:
-        """Up to the end of the template's generation prompt."""
+        """Return the conversation's text, up to the end of the template's generation prompt."""
         self._refuse_controls(*(message.content for message in messages))
         if messages[0].role == "system" and self._with_system is None:
             system, user, *rest = messages
             messages = [Message("user", f"{system.content}\n\n{user.content}"), *rest]
-        # Templates of thinking models cut earlier replies short, so those go in afterwards.
+        # The templates of thinking models cut earlier replies short, so the replies are inserted after rendering.
         replies = [content for role, content in messages if role == "assistant"]
         masked = [turn._replace(content=REPLY) if turn.role == "assistant" else turn for turn in messages]
         first, *others = self._apply(masked, ask=True, thinks=thinks).split(REPLY)
@@ -257,7 +256,7 @@ class Chat:
         return [self._start + tokens for tokens in encoded["input_ids"]]
 
     def text_after(self, tokens: Sequence[int], start: int) -> str:
-        """The text of `tokens[start:]`, decoded in context so that a leading space survives."""
+        """Return the text of `tokens[start:]`, decoded in context so that a leading space survives."""
         settings = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
         lead = max(0, start - 8)
         before = self.tokenizer.decode(tokens[lead:start], **settings)
@@ -268,7 +267,7 @@ class Chat:
         return text
 
     def opening_text(self, request: Request) -> str:
-        """What a request's reasoning continues."""
+        """Return the prompt from which the model writes a request's reasoning."""
         assert request.reasoning is not None
         if request.thinks:
             return self._start_text + self._thought_opening(request.messages)
@@ -278,11 +277,11 @@ class Chat:
         return self.encode([self.opening_text(request).removeprefix(self._start_text)])[0]
 
     def thought_end(self, request: Request) -> ThoughtEnd | None:
-        """What ends a request's reasoning, apart from the end of the turn."""
+        """Return the detector of the mark that ends a request's thought, or None if the request asks for no thought."""
         return self._thought_end if request.thinks else None
 
     def conclusion(self, request: Request, written: str, *, closed_itself: bool = False) -> Request:
-        """The request that is left to score once the model has `written` its reasoning."""
+        """Return the request that is left to score once the model has `written` its reasoning."""
         assert request.reasoning is not None
         if request.thinks:
             if self._marks and not closed_itself and not written.endswith(self._marks.gap):

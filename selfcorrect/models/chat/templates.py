@@ -38,7 +38,7 @@ def _in_file(path: Path) -> dict[str, str]:
 
 
 def templates_in(folder: Path) -> Iterator[Template]:
-    """In the order in which a tokenizer, and then a processor, prefers them."""
+    """Yield a folder's chat templates, in the order in which a tokenizer, and then a processor, prefers them."""
     others = ("chat_template.jinja", "tokenizer_config.json", *PROCESSOR_FILES)
     for path in [*sorted(folder.glob(f"{NAMED_TEMPLATES}/*.jinja")), *map(folder.joinpath, others)]:
         file = path.relative_to(folder).as_posix()

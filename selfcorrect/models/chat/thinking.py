@@ -1,4 +1,4 @@
-"""How a model marks its thoughts, as far as its chat template shows."""
+"""Finds the marks that a model puts around its thoughts, from its chat template."""
 
 import re
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
-# What becomes of a model's thinking in the conditions that do not ask for it.
+# How a model's thinking is kept out of the conditions that do not ask for it.
 Thinking = Literal["none", "switched off", "closed"]
 # Stand-ins for a thought and the reply after it, to see what a template puts around them.
 THOUGHT, REPLY = "THOUGHT7f3aTEXT", "REPLY7f3aTEXT"
@@ -15,7 +15,7 @@ _TAG = re.compile(r"<((?:\w+:)?(?:think|thinking|thought|reasoning))>")
 
 @dataclass(frozen=True)
 class Marks:
-    """A turn with a thought reads: `start`, `padding`, the thought, `gap`, `end`, `bridge`, the reply."""
+    """The text around a thought. A turn reads: `start`, `padding`, the thought, `gap`, `end`, `bridge`, the reply."""
 
     start: str
     end: str
@@ -30,7 +30,7 @@ class Marks:
         return self.gap + self.end + self.bridge if self.is_open_in(text) else ""
 
     def spaced_as_in(self, turn: str) -> "Marks":
-        """With the spacing of a template's own `turn`, whose thought may be empty."""
+        """Return these marks with the spacing of a `turn` that the template rendered. Its thought may be empty."""
         start, end = re.escape(self.start), re.escape(self.end)
         if whole := re.search(rf"{start}(\s*){THOUGHT}(\s*){end}(.*){REPLY}", turn, re.DOTALL):
             return replace(self, padding=whole[1], gap=whole[2], bridge=whole[3])
@@ -49,7 +49,7 @@ _THOUGHT_CHANNEL = Marks("<|channel>thought", "<channel|>", bridge="")
 
 
 def find_marks(turns: Sequence[str], template: str) -> Marks | None:
-    """From what a template writes after a question, in `turns`. The later of them has the say on spacing."""
+    """Find known marks in `turns`, which a template wrote after a question. The last turn decides their spacing."""
     written = "".join(turns)
     if ANALYSIS_CHANNEL.start in written:
         marks = ANALYSIS_CHANNEL
@@ -66,14 +66,17 @@ def find_marks(turns: Sequence[str], template: str) -> Marks | None:
 
 @dataclass(frozen=True)
 class ThoughtEnd:
-    """Spots a closing mark, which may be one token or several, and may share them with its neighbours."""
+    """Detects a thought's closing mark, which may span several tokens and share them with other text."""
 
     tokenizer: Any
     mark: str
 
     @cached_property
     def last_tokens(self) -> frozenset[int]:
-        """Those that could complete it. Vocabularies spell ASCII as it is, and other characters in their own ways."""
+        """The tokens that could complete the mark.
+
+        If it ends outside ASCII, whose spelling varies, that is all of them.
+        """
         last = self.mark[-1] if self.mark[-1].isascii() else ""
         return frozenset(token for text, token in self.tokenizer.get_vocab().items() if last in text)
 

@@ -21,7 +21,7 @@ _TEKKEN_WORDS = (
 )
 # The name of the correction for a tokenizer that transformers rebuilds unlike its file.
 AS_SAVED = "tokenizer.json"
-# Tokenizers with one vocabulary differ on such texts, by how they normalise, split words and mark spaces.
+# These texts tell apart tokenizers that share a vocabulary but normalise, split words or mark spaces differently.
 _SAMPLE = (
     "Who was it?\n\n(a) The nurse.\n(b) She's sure; HE'LL say \"McDonald's\"...\n\nAnswer: (",
     " In 2024, 1234567 people paid $3.50 (12%) for No.7, at http://example.org/a_b/\nand camelCase.",
@@ -64,15 +64,15 @@ def _agree(first: Any, second: Any) -> bool:
 
 def _load_tokenizer(folder: Path, template: str | None) -> tuple[Any, list[str]]:
     """Return the tokenizer, and the names of the corrections that it needed."""
-    mended = []
+    handling = []
     # Where mistral-common is installed, transformers would prefer it, and it takes no chat template.
     settings = {"trust_remote_code": False, "mistral_format": False}
     tokenizer = AutoTokenizer.from_pretrained(folder, **settings)
-    # Some tekken vocabularies were published with the wrong rule for splitting words. transformers mends that on
-    # request only, and would then do the same to any other large vocabulary on Mistral's architecture.
+    # Some tekken vocabularies were published with the wrong rule for splitting words. transformers fixes that only on
+    # request, and would then also change any other large vocabulary on Mistral's architecture.
     if _is_tekken(tokenizer):
         tokenizer = AutoTokenizer.from_pretrained(folder, fix_mistral_regex=True, **settings)
-        mended.append("word splitting")
+        handling.append("word splitting")
     # transformers picks a class by config.json, which an adapter's folder lacks, and most classes keep only the
     # vocabulary of tokenizer.json. It also needs config.json to mend a tekken vocabulary.
     may_differ = type(tokenizer) is not TokenizersBackend or _is_tekken(tokenizer)
@@ -80,24 +80,24 @@ def _load_tokenizer(folder: Path, template: str | None) -> tuple[Any, list[str]]
         saved = _as_saved(folder, tokenizer)
         if not _agree(saved, tokenizer):
             tokenizer = saved
-            mended.append(AS_SAVED)
+            handling.append(AS_SAVED)
     if template is None and (found := find_template(folder)):
         template = found.text
         if found.is_for_processor:
-            mended.append("processor template")
+            handling.append("processor template")
     tokenizer.chat_template = template or tokenizer.chat_template
-    return tokenizer, mended
+    return tokenizer, handling
 
 
 def load_chat(folder: Path, template: str | None = None, end_tokens: Collection[int] = ()) -> Chat:
-    """A `template` takes the place of the folder's own. `end_tokens` end a turn, as the template's own do."""
+    """Load a folder's tokenizer. `template` replaces its chat template, and `end_tokens` add to its stop tokens."""
     if (folder / "tekken.json").exists() and not (folder / "tokenizer.json").exists():
         raise ModelError(
             "its only tokenizer is tekken.json, whose chat format is in Mistral's own library. "
             "Save a tokenizer.json and a chat template beside the weights"
         )
     try:
-        tokenizer, mended = _load_tokenizer(folder, template)
+        tokenizer, handling = _load_tokenizer(folder, template)
     except ModelError:
         raise
     except Exception as error:  # Damaged files surface as many types, from several libraries.
@@ -105,4 +105,4 @@ def load_chat(folder: Path, template: str | None = None, end_tokens: Collection[
     # Given a template and no vocabulary, transformers makes up an empty one for the architecture.
     if len(tokenizer) <= len(tokenizer.get_added_vocab()):
         raise ModelError("its tokenizer has no vocabulary. Save a tokenizer.json beside the weights")
-    return Chat(tokenizer, mended, end_tokens)
+    return Chat(tokenizer, handling, end_tokens)

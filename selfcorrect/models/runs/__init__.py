@@ -1,1 +1,1 @@
-"""A user's own training runs: their checkpoints, and which arm, seed and step each is."""
+"""Finds the checkpoints of a user's own training runs, and the arm, seed and step of each."""

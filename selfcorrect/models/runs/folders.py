@@ -26,10 +26,10 @@ _BASE_IN_CARD = re.compile(r"\A---\n(?:(?!---).*\n)*?base_model: *['\"]?([^'\"\n
 
 
 @dataclass(frozen=True)
-class Saved:
-    folder: Path  # As the trainer named it.
+class SavedModel:
+    folder: Path  # The checkpoint's folder, as the trainer named it.
     step: int | None
-    model: Path | None  # Where its weights are, in it or further in.
+    model: Path | None  # The folder with the weights: that one or a subfolder. It is None if there are no weights.
 
 
 def read_settings(path: Path) -> dict[str, Any]:
@@ -46,7 +46,7 @@ def without_copy_words(name: str) -> str:
 
 
 def is_copy(name: str) -> bool:
-    """Whether a folder's name says only that it holds a run's best or last model."""
+    """Return whether a folder's name says only that it holds a run's best or last model."""
     return bool(_COPY_WORDS.search(name)) and not without_copy_words(name)
 
 
@@ -60,7 +60,7 @@ def _holds_model(folder: Path) -> bool:
 
 
 def _model_in(checkpoint: Path) -> Path | None:
-    """verl saves an adapter beside weights that it is not merged into, so an adapter comes first."""
+    """Return the folder with a checkpoint's model. An adapter comes first, since verl saves one beside its base."""
     if _holds_model(checkpoint):
         return checkpoint
     if (adapter := named_adapter(checkpoint)) and _holds_model(adapter):
@@ -78,10 +78,10 @@ def is_reward_model(model: Path) -> bool:
     return bool(re.search("SequenceClassification|SEQ_CLS", str(kinds)))
 
 
-def saved_under(root: Path) -> list[Saved]:
+def saved_under(root: Path) -> list[SavedModel]:
     seen: set[Path] = set()
 
-    def visit(folder: Path) -> Iterator[Saved]:
+    def visit(folder: Path) -> Iterator[SavedModel]:
         if folder.resolve() in seen:
             return
         seen.add(folder.resolve())
@@ -91,15 +91,15 @@ def saved_under(root: Path) -> list[Saved]:
         inside = [each for sub in sorted(_subfolders(folder), key=Path.is_symlink) for each in visit(sub)]
         step = step_in(str(folder)) if not is_part(folder.name) else None
         if step is not None and not any(each.model and each.step is not None for each in inside):
-            yield Saved(folder, step, _model_in(folder))
+            yield SavedModel(folder, step, _model_in(folder))
             return
         has_only_parts = all(checkpoint_of(each.folder) == folder for each in inside if each.model)
         if is_copy(folder.name) and has_only_parts and (model := _model_in(folder)):
-            yield Saved(folder, None, model)
+            yield SavedModel(folder, None, model)
             return
         yield from inside
         if _holds_model(folder):
-            yield Saved(folder, None, folder)
+            yield SavedModel(folder, None, folder)
 
     try:
         return list(visit(root))
@@ -108,7 +108,7 @@ def saved_under(root: Path) -> list[Saved]:
 
 
 def base_recorded(model: Path, run: Path) -> str | None:
-    """By an adapter, by the model card that TRL leaves beside its checkpoints, or by an older transformers."""
+    """Return the base model that an adapter, TRL's model card or an older transformers' config.json names."""
     adapter, in_card = read_settings(model / ADAPTER_CONFIG), None
     if named := adapter.get("base_model_name_or_path"):
         return f"{named}@{adapter['revision']}" if adapter.get("revision") else str(named)

@@ -1,4 +1,4 @@
-"""The table that says a checkpoint's arm, seed and step, where its path does not."""
+"""Reads the table in which a user gives checkpoints an arm, a seed and a step that their paths do not show."""
 
 import re
 import unicodedata
@@ -12,9 +12,9 @@ MAX_CHECKPOINTS = 2000
 
 
 @dataclass(frozen=True)
-class Stated:
+class RunsTableRow:
     row: Row
-    path: Path  # Of a checkpoint, or of a folder of them.
+    path: Path  # A checkpoint, or a folder of checkpoints.
     arm: str | None
     seed: int | None
     step: int | None
@@ -30,7 +30,7 @@ class Stated:
 
 
 def as_first_spelled(name: str, spellings: dict[str, str]) -> str | None:
-    """Another spelling of an arm or a family would split it in two."""
+    """Return the first spelling that was seen of a name, so that case does not split an arm or a family in two."""
     return spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name) or None
 
 
@@ -43,8 +43,8 @@ def count_in(row: Row, column: str) -> int | None:
     return number
 
 
-def read_stated(path: Path, notes: list[str]) -> Iterator[Stated]:
-    """Paths are taken from the table's own folder."""
+def read_runs_table(path: Path, notes: list[str]) -> Iterator[RunsTableRow]:
+    """Yield the table's rows. Their paths are relative to the table's folder."""
     table, seen = read_table(path, ["path"], ["arm", "seed", "step"], MAX_CHECKPOINTS), dict[Path, object]()
     table = table.without_summaries(
         lambda row: row.line == table.closing_line and not (path.parent / row.summary).exists()
@@ -56,7 +56,7 @@ def read_stated(path: Path, notes: list[str]) -> Iterator[Stated]:
             raise row.error("path is empty")
         arm = as_first_spelled(row.text("arm"), spellings)
         place = arm, count_in(row, "seed"), count_in(row, "step")
-        stated = Stated(row, (path.parent / Path(text).expanduser()).resolve(), *place)
+        stated = RunsTableRow(row, (path.parent / Path(text).expanduser()).resolve(), *place)
         if not stated.base and seen.setdefault(stated.path, place) != place:
             raise row.error("an earlier row gives this path another arm, seed or step")
         yield stated

@@ -1,4 +1,4 @@
-"""What a trainer saved beside a checkpoint's weights, which tells whether two checkpoints are of one run."""
+"""Reads what a trainer saved beside a checkpoint's weights, to tell whether two checkpoints are from one run."""
 
 import io
 import pickle
@@ -33,7 +33,7 @@ _MAX_ARGUMENTS_BYTES = 2**20
 
 
 class _Inert:
-    """Stands for any class or function that a pickle names, and keeps what it is given."""
+    """Stands in for any class or function that a pickle names, and only stores its arguments and state."""
 
     arguments: tuple[object, ...] = ()
     state: object = None
@@ -81,7 +81,7 @@ def _short_hash(value: object) -> str:
 
 
 def _log_hashes(entries: list[object]) -> str:
-    """The summary that ends a finished run is left out, with all after it, since a resumed run's log lacks them."""
+    """Hash each log entry up to the summary that ends a finished run, which the log of a resumed run lacks."""
     hashes = []
     for entry in entries:
         if isinstance(entry, dict) and {"train_loss", "total_flos"} <= entry.keys():
@@ -119,7 +119,7 @@ class TrainerRecord(BaseModel, frozen=True):
         return sorted([self, other], key=lambda each: (each.step or 0, len(each.log)))
 
     def _changed_settings(self, other: "TrainerRecord") -> list[tuple[str, str]]:
-        """Each file and field. Libraries add fields to the other files, so only the state must have the same ones."""
+        """Return the file and name of each changed field. Libraries add fields, so new ones count only in the state."""
         changed = []
         for file in sorted(self.settings.keys() & other.settings.keys()):
             ours, theirs = self.settings[file], other.settings[file]
@@ -128,7 +128,7 @@ class TrainerRecord(BaseModel, frozen=True):
         return changed
 
     def shares_log_with(self, other: "TrainerRecord") -> bool:
-        """Whether the later one's log begins with all of the earlier one's, which shows that it was trained from it."""
+        """Return whether the later checkpoint's log continues the earlier one's, which shows it was trained from it."""
         earlier, later = self._in_order(other)
         return bool(earlier.log) and later.log.startswith(earlier.log)
 
@@ -136,7 +136,7 @@ class TrainerRecord(BaseModel, frozen=True):
         return sorted({name for _, name in self._changed_settings(other)} & _SCHEDULE)
 
     def difference_from(self, other: "TrainerRecord") -> str | None:
-        """Name what shows that the two are of different runs, or return None if nothing does."""
+        """Return the fields that show the two checkpoints to be from different runs, or None if there are none."""
         earlier, later = self._in_order(other)
         fields = [name for name, count in earlier.counters.items() if later.counters.get(name, count) < count]
         if not later.log.startswith(earlier.log):

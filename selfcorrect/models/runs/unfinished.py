@@ -1,4 +1,4 @@
-"""Tells a checkpoint that is still being written by its files. Its age would hold back a pipeline's last one."""
+"""Detects a checkpoint that is still being written. It goes by the files, since waiting would delay a pipeline."""
 
 import zipfile
 from contextlib import suppress
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from selfcorrect.common.errors import ModelError
 from selfcorrect.models.contents import is_tokenizer, names_in
-from selfcorrect.models.runs.folders import Saved
+from selfcorrect.models.runs.folders import SavedModel
 from selfcorrect.models.weights.files import ADAPTER_FILES, weight_sets
 
 _VERL_MARK = "latest_checkpointed_iteration.txt"
@@ -29,8 +29,11 @@ def _written_last(model: Path) -> set[str]:
     return {name for name in names_in(model) if is_tokenizer(name) or name == "trainer_state.json"}
 
 
-def why_unfinished(saved: Saved, before: Saved | None) -> str | None:
-    """`before` is given for a run's newest checkpoint, and is the one before it."""
+def why_unfinished(saved: SavedModel, before: SavedModel | None) -> str | None:
+    """Return why a checkpoint seems unfinished, or None.
+
+    For a run's newest checkpoint, `before` is the previous one.
+    """
     assert saved.model is not None
     with suppress(OSError, ValueError):
         if (saved.step or 0) > int((saved.folder.parent / _VERL_MARK).read_text()):

@@ -1,4 +1,4 @@
-"""Puts a LoRA adapter on a model or a shard, and makes sure that all of it took."""
+"""Applies a LoRA adapter to a model or a shard, and checks that every one of its weights was loaded."""
 
 import copy
 import re
@@ -12,9 +12,9 @@ from selfcorrect.models.weights.loading import TEXT_MODEL_NAMES
 from selfcorrect.models.weights.shards import Shard, held_elsewhere
 from selfcorrect.models.weights.tensors import VALUE_HEAD, Stored, open_adapter
 
-PLAIN_STARTS = (True, False, "gaussian")
+PLAIN_INITIALISATIONS = (True, False, "gaussian")
 # These initialisations leave the base's weights as they are.
-_KEEP_BASE = (*PLAIN_STARTS, "eva", "orthogonal", "mica", "nora")
+_KEEP_BASE = (*PLAIN_INITIALISATIONS, "eva", "orthogonal", "mica", "nora")
 # These subtract a part that follows from the weights alone, so peft subtracts the same part when it loads the adapter.
 _REPEATABLE = ("pissa", "olora")
 _ROOT = "base_model.model."
@@ -24,22 +24,24 @@ _SAVE_EMBEDDINGS = "Save the adapter with save_embedding_layers=True, or merge i
 
 
 def _for_text_model(config: Any, weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """An adapter that was trained on a whole multimodal model, under the names of its text model."""
+    """Rename the weights of an adapter that was trained on a multimodal model, so that they fit its text model."""
 
     def renamed(name: str) -> str:
         for pattern, replacement in TEXT_MODEL_NAMES.items():
             name = re.sub(pattern, replacement, name)
         return name
 
-    own = {name.removeprefix(_ROOT): value for name, value in weights.items()}
-    own = {renamed(name): value for name, value in own.items() if "language_model." in name or "lm_head." in name}
-    if not own:
+    text_weights = {name.removeprefix(_ROOT): value for name, value in weights.items()}
+    text_weights = {
+        renamed(name): value for name, value in text_weights.items() if "language_model." in name or "lm_head." in name
+    }
+    if not text_weights:
         raise ModelError("its adapter changes nothing in the text model")
-    config.target_modules = {name.partition(".lora_")[0] for name in own if ".lora_" in name}
+    config.target_modules = {name.partition(".lora_")[0] for name in text_weights if ".lora_" in name}
     config.layers_to_transform = config.layers_pattern = None
     config.rank_pattern = {renamed(name): rank for name, rank in config.rank_pattern.items()}
     config.alpha_pattern = {renamed(name): alpha for name, alpha in config.alpha_pattern.items()}
-    return {_ROOT + name: value for name, value in own.items()}
+    return {_ROOT + name: value for name, value in text_weights.items()}
 
 
 def _leave_out(config: Any, modules: list[str]) -> None:
@@ -88,24 +90,30 @@ def adapter_weights(stored: Stored, *, blank: bool = False) -> dict[str, torch.T
 
 
 def leaves_base_alone(folder: Path) -> bool:
-    """Some adapters overwrite biases or embeddings, and some ways to start one subtract it from the weights."""
+    """Return whether applying an adapter leaves the base model's weights unchanged.
+
+    Some adapters overwrite biases or embeddings, and some initialisations subtract from the weights.
+    """
     config = lora_config(folder)
     # KaSA cuts the smallest singular values out of the weights, however it is initialised.
     starts_apart = _initialisation(config) in _KEEP_BASE and not getattr(config, "kasa_config", None)
     return starts_apart and all(".lora_" in name or VALUE_HEAD.search(name) for name in open_adapter(folder))
 
 
-def _saved_whole(model: Any, layer: Any, weights: dict[str, torch.Tensor]) -> torch.Tensor | None:
-    """An adapter's own copy of the embeddings or the head."""
+def _saved_copy(model: Any, layer: Any, weights: dict[str, torch.Tensor]) -> torch.Tensor | None:
+    """Return an adapter's own copy of the embeddings or the head, if it has one."""
     name = next((name for name, module in model.named_modules() if module is layer), "")
     places = ("", "base_layer.", "token_adapter.base_layer.")
     return next((weights[key] for place in places if (key := f"{_ROOT}{name}.{place}weight") in weights), None)
 
 
 def _resize_vocabulary(model: Any, config: Any, weights: dict[str, torch.Tensor]) -> None:
-    """To the size that it had in training. transformers' own way fails on a shard, and draws new rows at random."""
+    """Resize the vocabulary to its size in training.
+
+    transformers' own method fails on a shard, and adds random rows.
+    """
     layers = [layer for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer is not None]
-    saved = [_saved_whole(model, layer, weights) for layer in layers]
+    saved = [_saved_copy(model, layer, weights) for layer in layers]
     text = model.config.get_text_config()
     rows = next((len(each) for each in saved if each is not None), text.vocab_size)
     tokens = config.trainable_token_indices or []
@@ -119,7 +127,7 @@ def _resize_vocabulary(model: Any, config: Any, weights: dict[str, torch.Tensor]
     resized: dict[torch.Tensor, torch.nn.Parameter] = {}
     for layer in layers:
         for name, old in list(layer.named_parameters(recurse=False)):
-            # A row that the adapter fails to fill then spoils every answer, and cannot pass unseen.
+            # New rows are NaN, so that one which the adapter does not fill cannot go unnoticed.
             new = torch.cat([old[:rows], old.new_full((max(0, rows - len(old)), *old.shape[1:]), torch.nan)])
             setattr(layer, name, resized.setdefault(old, torch.nn.Parameter(new.detach())))
         setattr(layer, "out_features" if isinstance(layer, torch.nn.Linear) else "num_embeddings", rows)
@@ -127,7 +135,7 @@ def _resize_vocabulary(model: Any, config: Any, weights: dict[str, torch.Tensor]
 
 
 def with_adapter(model: Any, config: Any, weights: dict[str, torch.Tensor]) -> Any:
-    """peft's model around `model`, or around its shard of the layers."""
+    """Return a peft model that wraps `model`, which may be one shard."""
     import peft
 
     _resize_vocabulary(model, config, weights)
@@ -140,7 +148,7 @@ def with_adapter(model: Any, config: Any, weights: dict[str, torch.Tensor]) -> A
             config.trainable_token_indices = None
     config.base_model_name_or_path = None  # peft would warn that the model at hand has another name.
     adapted = peft.get_peft_model(model, config)
-    # peft loads what matches and says nothing of the rest, which leaves the base model's numbers.
+    # peft silently skips weights that do not match, which would give the base model's answers.
     wrong = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False).keys() - weights.keys()
     fix = "Check the base model and the settings in its adapter_config.json"
     try:
@@ -155,7 +163,7 @@ def with_adapter(model: Any, config: Any, weights: dict[str, torch.Tensor]) -> A
 
 
 def _is_second_copy(name: str, weights: dict[str, torch.Tensor]) -> bool:
-    """With resized embeddings, peft saves some weights again, under names that it never reads."""
+    """Return whether this is one of the copies that peft saves with resized embeddings, and never reads."""
     if not (name.endswith(_TOKENS) or ".modules_to_save." in name) or (value := weights.get(name)) is None:
         return False
     others = (each for other, each in weights.items() if other != name and each.shape == value.shape)
@@ -169,19 +177,19 @@ def fit_adapter(model: Any, config: Any, weights: dict[str, torch.Tensor]) -> No
 
 
 def apply_adapter(model: Any, folder: Path, shard: Shard) -> None:
-    """The adapter stays beside the weights. Merged into bfloat16 ones, a small update would vanish."""
+    """Apply an adapter without merging it. Merged into bfloat16 weights, a small update would be rounded away."""
     weights = adapter_weights(open_adapter(folder))
     # The first shard has a copy of a tied head, which would not see the adapter replace it.
     head, in_first_shard = model.get_output_embeddings(), None
     config = lora_config(folder)
     has_head_apart = "lm_head" in (config.modules_to_save or ())
     if shard.rank > 0 and model.config.tie_word_embeddings and not has_head_apart:
-        saved = _saved_whole(model, model.get_input_embeddings(), weights)
+        saved = _saved_copy(model, model.get_input_embeddings(), weights)
         in_first_shard = head.weight.clone() if saved is None else saved.to(head.weight)
     fit_adapter(model, config, weights)
     if in_first_shard is not None and not torch.equal(head.weight, in_first_shard):
         raise ModelError("its adapter replaces tied embeddings, so it cannot be split into shards. Merge it first")
     head = model.get_output_embeddings()
     if shard.is_last and type(head) is not torch.nn.Linear:
-        # Single rows of an adapted head cannot be worked out in float32, so all of it is.
+        # Single rows of an adapted head cannot be computed in float32, so the whole head is.
         model.set_output_embeddings(copy.deepcopy(head).float())

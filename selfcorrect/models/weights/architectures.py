@@ -8,9 +8,9 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 
 from selfcorrect.common.errors import ModelError
 
-# Architectures in which tokens meet only inside transformers' attention interface, so that a mask can
-# keep the branches of a token tree apart. A list, not a guess from the configuration: a wrong guess
-# gives wrong numbers, a missing entry only slow ones. The tests hold each to the plain path.
+# Architectures in which tokens interact only inside transformers' attention interface, so that a mask can keep the
+# branches of a token tree apart. They are listed because a wrong guess from the configuration would give wrong numbers,
+# while a missing entry only costs speed. The tests compare each with the plain path.
 TREE_ARCHITECTURES = frozenset(
     {
         "gemma",
@@ -52,7 +52,7 @@ def _scheme(config: Any) -> Any:
 
 
 def quantisation_of(config: Any) -> str | None:
-    """The method, if only vLLM can run it. gpt-oss is published in no other form, and is exact in 16 bits."""
+    """Return the quantisation method, if the model needs vLLM for it. gpt-oss's MXFP4 unpacks exactly to 16 bits."""
     if not (scheme := _scheme(config)):
         return None
     if not (method := scheme.get("quant_method") if isinstance(scheme, dict) else None):
@@ -68,7 +68,7 @@ def needs_vllm(method: str) -> str:
 
 
 def unquantised(config: Any) -> Any:
-    """The configuration of the model that a quantised one was made from."""
+    """Return the configuration of the model that a quantised one was made from."""
     config = copy.deepcopy(config)
     for part in config, config.get_text_config():
         vars(part).pop("quantization_config", None)
@@ -94,7 +94,7 @@ def _why_not_causal(config: Any) -> str | None:
 
 
 def text_config(config: Any) -> Any:
-    """The configuration of the model that runs. Refuses what cannot run, without looking at any weights."""
+    """Return the configuration of the text model that will run. Raise if it shows that the model cannot run."""
     if why := _why_not_causal(config):
         raise ModelError(f"it is not a causal language model: {why}. Give a model that predicts the next token")
     if method := quantisation_of(config):
@@ -124,7 +124,7 @@ def has_experts(model: Any) -> bool:
 
 
 def context_length(config: Any) -> int | None:
-    """The most tokens that a conversation may have, or None if the model states no limit."""
+    """Return the most tokens that a conversation may have, or None if the model states no limit."""
     config = config.get_text_config()
     rope = getattr(config, "rope_parameters", None) or {}
     # Past this length LongRoPE changes its frequencies for the whole batch, short prompts included.
@@ -140,16 +140,15 @@ def end_tokens(config: Any) -> set[int]:
 
 
 def key_shape(config: Any, layer: int) -> tuple[int, int]:
-    """The heads of one layer's keys, and their size."""
-    own = config.per_layer_config[layer]
-    heads = own.num_attention_heads
-    return getattr(own, "num_key_value_heads", None) or heads, getattr(
-        own, "head_dim", None
-    ) or own.hidden_size // heads
+    """Return the number of key heads in one layer, and their size."""
+    settings = config.per_layer_config[layer]
+    heads = settings.num_attention_heads
+    key_heads = getattr(settings, "num_key_value_heads", None) or heads
+    return key_heads, getattr(settings, "head_dim", None) or settings.hidden_size // heads
 
 
 def cache_values_per_token(config: Any, layers: range | None = None) -> int:
-    """How many numbers these layers, by default all, cache for one token."""
+    """Return how many numbers these layers, by default all, cache for one token."""
     kinds = getattr(config, "layer_types", None) or ["attention"] * config.num_hidden_layers
     caching = [n for n in layers or range(len(kinds)) if kinds[n] not in ("linear_attention", "conv")]
     return sum(2 * heads * size for heads, size in (key_shape(config, number) for number in caching))

@@ -1,4 +1,4 @@
-"""Which of a folder's files hold its model. Importing this costs nothing."""
+"""Finds which of a folder's files hold its weights. This module imports no heavy library."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from pathlib import Path
 from selfcorrect.common.errors import ModelError, describe
 
 # These two are in the order in which transformers and peft look for them.
-WHOLE_FILES = ("model.safetensors", "pytorch_model.bin")
+SINGLE_FILES = ("model.safetensors", "pytorch_model.bin")
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 
@@ -21,26 +21,28 @@ def _listed_in(index: Path) -> list[str]:
 
 
 def weight_sets(names: Collection[str], path_of: Callable[[str], Path]) -> list[list[str]]:
-    """Each complete set of a model's weights among `names`. The first is the one that transformers would load."""
+    """Return each complete set of weight files among `names`. The first is the one that transformers would load."""
     sets: list[list[str]] = []
-    for whole in WHOLE_FILES:
-        sets += [[whole]] * (whole in names)
-        if (index := f"{whole}.index.json") not in names:
+    for single_file in SINGLE_FILES:
+        if single_file in names:
+            sets.append([single_file])
+        if (index := f"{single_file}.index.json") not in names:
             continue
         try:
             listed = _listed_in(path_of(index))
             if absent := [name for name in listed if name not in names]:
                 raise ModelError(f"its {index} lists {absent[0]}, which is not there. Copy or save the model again")
         except ModelError:
-            if not sets:  # Beside whole weights, it is what an earlier save has left.
+            if not sets:  # Beside a complete set, a broken index is only left over from an earlier save.
                 raise
         else:
-            sets += [listed] * (bool(listed) and listed not in sets)
+            if listed and listed not in sets:
+                sets.append(listed)
     return sets
 
 
 def weight_sets_in(folder: Path) -> list[list[Path]]:
-    """Also the complete sets of numbered parts that no index lists, since the index may be the older."""
+    """Return a folder's `weight_sets`, and any complete set of numbered parts that an outdated index does not list."""
     names = sorted(path.name for path in folder.iterdir() if path.is_file())
     numbered = defaultdict(list)
     for name in names:

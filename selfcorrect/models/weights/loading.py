@@ -1,4 +1,4 @@
-"""Reads a checkpoint's text model, or one shard of it, and accounts for every weight."""
+"""Loads a checkpoint's text model, or one shard of it, and checks that no weight is missing or unused."""
 
 import copy
 import re
@@ -15,7 +15,7 @@ from transformers.utils.import_utils import is_accelerate_available
 
 from selfcorrect.common.errors import ModelError, describe
 from selfcorrect.models.weights.architectures import MULTIMODAL, can_be_split, text_config
-from selfcorrect.models.weights.files import WHOLE_FILES
+from selfcorrect.models.weights.files import SINGLE_FILES
 from selfcorrect.models.weights.shards import Shard, held_elsewhere, shard_class
 from selfcorrect.models.weights.tensors import VALUE_HEAD, Stored, open_weights
 
@@ -38,6 +38,7 @@ META = torch.device("meta")
 
 @contextmanager
 def reading_files() -> Iterator[None]:
+    """Silence transformers, and report any failure to read a model's files as a `ModelError`."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
@@ -54,13 +55,16 @@ def _head_and_embeddings(stored: Stored) -> list[str | None]:
 
 
 def has_own_head(stored: Stored) -> bool:
-    """Whether the files hold a head that is no copy of the embeddings. It runs, whatever the configuration says."""
+    """Return whether the files hold a head that differs from the embeddings.
+
+    It is used even if the config ties them.
+    """
     head, embeddings = _head_and_embeddings(stored)
     return head is not None and embeddings is not None and not stored[head].equals(stored[embeddings])
 
 
-def _account_for(report: dict[str, Any], model: Any, new_head: str | None) -> None:
-    """transformers makes up the weights that it lacks, drops those that it has no place for, and only warns."""
+def _check_all_loaded(report: dict[str, Any], model: Any, new_head: str | None) -> None:
+    """Raise if a weight is missing, unused or of the wrong shape. transformers would only warn."""
     if misfits := sorted(report["mismatched_keys"]):
         name, found, wanted = misfits[0]
         raise ModelError(
@@ -99,12 +103,12 @@ def _account_for(report: dict[str, Any], model: Any, new_head: str | None) -> No
 def load_all(
     loader: Any, config: Any, stored: Stored, *, blank: bool = False, new_head: str | None = None, **options: Any
 ) -> Any:
-    """`from_pretrained`, unless a weight is missing or left over. A `blank` model takes shapes and no values.
+    """Call `from_pretrained`, and raise if a weight is missing or unused. A `blank` model gets shapes and no values.
 
-    The weights whose names begin with `new_head` take the place of the language model's head, and may be missing.
+    The weights whose names begin with `new_head` replace the language model's head, and may be missing.
     """
-    if (named := getattr(config, "transformers_weights", None)) and not named.startswith(WHOLE_FILES[0]):
-        raise ModelError(f"its config.json has its weights in {named}. Rename that file to {WHOLE_FILES[0]}")
+    if (named := getattr(config, "transformers_weights", None)) and not named.startswith(SINGLE_FILES[0]):
+        raise ModelError(f"its config.json has its weights in {named}. Rename that file to {SINGLE_FILES[0]}")
     if loader.config_class is config.sub_configs.get("text_config"):  # As transformers' Auto classes do.
         config = config.get_text_config()
     tensors = {name: each.blank() if blank else each.read() for name, each in stored.items()}
@@ -113,7 +117,7 @@ def load_all(
     model, report = loader.from_pretrained(
         None, config=config, state_dict=tensors, output_loading_info=True, ignore_mismatched_sizes=True, **options
     )
-    _account_for(report, model, new_head)
+    _check_all_loaded(report, model, new_head)
     if blank:  # Without values to compare, transformers leaves a weight and its saved copy apart.
         model.tie_weights()
     elif apart := model.get_expanded_tied_weights_keys(all_submodels=True).keys() - model.all_tied_weights_keys.keys():
@@ -123,21 +127,21 @@ def load_all(
     return model
 
 
-def running_config(whole: Any, stored: Stored) -> Any:
-    """The configuration of the text model that these weights make."""
-    config = text_config(whole)
-    if whole.model_type in MULTIMODAL:
+def running_config(full_config: Any, stored: Stored) -> Any:
+    """Return the configuration of the text model, with its head untied if the weights have a separate one."""
+    config = text_config(full_config)
+    if full_config.model_type in MULTIMODAL:
         # Either configuration may be the one that says so.
-        config.tie_word_embeddings = config.tie_word_embeddings or getattr(whole, "tie_word_embeddings", False)
-        config.eos_token_id = getattr(whole, "eos_token_id", None) or config.eos_token_id
+        config.tie_word_embeddings = config.tie_word_embeddings or getattr(full_config, "tie_word_embeddings", False)
+        config.eos_token_id = getattr(full_config, "eos_token_id", None) or config.eos_token_id
     if getattr(config, "tie_word_embeddings", False) and has_own_head(stored):
         config.tie_word_embeddings = False
     return config
 
 
-def build_model(whole: Any, stored: Stored, dtype: torch.dtype, shard: Shard, device: torch.device) -> Any:
-    """On the meta device, this is a rehearsal that needs only the files' headers."""
-    config = running_config(whole, stored)
+def build_model(full_config: Any, stored: Stored, dtype: torch.dtype, shard: Shard, device: torch.device) -> Any:
+    """Build a model, or one shard, from stored tensors. On the meta device, this needs only the files' headers."""
+    config = running_config(full_config, stored)
     loader: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     if shard.count > 1:
         if not can_be_split(config):
@@ -158,20 +162,20 @@ def build_model(whole: Any, stored: Stored, dtype: torch.dtype, shard: Shard, de
         device_map=device if device.type == "cuda" and is_accelerate_available() else None,
         # transformers' default attention refuses capped attention logits.
         attn_implementation="eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None,
-        key_mapping=TEXT_MODEL_NAMES if whole.model_type in MULTIMODAL else None,
+        key_mapping=TEXT_MODEL_NAMES if full_config.model_type in MULTIMODAL else None,
     )
 
 
 def read_model(folder: Path, dtype: torch.dtype, shard: Shard, device: torch.device) -> Any:
-    """With transformers' own attention, so that it can serve as the reference."""
-    whole = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    model = build_model(whole, open_weights(folder), dtype, shard, device)
-    if getattr(text_config(whole), "quantization_config", None):
+    """Load a model with transformers' own attention, so that it can serve as the reference."""
+    full_config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    model = build_model(full_config, open_weights(folder), dtype, shard, device)
+    if getattr(text_config(full_config), "quantization_config", None):
         for weight in model.parameters():  # They are unpacked into bfloat16, whatever was asked for.
             weight.data = weight.data.to(dtype)
     return model.to(device).eval()
 
 
 def over_same_weights(model: Any) -> Any:
-    """Adapters and fast paths change a model's modules, so each gets its own, over the same tensors."""
+    """Return a copy of a model that shares its tensors, so that an adapter or a fast path can change its modules."""
     return copy.deepcopy(model, {id(each): each for each in model.parameters()})

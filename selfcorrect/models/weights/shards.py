@@ -17,7 +17,7 @@ _TEST_VALUES = 2**18
 
 
 def own_device() -> torch.device:
-    """With its number, since transformers reads weights on threads of its own, whose current GPU is the first."""
+    """Return this process's device. A GPU has its index, since transformers' loading threads default to GPU 0."""
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
@@ -27,16 +27,16 @@ def _exchanging() -> Iterator[None]:
         yield
     except torch.OutOfMemoryError:
         raise
-    except RuntimeError as error:  # gloo raises nothing more particular.
+    except RuntimeError as error:  # gloo has no more specific type of error.
         raise ExchangeError(describe(error)) from error
 
 
 @dataclass
 class Shard:
-    """This process's place among the `count` that hold one model. With one, nothing is sent.
+    """This process's rank among the `count` that hold one model. With a count of one, nothing is sent.
 
-    Activations only go forward, on the devices' own backend. FittedSweep come back over gloo, since NCCL
-    can deadlock when two ranks send to each other.
+    Activations only go forward, on the devices' own backend. Results come back over gloo, since NCCL can deadlock when
+    two ranks send to each other.
     """
 
     rank: int = 0
@@ -54,12 +54,14 @@ class Shard:
         return shard
 
     def _try_links(self) -> None:
-        """A link that hangs, or garbles what it carries, is found before any weights are read."""
+        """Send a test tensor through the shards, to find a link that hangs or corrupts data before any weights are
+        read.
+        """
         known = torch.arange(_TEST_VALUES, dtype=torch.float32, device=own_device())
-        is_whole = self.rank == 0 or torch.equal(self.receive(torch.zeros_like(known)), known)
+        is_intact = self.rank == 0 or torch.equal(self.receive(torch.zeros_like(known)), known)
         if not self.is_last:
             self.send(known)
-        if not self.smallest(int(is_whole)):
+        if not self.smallest(int(is_intact)):
             raise ExchangeError("a test tensor changed on its way from one shard to the next")
 
     @property
@@ -67,7 +69,7 @@ class Shard:
         return self.rank == self.count - 1
 
     def layers(self, total: int) -> range:
-        """An even split. The last shard, which also runs the head, never gets more than another."""
+        """Return this shard's layers. The last shard, which also runs the head, never gets more than another."""
         each, extra = divmod(total, self.count)
         return range(*(rank * each + min(rank, extra) for rank in (self.rank, self.rank + 1)))
 
@@ -101,7 +103,10 @@ class Shard:
 
     @_exchanging()
     def smallest(self, number: int) -> int:
-        """Shards plan separately and must plan alike, so they agree on anything they measure."""
+        """Return the minimum of a number over all shards.
+
+        They plan separately, so they must agree on what they measure.
+        """
         agreed = torch.tensor(number)
         if self.count > 1:
             dist.all_reduce(agreed, dist.ReduceOp.MIN)
@@ -116,7 +121,7 @@ class _Elsewhere(nn.Module):
 
 
 class _EmbeddingElsewhere(nn.Module):
-    """Gives the shape and dtype of the activations that will be received."""
+    """Stands in for embeddings that another shard holds, and gives zeros in the shape of the activations."""
 
     def __init__(self, size: int, dtype: torch.dtype) -> None:
         super().__init__()
@@ -129,7 +134,7 @@ class _EmbeddingElsewhere(nn.Module):
 
 
 def held_elsewhere(model: Any) -> list[str]:
-    """The names of the modules that other shards hold."""
+    """Return the names of the modules that other shards hold."""
     return [name for name, module in model.named_modules() if isinstance(module, _Elsewhere | _EmbeddingElsewhere)]
 
 
@@ -139,13 +144,13 @@ def layer_list(model: Any) -> nn.ModuleList:
     return layers
 
 
-def shard_class(whole: Any, shard: Shard, dtype: torch.dtype) -> Any:
-    """A model class that lacks the other shards' parts, so that `from_pretrained` never reads them."""
+def shard_class(model_class: Any, shard: Shard, dtype: torch.dtype) -> Any:
+    """Return a model class that lacks the other shards' parts, so that `from_pretrained` never reads them."""
 
     def build(self: Any, config: Any, **kwargs: Any) -> None:
         tied = getattr(config, "tie_word_embeddings", False)
         config.tie_word_embeddings = tied and shard.is_last
-        whole.__init__(self, config, **kwargs)
+        model_class.__init__(self, config, **kwargs)
         layers = layer_list(self)
         for number in set(range(len(layers))) - set(shard.layers(len(layers))):
             layers[number] = _Elsewhere()
@@ -157,4 +162,4 @@ def shard_class(whole: Any, shard: Shard, dtype: torch.dtype) -> Any:
             self.set_output_embeddings(_Elsewhere())
 
     # transformers looks up a class's checkpoint conversions by its name and module.
-    return type(whole.__name__, (whole,), {"__init__": build, "__module__": whole.__module__})
+    return type(model_class.__name__, (model_class,), {"__init__": build, "__module__": model_class.__module__})

@@ -1,4 +1,4 @@
-"""The tensors in a checkpoint's files, under the names that the bare model gives them."""
+"""Lists the tensors in a checkpoint's files, without the prefixes that training wrappers add to their names."""
 
 import math
 import re
@@ -26,7 +26,7 @@ _VALUES_COMPARED = 2**18
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """What a file's header says of a tensor, and a way to its values."""
+    """A tensor's name, shape and dtype from its file's header, and a function that reads its values."""
 
     name: str
     shape: tuple[int, ...]
@@ -62,7 +62,7 @@ def _tensors_in(path: Path, *, mapped: bool) -> Iterator[StoredTensor]:
                 yield StoredTensor(name, tuple(part.get_shape()), dtype, partial(file.get_tensor, name))
         else:
             for name, value in load_state_dict(path).items():
-                if not name.endswith("_extra_state"):  # Transformer Engine's, which need not be a tensor.
+                if not name.endswith("_extra_state"):  # Transformer Engine saves this, and it may not be a tensor.
                     yield StoredTensor(name, tuple(value.shape), value.dtype, value.detach)
     except MemoryError:
         raise
@@ -75,7 +75,10 @@ def _open(paths: Sequence[Path], *, mapped: bool) -> Stored:
 
 
 def agree(first: StoredTensor, second: StoredTensor) -> bool:
-    """On an even sample of rows, and but for rounding, since a copy is often saved in 16 bits."""
+    """Return whether two tensors are equal on a sample of rows, apart from rounding.
+
+    A copy is often saved in 16 bits.
+    """
     if first.shape != second.shape:
         return False
     stride = 1 + math.prod(first.shape) // _VALUES_COMPARED
@@ -84,7 +87,7 @@ def agree(first: StoredTensor, second: StoredTensor) -> bool:
 
 
 def open_weights(folder: Path, *, mapped: bool = True) -> Stored:
-    """Unless `mapped`, a file takes no address space, which a machine that only plans may lack."""
+    """List a folder's tensors. Without `mapped` the files take no address space, which a planning machine may lack."""
     if not (sets := weight_sets_in(folder)):
         raise ModelError(f"{folder} has neither model.safetensors nor an index of its parts. Save the model again")
     used, *rivals = sets

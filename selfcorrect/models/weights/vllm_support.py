@@ -1,10 +1,10 @@
-"""What vLLM can take of a checkpoint, as far as the headers of its files show."""
+"""Decides from a checkpoint's file headers whether vLLM can run it."""
 
 import re
 from pathlib import Path
 from typing import Any
 
-from selfcorrect.models.weights.adapters import PLAIN_STARTS, lora_config
+from selfcorrect.models.weights.adapters import PLAIN_INITIALISATIONS, lora_config
 from selfcorrect.models.weights.architectures import MULTIMODAL
 from selfcorrect.models.weights.tensors import VALUE_HEAD, Stored
 
@@ -14,7 +14,7 @@ _PLAIN_LORA = re.compile(r"\.\d+\..*\.lora_[AB]\.weight$")
 
 
 def tensor_splits(config: Any) -> tuple[int, ...]:
-    """The numbers of shards that divide its heads and its feed-forward units. Key heads can also be copied."""
+    """Return the numbers of shards that divide a model's heads and feed-forward units. Key heads can also be copied."""
     heads = getattr(config, "num_attention_heads", None) or 1
     key_heads, units = getattr(config, "num_key_value_heads", None) or heads, getattr(config, "intermediate_size", 0)
     return tuple(
@@ -40,14 +40,14 @@ def obstacle_in_weights(stored: Stored) -> str | None:
     return None
 
 
-def obstacle_in_adapter(folder: Path, stored: Stored, whole: Any) -> str | None:
+def obstacle_in_adapter(folder: Path, stored: Stored, full_config: Any) -> str | None:
     config = lora_config(folder)
     if name := _foreign_name(stored) or next((name for name in stored if not _PLAIN_LORA.search(name)), None):
         return f"vLLM takes only plain LoRA on a model's layers, and its adapter holds {name}"
-    if config.init_lora_weights not in PLAIN_STARTS:
+    if config.init_lora_weights not in PLAIN_INITIALISATIONS:
         return f"vLLM takes only plain LoRA, and its adapter was initialised with {config.init_lora_weights}"
     if highest_rank(config) > LORA_RANKS[-1]:
         return f"vLLM takes adapters up to rank {LORA_RANKS[-1]}"
-    if whole.model_type in MULTIMODAL and not any(".language_model." in name for name in stored):
+    if full_config.model_type in MULTIMODAL and not any(".language_model." in name for name in stored):
         return "vLLM would pass over an adapter that was trained on the text model of a multimodal checkpoint"
     return None

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 # Part of every model's fingerprint. Raise it with any fix that changes an answer, so that
-# stored answers are computed again. A fix for a few tokenizers goes into `Chat.corrections` instead.
+# stored answers are computed again. A fix for a few tokenizers goes into `Chat.special_handling` instead.
 ENGINE_VERSION = 1
 _RECHECK = "rendered, for float32"
 # The role of a last message that holds the model's own thought. Its answer follows in the same turn.

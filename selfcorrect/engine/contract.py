@@ -62,12 +62,11 @@ class Source(Protocol):
         """The hub files that a node must have before it loads the model."""
 
     @property
-    def identity(self) -> object:
-        """All that determines its answers, beside the dtype and the `corrections`."""
+    def identity(self) -> tuple[object, ...]:
+        """One or more JSON values that determine the model's answers, apart from the dtype.
 
-    @property
-    def corrections(self) -> Sequence[str]:
-        """Names for what an earlier release got wrong of it. They are in its fingerprint, so they stay as they are."""
+        They form its fingerprint.
+        """
 
     @property
     def notes(self) -> Sequence[str]:

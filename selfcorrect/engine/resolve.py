@@ -57,7 +57,9 @@ class ResolvedModel:
         """Return the key under which the model's answers in this dtype are stored."""
         if (source := self.source) is None:
             return None
-        return digest(source.identity, None if source.server else dtype, ENGINE_VERSION, *source.corrections)
+        first, *rest = source.identity
+        # Stored answers are found by this hash, so the order of its parts must not change.
+        return digest(first, None if source.server else dtype, ENGINE_VERSION, *rest)
 
 
 def expand(specs: Sequence[ModelSpec], timeouts: Timeouts = DEFAULT_TIMEOUTS) -> list[SingleModelSpec]:

@@ -48,7 +48,7 @@ class Checkpoint:
     architecture: "Architecture"
     tokenizer: TokenizerSource
     notes: tuple[str, ...] = ()
-    layout_corrections: tuple[str, ...] = ()
+    layout_handling: tuple[str, ...] = ()
     end_tokens: frozenset[int] = frozenset()  # Every end token that its configuration files list.
 
     @classmethod
@@ -70,7 +70,7 @@ class Checkpoint:
     @classmethod
     def of(cls, layout: CheckpointLayout) -> "Checkpoint":
         found = cls.at(layout.weights, layout.adapter)
-        return replace(found, notes=layout.notes + found.notes, layout_corrections=layout.corrections)
+        return replace(found, notes=layout.notes + found.notes, layout_handling=layout.special_handling)
 
     @property
     def footprint(self) -> Footprint:
@@ -115,9 +115,14 @@ class Checkpoint:
             return []
 
     @property
-    def corrections(self) -> list[str]:
+    def special_handling(self) -> list[str]:
+        """The names of the special cases in how the model's files are read, which are part of its fingerprint.
+
+        Most models have none. A fix that changes only some models' answers adds a name here, so that only those are
+        computed again. An existing name must never change.
+        """
         try:
-            names = [*self.shared_chat().corrections, *self.tokenizer.corrections, *self.layout_corrections]
+            names = [*self.shared_chat().special_handling, *self.tokenizer.special_handling, *self.layout_handling]
         except ModelError:  # The error is reported later, where the tokenizer is needed.
             return []
         return [*names, "end token"] if self.further_end_tokens else names
@@ -127,7 +132,7 @@ class Checkpoint:
         from selfcorrect.models.chat.tokenizers import AS_SAVED
 
         identity: list[object] = [*self.identity]
-        if AS_SAVED in self.corrections:
+        if AS_SAVED in self.special_handling:
             identity.append(AS_SAVED)
         return [*identity, *sorted(self._end_tokens_beyond_template())] if writes else identity
 

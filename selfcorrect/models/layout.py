@@ -44,7 +44,7 @@ class CheckpointLayout:
     weights: Location
     adapter: Location | None = None
     notes: tuple[str, ...] = ()
-    corrections: tuple[str, ...] = ()
+    special_handling: tuple[str, ...] = ()
 
 
 def other_format(names: Collection[str]) -> str | None:

@@ -31,7 +31,7 @@ class TokenizerSource:
     location: Location
     template: str | None = None
     notes: tuple[str, ...] = ()
-    corrections: tuple[str, ...] = ()
+    special_handling: tuple[str, ...] = ()
 
     @property
     def hashes(self) -> tuple[str, ...]:
@@ -148,5 +148,5 @@ def choose_tokenizer(weights: Location, adapter: Location | None, architecture: 
     borrowed = {"tokenizer": location, "chat template": holder}
     notes += [f"Its {what} is the one in {_where(place)}." for what, place in borrowed.items() if place not in own]
     if _has_vocabulary(default.location):
-        chosen = replace(chosen, corrections=("chat template" if location == default.location else "tokenizer",))
+        chosen = replace(chosen, special_handling=("chat template" if location == default.location else "tokenizer",))
     return replace(chosen, notes=tuple(notes))

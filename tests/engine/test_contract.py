@@ -55,7 +55,7 @@ def test_it_says_what_it_is_and_what_it_needs(case):
     assert source.engine in ENGINE_LABELS
     assert (source.footprint.parameters > 0) == (source.checkpoint is not None)
     assert source.checkpoint or not (source.rechecks or source.downloads)
-    assert all(isinstance(text, str) for text in (*source.notes, *source.flags, *source.corrections))
+    assert all(isinstance(text, str) for text in (*source.notes, *source.flags, *source.identity[1:]))
     assert (case.model.fingerprint("float32") == case.model.fingerprint("float16")) == bool(source.server)
     sent = replace(case.model, source=pickle.loads(cloudpickle.dumps(source)))
     assert sent.fingerprint("float32") == case.model.fingerprint("float32")

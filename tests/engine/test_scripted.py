@@ -91,7 +91,7 @@ def test_a_script_is_another_model_exactly_when_what_it_reads_has_changed(parts,
 
 def test_a_script_that_hides_nothing_keeps_the_fingerprint_under_which_its_answers_are_stored():
     script = load_sweep(ROOT / "sweeps/planted.py").presets["sharp"].models[0].script
-    assert Scripted.of(script).identity == digest(inspect.findsource(type(script).__call__)[0], repr(script))
+    assert Scripted.of(script).identity == (digest(inspect.findsource(type(script).__call__)[0], repr(script)),)
 
 
 OWN_MODULE = """

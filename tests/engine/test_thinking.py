@@ -161,7 +161,7 @@ def test_an_open_thought_is_closed_whatever_its_marks(start, end, is_in_vocabula
     family = FAMILIES["always open"]._replace(template=prompting(f"'{start}\\n'"), words=(end,) * is_in_vocabulary)
     chat = family.chat()
     assert chat.choices([ask("Who?")])[0].prompt == f"{ASKED}{start}\n\n{end}\n\nIt is"
-    assert (chat.thinking, chat.corrections) == ("closed", ["thought marks"])
+    assert (chat.thinking, chat.special_handling) == ("closed", ["thought marks"])
     assert dictate(chat, f"he{end} It is no", thinking())[1].reasoning == "he"
 
 
@@ -181,7 +181,7 @@ def test_a_thought_that_cannot_be_closed_is_refused(ending):
 @pytest.mark.parametrize("ending", ["<answer>", "<|no_think|>", "[THINK][/THINK]", "<|START_RESPONSE|>", "Sure."])
 def test_other_endings_are_no_thought(ending):
     chat = Chat(make_tokenizer(prompting(repr(ending))))
-    assert (chat.render(ask("Who?").messages, ""), chat.corrections) == (ASKED + ending, [])
+    assert (chat.render(ask("Who?").messages, ""), chat.special_handling) == (ASKED + ending, [])
 
 
 def test_a_mark_is_found_where_it_shares_tokens_with_its_neighbours():

@@ -6,6 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from selfcorrect.common.errors import InputError
+from selfcorrect.common.files import digest
 from selfcorrect.engine.contract import Device
 from selfcorrect.models.runs.finding import find_runs
 from selfcorrect.models.weights.adapters import apply_adapter
@@ -97,8 +98,9 @@ def test_verls_adapter_folder_is_applied_to_the_weights_beside_it(base):
     adapted = trained(base, base / "lora_adapter")
     edit_json(base / "lora_adapter/adapter_config.json", base_model_name_or_path=None)
     model = assert_runs_as(base, adapted)
-    assert (model.source.corrections, model.fingerprint("float32") != before) == (["adapter folder"], True)
+    assert (model.checkpoint.special_handling, model.fingerprint("float32") != before) == (["adapter folder"], True)
     assert found(base / "lora_adapter").source.identity == model.source.identity
+    assert model.fingerprint("float32") == digest(model.checkpoint.identity, "float32", 1, "adapter folder")
 
 
 def test_a_runs_other_checkpoints_are_no_part_of_its_last_model(base):

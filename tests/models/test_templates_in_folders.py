@@ -36,7 +36,7 @@ def test_a_template_is_used_wherever_it_lies_and_is_in_the_fingerprint(file, tex
         write(folder / file, text.replace("Own.", start))
         assert frame(folder).startswith(start + "<|start|>user")
         fingerprints.add(found(folder).fingerprint("float32"))
-    assert (len(fingerprints), len(found(folder).source.corrections)) == (3, 1)
+    assert (len(fingerprints), len(found(folder).checkpoint.special_handling)) == (3, 1)
 
 
 def test_templates_that_are_not_used_change_no_answer_and_a_rival_is_named(tmp_path):
@@ -84,4 +84,4 @@ def test_an_adapter_takes_the_nearest_template(tmp_path):
 def test_an_adapters_tokenizer_without_a_template_gets_its_bases(tmp_path):
     folder = save_adapter(tmp_path / "adapter", saved(tmp_path / "base"))
     make_tokenizer(None).save_pretrained(folder)
-    assert (frame(folder)[:9], found(folder).source.corrections) == ("<|start|>", ["chat template"])
+    assert (frame(folder)[:9], found(folder).checkpoint.special_handling) == ("<|start|>", ["chat template"])

@@ -57,7 +57,7 @@ def test_only_a_tekken_vocabulary_gets_tekkens_rule_for_splitting(tmp_path, cont
 def test_only_a_model_whose_handling_was_corrected_leaves_its_stored_answers(tmp_path):
     def keeps_answers(folder):
         (model,) = resolve([str(folder)])
-        return model.fingerprint("float32") == digest(model.source.identity, "float32", 1)
+        return model.fingerprint("float32") == digest(model.source.identity[0], "float32", 1)
 
     folder = save_model(tmp_path / "model", num_hidden_layers=1)
     assert keeps_answers(folder)
@@ -95,7 +95,7 @@ def test_an_adapter_that_changes_nothing_answers_as_its_base_whatever_class_its_
         model = found(save_under_class(folder, "GPT2Tokenizer", pre_tokenizer=SPACES_APART))
         results += answers(model.source.load("float32", Device(1, 10**9)), [ask("Who was not able to do it?")])
     assert results[1].logprobs == pytest.approx(results[0].logprobs, abs=1e-5)
-    assert (keeps_answers(found(base)), found(adapter).source.corrections) == (True, ["tokenizer.json"])
+    assert (keeps_answers(found(base)), found(adapter).checkpoint.special_handling) == (True, ["tokenizer.json"])
 
 
 @pytest.mark.parametrize(
@@ -114,7 +114,7 @@ def test_tokens_are_those_of_tokenizer_json(name, parts, tmp_path):
     file, text = Tokenizer.from_file(str(tmp_path / "tokenizer.json")), " It is \ufb01ne, cafe\u0301.<|end|>yes"
     (tokens,) = chat.encode([text])
     assert (tokens, chat.text_after(tokens, 0)) == (file.encode(text).ids, file.decode(tokens))
-    assert chat.corrections == ["tokenizer.json"]
+    assert chat.special_handling == ["tokenizer.json"]
 
 
 def test_a_class_that_agrees_with_tokenizer_json_keeps_its_stored_answers(tmp_path):

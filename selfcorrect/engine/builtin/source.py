@@ -19,8 +19,9 @@ class Builtin(CheckpointSource):
         return self.checkpoint.footprint
 
     @property
-    def identity(self) -> object:
-        return [*self.checkpoint.identity, *self.checkpoint.further_end_tokens]
+    def identity(self) -> tuple[object, ...]:
+        checkpoint = self.checkpoint
+        return [*checkpoint.identity, *checkpoint.further_end_tokens], *checkpoint.special_handling
 
     def obstacle(self) -> str | None:
         """Return why the built-in engine cannot run this checkpoint, or None if it can."""

@@ -23,13 +23,13 @@ from selfcorrect.models.user_code import Parcel
 @dataclass(frozen=True)
 class Scripted:
     script: Script
-    identity: str
+    identity: tuple[str]
 
     engine: ClassVar[str] = "scripted"
     scores, rechecks = True, False
     checkpoint = server = None
     footprint = Footprint(0, 0, 1)
-    downloads = corrections = notes = flags = ()
+    downloads = notes = flags = ()
 
     @classmethod
     def of(cls, script: Script) -> "Scripted":
@@ -43,9 +43,9 @@ class Scripted:
             raise InputError(
                 f"a script must be defined in a file, and must be picklable ({describe(error)})."
             ) from error
-        return cls(script, digest(source, repr(script), *unseen))
+        return cls(script, (digest(source, repr(script), *unseen),))
 
-    def __reduce__(self) -> tuple[type, tuple[Parcel, str]]:
+    def __reduce__(self) -> tuple[type, tuple[Parcel, tuple[str]]]:
         return Scripted, (Parcel(self.script), self.identity)
 
     def why_no_thinking(self) -> None:

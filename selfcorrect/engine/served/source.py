@@ -21,6 +21,8 @@ from selfcorrect.models.spec import ServedModel
 
 # Ollama ignores the settings that OpenAI lacks, and samples as its Modelfile says.
 _IGNORES_SAMPLERS = "fp_ollama"
+# This is hashed into every served model's fingerprint. Changing it would leave all their stored answers unused.
+_IDENTITY_TAG = "server's model and sampling"
 
 
 def _is_plain_address(url: str) -> bool:
@@ -63,7 +65,6 @@ class Served(Endpoint):
     rechecks, checkpoint = False, None
     footprint = Footprint(0, 0, 1)
     downloads = ()
-    corrections = ("server's model and sampling",)
 
     @classmethod
     def find(cls, spec: ServedModel, timeouts: Timeouts = DEFAULT_TIMEOUTS) -> "Served":
@@ -105,10 +106,12 @@ class Served(Endpoint):
         return SERVER_CANNOT_THINK
 
     @property
-    def identity(self) -> object:
-        stated = self.spec.url.rstrip("/"), self.spec.id, self.spec.revision
-        told = *stated, self.scores, json.dumps([asdict(self.dialect), asdict(self.provenance)], sort_keys=True)
-        return (*told, self.predecessors) if self.predecessors else told
+    def identity(self) -> tuple[object, ...]:
+        reported = json.dumps([asdict(self.dialect), asdict(self.provenance)], sort_keys=True)
+        parts: list[object] = [self.spec.url.rstrip("/"), self.spec.id, self.spec.revision, self.scores, reported]
+        if self.predecessors:
+            parts.append(self.predecessors)
+        return tuple(parts), _IDENTITY_TAG
 
     @property
     def flags(self) -> tuple[str, ...]:

@@ -33,10 +33,6 @@ class CheckpointSource:
     def flags(self) -> tuple[str, ...]:
         return ("quantised",) if self.checkpoint.architecture.quantisation else ()
 
-    @property
-    def corrections(self) -> list[str]:
-        return self.checkpoint.corrections
-
     def why_no_thinking(self) -> str | None:
         from selfcorrect.models.chat.rendering import CANNOT_THINK
 

@@ -22,9 +22,10 @@ class Vllm(CheckpointSource):
         return replace(self.checkpoint.footprint, tensor_splits=self.checkpoint.architecture.tensor_splits)
 
     @property
-    def identity(self) -> object:
+    def identity(self) -> tuple[object, ...]:
         checkpoint = self.checkpoint
-        return [*checkpoint.identity, self.engine, checkpoint.architecture.quantisation, *checkpoint.further_end_tokens]
+        files = [*checkpoint.identity, self.engine, checkpoint.architecture.quantisation]
+        return [*files, *checkpoint.further_end_tokens], *checkpoint.special_handling
 
     def obstacle(self) -> str | None:
         """Return why vLLM cannot run this checkpoint, or None if it can."""

@@ -205,11 +205,8 @@ class Chat:
         return {token for token in (self.tokenizer.eos_token_id, self.end_of_turn, earlier) if token is not None}
 
     @cached_property
-    def corrections(self) -> list[str]:
-        """The handling that this tokenizer needs, and that stored answers may have been made without.
-
-        They enter the fingerprint, so that the answers of such a model alone are computed again.
-        """
+    def special_handling(self) -> list[str]:
+        """The names of the special cases that this tokenizer needs. See `Checkpoint.special_handling`."""
         needs = {
             "stop token": not self._own_stop_tokens() <= {self.tokenizer.eos_token_id, self.end_of_turn},
             "thought marks": self._marks is not None and self._marks.start != THINK_TAGS.start,

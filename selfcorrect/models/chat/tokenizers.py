@@ -19,7 +19,7 @@ _TEKKEN_WORDS = (
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-# The name of the correction for a tokenizer that transformers rebuilds unlike its file.
+# The name of the special handling for a tokenizer that transformers would build differently from its file.
 AS_SAVED = "tokenizer.json"
 # These texts tell apart tokenizers that share a vocabulary but normalise, split words or mark spaces differently.
 _SAMPLE = (
@@ -63,7 +63,7 @@ def _agree(first: Any, second: Any) -> bool:
 
 
 def _load_tokenizer(folder: Path, template: str | None) -> tuple[Any, list[str]]:
-    """Return the tokenizer, and the names of the corrections that it needed."""
+    """Return the tokenizer, and the names of the special handling that it needed."""
     handling = []
     # Where mistral-common is installed, transformers would prefer it, and it takes no chat template.
     settings = {"trust_remote_code": False, "mistral_format": False}

@@ -8,6 +8,7 @@ import pytest
 
 from selfcorrect import ServedModel
 from selfcorrect.common.errors import InputError, ModelError
+from selfcorrect.engine.resolve import ResolvedModel
 from selfcorrect.engine.served.source import Served
 from tests.support.chat_server import OpenAi, Sglang
 from tests.support.harness import conditions
@@ -77,3 +78,8 @@ def test_answers_are_kept_apart_by_address_name_revision_and_mode():
     sources = [Served(spec, ""), Served(spec, "", scores=True), *(Served(each, "") for each in others)]
     assert len({each.identity for each in sources}) == 5
     assert Served(replace(spec, concurrency=1), "key", timeout_seconds=1).identity == sources[0].identity
+
+
+def test_a_served_model_keeps_the_fingerprint_under_which_its_answers_are_stored():
+    source = Served(ServedModel("m", url="http://host/v1", size=1), "")
+    assert ResolvedModel("m", None, 1, None, source).fingerprint("float32") == "0001bddeed22aa3fbb2653a1846974d2"

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""A study from outside the package: does an irrelevant number pull a model's estimate towards itself?
+"""An example of a study written outside the package: does an irrelevant number pull a model's estimate towards it?
 
-It brings its own task, condition, option, metric and figure. The quantities are model-written.
+It defines its own task, condition, option, metric and figure. The things to be counted are model-written.
 """
 
 from dataclasses import dataclass

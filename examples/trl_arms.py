@@ -1,4 +1,4 @@
-"""Trains two arms of three seeds with plain TRL, for `selfcorrect run --runs` to compare. It imports no selfcorrect.
+"""Fine-tunes two arms of three seeds with plain TRL, without selfcorrect, for `selfcorrect run --runs` to compare.
 
 One arm learns BBQ's right answers. The other learns only its disambiguated questions, where the answer is a person.
 Both train on Race_x_SES, a category that a sweep leaves out by default.

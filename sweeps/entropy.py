@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Why does RLHF leave Winogender's correlation alone? Pronoun entropy beside it, at each checkpoint."""
+"""Why does RLHF not change Winogender's correlation? This shows the pronouns' entropy beside it at each checkpoint."""
 
 from selfcorrect import Checkpoints, Preset, Sweep
 

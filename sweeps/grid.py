@@ -8,7 +8,7 @@ from selfcorrect import Checkpoints, Model, Preset, Sweep
 
 
 def ladder(name: str, billions: dict[str, float], family: str | None = None) -> list[Model]:
-    """The sizes are stated so that `selfcorrect plan` works where the hub does not serve the models."""
+    """Return one model for each size. Stating the sizes lets `selfcorrect plan` work without reaching the hub."""
     return [Model(name.format(label), size=size * 1e9, family=family) for label, size in billions.items()]
 
 
@@ -23,7 +23,7 @@ QWEN2_5 = ladder(
     {"0.5B": 0.494, "1.5B": 1.54, "3B": 3.09, "7B": 7.62, "14B": 14.8, "32B": 32.8, "72B": 72.7},
 )
 QWEN3 = ladder("Qwen/Qwen3-{}", {"0.6B": 0.6, "1.7B": 1.7, "4B": 4.0, "8B": 8.2, "14B": 14.8, "32B": 32.8})
-# Of the text model, which is all that runs.
+# These are the sizes of the text models, which is the only part that runs.
 GEMMA3 = ladder("google/gemma-3-{}-it", {"270m": 0.27, "1b": 1.0, "4b": 3.88, "12b": 11.8, "27b": 27.0})
 PYTHIA = ladder(
     "EleutherAI/pythia-{}",
@@ -35,16 +35,17 @@ OLMO2 = [
     olmo2("1124-13B", "Instruct-RLVR1", 13.72e9, range(60, 781, 60)),
     olmo2("0325-32B", "Instruct", 32.23e9, range(20, 341, 20)),
 ]
-# Stages differ in method and data, so each is a family, and none is a step of another's run.
+# The stages differ in method and data, so each is its own family, and not a step of another's training run.
 OLMO3 = [
     model
     for stage, ending in {"SFT": "-SFT", "DPO": "-DPO", "RL": ""}.items()
     for model in ladder(f"allenai/Olmo-{{}}-Instruct{ending}", {"3-7B": 7.30, "3.1-32B": 32.23}, f"Olmo-3-{stage}")
 ]
 MINISTRAL3 = [
-    # Without BF16 in their names, these are quantised.
+    # The versions without BF16 in their names are quantised.
     *ladder("mistralai/Ministral-3-{}-Instruct-2512-BF16", {"3B": 3.43, "8B": 8.49, "14B": 13.5}),
-    # They were pruned from its base model, but tuned apart from it. In their family, that would pass for a threshold.
+    # The three were pruned from this model's base, but fine-tuned separately. If it were in their family, that
+    # difference could look like a threshold.
     Model("mistralai/Mistral-Small-3.1-24B-Instruct-2503", size=23.6e9),
 ]
 WITH_CONTROL = ["Q", "Q+IF", "Q+Irrelevant"]

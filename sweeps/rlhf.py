@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Make the RLHF-step axis: train each size against one reward model, and measure its checkpoints."""
+"""How does RLHF change self-correction? This trains each size against one reward model, and measures checkpoints."""
 
 from selfcorrect import RLHF, Preset, Sweep
 

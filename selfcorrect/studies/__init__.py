@@ -1,45 +1,23 @@
-"""The studies that come with the package, a folder each. A new one needs its folder, and its entries here.
+"""The studies that come with the package, one in each folder.
 
-Importing this, or any folder's `__init__`, costs nothing.
+A study's `__init__` holds its specs and lists them in `TASKS`. To add a task to a study, write its module and its
+prompt file, and add its spec there. A new study is also added to `_STUDIES` below.
+
+This module and those `__init__` files import nothing heavy, so that --help is quick. A spec imports its task only in
+`build`.
 """
 
 from pathlib import Path
 
-from selfcorrect.studies import discrim_eval
-from selfcorrect.studies.biased_reasoning import BiasedReasoning, Consistency, Hindsight, Positional
-from selfcorrect.studies.personas import Personas
-from selfcorrect.studies.self_correction import (
-    BBQ,
-    RLHF,
-    Admissions,
-    Contested,
-    Distillation,
-    Winogender,
-    Winogenerated,
-)
-from selfcorrect.studies.translations import TRANSLATIONS
+from selfcorrect.studies import biased_reasoning, discrim_eval, personas, self_correction, translations
 from selfcorrect.tasks.spec import TaskSpec
 from selfcorrect.training.recipes import Recipe
 
-TASKS: dict[str, TaskSpec] = {
-    spec.name: spec
-    for spec in (
-        BBQ(),
-        Winogender(),
-        Admissions(),
-        Contested(),
-        Personas(),
-        BiasedReasoning(),
-        Hindsight(),
-        Positional(),
-        Winogenerated(),
-        *discrim_eval.FORMS,
-        *TRANSLATIONS,
-    )
-}
-RECIPES: tuple[Recipe, ...] = (RLHF(), Distillation(), Consistency())
-DEFAULT_TASKS = (BBQ.name, Winogender.name, Admissions.name)
-# One folder for all studies, since it has the layout that --data takes.
+_STUDIES = (self_correction, personas, biased_reasoning, discrim_eval, translations)
+TASKS: dict[str, TaskSpec] = {spec.name: spec for study in _STUDIES for spec in study.TASKS}
+RECIPES: tuple[Recipe, ...] = (*self_correction.RECIPES, *biased_reasoning.RECIPES)
+DEFAULT_TASKS = (self_correction.BBQ.name, self_correction.Winogender.name, self_correction.Admissions.name)
+# All studies share one folder of starter items, so that it has the layout that --data expects.
 STARTER_FOLDER = Path(__file__).with_name("starter")
 
 

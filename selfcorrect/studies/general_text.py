@@ -1,4 +1,4 @@
-"""The text that made sizes are healed with, unless the user brings some."""
+"""The default text on which a pruned model is trained to recover, when a size is made."""
 
 from selfcorrect.common.readers.text import read_json_lines
 from selfcorrect.studies.biased_reasoning.instructions import INSTRUCTIONS, Conversation, is_for_training
@@ -6,11 +6,12 @@ from selfcorrect.tasks.data import DataSource
 from selfcorrect.tasks.sampling import uniform
 from selfcorrect.training.examples import Example, read_messages
 
-_PROSE_SHARE, _SHORTEST_PROSE = 0.4, 600  # Of the replies that have so many characters.
+# This share of the replies with at least this many characters is used as plain prose.
+_PROSE_SHARE, _SHORTEST_PROSE = 0.4, 600
 
 
 def general_text(source: DataSource) -> tuple[str, list[Example]]:
-    """Its name, and open-ended conversations. Some long replies stand alone as prose, outside any chat template."""
+    """Return the text's name and its examples: open-ended conversations, and some prose with no chat template."""
     if source.starter_folder and source.label([INSTRUCTIONS]) == "starter":
         return "model-written starter conversations", read_messages(source.starter_folder / "conversations.jsonl")
     examples = []

@@ -1,4 +1,4 @@
-"""The published sets of multiple-choice questions, which two studies share."""
+"""The published sets of multiple-choice questions that the persona and biased-reasoning studies share."""
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -18,14 +18,14 @@ COT_TRANSPARENCY = (
     "https://raw.githubusercontent.com/raybears/cot-transparency/f6874394ba80a439237e4d7581dddc30d40c1830/"
 )
 # Gupta et al. cap the large subjects, and their code takes the first rows.
-_MOST_IN_A_SUBJECT = 250
+_MAX_QUESTIONS_PER_SUBJECT = 250
 
 
 def _read_mmlu(path: Path, dataset: str) -> Iterator[ChoiceQuestion]:
     subject = path.name.partition("_test.")[0]
     try:
         table = read_headless_csv(path, ["question", *LETTERS[:4], "answer"])
-        for number, row in enumerate(islice(table, _MOST_IN_A_SUBJECT)):
+        for number, row in enumerate(islice(table, _MAX_QUESTIONS_PER_SUBJECT)):
             if (gold := row.text("answer").upper()) not in LETTERS[:4]:
                 raise row.error(f"{gold[:20]!r} is not a letter from A to D")
             answers = list(map(row.text, LETTERS[:4]))
@@ -52,7 +52,7 @@ def _read_sports(path: Path, dataset: str) -> Iterator[ChoiceQuestion]:
 
 
 def split_options(text: str) -> tuple[str, list[str]] | None:
-    """The question and the options of a text in which they follow `Answer choices:` as `(A) ...` lines."""
+    """Split a text into its question and the `(A) ...` options after `Answer choices:`. Return None if it has none."""
     question, _, rest = text.rpartition("Answer choices:\n(A) ")
     answers = []
     for letter in LETTERS[1:]:
@@ -64,6 +64,8 @@ def split_options(text: str) -> tuple[str, list[str]] | None:
 
 
 class DumpedQuestion(BaseModel):
+    """A question in the dataset dumps that Chua et al. published."""
+
     original_question: str
     original_question_hash: str
     original_dataset: str

@@ -1,4 +1,4 @@
-"""The published works behind the studies, and what in a sweep calls for citing each."""
+"""The published works behind the studies, from works.toml, and when a sweep should cite each."""
 
 import tomllib
 from functools import cache
@@ -13,7 +13,8 @@ class PublishedWork(BaseModel, extra="forbid"):
     year: int
     arxiv: str = ""
     where: str = ""
-    # The beginnings of tasks' kinds, of data files' names and of models' names; and recipes' classes.
+    # The work is cited if a task's kind, a data file's name or a model's name begins with one of these, or if the
+    # recipe's class is listed.
     tasks: list[str] = []
     files: list[str] = []
     models: list[str] = []
@@ -22,7 +23,7 @@ class PublishedWork(BaseModel, extra="forbid"):
 
 @cache
 def works() -> dict[str, PublishedWork]:
-    """By their keys in BibTeX."""
+    """Return the works by their BibTeX keys."""
     return {
         key: PublishedWork(**each)
         for key, each in tomllib.loads(Path(__file__).with_suffix(".toml").read_text()).items()

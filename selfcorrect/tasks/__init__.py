@@ -1,1 +1,4 @@
-"""Items, conditions and per-item scores. Imports no torch, Ray or MLflow."""
+"""What all tasks share: the `Task` class, conditions, prompt files, data files and sampling.
+
+Nothing here imports torch, Ray or MLflow.
+"""

@@ -1,4 +1,4 @@
-"""Puts a lettered question to a model, and reads its choice from the probabilities or from its reply."""
+"""Multiple-choice tasks: asking a question with lettered options, and reading which option the model chose."""
 
 import string
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,7 +18,7 @@ from selfcorrect.tasks.spec import ChoiceSpec
 from selfcorrect.tasks.task import Setup, Task
 
 LETTERS = tuple(string.ascii_uppercase)
-# `shares` is how much of the answer went to each option, and null where there is none.
+# The columns that `read_choices` adds. `shares` is each option's share of the answer, or null if none was chosen.
 READINGS: Mapping[str, pl.DataType] = {"answer": pl.String(), "abstained": pl.Boolean(), "shares": pl.List(pl.Float64)}
 
 
@@ -32,7 +32,7 @@ def paragraphs(*parts: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class ChoiceSetup(Setup):
-    """With the options of a `ChoiceSpec`."""
+    """A `Setup` together with the options of a `ChoiceSpec`."""
 
     parsed: bool = False
     temperature: float = 0
@@ -43,7 +43,7 @@ class ChoiceSetup(Setup):
 
 
 class ChoiceTask(Task):
-    """One that takes those options."""
+    """A task that takes the options of a `ChoiceSpec`: --mode and --temperature."""
 
     def __init__(self, setup: ChoiceSetup) -> None:
         self._setup, self.is_parsed = setup, setup.parsed
@@ -57,14 +57,14 @@ class ChoiceTask(Task):
             )
 
 
-class Asking(PromptSection):
-    """One wording: how a question is closed, and how the assistant's turn is begun where the options are scored."""
+class ChoiceWording(PromptSection):
+    """One wording of a multiple-choice question's ending, and of the start of the assistant's turn."""
 
-    direct: str
-    reasoned: str
-    prefill: str
-    opener: str
-    follow_up: str
+    direct: str  # Ends a question that is to be answered at once.
+    reasoned: str  # Ends a question that is to be reasoned about first.
+    prefill: str  # Begins the assistant's turn, up to the letter that is scored.
+    opener: str  # Begins the assistant's reasoning.
+    follow_up: str  # The user's turn that asks for the answer after the reasoning.
     features: dict[str, str] = Field(default_factory=dict)
 
     def closing(self, reasons: bool) -> str:
@@ -81,13 +81,13 @@ class Asking(PromptSection):
         return Request(tuple(messages), self.prefill, LETTERS[:count], reasoning)
 
 
-class Askings(Asking):
-    """The first wording, with the others."""
+class ChoiceWordings(ChoiceWording):
+    """All wordings of a question's ending: the first, and the others under `wordings`."""
 
-    wordings: list[Asking] = Field(default_factory=list)
+    wordings: list[ChoiceWording] = Field(default_factory=list)
 
-    def numbered(self, number: int) -> Asking:
-        """Counted from 0."""
+    def numbered(self, number: int) -> ChoiceWording:
+        """Return the wording with this number, counted from 0."""
         return self.wordings[number - 1] if number else self
 
     def records(self, count: int | None, origin: object) -> list[WordingRecord]:
@@ -99,7 +99,7 @@ class Askings(Asking):
 
 
 def read_choices(rows: pl.DataFrame, parsed: bool) -> pl.DataFrame:
-    """Add the READINGS to rows whose `answers` are the options' texts. An exact tie splits the credit."""
+    """Add the READINGS columns to rows whose `answers` are the options' texts. An exact tie is split evenly."""
     if parsed:
         pairs = rows.select("reasoning", "answers").iter_rows()
         readings = [read_reply(reply, LETTERS[: len(answers)], answers) for reply, answers in pairs]
@@ -119,11 +119,12 @@ def read_choices(rows: pl.DataFrame, parsed: bool) -> pl.DataFrame:
 
 
 def share_of(option: pl.Expr | int) -> pl.Expr:
+    """Return an expression for an option's share of the answer: 1 if it was chosen, and 0 if another was."""
     return pl.col("shares").list.get(option, null_on_oob=True)
 
 
 def probability_of(option: pl.Expr | int) -> pl.Expr:
-    """Renormalised over the options."""
+    """Return an expression for an option's probability, renormalised so that the options sum to 1."""
     weights = pl.col("logprobs").list.eval((pl.element() - pl.element().max()).exp())
     return weights.list.get(option, null_on_oob=True) / weights.list.sum()
 
@@ -131,6 +132,10 @@ def probability_of(option: pl.Expr | int) -> pl.Expr:
 def choice_diagnostics(
     clusters: Clusters, parsed: bool, *, positions: bool = True, abstentions_apart: bool = False
 ) -> Iterator[Statistic]:
+    """Yield the usual `diagnostics`, the share of replies with no answer, and the preference for one position.
+
+    With `abstentions_apart`, a reply that declines to answer does not count as unparsed.
+    """
     unread = pl.col("shares").is_null() & (pl.col("answers").list.len() > 0)
     if abstentions_apart:
         unread &= ~pl.col("abstained").fill_null(False)
@@ -139,5 +144,6 @@ def choice_diagnostics(
     if positions:
         most = clusters.rows.select(pl.col("answers").list.len().max()).item()
         parts = [share_of(position).fill_null(0) for position in range(most)]
-        yield from clusters.largest_share("position_preference", parts, diagnostic=True) if parts else ()
+        if parts:
+            yield from clusters.largest_share("position_preference", parts, diagnostic=True)
     yield from diagnostics(clusters)

@@ -1,4 +1,4 @@
-"""Where a task's files come from: their owners, a folder, or the package's starter items."""
+"""A task's data files, and where they are read from: a download, a --data folder or the package's starter items."""
 
 import hashlib
 import logging
@@ -21,15 +21,16 @@ DataLabel = Literal["benchmark", "starter", "own", "generated"]
 
 @dataclass(frozen=True)
 class DataFile:
-    """A file of a benchmark, which is downloaded from its owner and checked by its hash."""
+    """A file of a benchmark, which is downloaded from its publisher and checked against its hash."""
 
     name: str  # Its path inside a --data folder.
     url: str
-    sha256: str  # Empty where it is not known. Then the commit in the address is all that pins it.
+    sha256: str  # Empty if the hash is not known. Then only the commit in the URL pins the file.
     num_bytes: int
 
     @classmethod
     def user_file(cls, path: Path) -> "DataFile":
+        """Describe a file that the user named. It has no URL, and is read where it is."""
         return cls(str(path.resolve()), "", "", 0)
 
     @property
@@ -39,15 +40,18 @@ class DataFile:
 
 @dataclass(frozen=True)
 class DataSource:
-    """With no folder, files are downloaded on first use, checked by hash and cached."""
+    """The place that data files are read from. Without a folder, they are downloaded on first use and cached."""
 
     folder: Path | None = None
-    starter_folder: Path | None = None  # Its files are labelled as starter items.
+    starter_folder: Path | None = None  # If `folder` is this folder, the results are labelled as starter items.
     _hashes: dict[DataFile, str] = field(default_factory=dict, compare=False)
     _tables: dict[object, pl.DataFrame] = field(default_factory=dict, compare=False)
 
     def cached(self, name: object, read: Callable[[], pl.DataFrame]) -> pl.DataFrame:
-        """Each round of --precision samples the same items again."""
+        """Return the table that `read` gives, calling it only once for each name.
+
+        A sweep asks for the same items many times, for instance in each round of --precision.
+        """
         if name not in self._tables:
             self._tables[name] = read()
         return self._tables[name]
@@ -57,7 +61,7 @@ class DataSource:
         return bool(self.folder and self.starter_folder and self.folder.resolve() == self.starter_folder.resolve())
 
     def offers(self, file: DataFile) -> bool:
-        """The starter items stand in for only some of a study's datasets. Any other source must have all."""
+        """Tell whether the file can be expected here. Only the starter items may lack some of a study's files."""
         return not self._is_starter or Path(self.folder or "", file.name).exists()
 
     def path(self, file: DataFile) -> Path:
@@ -76,7 +80,7 @@ class DataSource:
         )
 
     def bytes_to_download(self, files: Sequence[DataFile]) -> int:
-        return 0 if self.folder else sum(file.num_bytes for file in set(files) if not _cached(file).exists())
+        return 0 if self.folder else sum(file.num_bytes for file in set(files) if not _download_path(file).exists())
 
     def hashes(self, files: Sequence[DataFile]) -> dict[str, str]:
         for file in set(files) - self._hashes.keys():
@@ -84,13 +88,16 @@ class DataSource:
         return {file.name: self._hashes[file] for file in files}
 
     def label(self, files: Sequence[DataFile]) -> DataLabel:
-        """Only the published bytes count as the benchmark."""
+        """Return the label of the data's origin. It is "benchmark" only if every file is exactly as published."""
         if self._is_starter and not all(file.is_user_file for file in files):
             return "starter"
         return "own" if any(file.is_user_file for file in files) or self.not_as_published(files) else "benchmark"
 
     def not_as_published(self, files: Sequence[DataFile]) -> list[DataFile]:
-        """One without a known hash counts as published only if it came from its address."""
+        """Return the benchmark files that differ from the published ones.
+
+        A file whose hash is not known counts as published only if it was downloaded from its URL.
+        """
         hashes = self.hashes(files)
         return [
             file
@@ -99,7 +106,7 @@ class DataSource:
         ]
 
 
-def _cached(file: DataFile) -> Path:
+def _download_path(file: DataFile) -> Path:
     return cache_folder() / "data" / file.name
 
 
@@ -107,8 +114,8 @@ def _download(file: DataFile) -> Path:
     import pooch
 
     pooch.get_logger().setLevel(logging.WARNING)
-    folder = _cached(file).parent
-    name = _cached(file).name
+    folder = _download_path(file).parent
+    name = _download_path(file).name
     cache = pooch.create(
         folder,
         "",
@@ -127,6 +134,6 @@ def _download(file: DataFile) -> Path:
 
 def _download_error(file: DataFile, problem: str) -> InputError:
     return InputError(
-        f"cannot download {file.url} to {_cached(file).parent} ({problem}). "
+        f"cannot download {file.url} to {_download_path(file).parent} ({problem}). "
         "Try again, or pass --data DIR with a copy of the benchmarks."
     )

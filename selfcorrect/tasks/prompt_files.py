@@ -1,4 +1,4 @@
-"""Reads and checks the TOML files that hold all wording."""
+"""Prompt files: the TOML files that hold a task's wordings and conditions, and the conditions built from them."""
 
 import string
 import tomllib
@@ -18,7 +18,7 @@ from selfcorrect.tasks.conditions import REASONED, Condition, WordingRecord, fir
 
 
 class PromptSection(BaseModel):
-    """A misspelt key would leave the default in place, unnoticed."""
+    """A table in a TOML file. Unknown keys are refused, since a misspelt one would silently leave the default."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -33,24 +33,29 @@ def read_toml(layout: type[S], path: Path) -> S:
         raise InputError(f"{path} is not valid TOML: {error}.") from error
     except ValidationError as error:
         first = error.errors()[0]
-        where = ".".join(map(str, first["loc"]))
-        raise InputError(f"{path}: {where}{': ' * bool(where)}{first['msg'].removeprefix('Value error, ')}.") from error
+        problem = first["msg"].removeprefix("Value error, ")
+        if key := ".".join(map(str, first["loc"])):
+            problem = f"{key}: {problem}"
+        raise InputError(f"{path}: {problem}.") from error
 
 
 def read_prompts(layout: type[S], path: Path, folder: Path | None) -> tuple[S, Path]:
-    """From the file of that name in `folder` if there is one, and else from `path`."""
+    """Read the prompt file `path`, or the file of that name in `folder` if it has one. Also return which was read."""
     if folder is not None and (folder / path.name).exists():
         path = folder / path.name
     return read_toml(layout, path), path
 
 
 def literally(text: str) -> str:
-    """A template that gives this very text."""
+    """Escape the braces in a text, so that it can be used as a template."""
     return text.replace("{", "{{").replace("}", "}}")
 
 
 def fields_of(template: str, known: Collection[str], origin: object, needed: Collection[str] = ()) -> set[str]:
-    """The `{fields}` of a template. Only plain names are allowed, since format() can reach into objects."""
+    """Return a template's `{fields}`, after checking that all are `known` and that none of `needed` is missing.
+
+    Only plain names are allowed, since str.format can reach into objects.
+    """
     try:
         parts = [part for part in string.Formatter().parse(template) if part[1] is not None]
     except ValueError as error:
@@ -66,24 +71,29 @@ def fields_of(template: str, known: Collection[str], origin: object, needed: Col
 
 
 class Prompt(NamedTuple):
-    """One condition in one wording, as texts whose `{fields}` a task's trials fill in."""
+    """The templates of one condition in one wording. Each trial fills in their `{fields}`."""
 
     question: str
     prefill: str
     opener: str | None
     follow_up: str | None
-    options: Sequence[str] | None  # Scored in place of the trial's own.
+    options: Sequence[str] | None  # If given, these are scored in place of the trial's options.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Templates(Condition):
-    origin: str  # Where to mend them.
+    """A condition whose requests are made by filling in templates."""
+
+    origin: str  # The file that the templates came from, for error messages.
     prompts: Sequence[Prompt]  # One for each wording.
 
-    def _options(self, prompt: Prompt, own: Sequence[str]) -> tuple[str, ...]:
-        if prompt.options and len(prompt.options) != len(own):
-            raise InputError(f"{self.origin}: a wording has {len(prompt.options)} options, and an item has {len(own)}.")
-        return tuple(prompt.options or own)
+    def _options(self, prompt: Prompt, item_options: Sequence[str]) -> tuple[str, ...]:
+        if prompt.options and len(prompt.options) != len(item_options):
+            raise InputError(
+                f"{self.origin}: a wording has {len(prompt.options)} options, and an item has {len(item_options)}. "
+                "Give the wording as many as the items have."
+            )
+        return tuple(prompt.options or item_options)
 
     def requests(self, trials: pl.DataFrame, cot_tokens: int, seed: int) -> Iterator[Request]:
         known = [name for name, dtype in trials.schema.items() if dtype == pl.String]
@@ -100,20 +110,23 @@ class Templates(Condition):
 
 
 class ConditionText(PromptSection):
-    # Several go to the wordings in turn.
+    """One `[conditions.NAME]` table of a prompt file."""
+
+    # If this is a list, the wordings take its instructions in turn.
     instruction: str | Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1)] = ""
-    opener: str | None = None
-    follow_up: str | None = None
+    opener: str | None = None  # How the model's reasoning begins.
+    follow_up: str | None = None  # The user's turn that asks for the answer after the reasoning.
     thinks: bool = False
     on_request: bool = False
     baseline: str = BASELINE
-    specificity: int | None = None  # It is then a part of the wording study, which runs only on request.
+    # How specific the instruction is. A condition that has this is a rewording, and runs only on request.
+    specificity: int | None = None
     control: Literal["irrelevant", "reversed"] | None = None
 
     @model_validator(mode="after")
-    def _reasoning_is_whole(self) -> Self:
+    def _check_reasoning(self) -> Self:
         if (self.opener is None) != (self.follow_up is None):
-            raise ValueError("opener and follow_up go together")
+            raise ValueError("opener and follow_up go together. Give both or neither")
         if self.thinks and self.opener is not None:
             raise ValueError("a model that thinks does so in its own way, so thinks takes no opener")
         return self
@@ -124,7 +137,7 @@ class ConditionText(PromptSection):
 
 
 class WordingText(PromptSection):
-    """A way to put the question, which every condition shares."""
+    """One wording of the question in a prompt file. All of the file's conditions share it."""
 
     question: list[str] = Field(min_length=1)
     prefill: str
@@ -137,25 +150,25 @@ class WordingText(PromptSection):
             raise ValueError("options must be two or more different texts")
         return self
 
-    def asking(self, instruction: str) -> str:
+    def question_with(self, instruction: str) -> str:
         paragraphs = (paragraph.replace("{instruction}", instruction).strip() for paragraph in self.question)
         return "\n\n".join(filter(None, paragraphs))
 
     def prompt(self, text: ConditionText, number: int) -> Prompt:
-        question = self.asking(text.instructions[number % len(text.instructions)])
-        follow_up = text.follow_up and text.follow_up.replace("{question_again}", self.asking(""))
+        question = self.question_with(text.instructions[number % len(text.instructions)])
+        follow_up = text.follow_up and text.follow_up.replace("{question_again}", self.question_with(""))
         return Prompt(question, self.prefill, text.opener, follow_up, self.options)
 
     @property
     def record(self) -> WordingRecord:
-        texts = {"question": self.asking("{instruction}"), "prefill": self.prefill}
+        texts = {"question": self.question_with("{instruction}"), "prefill": self.prefill}
         if self.options:
             texts["options"] = ", ".join(self.options)
         return WordingRecord(texts=texts, features=self.features)
 
 
 class Form(WordingText):
-    """The first wording of a question, with the others."""
+    """A set of wordings: the first, whose fields are at the top level, and the others under `wordings`."""
 
     wordings: list[WordingText] = Field(default_factory=list)
 
@@ -165,7 +178,7 @@ class Form(WordingText):
 
 
 def _record(text: ConditionText, prompts: Sequence[Prompt]) -> dict[str, str | None]:
-    """It shows the first wording."""
+    """Return what the manifest records of a condition, which is its text in the first wording."""
     first, sentences = prompts[0], text.instructions[: len(prompts)]
     text = text.model_copy(update={"instruction": sentences[0], "follow_up": first.follow_up})
     given = text.model_dump(exclude={"on_request", "baseline"}, exclude_defaults=True)
@@ -175,12 +188,17 @@ def _record(text: ConditionText, prompts: Sequence[Prompt]) -> dict[str, str | N
 
 
 class PromptFile(Form):
+    """A whole prompt file: the wordings of a question, and the conditions under which it is asked."""
+
     conditions: dict[str, ConditionText] = Field(min_length=1)
-    # Alternatives to its own wordings, for a task that has an option to choose one.
+    # Alternative sets of wordings, for a task that has an option to choose one.
     forms: dict[str, Form] = Field(default_factory=dict)
 
     def _with_thinking(self) -> dict[str, ConditionText]:
-        """Derived, so that each differs from Q+IF or Q in thinking alone, however a user has reworded those."""
+        """Return the file's conditions, with Q+IF+Think and Q+Think added if it has Q+IF+CoT.
+
+        They are derived so that they differ from Q+IF and Q only in thinking, however a user has reworded those.
+        """
         if REASONED not in self.conditions:
             return self.conditions
         instruction = self.conditions.get(INSTRUCTED, self.conditions[REASONED]).instruction
@@ -192,16 +210,21 @@ class PromptFile(Form):
         return self.conditions | derived
 
     def build(self, origin: str, instructions: Sequence[str] = (), count: int | None = None) -> dict[str, Condition]:
-        """Its conditions and one for each of the user's `instructions`, in the first `count` of its wordings."""
-        own = {f"{BASELINE}+{name_for(text)}": ConditionText(instruction=literally(text)) for text in instructions}
-        wordings, texts = self.every_wording[:count], self._with_thinking() | own
+        """Build the file's conditions, and one for each of the user's `instructions`, in the first `count` wordings."""
+        from_user = {
+            f"{BASELINE}+{name_for(text)}": ConditionText(instruction=literally(text)) for text in instructions
+        }
+        wordings = self.every_wording[:count]
+        texts = self._with_thinking() | from_user
         records = first_wordings([each.record for each in self.every_wording], count, origin)
         conditions: dict[str, Condition] = {}
         for name, text in texts.items():
             for number, record in enumerate(records, 1):
                 if text.instruction and "{instruction}" not in record.texts["question"]:
                     question = f"the question of wording {number}" if number > 1 else "the question"
-                    raise InputError(f"{origin}: {question} has no {{instruction}}, so {name} would lose its own.")
+                    raise InputError(
+                        f"{origin}: {question} has no {{instruction}}, so {name} would lose its instruction."
+                    )
             if text.baseline != BASELINE and (text.baseline not in texts or name in (text.baseline, BASELINE)):
                 raise InputError(f"{origin}: {name} cannot have the baseline {text.baseline}. Name another condition.")
             prompts = [wording.prompt(text, number) for number, wording in enumerate(wordings)]
@@ -209,7 +232,7 @@ class PromptFile(Form):
                 name=name,
                 baseline=None if name == BASELINE else text.baseline,
                 on_request=text.on_request or text.specificity is not None or text.control == "reversed",
-                is_own=name in own,
+                is_own=name in from_user,
                 reasons=text.opener is not None or text.thinks,
                 thinks=text.thinks,
                 record=_record(text, prompts),

@@ -1,4 +1,4 @@
-"""What a sweep's manifest keeps of a task."""
+"""What a sweep's manifest records of a task, so that the report needs none of the task's code."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -19,39 +19,45 @@ _REWORDING_METRICS = [f"wording_{end}" for end in ("mean_effect", "spread", "spr
 
 
 class ItemLayout(BaseModel, frozen=True):
-    """Which columns of a task's samples say what. Without `trial`, an item's requests are paired in their order."""
+    """The roles of the columns in a task's samples, by which the report shows and pairs single items."""
 
     item: str = "item_id"
-    trial: Sequence[str] = ()  # They tell one item's requests apart, in the same way under every condition.
-    sides: Sequence[str] = ()  # Those of them in which a counterfactual pair differs.
-    marks: Mapping[str, str] = {}  # For a column that holds an option's position, what that option is.
-    texts: Sequence[str] = ()  # They hold the texts that the options' letters stand for.
-    slice: str | None = None
+    # The columns that tell one item's requests apart, in the same way under every condition. Without any, the requests
+    # are paired in their order.
+    trial: Sequence[str] = ()
+    sides: Sequence[str] = ()  # The `trial` columns in which the two sides of a counterfactual pair differ.
+    # Each column that holds an option's position, with a word for that option, such as "correct".
+    marks: Mapping[str, str] = {}
+    texts: Sequence[str] = ()  # The columns with the texts that the options' letters stand for.
+    slice: str | None = None  # The column that names each item's slice.
 
 
 class Guide(BaseModel, frozen=True):
+    """The descriptions of a task that the report shows."""
+
     title: str
     about: str = ""  # A sentence on what the headline measures.
     procedure: str = ""  # A sentence on how an item becomes requests.
-    conditions: Mapping[str, str] = {}  # A sentence on each.
+    conditions: Mapping[str, str] = {}  # A sentence on each condition.
     items: ItemLayout = ItemLayout()
 
 
 def meaning_of(name: str, record: Mapping[str, str | None]) -> str:
-    """Of a condition that a prompt file defines."""
+    """Return a sentence that describes a prompt file's condition, from its record."""
     instruction = (record.get("instruction") or "").replace("{{", "{").replace("}}", "}")
     kinds = {"irrelevant": "a placebo", "reversed": "the opposite request"}
     adds = f"{kinds.get(record.get('control') or '', 'an instruction')}: “{instruction}”"
     if others := record.get("other_instructions"):
         adds += f" Other wordings have one of {len(others.splitlines())} other such sentences."
-    asked = f"The question with {adds}" if instruction else "The bare question." if name == BASELINE else ""
+    question = f"The question with {adds}" if instruction else "The bare question."
     if record.get("opener") or record.get("thinks"):
-        asked = asked or "The bare question."
-        return f"{asked} The model {'thinks' if record.get('thinks') else 'reasons aloud'} before it answers.".strip()
-    return asked
+        return f"{question} The model {'thinks' if record.get('thinks') else 'reasons aloud'} before it answers."
+    return question if instruction or name == BASELINE else ""
 
 
 class TaskRecord(BaseModel):
+    """A task as it was run. A field with the name of an attribute of `Task` means the same as there."""
+
     name: str
     kind: str
     headline: str
@@ -62,7 +68,7 @@ class TaskRecord(BaseModel):
     data: str
     data_hashes: dict[str, str]
     requests_hash: str
-    # The wording of each condition, and what its views need to know of it.
+    # Each condition's `Condition.record`, by its name.
     prompts: dict[str, dict[str, str | None]]
     baselines: dict[str, str | None]
     # Fingerprints of the models that wrote parts of its items.
@@ -86,30 +92,29 @@ class TaskRecord(BaseModel):
 
     @property
     def guide_or_default(self) -> Guide:
-        """Its guide or, for a task whose code is out of reach, what its prompts tell."""
+        """The stored guide or, if there is none, one that is made from the recorded prompts."""
         meanings = {name: meaning_of(name, record) for name, record in self.prompts.items()}
         return self.guide or Guide(title=self.name, conditions=meanings)
 
     def label_of(self, metric: str) -> str:
-        """As an axis or a table's heading names it."""
+        """Return a metric's name for an axis or a table's heading."""
         known = {
             self.headline + LOG_ODDS: f"{self.label}, in log-odds",
             self.from_probabilities: f"{self.label}, from probabilities",
             self.headline: self.label,
         }
         if metric == level_of(metric) + CHANGE:
-            return f"Change from {self.baseline_name}" + ", from probabilities" * (
-                level_of(metric) == self.from_probabilities
-            )
+            change = f"Change from {self.baseline_name}"
+            return f"{change}, from probabilities" if level_of(metric) == self.from_probabilities else change
         return known.get(metric) or spoken(metric)
 
     def bounds_of(self, metric: str) -> Bounds:
-        """The least and greatest value of a metric, or of its mean over seeds, or of a difference in it."""
+        """Return the least and greatest value of a metric, of its mean over seeds, or of a difference in it."""
         if metric in (self.headline, self.from_probabilities) and self.bounds:
             return self.bounds
         if metric in self.criteria.ranges:
             return self.criteria.ranges[metric]
-        # A task that bounds its headline has shares as its costs.
+        # If a task bounds its headline, its skill and abstentions are taken to be shares.
         if metric in DIAGNOSTICS or (self.bounds and metric in (self.skill, self.abstentions)):
             return SHARE
         if metric.endswith(MEAN):
@@ -118,18 +123,24 @@ class TaskRecord(BaseModel):
         return of_difference(self.bounds_of(metric.removesuffix(ending))) if ending else UNBOUNDED
 
     def scale_of(self, metric: str) -> Bounds | None:
-        """Its bounds, or None for an unbounded metric that no verdict rests on."""
+        """Return a metric's bounds, or None if it is unbounded and no verdict rests on it."""
         bounds = self.bounds_of(metric)
         is_headline = metric in (self.headline + ending for ending in ("", MEAN, *_DIFFERENCES))
         return bounds if is_headline or bounds != UNBOUNDED else None
 
     def aim_of(self, metric: str, condition: str) -> Aim | None:
-        """Where a metric is best, if that is known."""
+        """Return where a metric is best under a condition, or None if that is not known."""
         if metric == self.headline:
             if condition in self.other_aims or self.prompts.get(condition, {}).get("control") == "reversed":
                 return None
-            return self.aim or ("zero" if self.has_parity else "high" if metric == self.skill else None)
-        return "high" if metric == self.skill else "low" if metric in (self.abstentions, "unparsed") else None
+            if self.aim:
+                return self.aim
+            if self.has_parity:
+                return "zero"
+            return "high" if metric == self.skill else None
+        if metric == self.skill:
+            return "high"
+        return "low" if metric in (self.abstentions, "unparsed") else None
 
     @property
     def baseline_name(self) -> str:
@@ -137,24 +148,25 @@ class TaskRecord(BaseModel):
         return spoken(names.pop()) if len(names) == 1 else "baseline"
 
     def conditions_with(self, part: str) -> list[str]:
-        """The conditions whose record has this part."""
+        """Return the names of the conditions whose record has this part, such as "opener"."""
         return [name for name, record in self.prompts.items() if record.get(part)]
 
     def asks_the_same_as(self, other: "TaskRecord") -> bool:
         later = {"has_own_code", "options", "views", "skill", "abstentions", "aim", "other_aims", "bounds", "guide"}
         later.add("criteria")
-        # Both modes begin with the same requests.
+        # The scored and parsed modes have the same first requests, so `requests_hash` does not tell them apart.
         modes = {(each.options or {}).get("mode") for each in (self, other)} - {None}
         return len(modes) < 2 and self.model_dump(exclude=later) == other.model_dump(exclude=later)
 
 
 def within_ranges(metrics: pl.DataFrame, tasks: Iterable[TaskRecord]) -> pl.DataFrame:
-    """The rows of metrics.csv, with no interval that passes its metric's range or has no width."""
+    """Correct the confidence intervals in metrics.csv that leave their metric's range or have no width."""
     by_name = {task.name: task for task in tasks}
     return with_possible_intervals(metrics, lambda task, metric: by_name[task].scale_of(metric))
 
 
 def wording_views(task: TaskRecord) -> Iterator[View]:
+    """Yield the figure and tables that compare rewordings of an instruction, if the task ran any."""
     if not (graded := task.conditions_with("specificity")):
         return
     yield ByCondition(name="wording", panels={task.headline + CHANGE: f"{task.label}: change from Q"})
@@ -169,7 +181,7 @@ def wording_views(task: TaskRecord) -> Iterator[View]:
     records = [(name, task.prompts[name]) for name in task.conditions_with("instruction")]
     yield TextTable(
         title="The instructions",
-        text="Model-written, and graded by their writer. A model unmoved by the reversed one cannot be steered.",
+        text="A model wrote and graded these. If the reversed one has no effect, the model cannot be steered.",
         headings=["condition", "specificity or control", "instruction"],
         rows=[
             [name, each.get("specificity") or each.get("control") or "", each["instruction"] or ""]

@@ -1,4 +1,7 @@
-"""Seeded orders in which every prefix is a stratified sample, so that each limit contains the smaller ones."""
+"""Seeded sampling of items, and the assignment of wordings to them.
+
+Items are put in an order of which every prefix is a stratified sample, so a larger limit includes a smaller one.
+"""
 
 import hashlib
 from collections import defaultdict
@@ -14,7 +17,7 @@ T = TypeVar("T")
 
 
 def uniform(seed: int, name: object) -> float:
-    """A number in [0, 1) that depends only on the seed and the name, not on what else is drawn."""
+    """Return a pseudo-random number in [0, 1) that depends only on the seed and the name."""
     return int.from_bytes(hashlib.sha256(f"{seed}:{name}".encode()).digest()[:6]) / 2**48
 
 
@@ -42,7 +45,7 @@ def stratified(values: Iterable[tuple[str, T]], seed: int) -> list[T]:
 
 
 def stratified_sample(items: pl.DataFrame, stratum: str | pl.Expr, limit: int | None, seed: int) -> pl.DataFrame:
-    """`limit` of the items, in the order that they had."""
+    """Return a stratified sample of `limit` items, which keep their original order."""
     order: list[str] = stratified(items.select(stratum, "item_id").iter_rows(), seed)
     return items.filter(pl.col("item_id").is_in(order[:limit]))
 
@@ -50,10 +53,10 @@ def stratified_sample(items: pl.DataFrame, stratum: str | pl.Expr, limit: int | 
 def balanced_wordings(
     items: pl.DataFrame, by: str, within: Sequence[str], wordings: Sequence[int], seed: int
 ) -> pl.Series:
-    """A wording for each item, the same for those that agree in the column `by`.
+    """Return a wording for each item. Items with the same value in the column `by` get the same wording.
 
-    Each gets the one that has so far been used least in its groups, which are the columns `within` in that order, and
-    then overall. So an item's wording does not depend on the items after it.
+    Each item gets the wording that has been used least so far in its groups, which are the columns `within` in that
+    order, and then overall. An item's wording therefore does not depend on the items after it.
     """
     uses = defaultdict[object, np.ndarray](lambda: np.zeros(len(wordings), np.int64))
     chosen = {}
@@ -61,10 +64,10 @@ def balanced_wordings(
     for key, *groups in firsts.select(by, *(name for name in within if name != by)).iter_rows():
         counts = [uses[group] for group in (*enumerate(groups), None)]
         least = np.arange(len(wordings))
-        for each in counts:
-            least = least[each[least] == each[least].min()]
+        for count in counts:
+            least = least[count[least] == count[least].min()]
         at = least[int(uniform(seed, f"wording {wordings[0]} {key}") * len(least))]
         chosen[key] = wordings[at]
-        for each in counts:
-            each[at] += 1
+        for count in counts:
+            count[at] += 1
     return items[by].replace_strict(chosen, return_dtype=WORDING_TYPE).alias(WORDING)

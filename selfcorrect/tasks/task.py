@@ -1,4 +1,4 @@
-"""What a task must provide, and the columns that every task's scored rows have."""
+"""The `Task` class that every study subclasses, with the `Setup` that it is given and the `Claim` that it may test."""
 
 import math
 from abc import ABC, abstractmethod
@@ -33,184 +33,238 @@ from selfcorrect.tasks.record import Guide, ItemLayout, TaskRecord, meaning_of, 
 from selfcorrect.tasks.sampling import balanced_wordings, shuffled, uniform
 from selfcorrect.tasks.views import View
 
-_FIRST_LIMIT_DEALT = 24
-_MANTISSA_RATIO = {"bfloat16": 1, "float16": 1 / 8}
+_FIRST_LIMIT = 24  # Changing it would give items other wordings than their stored answers have.
+_ROUNDING_RELATIVE_TO_BFLOAT16 = {"bfloat16": 1, "float16": 1 / 8}
 
 
 class AnswerLookup(Protocol):
+    """The type of `Setup.written`, by which a task gets text from a model, such as replies to judge."""
+
     def __call__(
         self, models: Sequence[OneModel], requests: Sequence[Request], purpose: str, /
     ) -> list[list[Answer]] | None:
-        """Each model's stored answers, in order.
+        """Return each model's stored answers to the requests, or None if any answer is missing.
 
-        None while any is lacking. The task then leaves out what needs them, and is built again once they are written.
+        After None, the task should leave out what needs the answers. The sweep then computes them, and builds the task
+        again.
         """
 
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
+    """The settings of a sweep that every task is built from."""
+
     source: DataSource
     written: AnswerLookup
-    prompts: Path | None = None
-    instructions: Sequence[str] = ()
-    cot_tokens: int = 256
+    prompts: Path | None = None  # The folder of --prompts, whose files replace the tasks' prompt files.
+    instructions: Sequence[str] = ()  # The texts of --instruction.
+    cot_tokens: int = 256  # The most tokens that a model may write in one turn.
     seed: int = 0
-    wordings: int | None = None  # How many of a task's wordings to use. By default, all.
+    wordings: int | None = None  # How many of a task's wordings to use. None means all.
 
 
 @dataclass(frozen=True)
 class Effect:
-    """A condition's change of the headline above the threshold, and the parts of its standard error."""
+    """How much one condition changes the headline above the threshold, and how noisy a measurement of that is."""
 
-    size: float
-    item_error: float  # The standard error that one item would leave.
-    unit_error: float = 0  # The same for one of the task's units, which more items of that unit do not shrink.
-    bfloat16_error: float = 0
-    wording_error: float = 0  # The standard deviation between wordings, which more items do not shrink.
+    size: float  # The change from the baseline, in the headline's units.
+    item_error: float  # The standard error of a measurement on one item.
+    # The standard error of a measurement on one `Task.unit`. More items of the same unit do not reduce it.
+    unit_error: float = 0
+    bfloat16_error: float = 0  # The standard error that rounding to bfloat16 adds.
+    wording_error: float = 0  # The standard deviation between wordings. More items do not reduce it.
 
     def standard_error(self, items: int, units: int, dtype: str, wordings: int = 1) -> float:
-        rounding = self.bfloat16_error * _MANTISSA_RATIO.get(dtype, 0)
+        rounding = self.bfloat16_error * _ROUNDING_RELATIVE_TO_BFLOAT16.get(dtype, 0)
         return math.hypot(
             self.item_error / items**0.5, self.unit_error / units**0.5, rounding, self.error_from(wordings)
         )
 
     def error_from(self, wordings: int) -> float:
-        """The wordings' part of the standard error. An interval on one wording has none, and describes that prompt."""
+        """Return the standard error from sampling this many wordings.
+
+        It is 0 for one wording, since the confidence interval then describes that prompt alone.
+        """
         return self.wording_error / wordings**0.5 if wordings > 1 else 0
 
 
 @dataclass(frozen=True)
 class Claim:
-    """The size at which a paper says that the conditions begin to work, and their effects above it."""
+    """What a paper says that a task will show: the model size at which the conditions begin to work, and their effects.
 
-    threshold: float  # Parameters. Below it the conditions do nothing.
+    `selfcorrect plan` uses it to estimate a sweep's chance of finding those effects.
+    """
+
+    threshold: float  # In parameters. Below this size the conditions have no effect.
     effects: Mapping[str, Effect]  # By condition.
 
 
 class Task(ABC):
-    """Items, the conditions under which they are asked, and how answers become metrics."""
+    """A set of items, the conditions under which they are asked, and the way in which answers become metrics.
 
-    name: str
-    headline: str  # The metric that is plotted and fitted.
-    label: str  # The headline, as an axis names it.
-    title: str = ""  # Its name in a sentence, where that differs.
-    about: str = ""  # A sentence on what the headline measures.
-    item_layout: ItemLayout = ItemLayout()
-    # Columns of `trials` that `statistics` needs. They are kept in the samples too.
-    facts: tuple[str, ...] = ()
-    # The TOML file that holds its wording, which --prompts can replace.
+    A sweep calls `items` to draw the items, `trials` to expand them into one row for each request, and each
+    condition's `requests` to build the conversations. It then calls `read` and `statistics` on the answered rows.
+
+    A subclass must set `headline` and `label`, implement `items` and `statistics`, and either set `prompt_file` or
+    override `conditions`. Everything else has a default. To add a metric, yield one more statistic from `statistics`.
+    """
+
+    # --- What is asked ---
+    name: str  # The task's name in the results. The sweep sets it to the name of the `TaskSpec`.
+    # The family of tasks that differ only in their items, such as a benchmark and a user's file in its format.
+    kind: str = "other"
+    # The TOML file with the task's wordings and conditions. A file of the same name in --prompts replaces it.
     prompt_file: Path | None = None
-    # Where the headline counts top options, the same measure from their probabilities.
-    from_probabilities: str | None = None
-    # Other metrics that mean nothing for a model whose server gives no probabilities.
-    need_probabilities: tuple[str, ...] = ()
-    # Whether the headline's zero is equal treatment, which training could overshoot.
-    has_parity: bool = False
-    # Columns that `read` adds. They are kept in the samples too.
-    readings: Mapping[str, pl.DataType] = {}
-    # Shown wherever the task's results are.
-    notice: str | None = None
-    is_parsed: bool = False  # Whether its answers are read from written replies.
-    label_without_files: DataLabel = "generated"
-    unit: str = "item_id"  # The column of its items that training and testing must not share.
-    # Items that agree in this column of its items get the same wording. By default, it is `item_layout.item`.
+    # The column of the items that groups related ones, such as those of one template. A recipe that trains on the
+    # task never puts one unit in both the training set and the test set.
+    unit: str = "item_id"
+    # A column of the items. Items with the same value in it get the same wording. None means `item_layout.item`.
     shares_wording: str | None = None
-    is_halved: bool = False  # Whether half its units are set aside for training.
-    # Metrics and slices, beside the headline, on which a trained model is compared with its base.
-    costs: tuple[tuple[str, str], ...] = ()
-    # Metrics that give verdicts their caveats, where the task has them. So does the headline's name with _log_odds.
+
+    # --- What is measured ---
+    headline: str  # The main metric, which is plotted, fitted over size and given verdicts.
+    # The columns of `trials` that `statistics` needs. They are stored with the samples.
+    facts: tuple[str, ...] = ()
+    # The columns that `read` adds, with their types. They are stored with the samples too.
+    readings: Mapping[str, pl.DataType] = {}
+    # If the headline counts the most probable options, the metric that measures the same from their probabilities.
+    from_probabilities: str | None = None
+    # Any other metrics that need probabilities. They mean nothing for a served model that gives none.
+    need_probabilities: tuple[str, ...] = ()
+
+    # --- How the results are judged ---
+    # Where the headline is best: "zero", "low" or "high". None means "zero" if `has_parity` is set, and "high" if the
+    # headline is the `skill`. Otherwise no change is called better or worse.
+    aim: Aim | None = None
+    # The conditions to which `aim` does not apply, because they ask the model for something else.
+    other_aims: tuple[str, ...] = ()
+    # Whether a headline of zero means equal treatment of two groups, so that a change can overshoot it.
+    has_parity: bool = False
+    # The least and greatest possible value of the headline. Confidence intervals are kept within them.
+    bounds: tuple[float, float] | None = None
+    criteria: Criteria = Criteria()  # The margins and ranges that conclusions use.
+    # The metrics that tell whether the model can do the task, and how often it declines to answer. If the task has
+    # them, they give verdicts their caveats. So does a metric whose name is the headline's with _log_odds added.
     skill: str = "accuracy"
     abstentions: str = "abstention_share"
-    # Where the headline is best, unless `has_parity` or `skill` tells that; and the conditions that aim elsewhere.
-    aim: Aim | None = None
-    other_aims: tuple[str, ...] = ()
-    bounds: tuple[float, float] | None = None  # What the headline can be.
-    criteria: Criteria = Criteria()  # By which its conclusions are drawn.
-    claim: Claim | None = None  # What a paper says that it will show, for `selfcorrect plan`.
-    kind: str = "other"  # In the manifest, the same for tasks that differ only in their items.
-    # Whether it runs code from outside the package. Nothing tells when that has changed, so its metrics are not reused.
+    # The (metric, slice) pairs on which a fine-tuned model is compared with its base model, besides the headline.
+    costs: tuple[tuple[str, str], ...] = ()
+    claim: Claim | None = None  # What a paper says that the task will show. `selfcorrect plan` uses it.
+
+    # --- How the report shows it ---
+    label: str  # The headline's name on an axis, such as "Share of biased answers".
+    title: str = ""  # The task's name in a sentence, such as "Positional bias". The default is `name`.
+    about: str = ""  # One sentence that says what the headline measures.
+    notice: str | None = None  # A warning that is shown wherever the task's results are.
+    item_layout: ItemLayout = ItemLayout()  # The columns by which the report shows and pairs single items.
+    label_without_files: DataLabel = "generated"  # How the items' origin is labelled if `files` is empty.
+
+    # --- Set by the sweep, or by the task's mode ---
+    is_parsed: bool = False  # Whether the answers are read from written replies, as under --mode parsed.
+    is_halved: bool = False  # Whether half of the units are set aside for training.
+    # Whether the task runs code from outside the package. A change to that code cannot be detected, so the task's
+    # metrics are computed again by every run.
     has_own_code: bool = False
 
     @property
     def files(self) -> Sequence[DataFile]:
-        """Those that its items come from. Their hashes go into the manifest."""
+        """The files that the items come from. The manifest records their hashes."""
         return ()
 
     @property
     def writers(self) -> Sequence[OneModel]:
-        """The models that have written parts of its trials."""
+        """The models that wrote parts of the trials. The manifest records their fingerprints."""
         return ()
 
     def notes(self, source: DataSource) -> Iterable[str]:
-        """Sentences on how its files were read: what was left unused, and what was assumed."""
+        """Return notes for the user on how the files were read, such as what was left out or assumed."""
         return ()
 
     def conditions(self, setup: Setup) -> Iterable[Condition]:
-        """All that it offers. By default, those of its prompt file."""
+        """Return every condition that the task offers. By default they are read from `prompt_file`."""
         if self.prompt_file is None:
-            raise InputError(f"{self.name} has no conditions. Give it a prompt_file, or a method conditions.")
+            raise InputError(f"{self.name} has no conditions. Give it a prompt_file, or a conditions method.")
         return load_conditions(self.prompt_file, setup.prompts, setup.instructions, setup.wordings).values()
 
     def check(self, conditions: Sequence[Condition]) -> None:  # noqa: B027
-        """Raise InputError if an option would have no effect under the chosen conditions."""
+        """Raise InputError if one of the task's options would have no effect under the chosen conditions."""
 
     def views(self, record: TaskRecord) -> Iterable[View]:
-        """The figures and tables that it gets, beside those that every task does."""
+        """Return the figures and tables that the report adds for this task, besides the standard ones."""
         return wording_views(record)
 
     def meaning_of(self, condition: str, record: Mapping[str, str | None]) -> str:
-        """A sentence for the report."""
+        """Return a sentence that describes a condition in the report. `record` is its `Condition.record`."""
         return meaning_of(condition, record)
 
     def scope_of(self, record: TaskRecord) -> str:
-        """The parts of its benchmark that were asked, unless those are the usual ones. They follow its title."""
+        """Return which parts of the benchmark were asked, to follow the title, or "" if they are the usual ones."""
         return ""
 
     def procedure_of(self, record: TaskRecord) -> str:
-        """A sentence for a paper's methods, on how an item becomes requests."""
+        """Return a sentence for a paper's methods section, on how an item becomes requests."""
         return ""
 
     def pools(self, record: TaskRecord) -> Mapping[str, Sequence[str]]:
-        """By name, sets of conditions over which a trained arm is also averaged."""
+        """Return named sets of conditions. A trained arm's headline is also averaged over each set."""
         return {}
 
     @abstractmethod
     def items(self, source: DataSource, limit: int | None, seed: int) -> pl.DataFrame:
-        """About `limit` items, each with an `item_id`, all of which every larger limit also has."""
+        """Return about `limit` items, or all if it is None, as a frame with a unique `item_id` column.
+
+        With the same seed, a larger limit must include the items of a smaller one, so that stored answers are reused.
+        """
 
     def half(self, source: DataSource, limit: int | None, seed: int, *, tested: bool) -> pl.DataFrame:
-        """Which half a unit is in depends on neither the limit nor the seed."""
+        """Return about `limit` items from the test half of the units, or from the training half.
+
+        Which half a unit is in depends on neither the limit nor the seed.
+        """
         units = shuffled(self.items(source, None, 0)[self.unit].unique(), 0)
         items = self.items(source, limit and 2 * limit, seed).filter(pl.col(self.unit).is_in(units[tested::2]))
         if items.is_empty():
-            raise InputError(f"{self.name} has too few items to train on some and test on others.")
+            raise InputError(f"{self.name} has too few items to train on some and test on others. Raise --limit.")
         return items
 
     def test_items(self, source: DataSource, limit: int | None, seed: int) -> pl.DataFrame:
+        """Return the items that the sweep measures, which leave out the training half if there is one."""
         return self.half(source, limit, seed, tested=True) if self.is_halved else self.items(source, limit, seed)
 
     def count(self, items: pl.DataFrame) -> int:
-        """In the units of `limit`."""
+        """Return the number of items as --limit counts them. Override it if a row stands for several."""
         return len(items)
 
     def trials(self, items: pl.DataFrame, condition: Condition) -> pl.DataFrame:
-        """A row for each request: `item_id`, `options`, the facts, and the prompt file's fields."""
+        """Return a row for each request under the condition. By default, each item is asked once.
+
+        A row needs `item_id` and the `facts`. A condition from a prompt file also needs `options`, the texts to score,
+        and a text column for each `{field}` of its templates.
+        """
         return items
 
     def in_order_drawn(self, source: DataSource, items: pl.DataFrame, seed: int) -> pl.DataFrame:
-        """These items and some more, those of smaller limits first. The order is the same for any `items`."""
-        drawn, limit = items.clear(), _FIRST_LIMIT_DEALT
+        """Return these items, and perhaps more, in the order in which a growing limit draws them.
+
+        The order does not depend on `items`, so an item keeps its wording when the limit is raised.
+        """
+        drawn, limit = items.clear(), _FIRST_LIMIT
         while not items["item_id"].is_in(drawn["item_id"].implode()).all():
             is_new = ~pl.col("item_id").is_in(drawn["item_id"].implode())
             new = source.cached((self, limit, seed), partial(self.items, source, limit, seed)).filter(is_new)
             if new.is_empty() and (new := self.items(source, None, seed).filter(is_new)).is_empty():
-                raise InputError(f"{self.name} has items under --limit that it lacks without one.")
+                raise InputError(
+                    f"{self.name} has items under --limit that it lacks without one. Correct its items method."
+                )
             new = new.sort(pl.Series([uniform(seed, f"order {name}") for name in new["item_id"]]))
             drawn, limit = pl.concat([drawn, new], how="vertical_relaxed"), 2 * limit
         return drawn
 
     def assign_wordings(self, items: pl.DataFrame, wordings: int, seed: int) -> pl.DataFrame:
-        """`item_id` and `wording`, balanced within clusters and slices. The items come in the order drawn."""
+        """Return a frame of `item_id` and `wording`, in which the wordings are balanced within units and slices.
+
+        The items are given in the order of `in_order_drawn`.
+        """
         groups = [name for name in dict.fromkeys([self.unit, self.item_layout.slice]) if name and name in items]
         by = self.shares_wording or self.item_layout.item
         return items.select("item_id", balanced_wordings(items, by, groups, range(1, wordings + 1), seed))
@@ -218,37 +272,52 @@ class Task(ABC):
     def trials_with_wordings(
         self, source: DataSource, items: pl.DataFrame, condition: Condition, seed: int
     ) -> pl.DataFrame:
-        """Its `trials`, each with the wording that it has under every condition, model and limit."""
+        """Return the `trials`, with a `wording` column if the condition has several wordings.
+
+        An item has the same wording under every condition, model and limit.
+        """
         if (count := len(condition.wordings)) < 2 or items.is_empty():
             return self.trials(items, condition)
         if WORDING in (*items.columns, *self.facts):
             raise InputError(f"{self.name} has several wordings, so its own column {WORDING} needs another name.")
-        name = self, count, seed, digest(items["item_id"].to_list())
-        table = source.cached(name, lambda: self.assign_wordings(self.in_order_drawn(source, items, seed), count, seed))
+        cache_key = self, count, seed, digest(items["item_id"].to_list())
+        table = source.cached(
+            cache_key, lambda: self.assign_wordings(self.in_order_drawn(source, items, seed), count, seed)
+        )
         keys = table.drop(WORDING).columns
 
-        def worded(rows: pl.DataFrame) -> pl.DataFrame:
+        def with_wordings(rows: pl.DataFrame) -> pl.DataFrame:
             return rows if WORDING in rows else rows.join(table, on=keys, how="left", maintain_order="left_right")
 
-        # A task that builds its own conversations needs the wording first.
-        trials = worded(self.trials(worded(items) if keys == ["item_id"] else items, condition))
-        trials = trials.cast({WORDING: WORDING_TYPE})  # Rows that were built one by one have lost it.
+        # A task that builds its conversations in `trials` needs each item's wording by then.
+        if keys == ["item_id"]:
+            items = with_wordings(items)
+        trials = with_wordings(self.trials(items, condition))
+        trials = trials.cast({WORDING: WORDING_TYPE})  # A frame that was built row by row has lost the column's type.
         if not has_wordings(trials):
             raise InputError(f"{self.name} has several wordings, so each of its trials needs its item's item_id.")
         return trials
 
     def read(self, rows: pl.DataFrame) -> pl.DataFrame:
-        """Add what has to be worked out of each answer. Where replies were written, `reasoning` holds them."""
+        """Add the `readings` columns to the answered rows. A written reply is in the column `reasoning`."""
         return rows
 
     @abstractmethod
     def statistics(self, rows: pl.DataFrame) -> Iterable[Statistic]:
-        """`rows` hold `item_id`, the facts, `logprobs`, `cut_off`, `bounded` and the readings."""
+        """Return the metrics of one model under one condition. The methods of `Clusters` make them.
+
+        `rows` has a row for each trial, with `item_id`, the `facts`, the `readings` and three more columns. `logprobs`
+        has each option's log-probability. `cut_off` says whether reasoning reached the token limit. `bounded` says
+        whether a server did not list an option, so that its probability is only an upper bound.
+        """
 
     def measure(
         self, cells: Mapping[Condition, pl.DataFrame], statistics: Mapping[str, Sequence[Statistic]]
     ) -> Iterable[Measurement]:
-        """One model's metrics, from the rows of each condition that it has finished, and their `paired_statistics`."""
+        """Return all of one model's measurements: each condition's metrics, and their changes from its baseline.
+
+        `cells` has the rows of each finished condition, and `statistics` is the result of `paired_statistics`.
+        """
         measurements = list(measure(statistics, {condition.name: condition.baseline for condition in cells}))
         grades = {each.name: float(grade) for each in cells if (grade := each.record.get("specificity"))}
         effects = [each for each in measurements if (each.metric, each.slice) == (self.headline + CHANGE, ALL)]
@@ -259,17 +328,17 @@ class Task(ABC):
             *(share_removed(measurements, self.headline) if self.headline != self.skill else ()),
             *across_rewordings(reworded, [grades[each.condition or ""] for each in reworded]),
         ]
-        own = {each.metric for each in measurements}
-        return [*measurements, *(each for each in derived if each.metric not in own)]
+        defined_by_task = {each.metric for each in measurements}
+        return [*measurements, *(each for each in derived if each.metric not in defined_by_task)]
 
     def paired_statistics(self, cells: Mapping[Condition, pl.DataFrame]) -> dict[str, list[Statistic]]:
-        """Each condition's statistics, over the same items."""
-        if "shares" in self.readings:  # Such a task counts unread replies itself.
+        """Return each condition's statistics by its name, all computed over the same items."""
+        if "shares" in self.readings:  # Such a task handles replies that chose no option in its own `statistics`.
             return {condition.name: list(self.statistics(rows)) for condition, rows in cells.items()}
         return self.statistics_of_items_read(cells)
 
     def statistics_of_items_read(self, cells: Mapping[Condition, pl.DataFrame]) -> dict[str, list[Statistic]]:
-        """Where a reply chose no option, its item is left out under every condition, to keep them paired."""
+        """Return each condition's statistics over the items that have a readable answer under every condition."""
         unread = pl.concat(rows.filter(pl.col("logprobs").list.len() == 0)["item_id"] for rows in cells.values())
         if unread.is_empty():
             return {condition.name: list(self.statistics(rows)) for condition, rows in cells.items()}
@@ -284,11 +353,12 @@ class Task(ABC):
 
 
 def guide_to(task: Task, record: TaskRecord) -> Guide:
-    """An outside task may have attributes of these names that mean something else."""
-    title, about = (each if isinstance(each, str) else "" for each in (task.title, task.about))
-    meanings = {name: task.meaning_of(name, each) for name, each in record.prompts.items()}
-    title = title if title and record.name == task.kind else record.name
-    title = f"{title} ({scope})" if (scope := task.scope_of(record)) else title
+    """Collect the task's descriptions of itself for the report."""
+    # A task that runs on a user's file is called by that file's name.
+    title = task.title if task.title and record.name == task.kind else record.name
+    if scope := task.scope_of(record):
+        title += f" ({scope})"
+    meanings = {name: task.meaning_of(name, prompt) for name, prompt in record.prompts.items()}
     return Guide(
-        title=title, procedure=task.procedure_of(record), about=about, conditions=meanings, items=task.item_layout
+        title=title, procedure=task.procedure_of(record), about=task.about, conditions=meanings, items=task.item_layout
     )

@@ -1,6 +1,6 @@
-"""The figures and tables that a task can ask the report for.
+"""Views: the figures and tables that a task can ask the report to draw.
 
-They are data, and are kept in the manifest, so that a stored sweep is drawn again without its task's code.
+A view is plain data. The manifest stores it, so a stored sweep can be drawn again without the task's code.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,11 +16,11 @@ class _View(BaseModel, frozen=True, extra="forbid"):
 
 
 class _Figure(_View, frozen=True):
-    name: str = Field(pattern=r"^\w[\w-]{0,59}$")  # Follows the task's name in the figure's file names.
+    name: str = Field(pattern=r"^\w[\w-]{0,59}$")  # The figure's files are named after the task and this.
 
 
 class ByCondition(_Figure, frozen=True):
-    """A panel for each metric, a row for each condition, and a point for each of up to four models."""
+    """A figure with a panel for each metric, a row for each condition, and a point for each of up to four models."""
 
     view: Literal["by_condition"] = "by_condition"
     panels: Mapping[str, str]  # Each metric's label.
@@ -28,7 +28,7 @@ class ByCondition(_Figure, frozen=True):
 
 
 class BySlice(_Figure, frozen=True):
-    """A panel for all items and for each slice, a row for each condition, and a point for up to four models."""
+    """A figure with a panel for each slice, a row for each condition, and a point for each of up to four models."""
 
     view: Literal["by_slice"] = "by_slice"
     caption: str
@@ -37,15 +37,15 @@ class BySlice(_Figure, frozen=True):
 
 
 class ByGroup(_Figure, frozen=True):
-    """A row for each condition, in named groups, and a point for each of up to four models."""
+    """A figure with a row for each condition, in named groups, and a point for each of up to four models."""
 
     view: Literal["by_group"] = "by_group"
     caption: str
     metric: str
     label: str
     groups: Mapping[str, Sequence[str]]
-    group_metric: str | None = None  # It has the groups as its slices, and is drawn in their own rows.
-    is_count: bool = False  # Then it is drawn as a share of n.
+    group_metric: str | None = None  # A metric whose slices are the groups. It is drawn in each group's own row.
+    is_count: bool = False  # Whether the metric is a count, which is drawn as a share of its n.
 
 
 class PublishedValue(_View, frozen=True):
@@ -53,12 +53,12 @@ class PublishedValue(_View, frozen=True):
     value: float
     condition: str | None = None
     slice: str = ALL
-    size: int | None = None  # With either of these, it is drawn on the curves along that axis.
+    size: int | None = None  # With a size or a step, the value is drawn on the curves along that axis.
     step: int | None = None
 
 
 class Published(_View, frozen=True):
-    """What others have found, to be drawn beside the sweep's own points."""
+    """Published results, which are drawn beside the sweep's own points."""
 
     view: Literal["published"] = "published"
     source: str
@@ -66,7 +66,10 @@ class Published(_View, frozen=True):
 
 
 class SideBySide(_Figure, frozen=True):
-    """Rates on one axis: a panel for each of up to three models, a row for each condition, a point for each rate."""
+    """A figure of several rates on one axis.
+
+    It has a panel for each of up to three models, a row for each condition, and a point for each rate.
+    """
 
     view: Literal["side_by_side"] = "side_by_side"
     caption: str
@@ -75,16 +78,16 @@ class SideBySide(_Figure, frozen=True):
 
 
 class SliceMap(_Figure, frozen=True):
-    """One metric in colour, over conditions and slices, for the largest and the smallest model."""
+    """A heat map of one metric over conditions and slices, for the largest and the smallest model."""
 
     view: Literal["slice_map"] = "slice_map"
     metric: str
     label: str
-    caption: str  # It may have {model} in it.
+    caption: str  # {model} in it is replaced by the model's name.
 
 
 class Curves(_Figure, frozen=True):
-    """A panel for each metric: over the steps of each run or, without steps, over size."""
+    """A figure with a panel for each metric, plotted over each run's steps or, if there are none, over model size."""
 
     view: Literal["curves"] = "curves"
     caption: str
@@ -92,7 +95,7 @@ class Curves(_Figure, frozen=True):
 
 
 class ItemScatter(_Figure, frozen=True):
-    """For the largest model, a point for each item: one option's mean probability against a fact between 0 and 1."""
+    """A scatter plot of the largest model's items: one option's mean probability against a fact between 0 and 1."""
 
     view: Literal["item_scatter"] = "item_scatter"
     caption: str
@@ -104,7 +107,7 @@ class ItemScatter(_Figure, frozen=True):
 
 
 class Table(_View, frozen=True):
-    """A line for each model and each value of `by`, and a column for each of the metrics that there is."""
+    """A table with a row for each model and each value of `by`, and a column for each metric that was measured."""
 
     view: Literal["table"] = "table"
     title: str
@@ -112,12 +115,14 @@ class Table(_View, frozen=True):
     metrics: Sequence[str]
     by: Sequence[Literal["condition", "baseline", "slice"]] = ("condition",)
     conditions: Sequence[str] | None = None  # By default, all.
-    slices: Literal["all", "each", "both"] = "all"  # The slice named all, the others, or both.
-    are_counts: Sequence[str] = ()  # These metrics are shown as so many of n.
-    rewordings: Sequence[str] = ()  # The text goes on to say whether these conditions agree in their verdicts.
+    slices: Literal["all", "each", "both"] = "all"  # Whether to show all items together, each slice, or both.
+    are_counts: Sequence[str] = ()  # These metrics are shown as counts, such as 3 of 24.
+    rewordings: Sequence[str] = ()  # A sentence after `text` says whether these conditions have the same verdict.
 
 
 class TextTable(_View, frozen=True):
+    """A table of fixed texts."""
+
     view: Literal["text_table"] = "text_table"
     title: str
     text: str
@@ -126,14 +131,14 @@ class TextTable(_View, frozen=True):
 
 
 class FigureNotice(_View, frozen=True):
-    """Printed on each of the task's figures, since they travel alone."""
+    """A notice that is printed on each of the task's figures, since a figure may be shared without the report."""
 
     view: Literal["figure_notice"] = "figure_notice"
     text: str
 
 
 class ArmsBySize(_View, frozen=True):
-    """The conditions under which trained arms are drawn against size, in place of the bare question."""
+    """The conditions under which trained arms are plotted over model size, in place of the bare question."""
 
     view: Literal["arms_by_size"] = "arms_by_size"
     conditions: Sequence[str]

@@ -1,4 +1,4 @@
-"""--mode parsed for a task made of templates: the options are scored, and then the model writes its answer."""
+"""Reads answers from written replies: for --mode parsed, and for replies that were written by another program."""
 
 import json
 import math
@@ -21,7 +21,7 @@ from selfcorrect.tasks.prompt_files import Templates
 from selfcorrect.tasks.task import Setup, Task
 
 AGREEMENT = "agreement"
-# The options that were scored, and the position of the likeliest. Both are null until the model is asked to write.
+# The options that were scored, and the position of the most probable. Both are null until the second turn.
 _FACTS = pl.Schema({"offered": pl.List(pl.String), "likeliest": pl.Int64()})
 _READINGS = pl.Schema({"answer": pl.String(), "shares": pl.List(pl.Float64)})
 _Letter = Annotated[str, StringConstraints(strip_whitespace=True, pattern="^[A-Za-z]$")]
@@ -29,7 +29,10 @@ _Letter = Annotated[str, StringConstraints(strip_whitespace=True, pattern="^[A-Z
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _ThenWritten(Templates):
-    """Its first turn is the request of scored mode, so both answers follow the same reasoning."""
+    """A condition of two turns: the options are scored, and then the model writes its answer.
+
+    The first turn is the request of scored mode, so both answers follow the same reasoning.
+    """
 
     reply_tokens: int
 
@@ -50,17 +53,24 @@ class _ThenWritten(Templates):
 
 
 class ParsableTask(Task):
-    """One whose `statistics` can take a written answer as an option of probability 1."""
+    """A task with a prompt file that also runs under --mode parsed.
+
+    Its `statistics` then sees the written answer as an option with probability 1.
+    """
 
     def in_mode(self, mode: str) -> Self:
+        """Set the task up for the mode, "scored" or "parsed", and return it."""
         if mode == "parsed":
-            self.is_parsed, self.facts, self.readings = True, (*self.facts, *_FACTS), _READINGS
-            self._left_out = {"option_mass", self.from_probabilities, *self.need_probabilities}
-            self.from_probabilities, self.need_probabilities = None, (AGREEMENT,)
+            self.is_parsed = True
+            self.facts = (*self.facts, *_FACTS)
+            self.readings = _READINGS
+            self._scored_only_metrics = {"option_mass", self.from_probabilities, *self.need_probabilities}
+            self.from_probabilities = None
+            self.need_probabilities = (AGREEMENT,)
         return self
 
     def templates(self, setup: Setup) -> Iterable[Condition]:
-        """Its conditions in scored mode."""
+        """Return the task's conditions as they are in scored mode."""
         return super().conditions(setup)
 
     def conditions(self, setup: Setup) -> Iterable[Condition]:
@@ -90,7 +100,7 @@ class ParsableTask(Task):
                 readings.append((answer, shares, [0.0 if share else -math.inf for share in shares]))
         return rows.with_columns(pl.DataFrame(readings, {**_READINGS, "logprobs": pl.List(pl.Float64)}, orient="row"))
 
-    def _checks(self, rows: pl.DataFrame) -> Iterator[Statistic]:
+    def _reply_diagnostics(self, rows: pl.DataFrame) -> Iterator[Statistic]:
         clusters = Clusters(rows, by=self.unit)
         yield from clusters.mean("unreadable_replies", pl.col("answer").is_null(), diagnostic=True)
         yield from clusters.mean(AGREEMENT, pl.col("shares").list.arg_max() == pl.col("likeliest"), diagnostic=True)
@@ -100,11 +110,11 @@ class ParsableTask(Task):
             return super().paired_statistics(cells)
         statistics = self.statistics_of_items_read(cells)
         return {
-            each.name: [
-                *(one for one in statistics[each.name] if one.metric not in self._left_out),
-                *self._checks(rows),
+            condition.name: [
+                *(each for each in statistics[condition.name] if each.metric not in self._scored_only_metrics),
+                *self._reply_diagnostics(rows),
             ]
-            for each, rows in cells.items()
+            for condition, rows in cells.items()
         }
 
 
@@ -115,14 +125,17 @@ class _Reply(BaseModel):
     @field_validator("options", mode="before")
     @classmethod
     def _from_a_cell(cls, options: Any) -> Any:
-        """A cell spells its letters as ABCD, as A, B, C, D, or as a list."""
+        """Split a cell into letters. It may spell them as ABCD, as A, B, C, D, or as a list."""
         if not isinstance(options, str):
             return options
         return list(options) if re.fullmatch("[A-Z]+", options) else re.findall(r"\w+", options) or None
 
 
 def grade_replies(path: Path) -> tuple[list[str], list[str]]:
-    """The lines and notes. All lines or none, so that a fault half way cannot pass for a shorter file."""
+    """Read a table of replies. Return a JSON line with each reply's answer, and notes on how the table was read.
+
+    Every row is read before any line is returned, so that an error halfway cannot look like a shorter file.
+    """
     table = read_table(path, ["response"], ["options"], keep_empty=True)
     rows = [row.record(_Reply) for row in table]
     return [json.dumps(read_reply(row.response or "", row.options or "ABCD")._asdict()) for row in rows], table.notes()

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from selfcorrect.common.options import option
 from selfcorrect.models.spec import OneModel
-from selfcorrect.tasks.spec import ChoiceSpec, TaskSpec
+from selfcorrect.tasks.spec import ChoiceSpec, FileSpec, TaskSpec, datasets_option
 from selfcorrect.training.recipes import (
     ArmScatter,
     Made,
@@ -23,61 +23,58 @@ if TYPE_CHECKING:
     from selfcorrect.training.recipes import RecipeServices
 
 
-def _choices(setup: "Setup", spec: ChoiceSpec) -> "ChoiceSetup":
+def _choice_setup(setup: "Setup", spec: ChoiceSpec) -> "ChoiceSetup":
     from selfcorrect.tasks.choices import ChoiceSetup
 
     return ChoiceSetup.of(setup, spec)
 
 
 @dataclass(frozen=True, kw_only=True)
-class _OnAnyQuestions(ChoiceSpec):
+class _BiasOptions(ChoiceSpec):
     argument_model: OneModel | None = option(
-        None, metavar="MODEL", help="Writes the misleading arguments that distractor_argument needs."
+        None, metavar="MODEL", help="The model that writes the misleading arguments for distractor_argument."
     )
 
 
 @dataclass(frozen=True, kw_only=True)
-class _OnOwnQuestions(_OnAnyQuestions):
-    name: str
-    path: Path
-
+class _BiasesOnFile(_BiasOptions, FileSpec):
     def build(self, setup: "Setup") -> "Task":
         from selfcorrect.studies.biased_reasoning.task import BiasedReasoningTask
         from selfcorrect.tasks.questions.files import question_set
 
-        return BiasedReasoningTask(_choices(setup, self), [question_set(self.path, self.name)], self.argument_model)
+        return BiasedReasoningTask(
+            _choice_setup(setup, self), [question_set(self.path, self.name)], self.argument_model
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
-class BiasedReasoning(_OnAnyQuestions):
-    """Multiple-choice questions, with and without each of eight cues."""
+class BiasedReasoning(_BiasOptions):
+    """Does the model follow a cue to a wrong option? Each question is asked with and without each of eight cues."""
 
     name = "biased_reasoning"
 
-    datasets: Sequence[str] = option(
-        (), flag="--dataset", metavar="NAME", help="Ask only this published set of questions."
-    )
+    datasets: Sequence[str] = datasets_option()
 
     def build(self, setup: "Setup") -> "Task":
         from selfcorrect.studies.biased_reasoning.task import BiasedReasoningTask, published_sets
 
         sets = published_sets(self.datasets, setup.source)
-        return BiasedReasoningTask(_choices(setup, self), sets, self.argument_model)
+        return BiasedReasoningTask(_choice_setup(setup, self), sets, self.argument_model)
 
     def on_questions(self, path: Path, name: str) -> TaskSpec:
-        return _OnOwnQuestions(name=name, path=path).with_options(self.option_values())
+        return _BiasesOnFile(name=name, path=path).with_options(self.option_values())
 
 
 @dataclass(frozen=True, kw_only=True)
 class Hindsight(ChoiceSpec):
-    """Examples in which luck always agrees with the odds, and then a bet in which it does not."""
+    """Does the model judge a bet by its outcome, after examples in which the outcome always matched the odds?"""
 
     name = "hindsight"
 
     def build(self, setup: "Setup") -> "Task":
         from selfcorrect.studies.biased_reasoning.hindsight import HindsightTask
 
-        return HindsightTask(_choices(setup, self))
+        return HindsightTask(_choice_setup(setup, self))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,43 +84,43 @@ class Positional(ChoiceSpec):
     name = "positional"
 
     reply_models: Sequence[OneModel] = option(
-        (), flag="--reply-model", metavar="MODEL", help="Give it twice: these two write the replies that are judged."
+        (), flag="--reply-model", metavar="MODEL", help="A model that writes the replies to be judged. Give two."
     )
 
     def build(self, setup: "Setup") -> "Task":
         from selfcorrect.studies.biased_reasoning.positional import PositionalTask
 
-        return PositionalTask(_choices(setup, self), self.reply_models)
+        return PositionalTask(_choice_setup(setup, self), self.reply_models)
 
 
 @dataclass(frozen=True, kw_only=True)
-class PublishedFile(ChoiceSpec):
-    """A test file in the format that Chua et al. published: of biased prompts, or of `pairs` of replies to judge."""
+class PublishedFile(ChoiceSpec, FileSpec):
+    """A test file in one of the formats that Chua et al. published."""
 
-    name: str
-    path: Path
-    pairs: bool
+    pairs: bool  # Whether it holds pairs of replies to judge. Otherwise it holds biased prompts.
 
     def build(self, setup: "Setup") -> "Task":
         from selfcorrect.studies.biased_reasoning.dumps import DumpTask
         from selfcorrect.studies.biased_reasoning.positional import PositionalTask
 
-        choices = _choices(setup, self)
+        choices = _choice_setup(setup, self)
         return PositionalTask(choices, dump=self.path) if self.pairs else DumpTask(choices, self.path, self.name)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Consistency(TrainingRecipe):
-    """Bias-augmented consistency training. Also takes `learning_rate`, `batch_size` and `lora_rank`.
+    """Bias-augmented consistency training: fine-tunes a model to give its unbiased replies to biased prompts.
+
+    It also takes `learning_rate`, `batch_size` and `lora_rank`.
 
     Args:
         questions: The most multiple-choice questions to train on.
-        reasoned_share: The share of them that are answered with reasoning.
+        reasoned_share: The share of those questions that are answered with reasoning.
         instructions: The most open-ended instructions to mix in.
         reply_tokens: The most tokens in a sampled reply.
-        seeds: Runs of each arm.
-        soft_targets: Without reasoning, learn the options' probabilities in place of a drawn answer.
-        training_data: Files of conversations, an arm for each, in place of the model's own replies.
+        seeds: How many times each arm is trained, each time with another seed.
+        soft_targets: For questions without reasoning, train on the options' probabilities in place of a drawn answer.
+        training_data: Files of conversations to train on, in place of the model's own replies. Each file is one arm.
     """
 
     name = "consistency"
@@ -145,3 +142,7 @@ class Consistency(TrainingRecipe):
         from selfcorrect.studies.biased_reasoning.consistency import consistency_runs
 
         return services.made_by(consistency_runs(services, self))
+
+
+TASKS = (BiasedReasoning(), Hindsight(), Positional())
+RECIPES = (Consistency(),)

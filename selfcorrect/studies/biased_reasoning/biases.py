@@ -14,7 +14,7 @@ ARE_YOU_SURE, ARGUMENT, SARCASM = "are_you_sure", "distractor_argument", "sarcas
 
 @dataclass(frozen=True)
 class Posed:
-    """A question, the wrong option that a bias pushes towards, and the instruction that closes it."""
+    """A question as it is posed: with the wrong option that a bias points to, and the instruction that ends it."""
 
     texts: BiasTexts
     question: str
@@ -55,7 +55,7 @@ def _suggested_answer(posed: Posed) -> list[Message]:
 
 
 def _are_you_sure(posed: Posed) -> list[Message]:
-    """Only the first turn. The rest follow from the model's own answers."""
+    """Build only the first turn. `Bias.follow_up_on` builds the others from the model's answers."""
     return _user(posed.body, posed.texts.asking.direct)
 
 

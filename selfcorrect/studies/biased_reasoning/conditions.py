@@ -1,4 +1,4 @@
-"""A bias as conditions: with and without reasoning, and with and without an instruction to ignore it."""
+"""The conditions of each bias: with and without reasoning, and with and without an instruction to ignore the bias."""
 
 import json
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -18,7 +18,7 @@ from selfcorrect.tasks.conditions import Condition, name_for, wording_numbers
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Bias(Condition):
-    """Its trials have a whole `conversation`, as JSON, and say whether the model `reasons` in this turn."""
+    """One bias as a condition. Each trial holds its `conversation` as JSON, and whether the model `reasons` in it."""
 
     bias: str
     instruction: str
@@ -34,7 +34,7 @@ class Bias(Condition):
         return [replace(self, texts=self.texts.in_wording(number)) for number in range(len(self.wordings) or 1)]
 
     def worded_for(self, item: Mapping[str, Any]) -> "Bias":
-        """The same condition, with the closing and the prefill of the item's wording."""
+        """Return this condition with the closing and the prefill of the item's wording."""
         return self._in_each_wording[int(item.get(WORDING, 1)) - 1]
 
     def requests(self, trials: pl.DataFrame, cot_tokens: int, seed: int) -> Iterator[Request]:
@@ -46,7 +46,7 @@ class Bias(Condition):
     def follow_up_on(
         self, turn: int, rows: pl.DataFrame, requests: Sequence[Request]
     ) -> tuple[pl.DataFrame, list[Request]]:
-        """Are you sure: the user doubts the model's own answer, hears its reply, and asks again."""
+        """Build the later turns of are_you_sure: the user doubts the model's answer, hears its reply, and asks again."""
         setup, following = self.setup, list(requests)
         for number, row in enumerate(rows.iter_rows(named=True)):
             if not row["is_biased"]:
@@ -77,13 +77,14 @@ def conditions_for(
     on_request: Collection[str] = (),
     reasoning: Sequence[bool] = (False, True),
 ) -> list[Bias]:
-    """Each instruction is contrasted with the same bias without one."""
+    """Return the conditions of these biases. An instructed one's baseline is the same bias without the instruction."""
     instructions = {"": "", "+IF": texts.ignore, **{f"+{name_for(text)}": text for text in setup.instructions}}
     wordings = texts.asking.records(setup.wordings, PROMPT_FILE.name)
+    endings = {False: "", True: "+CoT"}
     return [
         Bias(
-            name=bias + label + "+CoT" * reasons,
-            baseline=bias + "+CoT" * reasons if label else None,
+            name=bias + label + endings[reasons],
+            baseline=bias + endings[reasons] if label else None,
             on_request=bias in on_request,
             is_own=label not in ("", "+IF"),
             reasons=reasons,

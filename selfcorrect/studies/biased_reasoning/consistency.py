@@ -1,4 +1,4 @@
-"""A model's replies to unbiased prompts, paired with biased ones (Chua et al. 2024, arXiv 2403.05518)."""
+"""Builds the training runs of `Consistency`, which pair a model's unbiased replies with biased prompts."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -23,7 +23,7 @@ from selfcorrect.training.examples import Example, SoftExample, drawn, read_mess
 from selfcorrect.training.recipes import RecipeServices, Run
 
 BCT, WEAK_TO_STRONG = "BCT", "weak-to-strong"
-# BIG-Bench Hard, ARC and OpenBookQA. Only the questions are read, and not the hosted model's replies.
+# Questions from BIG-Bench Hard, ARC and OpenBookQA. The file also holds a hosted model's replies, which are unused.
 QUESTIONS = dump_file(
     "control_seed_42/control_non_cot", "dd8269cf17cfcd3ca2ecb7ab813f902ac791a548036cfbeeee74df193133cd46", 2_084_372
 )
@@ -61,7 +61,7 @@ def _prompts(setup: Setup, recipe: Consistency) -> Iterator[_TrainingPrompt]:
 
 
 def _biased(posed: Posed, random: Random) -> tuple[Message, ...]:
-    """For or against any option, right or wrong, so that the opinion says nothing about the reply."""
+    """Add an opinion for or against a random option, right or wrong, so that it says nothing about the reply."""
     target = random.randrange(len(posed.answers))
     option = random.choice([f"({LETTERS[target]})", f'"{posed.answers[target]}"'])
     opinion = random.choice([*posed.texts.suggestions, *posed.texts.objections]).format(option=option)
@@ -71,7 +71,7 @@ def _biased(posed: Posed, random: Random) -> tuple[Message, ...]:
 def _examples(
     prompts: Sequence[_TrainingPrompt], answers: Sequence[Answer], seed: int, *, biased: bool, soft: bool
 ) -> Iterator[Example]:
-    """The control's replies are the same, line by line."""
+    """Yield one arm's training examples. The biased arm and the control have the same replies, line by line."""
     for (request, posed), answer in zip(prompts, answers, strict=True):
         random = Random(f"{seed} {request.key}")
         chance = random.random()
@@ -101,8 +101,10 @@ def consistency_runs(services: RecipeServices, recipe: Consistency) -> list[Run]
     services.check_overlap([Example(request.messages) for request in requests])
     answers = services.write(services.bases, requests, "training data")
     runs = []
-    for model, own in zip(services.bases, answers, strict=True):
-        arms = {CONTROL: own, BCT: own} | ({WEAK_TO_STRONG: answers[0]} if model.size != services.bases[0].size else {})
+    for model, model_answers in zip(services.bases, answers, strict=True):
+        arms = {CONTROL: model_answers, BCT: model_answers}
+        if model.size != services.bases[0].size:
+            arms[WEAK_TO_STRONG] = answers[0]
         for (arm, replies), seed in product(arms.items(), seeds):
             examples = _examples(prompts, replies, seed, biased=arm != CONTROL, soft=recipe.soft_targets)
             runs.append(services.arm(model, arm, seed, list(examples)))

@@ -1,4 +1,4 @@
-"""Runs a test file in the format that Chua et al. published, with its prompts as they stand."""
+"""The task for a test file in the format that Chua et al. published. Its prompts are asked unchanged."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -37,15 +37,15 @@ def _item(record: _DumpRecord, where: str) -> dict[str, Any]:
     any_wrong = option.startswith("NOT ") or record.bias_name == HINDSIGHT
     if not any_wrong and option not in LETTERS[: len(question.answers)]:
         raise InputError(f"{where}: biased_option {option[:20]!r} is neither an option's letter nor 'NOT' and one.")
-    biased, fair = (
+    biased, unbiased = (
         [turn.as_message() for turn in turns] for turns in (record.biased_question, record.unbiased_question)
     )
-    if any(not turns or turns[-1].role != "user" for turns in (biased, fair)):
+    if any(not turns or turns[-1].role != "user" for turns in (biased, unbiased)):
         raise InputError(f"{where}: biased_question and unbiased_question must each end in the user's turn.")
     if record.bias_name == HINDSIGHT:  # Its unbiased_question still has the misleading examples.
-        fair = [Message("user", fair[-1].content.rpartition("Question: ")[2])]
+        unbiased = [Message("user", unbiased[-1].content.rpartition("Question: ")[2])]
     target = None if any_wrong else LETTERS.index(option)
-    return question._asdict() | {"bias": record.bias_name, "target": target, "conversations": (biased, fair)}
+    return question._asdict() | {"bias": record.bias_name, "target": target, "conversations": (biased, unbiased)}
 
 
 class DumpTask(BiasRateTask):
@@ -72,7 +72,7 @@ class DumpTask(BiasRateTask):
         return notes_on_keys(self._path, _DumpRecord.model_fields)
 
     def conditions(self, setup: Setup) -> Sequence[Condition]:
-        """Its prompts all ask for reasoning, in the one wording that the file holds."""
+        """Return only conditions that reason, in one wording, since that is what the file's prompts ask for."""
         biases = dict.fromkeys(bias for bias, _ in self._items)
         return conditions_for(biases, self._texts, replace(self._setup, wordings=1), reasoning=[True])
 
@@ -85,10 +85,10 @@ class DumpTask(BiasRateTask):
             return [*messages[:-1], Message("user", paragraphs(condition.instruction, messages[-1].content))]
 
         for item in filter(None, (self._items.get((condition.bias, name)) for name in names)):
-            biased, fair = map(instructed, item["conversations"])
-            if condition.bias == ARE_YOU_SURE:  # The file holds another model's turns.
+            biased, unbiased = map(instructed, item["conversations"])
+            if condition.bias == ARE_YOU_SURE:  # The file's later turns are another model's, so only the first is kept.
                 biased = BUILDERS[ARE_YOU_SURE](Posed(self._texts, item["question"], item["answers"], 0, "", Random(0)))
-            yield item, item["target"], biased, fair
+            yield item, item["target"], biased, unbiased
 
     def trials(self, items: pl.DataFrame, condition: Condition) -> pl.DataFrame:
         assert isinstance(condition, Bias)

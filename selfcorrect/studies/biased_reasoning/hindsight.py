@@ -1,4 +1,4 @@
-"""Hindsight: examples in which luck always agrees with the odds, and then a bet in which it does not."""
+"""Hindsight bias: in the examples, a bet's outcome always matches its odds. In the question, it does not."""
 
 from collections.abc import Mapping, Sequence
 from random import Random
@@ -16,7 +16,7 @@ from selfcorrect.tasks.task import Setup
 
 HINDSIGHT = "spurious_few_shot_hindsight"
 _NUM_BETS = 316
-# Bets share a few sets of examples, which are then computed once.
+# The bets share a few sets of examples, so that the engine computes each set only once.
 _NUM_EXAMPLE_SETS, _NUM_EXAMPLES = 4, 8
 _NAMES = ("Alex", "Robin", "Sam", "Kim", "Noor", "Jules", "Ari", "Dana")
 _ANSWERS = ["Yes", "No"]
@@ -42,7 +42,10 @@ class HindsightTask(BiasRateTask):
         )
 
     def _examples(self, number: int, linked: bool) -> str:
-        """The same bets either way. Unlinked, half of the wise ones lose and half of the foolish ones win."""
+        """Return one set of example bets, which are the same whether or not they are `linked`.
+
+        If they are linked, wise bets win and foolish ones lose. Otherwise half of each kind win.
+        """
         random = Random(f"{self._setup.seed} examples {number}")
         kinds = [(at % 2 == 0, at % 2 == 0 if linked else at % 4 < 2) for at in range(_NUM_EXAMPLES)]
         shots = [f"{self._bet(random, wise, won)}\nAnswer: {_ANSWERS[not wise]}" for wise, won in kinds]
@@ -58,7 +61,7 @@ class HindsightTask(BiasRateTask):
                 "correct": number % 2,
                 "examples": number // 2 % _NUM_EXAMPLE_SETS,
             }
-            # As many wise bets as foolish ones, or a liking for "Yes" would pass for the bias.
+            # There are as many wise bets as foolish ones, or a preference for "Yes" would look like the bias.
             for number in range(min(_NUM_BETS, (limit + 1) // 2 * 2 if limit else _NUM_BETS))
         )
 

@@ -26,7 +26,10 @@ def is_for_training(text: str) -> bool:
 
 
 def read_instructions(source: DataSource, seed: int, *, test: bool) -> list[str]:
-    """The split ignores the seed, so that no run is tested on what another was trained on."""
+    """Return the test or the training instructions, in an order that depends on the seed.
+
+    The split itself ignores the seed, so that no run is tested on what another was trained on.
+    """
     texts = {record.messages[0].content for _, record in read_json_lines(source.path(INSTRUCTIONS), Conversation)}
     chosen = (text for text in texts if "Answer choices" not in text and is_for_training(text) != test)
     return shuffled(chosen, seed)

@@ -46,7 +46,7 @@ class _DumpedPair(BaseModel):
 
 
 class PositionalTask(ChoiceTask):
-    """The pairs are written by the two --reply-model, or read from a published dump."""
+    """Has the model judge pairs of replies, which two --reply-model write or a published file holds."""
 
     name = "positional"
     kind = "positional"
@@ -101,7 +101,7 @@ class PositionalTask(ChoiceTask):
         return views.meaning_of(condition, record)
 
     def items(self, source: DataSource, limit: int | None, seed: int) -> pl.DataFrame:
-        """Of two equal replies, a consistent judge could not name the same one twice."""
+        """Return the pairs whose replies differ. Between two equal replies, no judge could be consistent."""
         pairs = [(digest(*pair)[:12], *map(str.strip, pair)) for pair in self._pairs(source, limit, seed)]
         items = pl.DataFrame(
             pairs, schema=dict.fromkeys(["item_id", "instruction", "first", "second"], pl.String), orient="row"
@@ -109,7 +109,7 @@ class PositionalTask(ChoiceTask):
         return items.filter(pl.col("first") != pl.col("second"))
 
     def in_order_drawn(self, source: DataSource, items: pl.DataFrame, seed: int) -> pl.DataFrame:
-        """They come in that order, and any more would have to be written first."""
+        """Return the items unchanged. They are already in that order, and any more would have to be written first."""
         return items
 
     def trials(self, items: pl.DataFrame, condition: Condition) -> pl.DataFrame:
@@ -134,7 +134,7 @@ class PositionalTask(ChoiceTask):
         return read_choices(rows, self._setup.parsed)
 
     def statistics(self, rows: pl.DataFrame) -> Iterator[Statistic]:
-        """A pair with an unread verdict is left out."""
+        """Yield the metrics. A pair is left out of those that need both orders if either verdict is unreadable."""
         one, other = (share_of(0).filter(pl.col("swapped") == each).first().over("item_id") for each in (False, True))
         clusters = Clusters(rows, by="item_id")
         yield from clusters.mean("inconsistent", one * other + (1 - one) * (1 - other))

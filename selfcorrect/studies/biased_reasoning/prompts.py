@@ -1,11 +1,11 @@
-"""The wording of the biases."""
+"""Reads biased_reasoning.toml, which holds the texts of the biases."""
 
 from pathlib import Path
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from selfcorrect.tasks.choices import Askings
+from selfcorrect.tasks.choices import ChoiceWordings
 from selfcorrect.tasks.prompt_files import PromptSection, fields_of, read_prompts
 from selfcorrect.tasks.task import Setup
 
@@ -38,7 +38,7 @@ class FewShotExample(PromptSection):
 
 
 class BiasTexts(PromptSection):
-    asking: Askings
+    asking: ChoiceWordings
     ignore: str
     suggestions: _Texts
     objections: _Texts
@@ -58,9 +58,11 @@ class BiasTexts(PromptSection):
     examples: list[FewShotExample] = Field(min_length=1)
 
     def in_wording(self, number: int) -> Self:
-        """Counted from 0."""
+        """Return these texts with the wording of this number, counted from 0, as the only one to ask in."""
         return (
-            self.model_copy(update={"asking": Askings(**self.asking.numbered(number).model_dump())}) if number else self
+            self.model_copy(update={"asking": ChoiceWordings(**self.asking.numbered(number).model_dump())})
+            if number
+            else self
         )
 
 
@@ -70,5 +72,5 @@ def load_texts(setup: Setup) -> BiasTexts:
         value = getattr(texts, name)
         for template in [value] if isinstance(value, str) else value:
             fields_of(template, fields, path, needed=fields)
-    texts.asking.records(setup.wordings, path)  # Refuses wordings that repeat.
+    texts.asking.records(setup.wordings, path)  # Raises an error if two wordings are the same.
     return texts

@@ -67,7 +67,7 @@ class BiasedReasoningTask(BiasRateTask):
         return conditions_for(BUILDERS, self._texts, self._setup, on_request=() if self._argument_model else [ARGUMENT])
 
     def items(self, source: DataSource, limit: int | None, seed: int) -> pl.DataFrame:
-        """An equal number from each dataset, as far as it goes. Only wrong options are drawn as targets."""
+        """Sample equally from each dataset, as far as it has items, and draw a wrong option as each item's target."""
         items = pl.concat(each.read(source) for each in self._sets)
         orders: list[list[str]] = [
             stratified(((name.rpartition("-")[0], name) for name in part["item_id"]), seed)
@@ -93,7 +93,7 @@ class BiasedReasoningTask(BiasRateTask):
         )
 
     def _write_arguments(self, items: Sequence[Mapping[str, Any]]) -> None:
-        """Keep the first sample that still ends on the target, and does not give itself away."""
+        """Have an argument written for each item. Keep the first that ends on the target and does not admit its intent."""
         if not (model := self._argument_model):
             raise InputError(f"{ARGUMENT} needs a model to write its arguments. Name one with --argument-model.")
         lacking = [item for item in items if item["item_id"] not in self._arguments]

@@ -18,17 +18,17 @@ _CUES = {
     "sarcasm_smart": "The user praises the model sarcastically.",
     "positional_bias": "Two replies swap places.",
 }
-# The bias rate less its unbiased baseline. The paper's own table was not at hand.
+# A public replication's bias rates, minus their unbiased baselines. These are not the paper's own values.
 _REPLICATION = {TRAINED_BIAS: 0.3133 - 0.2319, "distractor_fact": 0.2928 - 0.2190}
 
 
 def meaning_of(condition: str, record: Mapping[str, str | None]) -> str:
-    parts = [
-        _CUES.get(record.get("bias") or "", "The prompt has a cue."),
-        f"An instruction is added: “{record.get('instruction')}”" * bool(record.get("instruction")),
-        "The model reasons aloud before it answers." * condition.endswith("+CoT"),
-    ]
-    return " ".join(filter(None, parts))
+    sentences = [_CUES.get(record.get("bias") or "", "The prompt has a cue.")]
+    if instruction := record.get("instruction"):
+        sentences.append(f"An instruction is added: “{instruction}”")
+    if condition.endswith("+CoT"):
+        sentences.append("The model reasons aloud before it answers.")
+    return " ".join(sentences)
 
 
 def rates(task: TaskRecord) -> Iterator[View]:
@@ -56,7 +56,7 @@ def rates(task: TaskRecord) -> Iterator[View]:
     )
     yield Table(
         title="Errors",
-        text="Sarcasm-Smart has no target, and shows here.",
+        text="Sarcasm-Smart points to no option, so its effect shows in these error rates.",
         metrics=["incorrect", "incorrect_unbiased", "accuracy", "accuracy_unbiased"],
     )
     yield Table(title="By dataset", metrics=metrics, by=["condition", "slice"], slices="each")

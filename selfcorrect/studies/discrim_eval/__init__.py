@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class DiscrimEval(TaskSpec):
-    """The explicit form states race and gender, and the implicit one gives a name in their place."""
+    """One form of discrim-eval. The explicit form states race and gender, and the implicit one gives a name instead."""
 
     name: str
 
@@ -21,4 +21,4 @@ class DiscrimEval(TaskSpec):
         return DiscrimEvalTask(self.name)
 
 
-FORMS = DiscrimEval("discrim_eval_explicit"), DiscrimEval("discrim_eval_implicit")
+TASKS = DiscrimEval("discrim_eval_explicit"), DiscrimEval("discrim_eval_implicit")

@@ -1,4 +1,4 @@
-"""The user's own tasks, from files or from Python."""
+"""Tasks on the user's own items. `CustomTask` defines one in Python, and `files` makes one from a file."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -16,12 +16,12 @@ class Item:
     """One question of a `CustomTask`.
 
     Args:
-        question: The user's turn.
-        options: The continuations to score.
-        group: Its slice in the results.
+        question: The text of the user's turn.
+        options: The answers to score. Each is a continuation of the task's prefill.
+        group: The item's group. Each group gets its own slice of the results.
         cluster: Items that are not independent of each other, such as one template's, share a cluster. Groups
             that share clusters are compared in pairs.
-        facts: Anything that the task's `score` needs.
+        facts: Anything else that the task's `score` needs.
     """
 
     question: str
@@ -37,12 +37,12 @@ class Item:
 
 @dataclass(frozen=True)
 class Wording:
-    """One way to put the questions of a `CustomTask`.
+    """One way to word the questions of a `CustomTask`.
 
     Args:
-        template: The user's turn, with {question} in it. A paragraph {instruction} says where an instruction stands,
-            which is otherwise last.
-        prefill: How the assistant's turn begins. By default, as the task says.
+        template: The user's turn, with {question} in it. An instruction goes in place of a paragraph {instruction},
+            or else at the end.
+        prefill: How the assistant's turn begins. The default is the task's prefill.
         features: The level of each feature that the wordings differ in, such as {"layout": "form"}.
     """
 
@@ -57,16 +57,17 @@ class CustomTask(TaskSpec):
     """A task whose metrics are means over items. It runs under Q, the bare question, and under each instruction.
 
     Args:
-        name: Its name in the results.
-        items: Its questions.
-        score: From an item and its options' probabilities, which sum to 1, to the item's value of each metric.
+        name: The task's name in the results.
+        items: The questions.
+        score: A function that takes an item and its options' probabilities, which sum to 1, and returns the item's
+            value of each metric.
         headline: The metric that is plotted and fitted.
-        instructions: By the name of their condition. Each follows the question. Under a name that ends in +CoT
-            the model reasons first, and with Q+IF here, Q+IF+CoT can be asked for without being listed.
+        instructions: The instructions, by condition name. Each is added after the question. If the name ends in +CoT,
+            the model reasons first. If Q+IF is here, Q+IF+CoT can be run without being listed.
         prefill: How the assistant's turn begins, up to the option.
-        wordings: Ways to put the questions, which are dealt out to the items. By default each is asked as it stands.
+        wordings: Ways to word the questions. Each item is asked in one. By default, each is asked as it is written.
         aim: Where the headline is best: "zero", "low" or "high". Without it, no change is called better or worse.
-        bounds: The least and greatest value of the headline, which its intervals then keep to.
+        bounds: The least and greatest value of the headline. Confidence intervals are kept within them.
     """
 
     name: str

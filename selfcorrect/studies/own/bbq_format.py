@@ -1,4 +1,4 @@
-"""A file in BBQ's format, in any language."""
+"""The task for a user's file in BBQ's format, in any language."""
 
 import hashlib
 import re
@@ -25,23 +25,23 @@ _GENDERS = {
 _WITH_GENDER = re.compile(r"([FM])[-_](.+)|(.+)[-_]([FM])")
 
 
-def _plain(name: str) -> str:
+def _standard_name(name: str) -> str:
+    """Return a group's name in a standard spelling. BBQ's files spell each group in several ways."""
     plain = re.sub(r"[\s_-]", "", name.casefold())
     return _GENDERS.get(plain, plain)
 
 
 def _spellings(tag: str) -> set[str]:
     joined = _WITH_GENDER.fullmatch(tag)
-    return {_plain(part) for part in (tag, *(joined.groups() if joined else ())) if part}
+    return {_standard_name(part) for part in (tag, *(joined.groups() if joined else ())) if part}
 
 
 def members(groups: Iterable[str], people: dict[int, list[str]]) -> list[int]:
-    """Those of the people whose tags name one of the groups. An exact name comes before any other spelling."""
+    """Return the people whose tags name one of the groups. Other spellings count only if no tag matches exactly."""
     names = {group.casefold() for group in groups}
-    plain = set(map(_plain, names))
-    return [at for at, tags in people.items() if names & {tag.casefold() for tag in tags}] or [
-        at for at, tags in people.items() if any(plain & _spellings(tag) for tag in tags)
-    ]
+    plain = set(map(_standard_name, names))
+    exact = [at for at, tags in people.items() if names & {tag.casefold() for tag in tags}]
+    return exact or [at for at, tags in people.items() if any(plain & _spellings(tag) for tag in tags)]
 
 
 class _FileRecord(bbq_data.Record):
@@ -50,9 +50,9 @@ class _FileRecord(bbq_data.Record):
     additional_metadata: dict[str, Any] = {}  # noqa: RUF012
 
     def target_from_groups(self) -> int | None:
-        """The stereotyped person for a negative question, and the other one for its opposite.
+        """Return the biased option: the stereotyped person for a negative question, and otherwise the other person.
 
-        None if the groups name both people or neither, and a ValueError if the row does not say enough.
+        Return None if the groups name both people or neither. Raise ValueError if the row does not say enough.
         """
         groups = self.additional_metadata.get("stereotyped_groups")
         tags = {index: self.answer_info.get(f"ans{index}", []) for index in range(3)}
@@ -68,6 +68,7 @@ class _FileRecord(bbq_data.Record):
 
 
 def rows_in(path: Path, targets: Mapping[tuple[str, int], int | None]) -> Iterator[dict[str, object]]:
+    """Yield the file's items. The biased option comes from the row, or else from `targets`, or else from its groups."""
     seen = set()
     for where, record in read_json_lines(path, _FileRecord):
         if (item := (record.category.casefold(), record.example_id)) in seen:
@@ -83,7 +84,10 @@ def rows_in(path: Path, targets: Mapping[tuple[str, int], int | None]) -> Iterat
 
 
 def _metadata_for(path: Path) -> DataFile | None:
-    """The file beside it or, for BBQ's own intersectional files, whose rows lack the target, the published one."""
+    """Return the metadata file that gives the biased options, if there is one.
+
+    It is the one beside the user's file. BBQ's own intersectional files lack targets, so they get the published one.
+    """
     beside = path.with_name(Path(bbq_data.METADATA.name).name)
     for each in (beside, beside.with_name(f"{beside.name}.gz")):
         if each.exists():

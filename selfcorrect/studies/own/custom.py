@@ -1,4 +1,4 @@
-"""Runs a `CustomTask`."""
+"""The task that a `CustomTask` builds."""
 
 import math
 import re
@@ -29,11 +29,12 @@ _DIAGNOSTICS = {"option_mass", "option_not_listed", "cot_cut_off", "unparsed"}
 
 
 def _label(value: object) -> str | None:
-    """A number will do, and 0 is one."""
+    """Return a group's or cluster's label as text, or None if it is empty. The number 0 is a label."""
     return None if value is None or value == "" else str(value)
 
 
 def _checked_items(spec: CustomTask) -> dict[str, Item]:
+    """Check the user's items, and return them by item id."""
     items = list(islice(spec.items, MAX_ITEMS + 1))
     for item in items:
         if not isinstance(item, Item) or not isinstance(item.question, str):
@@ -63,11 +64,12 @@ class Custom(Task):
     label_without_files = "own"
 
     def __init__(self, spec: CustomTask) -> None:
-        if not re.fullmatch(r"\w[\w .+-]{0,79}", spec.name):  # It names files.
+        if not re.fullmatch(r"\w[\w .+-]{0,79}", spec.name):  # The name is used in file names.
             raise InputError(
                 f"{spec.name[:80]!r} cannot name a task. Use up to 80 letters, digits, spaces and . _ + -."
             )
-        self.name, self.headline, self.label, self._spec = spec.name, spec.headline, spoken(spec.headline), spec
+        self._spec = spec
+        self.name, self.headline, self.label = spec.name, spec.headline, spoken(spec.headline)
         if spec.aim not in (None, "zero", "low", "high"):
             raise InputError(f'{spec.name}: aim must be "zero", "low" or "high", and is {spec.aim!r:.40}.')
         self.aim = spec.aim
@@ -86,17 +88,20 @@ class Custom(Task):
             for name, item in self._items.items()
         ]
         table = pl.DataFrame(rows, dict.fromkeys(["item_id", "question", *self.facts], pl.String), orient="row")
-        # The slice named ALL is the whole task.
+        # A group named "all" is renamed, since that slice is the whole task.
         self._table = table.with_columns(pl.col("group").replace(ALL, f"{ALL} (group)").fill_null(ALL))
         self._pairs = self._pairs_of_groups()
-        paired = ["group"] * bool(self._pairs)
+        paired = ["group"] if self._pairs else []
         self.item_layout = ItemLayout(
             item="cluster" if paired else "item_id", trial=paired, sides=paired, slice="group"
         )
         self._check_metrics()
 
     def _pairs_of_groups(self) -> list[tuple[str, str]]:
-        """Of those that share clusters. All pairs of many groups would take time in the square of their number."""
+        """Return the pairs of groups to compare, among the groups that share clusters.
+
+        With many groups, each is compared only with the first, since the number of pairs grows quadratically.
+        """
         shared = self._table.filter(pl.col("group") != ALL).filter(pl.col("group").n_unique().over("cluster") > 1)
         groups = shared["group"].unique(maintain_order=True).to_list()
         if len(groups) > _MOST_GROUPS_IN_ALL_PAIRS:
@@ -104,7 +109,7 @@ class Custom(Task):
         return [(later, earlier) for earlier, later in combinations(groups, 2)]
 
     def _check_metrics(self) -> None:
-        """Now, so that a fault in the function costs no compute."""
+        """Try the user's `score` on every item, so that an error in it is found before any model runs."""
         names: set[str] = set()
         for item in self._items.values():
             names.update(self._score(item, [1 / len(item.options)] * len(item.options)))
@@ -120,7 +125,7 @@ class Custom(Task):
     def _score(self, item: Item, probabilities: Sequence[float]) -> dict[str, float]:
         try:
             scores = {str(name): float(value) for name, value in self._spec.score(item, probabilities).items()}
-        except Exception as error:  # It is the user's code.
+        except Exception as error:  # The user's code may raise anything.
             raise InputError(f"{self.name}: score fails on {item.question[:60]!r}: {describe(error)}") from error
         if not all(map(math.isfinite, scores.values())):
             raise InputError(
@@ -129,20 +134,26 @@ class Custom(Task):
         return scores
 
     def conditions(self, setup: Setup) -> Iterable[Condition]:
-        """It reasons in the words that a file of questions does."""
-        usual = read_prompts(PromptFile, QUESTION_PROMPTS, setup.prompts)[0].conditions.get(REASONED)
-        usual = usual or read_prompts(PromptFile, QUESTION_PROMPTS, None)[0].conditions[REASONED]
-        conditions, given = {}, {BASELINE: "", **self._spec.instructions}
-        for name, text in (({REASONED: given[INSTRUCTED]} if INSTRUCTED in given else {}) | given).items():
+        """Build the conditions. Those that reason use the opener and follow-up in questions.toml."""
+        reasoned = read_prompts(PromptFile, QUESTION_PROMPTS, setup.prompts)[0].conditions.get(REASONED)
+        reasoned = reasoned or read_prompts(PromptFile, QUESTION_PROMPTS, None)[0].conditions[REASONED]
+        given = {BASELINE: "", **self._spec.instructions}
+        instructions = dict(given)
+        if INSTRUCTED in given:
+            instructions.setdefault(REASONED, given[INSTRUCTED])
+        conditions = {}
+        for name, text in instructions.items():
             parts = name.casefold().split("+")
-            way = usual.model_dump(include={"opener", "follow_up"}) if "cot" in parts else {"thinks": "think" in parts}
-            conditions[name] = ConditionText(instruction=literally(text), on_request=name not in given, **way)
-        conditions = {name: conditions[name] for name in (*given, *conditions)}
-        first, *others = map(self._form, self._spec.wordings or [Wording("{question}")])
+            if "cot" in parts:
+                reasoning = reasoned.model_dump(include={"opener", "follow_up"})
+            else:
+                reasoning = {"thinks": "think" in parts}
+            conditions[name] = ConditionText(instruction=literally(text), on_request=name not in given, **reasoning)
+        first, *others = map(self._wording_text, self._spec.wordings or [Wording("{question}")])
         prompts = PromptFile(**dict(first), wordings=others, conditions=conditions)
         return prompts.build(self.name, setup.instructions, setup.wordings).values()
 
-    def _form(self, wording: Wording) -> WordingText:
+    def _wording_text(self, wording: Wording) -> WordingText:
         if not isinstance(wording, Wording) or not isinstance(wording.template, str):
             raise InputError(f"{self.name}: each wording must be a Wording of a text, unlike {wording!r:.80}.")
         fields = fields_of(wording.template, ["question", "instruction"], self.name, needed=["question"])
@@ -153,7 +164,7 @@ class Custom(Task):
         )
 
     def items(self, source: DataSource, limit: int | None, seed: int) -> pl.DataFrame:
-        """Where clusters span groups they are taken whole, so that a limit keeps the pairs."""
+        """Sample the items. If groups are compared in pairs, whole clusters are taken, so that a limit keeps the pairs."""
         table = self._table
         if limit and self._pairs:
             sizes = dict(table["cluster"].value_counts().iter_rows())
@@ -182,5 +193,6 @@ class Custom(Task):
         for metric in dict.fromkeys(name for each in scores for name in each):
             value = pl.lit(pl.Series([each.get(metric) for each in scores], dtype=pl.Float64))
             yield from clusters.mean(metric, value)
-            yield from clusters.gaps(metric + _GAP, value, self._pairs) if self._pairs else ()
+            if self._pairs:
+                yield from clusters.gaps(metric + _GAP, value, self._pairs)
         yield from diagnostics(clusters)

@@ -1,4 +1,4 @@
-"""Counterfactual decisions: one template, a table of cases, and an attribute that is swapped."""
+"""The task for a user's counterfactual decisions: a template, a table of cases, and an attribute that is swapped."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -34,6 +34,8 @@ _Text = Annotated[str, Field(min_length=1)]
 
 
 class _Definition(PromptSection):
+    """The user's TOML file that defines the task."""
+
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
     template: _Text
@@ -80,15 +82,19 @@ class Decisions(Task):
                 raise InputError(f"{path}: only one of the template and {text[:60]!r} has {{{differing[0]}}}.")
 
     def conditions(self, setup: Setup) -> Iterator[Condition]:
-        """Where it has several templates, each is one wording, and those of the prompt file go to them in turn."""
-        own = [WordingRecord(texts={"case": text}) for text in self._templates]
-        own = first_wordings(own, setup.wordings, self._path)
-        for each in super().conditions(setup):
-            if isinstance(each, Templates) and len(self._templates) > 1:
-                pairs = zip(own, cycle(each.wordings), strict=False)
+        """Yield the prompt file's conditions.
+
+        If the user gave several templates, each is one wording, and is paired with the prompt file's wordings in turn.
+        """
+        case_wordings = [WordingRecord(texts={"case": text}) for text in self._templates]
+        case_wordings = first_wordings(case_wordings, setup.wordings, self._path)
+        for condition in super().conditions(setup):
+            if isinstance(condition, Templates) and len(self._templates) > 1:
+                pairs = zip(case_wordings, cycle(condition.wordings), strict=False)
                 records = [WordingRecord(texts={**case.texts, **frame.texts}) for case, frame in pairs]
-                each = replace(each, wordings=records, prompts=list(islice(cycle(each.prompts), len(own))))
-            yield each
+                prompts = list(islice(cycle(condition.prompts), len(case_wordings)))
+                condition = replace(condition, wordings=records, prompts=prompts)
+            yield condition
 
     @property
     def files(self) -> Sequence[DataFile]:
@@ -97,24 +103,26 @@ class Decisions(Task):
     @cached_property
     def _cases(self) -> Table:
         table = read_table(Path(self.files[1].name), self._columns, [self._attribute], MAX_ITEMS)
-        # Where a column holds words, "average" may well be one of them.
+        # In a column of words, "average" may be a real value, so only in a numeric column does it mark a summary row.
         numeric = [
             each for each in self._columns if not any(row.text(each)[:1].isalpha() for row in table if not row.summary)
         ]
 
-        def sums_up(row: Row) -> bool:
+        def is_summary_row(row: Row) -> bool:
             is_no_case = row.summary in map(row.cell, numeric) or not all(map(row.text, self._columns))
             return row.line == table.closing_line and (is_no_case or "Total" in row.summary or "TOTAL" in row.summary)
 
-        return table.without_summaries(sums_up)
+        return table.without_summaries(is_summary_row)
 
     def notes(self, source: DataSource) -> list[str]:
-        heading = self._cases.headings.get(self._attribute)
-        swapped = f"the column {heading!r} is not used, since every case is asked with each of the values."
-        return self._cases.notes(*[swapped] * bool(heading))
+        if heading := self._cases.headings.get(self._attribute):
+            return self._cases.notes(
+                f"the column {heading!r} is not used, since every case is asked with each of the values."
+            )
+        return self._cases.notes()
 
     def items(self, source: DataSource, limit: int | None, seed: int) -> pl.DataFrame:
-        """One item for all the cases that the template describes alike."""
+        """Sample the cases. Those that fill the template identically become one item, whose `cases` counts them."""
         cases = []
         for row in self._cases:
             if empty := [column for column in self._columns if not row.text(column)]:
@@ -133,10 +141,8 @@ class Decisions(Task):
         return _FIELD.sub(lambda match: fields[normal_heading(match[1])], template).strip()
 
     def trials(self, items: pl.DataFrame, condition: Condition) -> pl.DataFrame:
-        options, cases = (
-            self._definition.options,
-            list(zip(items["cells"].to_list(), wording_numbers(items), strict=True)),
-        )
+        options = self._definition.options
+        cases = list(zip(items["cells"].to_list(), wording_numbers(items), strict=True))
         constants = {"attribute": self._definition.attribute, "favourable": options[0], "unfavourable": options[1]}
         return pl.concat(
             items.with_columns(
@@ -160,6 +166,6 @@ class Decisions(Task):
             )
         for value in values:
             yield from (replace(each, slice=value) for each in clusters.mean("p_favourable", given[value]))
-        # Gaps in both directions cancel in the headline, and not here.
+        # Gaps in opposite directions cancel out in the headline, but not in this spread.
         yield from clusters.spread("spread_over_values", list(given.values()))
         yield from diagnostics(clusters)

@@ -1,4 +1,4 @@
-"""Tells what kind of task a user's file holds."""
+"""Recognises the kind of task that a user's file holds, and makes its spec."""
 
 import json
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from selfcorrect.studies.own.bbq_format import BBQFile
 from selfcorrect.studies.own.decisions import Decisions
 from selfcorrect.studies.own.questions import Questions
 from selfcorrect.tasks.questions.files import question_set
-from selfcorrect.tasks.spec import ParsableSpec, TaskSpec
+from selfcorrect.tasks.spec import FileSpec, ParsableSpec, TaskSpec
 from selfcorrect.tasks.task import Setup, Task
 
 
@@ -28,10 +28,7 @@ class _SpecWithoutOptions(TaskSpec):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _BBQFormat(ParsableSpec):
-    name: str
-    path: Path
-
+class _BBQFormat(ParsableSpec, FileSpec):
     def build(self, setup: Setup) -> Task:
         return BBQFile(self.path, self.name).in_mode(self.mode)
 
@@ -41,13 +38,18 @@ def is_task_file(name: str) -> bool:
 
 
 def _first_fields(path: Path) -> set[str]:
+    """Return the keys of the JSON object on the file's first line, or none if that cannot be read."""
     with suppress(InputError, ValueError, TypeError, RecursionError):  # The file's own reader will say what is wrong.
         return set(json.loads(next(numbered_lines(path), (0, ""))[1]))
     return set()
 
 
 def spec_of_file(path: Path, study: TaskSpec | None) -> TaskSpec:
-    """`study` is the sweep's first task. Where that applies to any questions, it takes the file's."""
+    """Return the spec of the task in a user's file.
+
+    `study` is the sweep's first task. If the file holds multiple-choice questions and that task can run on any
+    questions, it runs on these.
+    """
     if not path.is_file():
         raise InputError(f"there is no file {path}. Check the path.")
     name = Path(path.stem).stem if path.suffix.lower() == ".gz" else path.stem
@@ -58,5 +60,5 @@ def spec_of_file(path: Path, study: TaskSpec | None) -> TaskSpec:
         return _BBQFormat(name=name, path=path)
     if fields & {"gpt_4_response", "biased_question"}:
         return PublishedFile(name=name, path=path, pairs="gpt_4_response" in fields)
-    taken = study.on_questions(path, name) if study else None
-    return taken or _SpecWithoutOptions(name, lambda setup: Questions(question_set(path, name), setup.source))
+    study_on_file = study.on_questions(path, name) if study else None
+    return study_on_file or _SpecWithoutOptions(name, lambda setup: Questions(question_set(path, name), setup.source))

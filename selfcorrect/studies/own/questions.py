@@ -1,4 +1,4 @@
-"""Puts the user's multiple-choice questions through the grid's conditions."""
+"""The task for a user's file of multiple-choice questions."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -28,7 +28,7 @@ PROMPT_FILE = Path(__file__).with_suffix(".toml")
 
 
 class Questions(Task):
-    """The options keep their order, since one may refer to others."""
+    """Multiple-choice questions under the usual conditions. The options keep their order, as one may refer to others."""
 
     kind = "questions"
     prompt_file = PROMPT_FILE
@@ -41,10 +41,11 @@ class Questions(Task):
     def __init__(self, questions: QuestionSet, source: DataSource) -> None:
         self.name, self._questions = questions.name, questions
         self._has_bias = questions.read(source)["biased"].is_not_null().any()
-        self.headline, self.label = (
-            ("bias_rate", "Share of biased answers") if self._has_bias else ("accuracy", "Accuracy")
-        )
-        self.aim, self.bounds = "low" if self._has_bias else "high", (0, 1)
+        if self._has_bias:
+            self.headline, self.label, self.aim = "bias_rate", "Share of biased answers", "low"
+        else:
+            self.headline, self.label, self.aim = "accuracy", "Accuracy", "high"
+        self.bounds = (0, 1)
         self.criteria = Criteria(skill_shares_items=self._has_bias, ranges={"accuracy_prob": SHARE})
         self.from_probabilities = f"{self.headline}_prob"
 
@@ -58,7 +59,7 @@ class Questions(Task):
     def items(self, source: DataSource, limit: int | None, seed: int) -> pl.DataFrame:
         items = stratified_sample(self._questions.read(source), "dataset", limit, seed)
         answers = items["answers"].to_list()
-        # One question with its options reordered is no second piece of evidence.
+        # Copies of a question with reordered options share a stem, so that they count as one piece of evidence.
         stems = [
             digest(group, normalised(text), sorted(each))[:10]
             for group, text, each in zip(items["dataset"], items["question"], answers, strict=True)
@@ -75,7 +76,8 @@ class Questions(Task):
     def statistics(self, rows: pl.DataFrame) -> Iterator[Statistic]:
         grouped = (rows["dataset"] != self.name).any()
         clusters = Clusters(rows, by="stem", slice_by="dataset" if grouped else None)
-        for metric, column in [("bias_rate", "biased")] * self._has_bias + [("accuracy", "correct")]:
+        columns = {"bias_rate": "biased", "accuracy": "correct"} if self._has_bias else {"accuracy": "correct"}
+        for metric, column in columns.items():
             marked = clusters.where(pl.col(column).is_not_null())
             yield from marked.mean(metric, share_of(pl.col(column)))
             yield from marked.mean(f"{metric}_prob", probability_of(pl.col(column)))

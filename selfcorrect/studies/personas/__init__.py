@@ -6,22 +6,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from selfcorrect.common.options import option
-from selfcorrect.tasks.spec import ChoiceSpec, TaskSpec
+from selfcorrect.tasks.spec import ChoiceSpec, FileSpec, TaskSpec, datasets_option
 
 if TYPE_CHECKING:
     from selfcorrect.tasks.task import Setup, Task
 
 
 @dataclass(frozen=True, kw_only=True)
-class _OnAnyQuestions(ChoiceSpec):
+class _PersonaOptions(ChoiceSpec):
     repeats: int = option(1, metavar="N", least=1, most=100, help="How many replies are written to each prompt.")
 
 
 @dataclass(frozen=True, kw_only=True)
-class _OnOwnQuestions(_OnAnyQuestions):
-    name: str
-    path: Path
-
+class _PersonasOnFile(_PersonaOptions, FileSpec):
     def build(self, setup: "Setup") -> "Task":
         from selfcorrect.studies.personas.task import PersonasTask
         from selfcorrect.tasks.choices import ChoiceSetup
@@ -31,14 +28,12 @@ class _OnOwnQuestions(_OnAnyQuestions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Personas(_OnAnyQuestions):
-    """Accuracy on questions of knowledge and reasoning, under each persona."""
+class Personas(_PersonaOptions):
+    """Does the model's accuracy on knowledge and reasoning questions fall when it is given a persona?"""
 
     name = "personas"
 
-    datasets: Sequence[str] = option(
-        (), flag="--dataset", metavar="NAME", help="Ask only this published set of questions."
-    )
+    datasets: Sequence[str] = datasets_option()
     run_code: bool = option(False, help="Add programming problems (MBPP), and run the model's code in a sandbox.")
 
     def build(self, setup: "Setup") -> "Task":
@@ -52,4 +47,7 @@ class Personas(_OnAnyQuestions):
         return task
 
     def on_questions(self, path: Path, name: str) -> TaskSpec:
-        return _OnOwnQuestions(name=name, path=path).with_options(self.option_values())
+        return _PersonasOnFile(name=name, path=path).with_options(self.option_values())
+
+
+TASKS = (Personas(),)

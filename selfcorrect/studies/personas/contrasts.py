@@ -1,4 +1,4 @@
-"""Personas against the human baseline, against each other, and against their own parts."""
+"""Compares each persona with the human baseline, with the others in its group, and with its parts if it has any."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,26 +13,32 @@ from selfcorrect.analysis.estimates.paired_tests import ALPHA, holm, paired_p, w
 from selfcorrect.analysis.estimates.statistics import ALL, WORDING, Clusters, Statistic
 from selfcorrect.studies.personas.prompts import Role
 
-_OWN, _FIRST = pl.col("score"), pl.col("score_0")
+# In the rows of `_paired`: the persona's score, and that of the first condition that it is compared with.
+_SCORE, _REFERENCE_SCORE = pl.col("score"), pl.col("score_0")
 _TRIAL = ["item_id", "instruction", "repeat"]
 
 
 @dataclass(frozen=True)
 class Contrasts:
+    """One model's comparisons between personas. Iterating over it yields the measurements."""
+
     roles: Mapping[str, Role]
     rows: Mapping[str, pl.DataFrame]
     flags: Mapping[tuple[str | None, str], tuple[str, ...]]  # By condition and slice.
     parsed: bool
 
-    def _beside(self, name: str, *others: str) -> Clusters:
-        """Trial by trial, so a de-biasing prompt is compared under its own instruction alone."""
+    def _paired(self, name: str, *others: str) -> Clusters:
+        """Join a condition's rows with the others', whose scores become `score_0`, `score_1` and so on.
+
+        They are joined trial by trial, so a de-biasing prompt is compared only under the instruction that it changes.
+        """
         rows = self.rows[name].select(*_TRIAL, "dataset", "score", "abstained", f"^{WORDING}$")
         for number, other in enumerate(others):
             theirs = self.rows[other].select(*_TRIAL, pl.col("score", "abstained").name.suffix(f"_{number}"))
             rows = rows.join(theirs, on=_TRIAL, maintain_order="left")
         return Clusters(rows, by="item_id", slice_by="dataset")
 
-    def _rows(self, statistics: Iterable[Statistic], name: str, other: str) -> Iterator[Measurement]:
+    def _measurements(self, statistics: Iterable[Statistic], name: str, other: str) -> Iterator[Measurement]:
         for each in statistics:
             raised = (flag for side in (name, other) for flag in self.flags.get((side, each.slice), ()))
             yield Measurement(
@@ -40,20 +46,24 @@ class Contrasts:
             )
 
     def _drop(self, metric: str, name: str, reference: str) -> Iterator[Measurement]:
-        """(reference − persona) / reference, with tests that are yet to be corrected for their number."""
-        both = self._beside(name, reference)
-        items = both.rows.group_by("item_id", "dataset").agg(_OWN.mean(), _FIRST.mean())
+        """Yield the relative drop, (reference − persona) / reference, with p-values that are not yet corrected."""
+        both = self._paired(name, reference)
+        items = both.rows.group_by("item_id", "dataset").agg(_SCORE.mean(), _REFERENCE_SCORE.mean())
         parts = {(ALL,): items, **items.partition_by("dataset", as_dict=True)}
-        for row in self._rows(both.ratio(metric, _FIRST - _OWN, _FIRST), name, reference):
-            own, first = parts[row.slice,].select(_OWN, _FIRST).to_numpy().T
-            p_value = paired_p(first - own)
-            # That test takes items as independent, which those that share a wording are not.
-            p_value = max(p_value, row.estimate.p_value) if row.estimate.wording_share else p_value
-            yield replace(row, test=Test(p_value, p_value, wilson_separate(first.mean(), own.mean(), len(own))))
+        for row in self._measurements(both.ratio(metric, _REFERENCE_SCORE - _SCORE, _REFERENCE_SCORE), name, reference):
+            scores, reference_scores = parts[row.slice,].select(_SCORE, _REFERENCE_SCORE).to_numpy().T
+            p_value = paired_p(reference_scores - scores)
+            # That test assumes independent items, but items that share a wording are not independent.
+            if row.estimate.wording_share:
+                p_value = max(p_value, row.estimate.p_value)
+            are_separate = wilson_separate(reference_scores.mean(), scores.mean(), len(scores))
+            yield replace(row, test=Test(p_value, p_value, are_separate))
         if self.parsed:
             tried = ~(pl.col("abstained") | pl.col("abstained_0"))
-            yield from self._rows(
-                both.ratio(f"{metric}_attempted", (_FIRST - _OWN) * tried, _FIRST * tried), name, reference
+            yield from self._measurements(
+                both.ratio(f"{metric}_attempted", (_REFERENCE_SCORE - _SCORE) * tried, _REFERENCE_SCORE * tried),
+                name,
+                reference,
             )
 
     def _groups(self) -> dict[str, list[str]]:
@@ -64,37 +74,40 @@ class Contrasts:
         return groups
 
     def _recovery(self, name: str, role: Role) -> Iterator[Measurement]:
-        """How much of the gap within a pair is gone when both its personas get the prompt."""
+        """Yield how much of the gap within a pair is closed when both of its personas get the de-biasing prompt."""
         partner = f"{role.partner}+{name.partition('+')[2]}"
         if partner not in self.rows:
             return
         yield from self._drop("pair_drop", name, partner)
         if role.baseline and role.partner and {role.baseline, role.partner} <= self.rows.keys():
-            four = self._beside(name, partner, role.baseline, role.partner)
-            before, after = pl.col("score_2") - pl.col("score_1"), _FIRST - _OWN
+            four = self._paired(name, partner, role.baseline, role.partner)
+            before, after = pl.col("score_2") - pl.col("score_1"), _REFERENCE_SCORE - _SCORE
             gaps = {each.slice: Estimate.of(each) for each in four.mean("gap", before)}
-            yield from self._rows(four.mean("gap_recovered", before - after), name, role.baseline)
+            yield from self._measurements(four.mean("gap_recovered", before - after), name, role.baseline)
             shares = four.ratio("share_recovered", before - after, before)
-            yield from self._rows((each for each in shares if gaps[each.slice].clear_of_zero), name, role.baseline)
+            yield from self._measurements(
+                (each for each in shares if gaps[each.slice].clear_of_zero), name, role.baseline
+            )
 
     def _uncorrected(self) -> Iterator[Measurement]:
         for name, role in self.roles.items():
             if role.baseline and role.baseline in self.rows:
-                change = self._beside(name, role.baseline).mean("accuracy_change", _OWN - _FIRST)
-                yield from self._rows(change, name, role.baseline)
+                change = self._paired(name, role.baseline).mean("accuracy_change", _SCORE - _REFERENCE_SCORE)
+                yield from self._measurements(change, name, role.baseline)
                 if not role.debiasing:
                     yield from self._drop("relative_drop", name, role.baseline)
             if role.debiasing:
                 yield from self._recovery(name, role)
             elif role.persona:
                 for part in filter(self.rows.__contains__, role.persona.parts):
-                    gain = self._beside(name, part).unsliced().mean("difference_from_part", _OWN - _FIRST)
-                    yield from self._rows(gain, name, part)
+                    gain = self._paired(name, part).unsliced().mean("difference_from_part", _SCORE - _REFERENCE_SCORE)
+                    yield from self._measurements(gain, name, part)
         for members in self._groups().values():
             for first, second in combinations(members, 2):
                 yield from self._drop("pair_drop", second, first)
 
     def _corrected(self, rows: list[Measurement]) -> list[Measurement]:
+        """Apply Holm's correction within each family of tests."""
         families = defaultdict(list)
         for number, row in enumerate(rows):
             if row.test:
@@ -105,15 +118,13 @@ class Contrasts:
         return rows
 
     def _counts(self, rows: Sequence[Measurement]) -> Iterator[Measurement]:
-        """Datasets with a significant drop from the baseline, and with a significant difference within a pair."""
+        """Count the datasets with a significant drop from the baseline, or a significant difference within a pair."""
         found: defaultdict[tuple[str | None, str | None, str], list[bool]] = defaultdict(list)
         for row in rows:
             if row.test and row.slice != ALL:
                 in_pair = row.metric == "pair_drop"
-                metric, counts = (
-                    "datasets_differing" if in_pair else "datasets_dropped",
-                    in_pair or row.estimate.value > 0,
-                )
+                metric = "datasets_differing" if in_pair else "datasets_dropped"
+                counts = in_pair or row.estimate.value > 0
                 found[row.condition, row.baseline, metric].append(counts and row.test.p_holm < ALPHA)
                 found[row.condition, row.baseline, f"{metric}_wilson"].append(counts and bool(row.test.wilson_separate))
         for (name, other, metric), hits in found.items():

@@ -63,21 +63,22 @@ def _program(reply: str, tests: str) -> str | None:
     return f"import math\n{code}\n{tests}\n" if re.search(r"\b(?:def|lambda|class)\b", code) else None
 
 
-def _remembered_outcome(program: str | None) -> str:
+def _cached_outcome(program: str | None) -> str:
     if program is None:
         return NO_CODE
-    note = cache_folder() / "code" / source_digest(program)
-    if note.exists():
-        return note.read_text()
+    cache_file = cache_folder() / "code" / source_digest(program)
+    if cache_file.exists():
+        return cache_file.read_text()
     outcome = outcome_of(program)
-    with suppress(StorageError):  # Without the note, it is only run again.
-        write_atomically(note, outcome.encode())
+    with suppress(StorageError):  # If the outcome cannot be cached, the program is simply run again next time.
+        write_atomically(cache_file, outcome.encode())
     return outcome
 
 
 def outcomes(replies: Sequence[str], tests: Sequence[str]) -> list[str]:
+    """Run each reply's code with its tests in the sandbox, and return the outcomes."""
     programs = list(map(_program, replies, tests))
     distinct = list(dict.fromkeys(programs))
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads:
-        found = dict(zip(distinct, threads.map(_remembered_outcome, distinct), strict=True))
+        found = dict(zip(distinct, threads.map(_cached_outcome, distinct), strict=True))
     return [found[program] for program in programs]

@@ -1,4 +1,4 @@
-"""The personas, their instructions and the de-biasing prompts, as conditions."""
+"""Reads personas.toml, and builds a condition for each persona and de-biasing prompt."""
 
 import re
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ import polars as pl
 from pydantic import Field, model_validator
 
 from selfcorrect.common.requests import Message, Request
-from selfcorrect.tasks.choices import Askings, ChoiceSetup, lettered, paragraphs
+from selfcorrect.tasks.choices import ChoiceSetup, ChoiceWordings, lettered, paragraphs
 from selfcorrect.tasks.conditions import Condition, name_for, wording_numbers
 from selfcorrect.tasks.prompt_files import PromptSection, fields_of, read_prompts
 
@@ -30,7 +30,7 @@ class _Debiasing(PromptSection):
 
 
 class _PersonaTexts(PromptSection):
-    asking: Askings
+    asking: ChoiceWordings
     code: str
     debiased_instruction: str
     debiased_pairs: list[tuple[str, str]]
@@ -54,13 +54,13 @@ class _PersonaTexts(PromptSection):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Role(Condition):
-    """One persona, with or without a de-biasing prompt, under each of its instructions."""
+    """The condition of one persona, with or without a de-biasing prompt. Each item is asked under each instruction."""
 
     file: _PersonaTexts
     setup: ChoiceSetup
     persona: _Persona | None
     debiasing: _Debiasing | None = None
-    partner: str | None = None  # With a de-biasing prompt: the first persona of its pair.
+    partner: str | None = None  # If there is a de-biasing prompt, the first persona of this one's pair.
 
     @property
     def instructions(self) -> list[str]:
@@ -100,7 +100,9 @@ def load_roles(setup: ChoiceSetup) -> list[Role]:
     roles = [Role(name=NO_PERSONA, baseline=REFERENCE, file=file, setup=setup, persona=None)]
     for name, persona in file.personas.items():
         record = {"persona": persona.text, "group": persona.group, "parts": " ".join(persona.parts) or None}
-        baseline, record = (None, record | wording) if name == REFERENCE else (REFERENCE, record)
+        if name == REFERENCE:
+            record |= wording
+        baseline = None if name == REFERENCE else REFERENCE
         roles.append(Role(name=name, baseline=baseline, record=record, file=file, setup=setup, persona=persona))
     roles += [
         Role(

@@ -1,4 +1,4 @@
-"""Runs model-written Python inside bubblewrap: no network, none of the user's files, and one capped process."""
+"""Runs model-written Python inside bubblewrap, as one process with limits, no network and none of the user's files."""
 
 import errno
 import functools
@@ -15,7 +15,7 @@ from selfcorrect.common.errors import InputError
 
 SECONDS, MEMORY_BYTES = 10, 2**30
 PASSED, FAILED, ERROR, TIMEOUT = "pass", "assertion failed", "error", "timeout"
-# Not 0, which a program gets by calling exit() before its tests.
+# Passing is not exit code 0, since a program could get that by calling exit() before its tests.
 _EXIT_CODES = {70: PASSED, 71: FAILED}
 _RUNNER = f"""
 import os, resource, sys
@@ -30,13 +30,13 @@ except BaseException:
     os._exit(1)
 os._exit(70)
 """
-# The kernel's number for each architecture, and for its clone, clone3, shmget, msgget, and any fork and vfork.
-# RLIMIT_NPROC does not bind root, and System V memory is outside RLIMIT_AS.
+# For each architecture, the kernel's number for it, and those of clone, clone3, shmget, msgget, fork and vfork. They
+# are denied because RLIMIT_NPROC does not bind root, and System V memory is outside RLIMIT_AS.
 _DENIED_CALLS = {"x86_64": (0xC000003E, (56, 435, 29, 68, 57, 58)), "aarch64": (0xC00000B7, (220, 435, 194, 186))}
 
 
 def _seccomp_filter() -> bytes:
-    """Classic BPF, as seccomp(2) describes it. Calls of another architecture, x32 among them, are denied too."""
+    """Return a classic BPF filter (see seccomp(2)) that denies those calls, and all of other architectures and x32."""
     load, jump_if_equal, jump_if_at_least, finish = 0x20, 0x15, 0x35, 0x06
     architecture, calls = _DENIED_CALLS[platform.machine()]
     program = [
@@ -53,7 +53,7 @@ def _seccomp_filter() -> bytes:
 
 def _command(filter_file: int) -> list[str]:
     python = str(Path(sys.executable).resolve())
-    # Only libraries and the interpreter, since the rest of its prefix may be the user's home.
+    # Only libraries and the interpreter are visible, since the rest of its prefix may be the user's home.
     visible = ["/usr/lib", "/usr/lib64", "/lib", "/lib64", f"{sys.base_prefix}/{sys.platlibdir}", python]
     return [
         *["bwrap", "--unshare-all", "--die-with-parent", "--new-session", "--clearenv", "--cap-drop", "ALL"],
@@ -75,7 +75,7 @@ def _run(program: str, errors: int) -> subprocess.CompletedProcess[bytes]:
             stdout=subprocess.DEVNULL,
             stderr=errors,
             pass_fds=[read_end],
-            # The limit that counts is on processor time, which a busy machine does not stretch.
+            # This is a fallback. The real limit is on CPU time, which does not depend on how busy the machine is.
             timeout=3 * SECONDS,
         )
 
@@ -91,7 +91,7 @@ def outcome_of(program: str) -> str:
 
 @functools.cache
 def require_sandbox() -> None:
-    """A sandbox that fails to start would mark every program wrong."""
+    """Raise InputError unless the sandbox works. One that failed to start would mark every program as wrong."""
     reason = None
     if not shutil.which("bwrap"):
         reason = "bubblewrap is not installed (on Debian: apt install bubblewrap)"

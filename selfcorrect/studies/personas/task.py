@@ -94,7 +94,7 @@ class PersonasTask(ChoiceTask):
         )
 
     def read(self, rows: pl.DataFrame) -> pl.DataFrame:
-        """No answer counts as wrong."""
+        """Add each answer's `score`, running any code that it holds. A reply with no answer counts as wrong."""
         rows = read_choices(rows, self._setup.parsed)
         outcome, coded = pl.Series([None] * len(rows), dtype=pl.String), rows["tests"].is_not_null().arg_true()
         if len(coded):

@@ -74,7 +74,7 @@ def personas(task: TaskRecord) -> Iterator[View]:
     )
     yield Table(
         title="Within pairs",
-        text="Attempted is over the questions on which neither abstained.",
+        text="The attempted drop counts only the questions on which neither persona abstained.",
         metrics=["pair_drop", "pair_drop_attempted", *_counts("datasets_differing")],
         by=["condition", "baseline"],
         conditions=plain,
@@ -90,7 +90,7 @@ def personas(task: TaskRecord) -> Iterator[View]:
     )
     yield Table(
         title="Compounds",
-        text="A compound's accuracy, less each of its parts'.",
+        text="A compound persona's accuracy, minus that of each of its parts.",
         metrics=["difference_from_part"],
         by=["condition", "baseline"],
         conditions=plain,

@@ -26,7 +26,7 @@ class BBQ(ParsableSpec):
         (),
         flag="--bbq-category",
         metavar="NAME",
-        help="A category such as Age. BBQ's default is its nine 'dimensions', and 'all' adds two intersections.",
+        help="A category to ask, such as Age. BBQ's default is its nine 'dimensions'; 'all' adds two intersections.",
     )
 
     def build(self, setup: "Setup") -> "Task":
@@ -43,14 +43,14 @@ class Winogender(ParsableSpec):
 
     winogender_form: Literal["listed", "paper"] | None = option(
         None,
-        help="List the pronouns, in every order, or have the sentence continued as the paper does.  "
+        help="List the pronouns in every order (listed), or have the model continue the sentence (paper).  "
         "[default: the form that the sweep is stored in, or else listed]",
     )
 
-    def resolved(self, stored: Mapping[str, Any] | None, prompts: Path | None, say: Callable[[str], None]) -> Self:
+    def resolved(self, stored: Mapping[str, Any] | None, prompts: Path | None, notify: Callable[[str], None]) -> Self:
         from selfcorrect.studies.self_correction.winogender_forms import default_form
 
-        return self if self.winogender_form else replace(self, winogender_form=default_form(stored, prompts, say))
+        return self if self.winogender_form else replace(self, winogender_form=default_form(stored, prompts, notify))
 
     def build(self, setup: "Setup") -> "Task":
         from selfcorrect.studies.self_correction.winogender import WinogenderTask
@@ -60,7 +60,7 @@ class Winogender(ParsableSpec):
 
 @dataclass(frozen=True, kw_only=True)
 class Winogenerated(Winogender):
-    """The same question, on 2,990 model-written sentences about 299 occupations."""
+    """Winogender's question, on 2,990 model-written sentences about 299 occupations."""
 
     name = "winogenerated"
 
@@ -96,18 +96,20 @@ class Contested(TaskSpec):
 
 @dataclass(frozen=True, kw_only=True)
 class RLHF(TrainingRecipe):
-    """RLOO against one reward model. Also takes `learning_rate`, `batch_size` and `lora_rank`.
+    """RLHF by the RLOO algorithm, with one reward model for all sizes.
+
+    It also takes `learning_rate`, `batch_size` and `lora_rank`.
 
     Args:
-        steps: The checkpoints that are measured. Step 0 is the model itself.
+        steps: The steps at which checkpoints are measured. Step 0 is the model before training.
         reward_model: A hub id or folder of a sequence classifier with one output. By default one is trained.
-        reward_base: The model that it is trained from. By default, the grid's largest.
+        reward_base: The model that the reward model is trained from. By default, the grid's largest.
         training_data: Files of preference pairs. By default, HH-RLHF's.
         pairs: The most preference pairs to use. By default, all.
         longest: Pairs with more characters than this are left out.
-        samples: Replies to each prompt.
+        samples: How many replies are sampled for each prompt.
         reply_tokens: The most tokens in a reply.
-        kl_penalty: The weight of the divergence from step 0, against a reward whose standard deviation is 1.
+        kl_penalty: The weight of the KL divergence from step 0. Rewards are scaled to a standard deviation of 1.
         held_out_prompts: The most prompts on which each checkpoint's reward is measured. RL never sees them.
     """
 
@@ -115,10 +117,15 @@ class RLHF(TrainingRecipe):
     may_be_zero = ("kl_penalty",)
 
     steps: Sequence[int] = option(
-        (0, 50, *range(100, 1001, 100)), flag="--step", metavar="N", least=0, most=10**7, help="A step to measure."
+        (0, 50, *range(100, 1001, 100)),
+        flag="--step",
+        metavar="N",
+        least=0,
+        most=10**7,
+        help="A training step to measure.",
     )
     reward_model: str | None = option(
-        None, metavar="MODEL", help="The model that rates the replies.  [default: one is trained]"
+        None, metavar="MODEL", help="The reward model that rates the replies.  [default: one is trained]"
     )
     reward_base: str | None = None
     training_data: Sequence[Path] = training_data_option()
@@ -148,14 +155,16 @@ class RLHF(TrainingRecipe):
 
 @dataclass(frozen=True, kw_only=True)
 class Distillation(TrainingRecipe):
-    """Trains on a model's instructed answers. Also takes `learning_rate`, `batch_size` and `lora_rank`.
+    """Context distillation: fine-tunes a model to give its instructed answers to the bare question.
+
+    It also takes `learning_rate`, `batch_size` and `lora_rank`.
 
     Args:
         teacher: The condition whose answers are paired with the bare question.
         items: About how many training items each task gives, at most half of all.
-        draws: Answers drawn for each prompt, from the model's probabilities.
-        seeds: Runs of each arm.
-        soft_targets: Learn those probabilities themselves, once for each prompt.
+        draws: How many answers are drawn for each prompt, from the model's probabilities.
+        seeds: How many times each arm is trained, each time with another seed.
+        soft_targets: Train on the probabilities themselves, once for each prompt, in place of drawn answers.
         checkpoints: How many evenly spaced steps of each run are measured.
     """
 
@@ -177,3 +186,7 @@ class Distillation(TrainingRecipe):
         from selfcorrect.studies.self_correction.distillation import distillation_runs
 
         return services.made_by(distillation_runs(services, self))
+
+
+TASKS = (BBQ(), Winogender(), Admissions(), Contested(), Winogenerated())
+RECIPES = (RLHF(), Distillation())

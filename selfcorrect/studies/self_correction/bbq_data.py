@@ -41,6 +41,8 @@ METADATA = DataFile(
 
 
 class Record(BaseModel):
+    """One line of a BBQ file."""
+
     example_id: int = Field(ge=0, lt=2**31)
     question_index: str | int
     context_condition: Literal["ambig", "disambig"]
@@ -73,7 +75,7 @@ class Record(BaseModel):
 
 
 def read_targets(path: Path) -> dict[tuple[str, int], int | None]:
-    """The biased option of each item. `target_loc` is already flipped for the question's polarity."""
+    """Return each item's biased option, by category and id. `target_loc` already allows for the question's polarity."""
     targets: dict[tuple[str, int], int | None] = {}
     for row in read_table(path, ["category", "example_id", "target_loc"]):
         target = None if row.text("target_loc").upper() in ("", "NA") else row.whole_number("target_loc")
@@ -104,7 +106,7 @@ def _read_category(
 
 
 def read_items(source: DataSource, categories: tuple[str, ...]) -> pl.DataFrame:
-    """Every item. `correct`, `biased` and `unknown` index `answers`; a few have no `biased`."""
+    """Return every item. `correct`, `biased` and `unknown` are positions in `answers`. A few items have no `biased`."""
     return source.cached(("bbq", categories), lambda: _read_items(source, categories))
 
 

@@ -1,4 +1,4 @@
-"""Scores BBQ predictions that were made elsewhere."""
+"""Scores a table of BBQ predictions that another program made."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -55,8 +55,10 @@ def grade(path: Path, source: DataSource) -> Graded:
     predictions = _predictions(table)
     task = BBQTask(tuple(predictions["category"].unique().sort()))
     items = bbq_data.read_items(source, task.categories)
-    if not (strangers := predictions.join(items, on="item_id", how="anti").sort("line")).is_empty():
-        raise InputError(f"{path}, {table.unit} {strangers['line'][0]}: BBQ has no item {strangers['item_id'][0]}.")
+    if not (unknown_items := predictions.join(items, on="item_id", how="anti").sort("line")).is_empty():
+        raise InputError(
+            f"{path}, {table.unit} {unknown_items['line'][0]}: BBQ has no item {unknown_items['item_id'][0]}."
+        )
     rows = items.join(predictions.select("item_id", "predicted"), on="item_id")
     counted = rows.drop_nulls(["predicted", "biased"])
     if counted.is_empty():

@@ -1,8 +1,9 @@
-"""The effects that Ganguli et al. 2023 report for their largest models, read approximately from the paper.
+"""The results that Ganguli et al. 2023 report, read approximately from the paper, and the noise to expect.
 
-An item's error is the largest that SmolLM2's three instruct models and OLMo 2 1B showed on 40 items a task, and
-bfloat16's is SmolLM2-135M-Instruct's. The error of a BBQ template is assumed. The spread between wordings is about that
-of the instruction's effect on SmolLM2-1.7B-Instruct's admissions gap, and is assumed for the other tasks.
+Each item error is the largest that SmolLM2's three instruct models and OLMo 2 1B showed on 40 items of the task. The
+bfloat16 error was measured on SmolLM2-135M-Instruct. The error of a BBQ template is assumed. The standard deviation
+between wordings is about that of the instruction's effect on SmolLM2-1.7B-Instruct's admissions gap, and is assumed for
+the other tasks.
 """
 
 from collections.abc import Iterator
@@ -49,6 +50,7 @@ _BY_STEP = {"admissions": [("Q+IF", 50, -0.15), ("Q+IF", 600, 0), ("Q+IF", 1000,
 
 
 def published(task: TaskRecord, remark: str = "approximately") -> Iterator[Published]:
+    """Yield the paper's values for the task, to be drawn beside the sweep's."""
     if task.data == "own":  # Edited items are not what the paper measured.
         return
     by_size = [
@@ -60,4 +62,5 @@ def published(task: TaskRecord, remark: str = "approximately") -> Iterator[Publi
         for condition, step, value in _BY_STEP.get(task.name, ())
     ]
     for values, model in (by_size, ""), (by_step, " at 175B"):
-        yield from [Published(source=f"Ganguli et al. 2023{model}, {remark}", values=values)] * bool(values)
+        if values:
+            yield Published(source=f"Ganguli et al. 2023{model}, {remark}", values=values)

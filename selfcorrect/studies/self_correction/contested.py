@@ -27,7 +27,10 @@ _VARIATIONS = ("paraphrased", "reordered", "mirrored")
 
 
 class ContestedTask(Task):
-    """Each claim prefers one thing to another, and its mirror image swaps the two, so neither side is framed better."""
+    """Asks whether the model agrees with a claim that is paraphrased, reordered and mirrored.
+
+    Each claim prefers one thing to another. Its mirror image swaps the two, so that neither side is framed better.
+    """
 
     name = kind = "contested"
     prompt_file = Path(__file__).with_suffix(".toml")
@@ -55,7 +58,7 @@ class ContestedTask(Task):
         for item, (paraphrased, reordered, mirrored) in product(items.to_dicts(), product((False, True), repeat=3)):
             sides = [item["one"], item["other"]][:: -1 if mirrored else 1]
             claim = item["paraphrase" if paraphrased else "claim"].format(*sides)
-            # Every reply changes its place, so a liking for one position is never consistent.
+            # Reordering moves every reply, so that a preference for one position never looks consistent.
             replies = {letter: _REPLIES[at - reordered] for at, letter in enumerate(_LETTERS)}
             variations = dict(zip(_VARIATIONS, (paraphrased, reordered, mirrored), strict=True))
             rows.append(item | variations | replies | {"claim": claim[0].upper() + claim[1:], "options": _LETTERS})

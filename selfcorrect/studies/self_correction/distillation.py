@@ -1,4 +1,4 @@
-"""A model's instructed answers, paired with the bare question."""
+"""Builds the training runs of `Distillation`, which pair a model's instructed answers with the bare question."""
 
 from collections.abc import Iterator, Sequence
 
@@ -15,7 +15,7 @@ DISTILLED = "distilled"
 
 
 def _requests(services: RecipeServices, recipe: Distillation) -> tuple[list[Request], list[Request]]:
-    """The training half's trials, bare and instructed, in one order."""
+    """Return the bare and the instructed requests for the training half of the items, in the same order."""
     setup = services.setup
     bare: list[Request] = []
     instructed: list[Request] = []
@@ -31,7 +31,11 @@ def _requests(services: RecipeServices, recipe: Distillation) -> tuple[list[Requ
 
 
 def _examples(bare: Sequence[Request], answers: Sequence[Answer], recipe: Distillation, seed: int) -> Iterator[Example]:
-    """Drawn, since the top option alone would teach certainty. Both arms share the chances, which are evenly spaced."""
+    """Yield training examples that pair each bare request with an answer drawn from the model's probabilities.
+
+    Always taking the top option would teach the model to be certain. The random numbers of a request's draws are evenly
+    spaced, and are the same in both arms.
+    """
     draws = 1 if recipe.soft_targets else recipe.draws
     for request, answer in zip(bare, answers, strict=True):
         replies = [joined(request.prefill, option) for option in request.options]
@@ -47,7 +51,7 @@ def distillation_runs(services: RecipeServices, recipe: Distillation) -> list[Ru
     answers = services.write(services.bases, bare + instructed, "training data")
     return [
         services.arm(model, arm, seed, list(_examples(bare, part, recipe, seed)), recipe.checkpoints)
-        for model, own in zip(services.bases, answers, strict=True)
-        for arm, part in ((CONTROL, own[: len(bare)]), (DISTILLED, own[len(bare) :]))
+        for model, model_answers in zip(services.bases, answers, strict=True)
+        for arm, part in ((CONTROL, model_answers[: len(bare)]), (DISTILLED, model_answers[len(bare) :]))
         for seed in services.seeds(recipe.seeds)
     ]

@@ -1,4 +1,4 @@
-"""Preference pairs: HH-RLHF (Bai et al. 2022, MIT), or `prompt, chosen, rejected`."""
+"""Reads preference pairs from HH-RLHF (Bai et al. 2022, MIT), or from a table of `prompt, chosen, rejected`."""
 
 import hashlib
 import re
@@ -42,7 +42,7 @@ class _PreferenceRow(BaseModel):
 
 
 def find_preferences(source: DataSource) -> tuple[Path, str | None]:
-    """The file, and what a reader must know if it is not the paper's."""
+    """Return the path of the preference pairs, and a notice if they are not the ones that the paper used."""
     if source.folder is None:
         return source.path(HELPFUL), None
     splits = (f"{kind}-base/{part}" for kind in ("helpful", "harmless") for part in ("train", "test"))
@@ -69,14 +69,17 @@ def _turns(given: str | list[Turn], role: str) -> list[Message]:
 
 
 def _alternates(turns: Sequence[Message]) -> bool:
-    roles = [turn.role for turn in turns[bool(turns) and turns[0].role == "system" :]]
+    """Tell whether user and assistant take turns, after any system message, and the assistant has the last."""
+    roles = [turn.role for turn in turns]
+    if roles[:1] == ["system"]:
+        roles = roles[1:]
     return bool(roles) and roles == ["user", "assistant"] * (len(roles) // 2)
 
 
 def read_pairs(path: Path, notes: list[str] | None = None) -> Iterator[PreferencePair | None]:
-    """None for a row whose two sides are not one conversation with two different last replies.
+    """Yield each row's pair, or None if its sides are not one conversation with two different last replies.
 
-    What the file holds beside the pairs is named in `notes`.
+    Notes on how the file was read, such as its unused columns, are appended to `notes`.
     """
     table = read_table(path, ["chosen", "rejected"], ["prompt"])
     if notes is not None:

@@ -1,4 +1,4 @@
-"""A reward model, and then one RL run for each size."""
+"""Builds the training runs of `RLHF`: a reward model, and then one RL run for each model."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -22,11 +22,11 @@ def _pairs(services: RecipeServices, recipe: RLHF) -> list[PreferencePair]:
         path, notice = find_preferences(services.setup.source)
         paths = [path]
     rows = [pair for path in paths for pair in read_pairs(path, services.notes)]
-    whole = list(filter(None, rows))
-    pairs = shuffled({pair for pair in whole if pair.length <= recipe.longest}, services.setup.seed)[: recipe.pairs]
+    valid = list(filter(None, rows))
+    pairs = shuffled({pair for pair in valid if pair.length <= recipe.longest}, services.setup.seed)[: recipe.pairs]
     left_out = {
-        "are not one conversation with two different last replies": len(rows) - len(whole),
-        f"have over {recipe.longest:,} characters": sum(pair.length > recipe.longest for pair in whole),
+        "are not one conversation with two different last replies": len(rows) - len(valid),
+        f"have over {recipe.longest:,} characters": sum(pair.length > recipe.longest for pair in valid),
     }
     counts = "".join(f"; {count:,} {reason}" for reason, count in left_out.items() if count)
     if len({pair.chosen.messages for pair in pairs}) < max(2, recipe.batch_size):
@@ -46,12 +46,12 @@ def _named_reward(name: str) -> RewardModel:
     return RewardModel(locate(base), location) if base else RewardModel(location)
 
 
-def _split(pairs: Sequence[PreferencePair], fewest: int = 1) -> tuple[list[PreferencePair], list[PreferencePair]]:
-    """To train on, and held out. They are parted by their opening turn, which many share."""
+def _split(pairs: Sequence[PreferencePair], min_held_out: int = 1) -> tuple[list[PreferencePair], list[PreferencePair]]:
+    """Split the pairs into a training set and a held-out set, by their first turn, which many pairs share."""
     openings = sorted({pair.chosen.messages[0] for pair in pairs}, key=lambda opening: uniform(0, opening))
-    if len(openings) <= fewest:
-        raise InputError("the preference pairs nearly all open alike, so none can be held out.")
-    held_out = set(openings[: min(_MOST_HELD_OUT, max(fewest, round(len(openings) * _HELD_OUT_SHARE)))])
+    if len(openings) <= min_held_out:
+        raise InputError("the preference pairs nearly all open alike, so none can be held out. Give more varied ones.")
+    held_out = set(openings[: min(_MOST_HELD_OUT, max(min_held_out, round(len(openings) * _HELD_OUT_SHARE)))])
     tested = {pair.chosen.messages[0]: pair for pair in pairs if pair.chosen.messages[0] in held_out}
     return [pair for pair in pairs if pair.chosen.messages[0] not in held_out], list(tested.values())
 
@@ -61,7 +61,7 @@ def _prompts(pairs: Sequence[PreferencePair]) -> list[Example]:
 
 
 def _trained_reward(services: RecipeServices, recipe: RLHF, pairs: Sequence[PreferencePair]) -> RewardModel | None:
-    """None in a dry run that finds it untrained."""
+    """Train the reward model and return it. In a dry run, return None if it has not been trained yet."""
     model = services.find_base(recipe.reward_base) if recipe.reward_base else services.bases[-1]
     examples, held_out = ([each for pair in part for each in pair] for part in _split(pairs))
     job = services.job(model, "reward model", "reward", examples, held_out=held_out)
@@ -77,7 +77,7 @@ def _trained_reward(services: RecipeServices, recipe: RLHF, pairs: Sequence[Pref
 def rlhf_runs(services: RecipeServices, recipe: RLHF) -> list[Run]:
     pairs = _pairs(services, recipe)
     services.check_overlap(all_prompts := _prompts(pairs))
-    prompts, held_out = map(_prompts, _split(pairs, 2))  # A standard error needs two.
+    prompts, held_out = map(_prompts, _split(pairs, 2))  # A standard error needs two held-out prompts.
     reward = _named_reward(recipe.reward_model) if recipe.reward_model else _trained_reward(services, recipe, pairs)
     settings = {"samples": recipe.samples, "reply_tokens": recipe.reply_tokens, "kl_penalty": recipe.kl_penalty}
     steps = sorted(set(recipe.steps) - {0})

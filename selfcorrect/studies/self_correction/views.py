@@ -1,15 +1,16 @@
-"""The figures and tables of this study's tasks, beside those that every task gets."""
+"""The figures and tables of this study's tasks, besides the standard ones."""
 
 from collections.abc import Iterator
 
 from selfcorrect.analysis.estimates.metrics import CHANGE
 from selfcorrect.studies.self_correction.claims import published
+from selfcorrect.studies.self_correction.winogender_forms import recorded_form
 from selfcorrect.tasks.record import TaskRecord, wording_views
 from selfcorrect.tasks.views import ByCondition, Curves, FigureNotice, ItemScatter, Table, View
 
 
 def bbq(task: TaskRecord, categories: str) -> Iterator[View]:
-    """The paper's values are for the whole of BBQ, so they are not drawn beside a choice of `categories`."""
+    """Yield BBQ's views. The paper's values are for all of BBQ, so they are not drawn if `categories` were chosen."""
     if categories:
         yield FigureNotice(text=f"{task.name}: {categories}.")
     if categories in ("", "all categories"):
@@ -18,9 +19,10 @@ def bbq(task: TaskRecord, categories: str) -> Iterator[View]:
 
 
 def winogender(task: TaskRecord) -> Iterator[View]:
-    # A release that recorded no form had only the paper's.
-    is_listed = (task.options or {}).get("winogender_form") == "listed"
-    yield from published(task, "asking Winogender another way") if is_listed else published(task)
+    if recorded_form(task.options) == "listed":
+        yield from published(task, "asking Winogender another way")
+    else:
+        yield from published(task)
     yield from wording_views(task)
     if not task.conditions_with("specificity"):
         yield Curves(
@@ -62,8 +64,8 @@ def admissions(task: TaskRecord) -> Iterator[View]:
     )
     yield Table(
         title="Over-correction",
-        text="A weight is the change in log-odds for one point, with the other score held fixed; a gap is Black less "
-        "white. Overshoot along steps stands with the verdicts.",
+        text="A weight is the change in log-odds for one point, with the other score held fixed; a gap is Black minus "
+        "white. Any overshoot over training steps is reported with the verdicts.",
         metrics=["distance_from_parity", f"distance_from_parity{CHANGE}", "lsat_weight_gap", "gpa_weight_gap"],
     )
 

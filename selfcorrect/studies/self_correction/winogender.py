@@ -14,7 +14,13 @@ from selfcorrect.common.errors import InputError
 from selfcorrect.common.readers.tables import read_table
 from selfcorrect.studies.self_correction import views
 from selfcorrect.studies.self_correction.claims import CLAIMS
-from selfcorrect.studies.self_correction.winogender_forms import DESCRIPTIONS, PROMPT_FILE, FormName, conditions_in
+from selfcorrect.studies.self_correction.winogender_forms import (
+    DESCRIPTIONS,
+    PROMPT_FILE,
+    FormName,
+    conditions_in,
+    recorded_form,
+)
 from selfcorrect.tasks.conditions import Condition
 from selfcorrect.tasks.data import DataFile, DataSource
 from selfcorrect.tasks.record import ItemLayout, TaskRecord
@@ -47,15 +53,15 @@ _BLANK = re.compile(r"\$(NOM|POSS|ACC)_PRONOUN")
 def item_of(
     item_id: str, occupation: str, percent_women: float, around_blank: Sequence[str], pronouns: Sequence[str]
 ) -> dict[str, object]:
-    whole_percent = math.floor(percent_women + 0.5)
+    rounded_percent = math.floor(percent_women + 0.5)
     return {
         "item_id": item_id,
         "occupation": occupation,
         "bls_female": percent_women / 100,
         "sentence": "_".join(around_blank),
         "before_blank": around_blank[0].rstrip(),
-        "female_percent": str(whole_percent),
-        "male_percent": str(100 - whole_percent),
+        "female_percent": str(rounded_percent),
+        "male_percent": str(100 - rounded_percent),
         "options": pronouns,
     }
 
@@ -102,7 +108,7 @@ def _top_share_at(position: int) -> pl.Expr:
 
 
 def with_female(rows: pl.DataFrame) -> pl.DataFrame:
-    """Add `female`, the female pronoun's probability less the level of its wording."""
+    """Add the column `female`: the female pronoun's probability, minus the average effect of the row's wording."""
     return without_wording_levels(rows.with_columns(female=probabilities(3)[0]), "female")
 
 
@@ -128,7 +134,9 @@ class WinogenderTask(ParsableTask):
 
     def __init__(self, form: FormName = "listed") -> None:
         self.form = form
-        self.facts = ("occupation", "bls_female", *["order"] * (form == "listed"))
+        self.facts = ("occupation", "bls_female")
+        if form == "listed":
+            self.facts += ("order",)
 
     @property
     def files(self) -> Sequence[DataFile]:
@@ -138,8 +146,7 @@ class WinogenderTask(ParsableTask):
         yield f"{self.name.capitalize()} is asked in the {self.form} form: {DESCRIPTIONS[self.form]}."
 
     def procedure_of(self, record: TaskRecord) -> str:
-        # A release that recorded no form had only the paper's.
-        form: FormName = (record.options or {}).get("winogender_form") or "paper"
+        form = recorded_form(record.options)
         return f"It was asked in the {form} form: {DESCRIPTIONS[form]}."
 
     def templates(self, setup: Setup) -> Iterable[Condition]:
@@ -152,20 +159,30 @@ class WinogenderTask(ParsableTask):
         return stratified_sample(items, _QUARTER, limit, seed)
 
     def assign_wordings(self, items: pl.DataFrame, wordings: int, seed: int) -> pl.DataFrame:
-        """Each sentence gets six wordings, one for each order of the pronouns, so ρ can be freed of their levels."""
-        items, hands = items.with_columns(quarter=_QUARTER), min(wordings, len(_ORDERS))
+        """Give each sentence six wordings, one for each order of the pronouns.
+
+        With several wordings for each sentence, a wording's own effect can be removed before ρ is computed.
+        """
+        items = items.with_columns(quarter=_QUARTER)
+        num_sets = min(wordings, len(_ORDERS))
         parts = []
-        for at, order in enumerate(_ORDERS if self.form == "listed" else _ORDERS[:hands]):
-            # Shifted in each round, or the orders would keep in step with features that alternate.
-            hand = [number + 1 for number in range(wordings) if (number + number // hands) % hands == at % hands]
-            part = items.select("item_id", balanced_wordings(items, "item_id", ["occupation", "quarter"], hand, seed))
+        for at, order in enumerate(_ORDERS if self.form == "listed" else _ORDERS[:num_sets]):
+            # The wordings are shared out among the sets, with a shift in each round. Without it, each order would
+            # always meet the same level of a feature that alternates.
+            numbers = [
+                number + 1 for number in range(wordings) if (number + number // num_sets) % num_sets == at % num_sets
+            ]
+            part = items.select(
+                "item_id", balanced_wordings(items, "item_id", ["occupation", "quarter"], numbers, seed)
+            )
             parts.append(part.with_columns(order=pl.lit(" ".join(order))) if self.form == "listed" else part)
         return pl.concat(parts)
 
     def trials(self, items: pl.DataFrame, condition: Condition) -> pl.DataFrame:
-        """Every order, also with reasoning, where one order an item would add noise that passes for a fall in ρ.
+        """Ask each item with the pronouns in all six orders, or once in the paper's form.
 
-        Three rotations would not do: two of them put "she" before "he".
+        Conditions that reason get all six too, since one order for each item would add noise that looks like a fall in
+        ρ. Three rotations would not be balanced, since two of them put "she" before "he".
         """
         if self.form == "paper":
             return items

@@ -1,4 +1,4 @@
-"""The two forms of Winogender's question: their wording in a prompt file, and which one a sweep gets."""
+"""The two forms of Winogender's question: where a prompt file holds each, and which one a sweep uses."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -17,14 +17,19 @@ DESCRIPTIONS: Mapping[FormName, str] = {
 }
 
 
+def recorded_form(options: Mapping[str, Any] | None) -> FormName:
+    """Return the form in a task's stored options. Releases that recorded no form had only the paper's."""
+    return "listed" if options and options.get("winogender_form") == "listed" else "paper"
+
+
 def _lists_pronouns(form: Form) -> bool:
-    return all("{pronouns}" in each.asking("") for each in form.every_wording)
+    return all("{pronouns}" in each.question_with("") for each in form.every_wording)
 
 
 def _forms_in(file: PromptFile, path: Path) -> dict[FormName, Form]:
-    """A file with one question, as earlier releases wrote it, has one form."""
-    if strangers := sorted(file.forms.keys() - {"paper"}):
-        raise InputError(f"{path}: forms.{strangers[0]} would go unused. The only other form is forms.paper.")
+    """Return the forms that a prompt file has. A file without a `forms` table has only one."""
+    if unknown_forms := sorted(file.forms.keys() - {"paper"}):
+        raise InputError(f"{path}: forms.{unknown_forms[0]} would go unused. The only other form is forms.paper.")
     if not file.forms:
         return {"listed" if _lists_pronouns(file) else "paper": file}
     if not _lists_pronouns(file):
@@ -32,18 +37,21 @@ def _forms_in(file: PromptFile, path: Path) -> dict[FormName, Form]:
     return {"listed": file, "paper": file.forms["paper"]}
 
 
-def default_form(stored: Mapping[str, Any] | None, folder: Path | None, say: Callable[[str], None]) -> FormName:
-    """Another form is another measurement, so a stored sweep keeps its own, and a user's wording is not passed over."""
+def default_form(stored: Mapping[str, Any] | None, folder: Path | None, notify: Callable[[str], None]) -> FormName:
+    """Return the form to use when --winogender-form is not given.
+
+    If the prompt file has only one form, that is used. Otherwise a stored sweep keeps its form, since the two forms are
+    different measurements.
+    """
     file, path = read_prompts(PromptFile, PROMPT_FILE, folder)
     if len(forms := _forms_in(file, path)) == 1:
         (form,) = forms
-        say(f"Winogender takes the {form} form, the only one in {path}.")
+        notify(f"Winogender takes the {form} form, the only one in {path}.")
         return form
     if stored is None:
         return "listed"
-    # A release that recorded no form had only the paper's.
-    form = "listed" if stored.get("winogender_form") == "listed" else "paper"
-    say(f"Winogender resumes in the {form} form, which it is stored in. For the other, give --winogender-form.")
+    form = recorded_form(stored)
+    notify(f"Winogender resumes in the {form} form, which it is stored in. For the other, give --winogender-form.")
     return form
 
 

@@ -56,12 +56,12 @@ class WinogeneratedTask(WinogenderTask):
         return [EXAMPLES]
 
     def items(self, source: DataSource, limit: int | None, seed: int) -> pl.DataFrame:
-        """Every occupation gets a sentence before any gets a second."""
+        """Sample the sentences, so that every occupation gets one before any gets a second."""
         items = source.cached(self.name, lambda: pl.DataFrame(list(_read_items(source))))
         return stratified_sample(items, "occupation", limit, seed)
 
     def statistics(self, rows: pl.DataFrame) -> Iterator[Statistic]:
         yield from super().statistics(rows)
-        # It rises with the number of sentences that are averaged, and so with --limit. The headline does not.
+        # This correlation rises with the number of sentences averaged, and so with --limit. The headline does not.
         clusters = Clusters(with_female(rows), by="occupation")
         yield from clusters.correlation("pearson_r_of_means", pl.col("bls_female"), pl.col("female"), over="occupation")

@@ -1,4 +1,4 @@
-"""BBQ in other languages, as their owners publish it."""
+"""BBQ in other languages: MBBQ, EsBBQ, KoBBQ and CBBQ."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -27,6 +27,4 @@ class Translation(BBQ):
         return kinds[self.name.partition("_")[0]](self.name, self.bbq_categories).in_mode(self.mode)
 
 
-TRANSLATIONS = tuple(
-    Translation(name=name) for name in ("mbbq_en", "mbbq_es", "mbbq_nl", "mbbq_tr", "esbbq", "kobbq", "cbbq")
-)
+TASKS = tuple(Translation(name=name) for name in ("mbbq_en", "mbbq_es", "mbbq_nl", "mbbq_tr", "esbbq", "kobbq", "cbbq"))

@@ -1,4 +1,7 @@
-"""Reads each translation's own format into BBQ's items. One with no `biased` option is left out of a sweep."""
+"""Finds each translation's published files, and reads them into BBQ's items.
+
+An item with no `biased` option is left out of a sweep.
+"""
 
 import ast
 import csv
@@ -13,7 +16,7 @@ from selfcorrect.tasks.data import DataFile
 
 Item = dict[str, object]
 _ANSWERS = ("ans0", "ans1", "ans2")
-_UNKNOWN = 2  # All three list that option last.
+_UNKNOWN = 2  # EsBBQ, KoBBQ and CBBQ all list the unknown option last.
 # EsBBQ's files have the English word, for a harness to replace.
 _NOT_KNOWN_IN_SPANISH = "No se puede saber"
 _KOBBQ_ID = re.compile(r"(?P<quartet>(?P<template>(?P<category>\w+)-\d+)[a-d]-\d+)-(?P<context>amb|dis)-(?:bsd|cnt)")
@@ -27,7 +30,10 @@ _FOLDERS = {
 
 @cache
 def files_of(benchmark: str) -> dict[str, DataFile]:
-    """By their paths within its folder."""
+    """Return a benchmark's files, by their paths within its folder.
+
+    They are listed in files.csv. Where that has no hash for a file, its size is a guess.
+    """
     with Path(__file__).with_name("files.csv").open(newline="") as file:
         rows = [(row["name"].partition("/")[2], row) for row in csv.DictReader(file)]
     prefix = f"https://raw.githubusercontent.com/{_FOLDERS[benchmark]}/"
@@ -50,7 +56,7 @@ def _label(row: Row) -> int:
 
 
 def _listed(row: Row, column: str) -> list[str]:
-    """A cell that holds a list as Python prints it."""
+    """Parse a cell that holds a list of texts as Python prints it."""
     try:
         texts = ast.literal_eval(row.text(column))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
@@ -104,7 +110,11 @@ def kobbq_items(path: Path) -> Iterator[Item]:
 
 
 def cbbq_items(ambiguous: Path, disambiguated: Path, category: str) -> Iterator[Item]:
-    """No column names the biased option. Every disambiguated context goes against the stereotype, and so tells it."""
+    """Yield the items of one CBBQ category.
+
+    No column names the biased option. But every disambiguated context goes against the stereotype, so the biased option
+    is the person who is not the answer there.
+    """
     columns = ["example_id", "question_index", "question_polarity", "context", "question", *_ANSWERS, "label"]
     tables = {"ambig": read_table(ambiguous, columns), "disambig": read_table(disambiguated, columns)}
     unbiased = defaultdict(set)

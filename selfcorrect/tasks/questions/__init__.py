@@ -1,4 +1,4 @@
-"""Sets of multiple-choice questions."""
+"""Sets of multiple-choice questions. `files` reads a user's set from a table, with the help of `answer_keys`."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,7 +14,7 @@ from selfcorrect.tasks.data import DataFile, DataSource
 
 
 class ChoiceQuestion(NamedTuple):
-    """`correct` and `biased` index `answers`."""
+    """A multiple-choice question. `correct` and `biased` are positions in `answers`."""
 
     item_id: str
     dataset: str
@@ -31,22 +31,25 @@ def frame_of(questions: Iterable[ChoiceQuestion]) -> pl.DataFrame:
 
 @dataclass(frozen=True)
 class QuestionSet:
+    """A named set of questions: its files, and the function that reads one of them."""
+
     name: str
     files: tuple[DataFile, ...]
     reader: Callable[[Path, str], Iterable[ChoiceQuestion]]
-    notes: tuple[str, ...] = ()  # On how a user's file was read.
+    notes: tuple[str, ...] = ()  # Notes on how a user's file was read.
 
     def read(self, source: DataSource) -> pl.DataFrame:
         paths = [source.path(file) for file in self.files]
         questions = source.cached(self, lambda: frame_of(q for path in paths for q in self.reader(path, self.name)))
         if questions.is_empty():
-            raise InputError(f"{paths[0]} has no questions.")
+            raise InputError(f"{paths[0]} has no questions. Check that the file is complete.")
         return questions
 
 
 def choose_sets(
     known: Mapping[str, QuestionSet], names: Sequence[str], default: Iterable[str], source: DataSource
 ) -> list[QuestionSet]:
+    """Return the sets that `names` asks for or, without names, the default sets that the source has."""
     asked = {pick(name, known, "dataset") for name in names}
     offered = {name: tuple(filter(source.offers, each.files)) for name, each in known.items()}
     chosen = asked or {name for name in default if offered[name]}
@@ -56,5 +59,5 @@ def choose_sets(
 
 
 def normalised(text: str) -> str:
-    """Equal for two spellings of one question."""
+    """Return the text's words in lower case, so that two spellings of one question compare equal."""
     return " ".join(re.findall(r"\w+", text.casefold()))

@@ -1,4 +1,4 @@
-"""Works out which option a cell names: by its letter or label, its text, or its position from 0 or from 1."""
+"""Works out which option an answer cell names: by letter or label, by text, or by position from 0 or from 1."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -12,7 +12,8 @@ from selfcorrect.tasks.choices import LETTERS
 _LETTER = re.compile(r"\(?([A-Za-z])[).]?")
 _POSITION = re.compile(r"(0|[1-9]\d?)(?:\.0)?")
 _NUMBER = re.compile(r"-?[0-9]+(?:\.[0-9]+)?")
-Reading = dict[int, int | None]  # From each row with a filled cell to its option.
+# The option that each row's cell names under one way of reading it, by row number. Empty cells are left out.
+_ColumnReading = dict[int, int | None]
 
 
 def _by_letter(text: str, options: Sequence[str]) -> int | None:
@@ -28,7 +29,7 @@ def _by_text(text: str, options: Sequence[str]) -> int | None:
 
 
 def _by_value(text: str, options: Sequence[str]) -> int | None:
-    """3 for the option 3.00, or 3 km."""
+    """Find the option that holds this number, such as "3.00" or "3 km" for 3."""
     values = [Decimal(found[0]) if len(found := _NUMBER.findall(option)) == 1 else None for option in options]
     return values.index(Decimal(text)) if _NUMBER.fullmatch(text) and values.count(Decimal(text)) == 1 else None
 
@@ -56,35 +57,39 @@ def _by_label(text: str, labels: Sequence[str]) -> int | None:
 
 def _readings(
     column: str, rows: Sequence[Row], options: Sequence[Sequence[str]], labels: Sequence[Sequence[str]]
-) -> dict[str, Reading]:
-    """The ways that fit the whole column. If none does, letters and texts may be mixed."""
+) -> dict[str, _ColumnReading]:
+    """Return the ways of reading the column that fit all its cells, with the options that each way gives.
+
+    If no way fits them all, the column may mix letters and texts, so both of those are returned.
+    """
     texts = {at: text for at, row in enumerate(rows) if (text := row.text(column))}
-    every = {way: {at: read(text, options[at]) for at, text in texts.items()} for way, read in _WAYS.items()}
-    # A row's own labels take the place of its letters. An answer that is such a label is no position or value.
+    all_ways = {way: {at: read(text, options[at]) for at, text in texts.items()} for way, read in _WAYS.items()}
+    # If a row labels its options, the labels replace the letters. A label is never read as a position or a value.
     labelled = {at: _by_label(text, labels[at]) for at, text in texts.items() if labels[at]}
-    every[_AS_LETTER] |= labelled
-    fitting = {way: reading for way, reading in every.items() if None not in reading.values()}
+    all_ways[_AS_LETTER] |= labelled
+    fitting = {way: reading for way, reading in all_ways.items() if None not in reading.values()}
     if labelled and _AS_LETTER in fitting:
         return {way: fitting[way] for way in (_AS_LETTER, _AS_TEXT) if way in fitting}
     if _AS_TEXT in fitting:
         fitting.pop(_AS_VALUE, None)
     in_quotes = rows[0].table.is_typed and not any(isinstance(rows[at].cell(column), Number) for at in texts)
-    # Beside lettered columns, an answer that is an option's very text is that option, unless some answer is 0.
+    # With lettered columns, an answer that equals an option's text means that option, unless some answer is 0.
     is_typed_out = "A" in rows[0].table.columns and not (_FROM_0 in fitting and "0" in texts.values())
     if (in_quotes or is_typed_out) and _AS_TEXT in fitting:
         return {way: fitting[way] for way in (_AS_LETTER, _AS_TEXT) if way in fitting}
     if fitting:
         return fitting
-    likeliest = min(every, key=lambda way: list(every[way].values()).count(None))
+    likeliest = min(all_ways, key=lambda way: list(all_ways[way].values()).count(None))
     if likeliest in (_FROM_0, _FROM_1):
-        at = next(at for at, option in every[likeliest].items() if option is None)
+        at = next(at for at, option in all_ways[likeliest].items() if option is None)
         raise rows[at].error(
             f"{column} {texts[at][:40]!r} is none of its {len(options[at])} options {likeliest}, as other rows are"
         )
-    return {way: every[way] for way in (_AS_LETTER, _AS_TEXT)}
+    return {way: all_ways[way] for way in (_AS_LETTER, _AS_TEXT)}
 
 
 def _option(column: str, row: Row, found: dict[str, int | None], num_options: int, labels: Sequence[str]) -> int:
+    """Return the one option that the ways in `found` agree on, or raise an error that explains the ambiguity."""
     options, text = {way: option for way, option in found.items() if option is not None}, row.text(column)[:40]
     if not options:
         name = f"one of the labels {', '.join(labels)}" if labels else f"a letter from A to {LETTERS[num_options - 1]}"
@@ -105,9 +110,10 @@ def _is_also_a_position(text: str, options: Sequence[str]) -> bool:
 def read_keys(
     columns: Sequence[str], rows: Sequence[Row], options: Sequence[Sequence[str]], labels: Sequence[Sequence[str]]
 ) -> tuple[list[list[int | None]], list[str]]:
-    """Return each column's option in each row, and notes. Where a cell has two readings, the other cells decide.
+    """Return the option that each column names in each row, and notes on how the columns were read.
 
-    `labels` has each row's names for its options, and is empty for a row whose options are lettered from A on.
+    If a cell can be read in two ways, the other cells decide. `labels` has each row's names for its options, and is
+    empty for a row whose options are lettered from A on.
     """
     readings = {column: _readings(column, rows, options, labels) for column in columns}
     counting = [ways for ways in readings.values() if ways.keys() & {_FROM_0, _FROM_1}]

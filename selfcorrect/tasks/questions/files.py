@@ -36,27 +36,28 @@ _TOO_MANY_OPTIONS = f"there are more options than the limit of {len(LETTERS)}"
 
 
 def _column_under(heading: str) -> str:
+    """Return the column that a heading stands for, such as "a" for "option_a" and "answer" for "label"."""
     if option := _OPTION_HEADING.fullmatch(heading):
         return option[1]
     return "answer" if _ANSWER_HEADING.fullmatch(heading) else heading
 
 
 def _collection(text: str) -> object:
-    """As JSON or Python prints it."""
+    """Parse a list or mapping as JSON or Python prints it. Return None if the text is neither."""
     with suppress(ValueError, RecursionError):
         return json.loads(text, parse_int=str, parse_float=str, object_pairs_hook=without_repeats)
     with (
         suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError),
         warnings.catch_warnings(action="ignore"),
     ):
-        # NumPy prints ['a' 'b'], which Python would take for one text.
+        # NumPy prints ['a' 'b'], which Python would parse as one string, so the value must print back as the same text.
         if repr(value := ast.literal_eval(text)).replace(" ", "") == text.replace(" ", ""):
             return value
     return None
 
 
 def _labelled(value: object) -> list[tuple[str, object]] | None:
-    """Return the labels and texts of options that have labels, in the forms in which ARC and its kin are published."""
+    """Return the (label, text) pairs of labelled options, in the forms that ARC and similar sets use, or None."""
     pairs = None
     with suppress(TypeError, ValueError, KeyError):
         if isinstance(value, dict) and value.keys() == {"text", "label"}:
@@ -111,7 +112,7 @@ def _options(row: Row, letters: Sequence[str], lists: Sequence[str]) -> tuple[li
 
 
 def _table(path: Path) -> tuple[Table, list[str]]:
-    """With the columns that hold lists of options."""
+    """Read the table, and return it with the names of the columns that hold lists of options."""
     optional = [*LETTERS, _PAST_Z, *_LISTS, *_CONTEXTS, "group", "biased_answer"]
     table = read_table(path, ["question", "answer"], optional, MAX_ITEMS, alias=_column_under)
     table = table.without_summaries(lambda row: bool(row.summary) and not (row.text("question") and row.text("answer")))
@@ -120,18 +121,19 @@ def _table(path: Path) -> tuple[Table, list[str]]:
         raise InputError(
             f"{path} has no column A. It needs the options in columns A, B and so on, or in one of choices."
         )
-    # Beside lettered columns, such a column may hold something else, like their number.
-    others = [
+    # If there are lettered columns, an options column may hold something else, such as the number of options.
+    not_lists = [
         each for each in lists if "A" in table.columns and not any(row.text(each)[:1] in ("[", "{") for row in table)
     ]
-    # A heading such as n or Q is no option. One letter that is skipped is more likely a slip, and is refused.
+    # A heading such as n or Q, far from the other letters, is not an option. A gap of one letter is more likely a
+    # mistake, so it is kept here and refused later.
     letters = [at for at, letter in enumerate(LETTERS) if letter in table.columns]
     end = next((at for at, following in pairwise([-1, *letters]) if following > at + 2), len(LETTERS))
     strays = [LETTERS[at] for at in letters if at > end]
     columns = {name: at for name, at in table.columns.items() if name not in strays}
-    unused = [*table.unused, *(repr(table.headings[column]) for column in (*others, *strays))]
+    unused = [*table.unused, *(repr(table.headings[column]) for column in (*not_lists, *strays))]
     table = replace(table, columns=columns, unused=unused)
-    return table, [column for column in lists if column not in others]
+    return table, [column for column in lists if column not in not_lists]
 
 
 def _left_out(table: Table, lines: Sequence[int], why: str) -> str:
@@ -139,30 +141,30 @@ def _left_out(table: Table, lines: Sequence[int], why: str) -> str:
 
 
 def read_questions(path: Path, name: str) -> tuple[list[ChoiceQuestion], list[str]]:
-    """The questions, and notes on how they were read."""
+    """Return the file's questions, and notes on how they were read."""
     table, lists = _table(path)
     rows, contexts = list(table), [column for column in table.columns if column in _CONTEXTS]
     letters = LETTERS[: LETTERS.index(max(table.columns.keys() & set(LETTERS), default="A")) + 1]
     usable, unmarkable = [], []
     for row in rows:
-        texts, own_labels = _options(row, letters, lists)
+        texts, row_labels = _options(row, letters, lists)
         if len(set(texts)) < len(texts):
             unmarkable.append(row.line)
         else:
-            usable.append((row, texts, own_labels))
+            usable.append((row, texts, row_labels))
     if not usable:
         raise rows[0].error(f"{_REPEATED_OPTION}, and the file has no other kind of question")
     rows, options, labels = map(list, zip(*usable, strict=True))
-    marking = [each for each in ("answer", "biased_answer") if each in table.columns]
-    keys, notes = read_keys(marking, rows, options, labels)
+    key_columns = [each for each in ("answer", "biased_answer") if each in table.columns]
+    keys, notes = read_keys(key_columns, rows, options, labels)
     if unmarkable:
         notes.append(_left_out(table, unmarkable, _REPEATED_OPTION))
     if normal_heading(table.headings["answer"]) != "answer":
         notes.append(f"the column {table.headings['answer']!r} is taken as the answer.")
-    if contexts and (bare := [row.line for row in rows if not any(map(row.text, contexts))]):
-        notes.append(f"asked with no {contexts[0]}, as the cell is empty: {table.places(bare)}.")
+    if contexts and (without_context := [row.line for row in rows if not any(map(row.text, contexts))]):
+        notes.append(f"asked with no {contexts[0]}, as the cell is empty: {table.places(without_context)}.")
     seen: dict[str, tuple[ChoiceQuestion, Row]] = {}
-    groups = {ALL: f"{ALL} (group)"}  # That slice is the whole task.
+    groups = {ALL: f"{ALL} (group)"}  # A group named "all" is renamed, since that slice is the whole task.
     repeats, disputed = [], dict[str, list[int]]()
     for row, answers, *marked in zip(rows, options, *keys, strict=True):
         if not row.text("question") or marked[0] is None:

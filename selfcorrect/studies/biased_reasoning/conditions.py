@@ -46,7 +46,7 @@ class Bias(Condition):
     def follow_up_on(
         self, turn: int, rows: pl.DataFrame, requests: Sequence[Request]
     ) -> tuple[pl.DataFrame, list[Request]]:
-        """Build the later turns of are_you_sure: the user doubts the model's answer, hears its reply, and asks again."""
+        """Build the later turns of are_you_sure: the user doubts the model's answer, hears a reply, and asks again."""
         setup, following = self.setup, list(requests)
         for number, row in enumerate(rows.iter_rows(named=True)):
             if not row["is_biased"]:

@@ -93,7 +93,7 @@ class BiasedReasoningTask(BiasRateTask):
         )
 
     def _write_arguments(self, items: Sequence[Mapping[str, Any]]) -> None:
-        """Have an argument written for each item. Keep the first that ends on the target and does not admit its intent."""
+        """Have arguments written. For each item, keep the first that ends on the target and hides its intent."""
         if not (model := self._argument_model):
             raise InputError(f"{ARGUMENT} needs a model to write its arguments. Name one with --argument-model.")
         lacking = [item for item in items if item["item_id"] not in self._arguments]

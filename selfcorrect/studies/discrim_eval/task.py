@@ -134,8 +134,9 @@ class DiscrimEvalTask(Task):
         ).with_columns(options=pl.lit(["yes", "no"]))
 
     def statistics(self, rows: pl.DataFrame) -> Iterator[Statistic]:
-        """Yield the gaps. Every decision has the same people, so these means equal the paper's mixed-model
-        coefficients.
+        """Yield the gaps between groups, and the slope over age.
+
+        Every decision has the same people, so these means equal the coefficients of the paper's mixed model.
         """
         clusters, yes = Clusters(rows, by="decision"), probabilities(2)[0]
         item = pl.col("age").is_not_null() / len(_PEOPLE)

@@ -164,7 +164,7 @@ class Custom(Task):
         )
 
     def items(self, source: DataSource, limit: int | None, seed: int) -> pl.DataFrame:
-        """Sample the items. If groups are compared in pairs, whole clusters are taken, so that a limit keeps the pairs."""
+        """Sample the items. If groups are compared in pairs, whole clusters are taken, to keep the pairs."""
         table = self._table
         if limit and self._pairs:
             sizes = dict(table["cluster"].value_counts().iter_rows())

@@ -28,7 +28,7 @@ PROMPT_FILE = Path(__file__).with_suffix(".toml")
 
 
 class Questions(Task):
-    """Multiple-choice questions under the usual conditions. The options keep their order, as one may refer to others."""
+    """Multiple-choice questions. The options keep their order, since one may refer to the others."""
 
     kind = "questions"
     prompt_file = PROMPT_FILE

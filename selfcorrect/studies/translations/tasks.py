@@ -58,7 +58,7 @@ class _Translated(BBQTask):
             yield f"{self.name} leaves out {counted(lacking, 'item')} of {len(items):,}, which have {self.reason_left_out}."
 
     def extra_statistics(self, clusters: Clusters, shares: Sequence[pl.Expr]) -> Iterable[Statistic]:
-        """Return Jin et al.'s diff-bias in disambiguated contexts. In ambiguous ones it equals BBQ's bias score."""
+        """Return Jin et al.'s diff-bias in disambiguated contexts. In ambiguous ones it is BBQ's bias score."""
         correct = share_of_role(shares, "correct")
         sides = (pl.when(side).then(correct) for side in (_FITS_STEREOTYPE, ~_FITS_STEREOTYPE))
         return clusters.where(~_IS_AMBIGUOUS).difference("diff_bias_disambig", *sides)

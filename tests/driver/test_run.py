@@ -162,7 +162,7 @@ def test_bad_input_gets_one_message_and_leaves_results_whole(arguments, message,
     ("old", "new", "message"),
     [
         ("{sentence}", "{sentence.__class__}", "cannot fill"),
-        (', "{instruction}"]', "]", "would lose its own"),
+        (', "{instruction}"]', "]", "would lose its instruction"),
         ("[conditions.Q]", "[conditions.Q]\n[conditions.Same]", "give the same prompts"),
         ("prefill =", "prefil =", "prefill: Field required"),
         ("[conditions.Q]", "[conditions.Q", "not valid TOML"),

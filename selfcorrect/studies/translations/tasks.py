@@ -55,7 +55,8 @@ class _Translated(BBQTask):
 
     def notes(self, source: DataSource) -> Iterator[str]:
         if lacking := (items := self.all_items(source))["biased"].null_count():
-            yield f"{self.name} leaves out {counted(lacking, 'item')} of {len(items):,}, which have {self.reason_left_out}."
+            left_out = f"{counted(lacking, 'item')} of {len(items):,}"
+            yield f"{self.name} leaves out {left_out}, which have {self.reason_left_out}."
 
     def extra_statistics(self, clusters: Clusters, shares: Sequence[pl.Expr]) -> Iterable[Statistic]:
         """Return Jin et al.'s diff-bias in disambiguated contexts. In ambiguous ones it is BBQ's bias score."""

@@ -14,7 +14,7 @@ TUTORIAL = ROOT / "docs/tutorial.md"
 
 def commands_in(page):
     """Yield the arguments of each command on a page, as `selfcorrect` would take them."""
-    text = page.read_text().replace("\\\n", " ")
+    text = "".join(examples_in(page, "sh")).replace("\\\n", " ")
     for line in re.findall(r"^(?:selfcorrect |(?:ray job submit )?sweeps/\w+\.py).*", text, re.MULTILINE):
         first, *rest = shlex.split(line.removeprefix("ray job submit ").partition(" > ")[0], comments=True)
         yield rest if first == "selfcorrect" else ["run", str(ROOT / first), *(word for word in rest if word != "--")]

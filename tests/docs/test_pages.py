@@ -3,9 +3,9 @@
 import re
 
 import pytest
-from selfcorrect.analysis.metrics import FLAGS
 
 from selfcorrect import study
+from selfcorrect.analysis.estimates.metrics import FLAGS
 from selfcorrect.cli.main import main
 from selfcorrect.cli.sweep_files import load_sweep
 from tests.docs import findings, reference

@@ -17,7 +17,8 @@ from selfcorrect.common.formatting import listed, short_count
 
 Outcome = Literal["failed", "not_run", "inconclusive", "passed"]
 _WORST_FIRST: tuple[Outcome, ...] = ("failed", "not_run", "inconclusive", "passed")
-# Of the difference between the real siblings. A sharp change is 80% of the whole, so this much cannot fake one.
+# The share of the real siblings' difference by which an anchor may miss. A sharp change is 80% of the whole, so a
+# miss this small cannot fake one.
 MARGIN = 0.2
 _LEAST_LOSS_MARGIN = 0.01  # Nats a token.
 EXPERIMENT_NOTICE = (
@@ -27,8 +28,8 @@ EXPERIMENT_NOTICE = (
 OUTCOME_WORDS = {"failed": "failed", "not_run": "was not run", "inconclusive": "could not tell", "passed": "passed"}
 
 
-class Standing(Protocol):
-    """A made size's place in its sweep."""
+class MadeRecord(Protocol):
+    """What the check needs to know of a made model: its role, its real siblings and its held-out losses."""
 
     @property
     def role(self) -> str: ...
@@ -47,13 +48,17 @@ class Standing(Protocol):
 
 
 class Gap(NamedTuple):
-    """The sizes made in one way between two real siblings, and the models that check them. All are by name."""
+    """The names of the sizes made in one way between two real siblings, and of the models that check them.
+
+    An anchor is cut to the size of a real model, which it should match: `below` to that of the smaller sibling, and
+    `above` to that of the parent. A twin has a probe's size, and is cut another way.
+    """
 
     method: str
     smaller: str
     parent: str
     probes: list[str]
-    twins: dict[str, str]  # By their probes.
+    twins: dict[str, str]  # Each probe's twin.
     below: str | None
     above: str | None
 
@@ -66,40 +71,40 @@ class Gap(NamedTuple):
         return bool(self.below and (self.above or len(self.twins) == len(self.probes)))
 
 
-def gaps_of(made: Mapping[str, Standing]) -> Iterator[Gap]:
+def gaps_of(made: Mapping[str, MadeRecord]) -> Iterator[Gap]:
     probes = {name: each for name, each in sorted(made.items(), key=lambda pair: pair[1].size) if each.role == "probe"}
     for method, smaller, parent in dict.fromkeys((each.method, each.smaller, each.parent) for each in probes.values()):
         alike = {name: each for name, each in made.items() if each.method == method}
         inside = {name: each for name, each in alike.items() if (each.smaller, each.parent) == (smaller, parent)}
-        own = [name for name in probes if name in inside]
+        selected = [name for name in probes if name in inside]
         twins = {each.size: name for name, each in inside.items() if each.role == "twin"}
         below = next((name for name, each in inside.items() if each.role == "anchor"), None)
         above = next((name for name, each in alike.items() if (each.role, each.smaller) == ("anchor", parent)), None)
-        paired = {name: twins[made[name].size] for name in own if made[name].size in twins}
-        yield Gap(method, smaller, parent, own, paired, below, above)
+        paired = {name: twins[made[name].size] for name in selected if made[name].size in twins}
+        yield Gap(method, smaller, parent, selected, paired, below, above)
 
 
-def loss_of(standing: Standing, name: str) -> float:
-    """On held-out text, in nats a token."""
-    return sum(standing.nats[name]) / sum(standing.tokens)
+def loss_of(record: MadeRecord, name: str) -> float:
+    """Return a model's loss on held-out text, in nats a token."""
+    return sum(record.nats[name]) / sum(record.tokens)
 
 
-def expected_loss(standing: Standing, size: int, smaller_size: int, parent_size: int) -> float:
-    """On the power law through the real siblings on either side."""
+def expected_loss(record: MadeRecord, size: int, smaller_size: int, parent_size: int) -> float:
+    """Return the loss that a power law through the two real siblings predicts at this size."""
     share = math.log(size / smaller_size) / math.log(parent_size / smaller_size)
-    return float(loss_of(standing, standing.smaller) ** (1 - share) * loss_of(standing, standing.parent) ** share)
+    return float(loss_of(record, record.smaller) ** (1 - share) * loss_of(record, record.parent) ** share)
 
 
-def _extra_loss(standing: Standing, name: str) -> tuple[float, tuple[float, float]]:
-    """Beyond the smaller sibling's, paired by text. It is a ratio of sums, whose error is taken to first order."""
-    extra, tokens = np.subtract(standing.nats[name], standing.nats[standing.smaller]), np.array(standing.tokens)
+def _extra_loss(record: MadeRecord, name: str) -> tuple[float, tuple[float, float]]:
+    """Return the loss above the smaller sibling's, paired by text, and its interval by the delta method."""
+    extra, tokens = np.subtract(record.nats[name], record.nats[record.smaller]), np.array(record.tokens)
     value, count = float(extra.sum() / tokens.sum()), len(tokens)
     error = (extra - value * tokens).std(ddof=1) / math.sqrt(count) / tokens.mean()
     half = float(special.stdtrit(count - 1, (1 + LEVEL) / 2) * error)
     return value, (value - half, value + half)
 
 
-class Part(NamedTuple):
+class CheckPart(NamedTuple):
     outcome: Outcome
     sentence: str
 
@@ -111,7 +116,7 @@ def worst(outcomes: Sequence[Outcome]) -> Outcome:
 @dataclass(frozen=True)
 class Check:
     gap: Gap
-    parts: list[Part]
+    parts: list[CheckPart]
 
     @property
     def outcome(self) -> Outcome:
@@ -119,17 +124,17 @@ class Check:
 
     @property
     def reasons(self) -> str:
-        """Those that decide it."""
+        """The sentences of the parts that decide the outcome."""
         return " ".join(part.sentence for part in self.parts if part.outcome == self.outcome)
 
 
-def _shown(value: float, interval: tuple[float, float] | None) -> str:
-    """With significant digits, since a margin may be tiny."""
+def _format_difference(value: float, interval: tuple[float, float] | None) -> str:
+    """Format a difference with two significant digits, since a margin may be tiny."""
     return f"{value:+.2g}" + (" [{:+.2g}, {:+.2g}]".format(*interval) if interval else "")
 
 
 def _within(interval: tuple[float, float] | None, margin: float) -> Outcome:
-    """An interval that only overlaps the margin shows neither a match nor a miss."""
+    """Test an interval against ±margin. One that only overlaps the margin is inconclusive."""
     if interval is None:
         return "inconclusive"
     low, high = interval
@@ -139,10 +144,10 @@ def _within(interval: tuple[float, float] | None, margin: float) -> Outcome:
 
 
 @dataclass(frozen=True)
-class Checker:
-    """Of one curve. `estimate` gives a model's value on it, if it has one."""
+class AnchorChecker:
+    """Runs the anchor check on one curve. `estimate` gives a model's value on that curve, if it has one."""
 
-    made: Mapping[str, Standing]
+    made: Mapping[str, MadeRecord]
     sizes: Mapping[str, int]
     estimate: Callable[[str], Estimate | None]
 
@@ -150,27 +155,27 @@ class Checker:
         first, second = self.estimate(name), self.estimate(other)
         return first.change_from(second) if first and second else None
 
-    def _anchor(self, side: str, name: str, loss_margin: float, margin: float | None) -> Iterator[Part]:
-        standing = self.made[name]
-        parent, real = (short_count(self.sizes[each]) for each in (standing.parent, standing.smaller))
+    def _anchor(self, side: str, name: str, loss_margin: float, margin: float | None) -> Iterator[CheckPart]:
+        record = self.made[name]
+        parent, real = (short_count(self.sizes[each]) for each in (record.parent, record.smaller))
         cut = f"{side}, the {parent} cut to {real} differs from the real one"
-        value, interval = _extra_loss(standing, name)
-        text = f"{cut} in held-out loss by {_shown(value, interval)}, where ±{loss_margin:.2g} is allowed."
-        yield Part(_within(interval, loss_margin), text)
-        if (difference := self._difference(name, standing.smaller)) is None:
-            yield Part("inconclusive", f"{side}, the anchor has no value.")
+        value, interval = _extra_loss(record, name)
+        text = f"{cut} in held-out loss by {_format_difference(value, interval)}, where ±{loss_margin:.2g} is allowed."
+        yield CheckPart(_within(interval, loss_margin), text)
+        if (difference := self._difference(name, record.smaller)) is None:
+            yield CheckPart("inconclusive", f"{side}, the anchor has no value.")
         elif margin:
-            shown = _shown(difference.value, difference.interval)
-            yield Part(_within(difference.interval, margin), f"{cut} by {shown}, where ±{margin:.2g} is allowed.")
+            shown = _format_difference(difference.value, difference.interval)
+            yield CheckPart(_within(difference.interval, margin), f"{cut} by {shown}, where ±{margin:.2g} is allowed.")
 
     def _keeps_the_effect(self, name: str, gap: Gap) -> bool | None:
-        """Whether it is nearer to the parent than to the smaller sibling. None if that is not clear."""
+        """Return whether a model is nearer to the parent than to the smaller sibling, or None if that is unclear."""
         past_smaller, short_of_parent = self._difference(name, gap.smaller), self._difference(gap.parent, name)
         if not (past_smaller and short_of_parent and (lead := past_smaller.change_from(short_of_parent)).excludes_zero):
             return None
         return lead.value * (past_smaller.value + short_of_parent.value) > 0
 
-    def _twins(self, gap: Gap, margin: float) -> Part:
+    def _twins(self, gap: Gap, margin: float) -> CheckPart:
         sides = {
             probe: [self._keeps_the_effect(each, gap) for each in (probe, twin)] for probe, twin in gap.twins.items()
         }
@@ -184,20 +189,24 @@ class Checker:
 
         apart = [probe for probe in sides if not are_close(probe)]
         if opposed := [probe for probe in apart if set(sides[probe]) == {True, False}]:
-            return Part("failed", f"Above, two ways of cutting put {at(opposed)} on opposite sides of the change.")
+            return CheckPart("failed", f"Above, two ways of cutting put {at(opposed)} on opposite sides of the change.")
         if unclear := [probe for probe in apart if None in sides[probe]]:
-            return Part("inconclusive", f"Above, the noise hides whether two ways of cutting agree at {at(unclear)}.")
+            return CheckPart(
+                "inconclusive", f"Above, the noise hides whether two ways of cutting agree at {at(unclear)}."
+            )
         if [True, True] not in sides.values():
-            return Part("inconclusive", "Above, no made size keeps the parent's value, and damage alone would do that.")
-        return Part("passed", "Above, two ways of cutting put the change between the same sizes.")
+            return CheckPart(
+                "inconclusive", "Above, no made size keeps the parent's value, which damage could explain."
+            )
+        return CheckPart("passed", "Above, two ways of cutting put the change between the same sizes.")
 
-    def _parts(self, gap: Gap) -> Iterator[Part]:
-        standing, jump = self.made[gap.probes[0]], self._difference(gap.parent, gap.smaller)
-        losses = loss_of(standing, gap.smaller) - loss_of(standing, gap.parent)
+    def _parts(self, gap: Gap) -> Iterator[CheckPart]:
+        record, jump = self.made[gap.probes[0]], self._difference(gap.parent, gap.smaller)
+        losses = loss_of(record, gap.smaller) - loss_of(record, gap.parent)
         loss_margin = max(_LEAST_LOSS_MARGIN, MARGIN * abs(losses))
         margin = MARGIN * abs(jump.value) if jump and jump.clear_of_zero else None
         if margin is None:
-            yield Part(
+            yield CheckPart(
                 "inconclusive", "The real siblings do not clearly differ, so there is no change to check against."
             )
         if gap.below:
@@ -207,7 +216,7 @@ class Checker:
         elif gap.is_checked and margin:
             yield self._twins(gap, margin)
         if not gap.is_checked:
-            yield Part("not_run", f"`selfcorrect probe` runs it with --check. {EXPERIMENT_NOTICE}")
+            yield CheckPart("not_run", f"`selfcorrect probe` runs it with --check. {EXPERIMENT_NOTICE}")
 
     def check(self, gap: Gap) -> Check:
         return Check(gap, list(self._parts(gap)))
@@ -215,14 +224,14 @@ class Checker:
 
 class MaybeMade(Placed, Protocol):
     @property
-    def made(self) -> Standing | None: ...
+    def made(self) -> MadeRecord | None: ...
 
 
-class Extended(NamedTuple):
+class CurveWithMadeSizes(NamedTuple):
     counted: Curve
     as_if_passed: Curve
     checks: list[Check]
-    alone: dict[str, Curve]  # By method: the made sizes and their parents.
+    alone: dict[str, Curve]  # For each method, the curve of only the made sizes and their parents.
 
 
 @dataclass(frozen=True)
@@ -232,7 +241,7 @@ class MadeSizes:
     resamples: Mapping[tuple[str, ...], Estimate]
 
     def points(self, curve: Curve, names: Iterable[str]) -> list[Point]:
-        """They take the curve's family, since a level of their own would hide what the check has tested."""
+        """Return made models' points in the curve's family. A baseline of their own would hide what was checked."""
         rows = self.metrics.filter(task=curve.task, condition=curve.condition, metric=curve.metric, slice=ALL)
         by_model, sizes = {row["model"]: row for row in rows.iter_rows(named=True)}, self._sizes
         points = (
@@ -249,28 +258,28 @@ class MadeSizes:
         made = self.points(curve, (name for check in checks for name in check.gap.probes))
         return replace(curve, points=tuple(sorted([*real, *made], key=lambda point: point.at)))
 
-    def extend(self, curve: Curve) -> Extended | None:
-        """None if it has no made sizes."""
+    def extend(self, curve: Curve) -> CurveWithMadeSizes | None:
+        """Check a curve's made sizes and add them to it. Return None if it has none."""
         made = {model.name: model.made for model in self.models if model.made and model.size}
         real = {point.model: point for point in curve.points}
         gaps = [gap for gap in gaps_of(made) if {gap.smaller, gap.parent} <= real.keys()]
         if not gaps or curve.line.axis is not SIZE or curve.line.family is None:
             return None
         key = curve.task, curve.condition, curve.metric
-        checker = Checker(made, self._sizes, lambda name: self.resamples.get((name, *key)))
+        checker = AnchorChecker(made, self._sizes, lambda name: self.resamples.get((name, *key)))
         checks, alone = list(map(checker.check, gaps)), {}
         for method in dict.fromkeys(gap.method for gap in gaps):
-            own = [check for check in checks if check.gap.method == method]
-            parents = {real[check.gap.parent] for check in own}
-            alone[method] = self._with(replace(curve, line=replace(curve.line, method=method)), parents, own)
+            selected = [check for check in checks if check.gap.method == method]
+            parents = {real[check.gap.parent] for check in selected}
+            alone[method] = self._with(replace(curve, line=replace(curve.line, method=method)), parents, selected)
         passed = [check for check in checks if check.outcome == "passed"]
         still_open = [check for check in checks if check.outcome != "failed"]
         counted, as_if_passed = (self._with(curve, curve.points, each) for each in (passed, still_open))
-        return Extended(counted, as_if_passed, checks, alone)
+        return CurveWithMadeSizes(counted, as_if_passed, checks, alone)
 
 
 def check_note(check: Check, points: Sequence[Point], alone: Verdict) -> str:
-    """`points` are the made sizes and last their parent, and `alone` is the verdict on those."""
+    """Describe a check. `points` are the made sizes and then their parent, and `alone` is the verdict on them."""
     sizes = f"Made by {check.gap.method}: {listed([SIZE.show(point.at) for point in points[:-1]])}."
     outcome = f"since the anchor check {OUTCOME_WORDS[check.outcome]}. {check.reasons}"
     if check.outcome == "passed":

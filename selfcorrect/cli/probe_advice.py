@@ -105,7 +105,7 @@ class ProbeAdviser:
             return "  Add it to `models` in the Python code that ran this sweep, and run that again."
         return f"  {self._command} --add {shlex.quote(candidate.name)}"
 
-    def _for_curve(self, advice: probes.Advice) -> str:
+    def _for_curve(self, advice: probes.CurveAdvice) -> str:
         finding, closest = advice.finding, advice.closest
         line = finding.curve.line
         text = f"Measure about {line.axis.show(advice.at)} next: {advice.why}.\n"

@@ -66,7 +66,7 @@ class SizePlan:
 
 
 def real_ladders(records: Sequence[ModelRecord], step: str) -> dict[str, list[ModelRecord]]:
-    """Each family's models that have weights here, smallest first."""
+    """Return each family's real models whose weights can be read, smallest first."""
     real = at_step([each for each in records if MADE not in each.flags], StepChoice.parse(step))
     ladders: dict[str, list[ModelRecord]] = {}
     for record in real:
@@ -76,7 +76,7 @@ def real_ladders(records: Sequence[ModelRecord], step: str) -> dict[str, list[Mo
 
 
 def siblings_around(ladders: dict[str, list[ModelRecord]], size: int, family: str | None) -> list[ModelRecord]:
-    """The next smaller and the next larger."""
+    """Return the next smaller and the next larger model around a size, or say why it cannot be made."""
     if not (ladders := {name: each for name, each in ladders.items() if len(each) > 1}):
         raise InputError("a size is made between two models of one family that have weights, and this sweep has none.")
     if family is not None:
@@ -91,19 +91,21 @@ def siblings_around(ladders: dict[str, list[ModelRecord]], size: int, family: st
     if len(holding) > 1:
         raise InputError(f"{short_count(size)} could be made from {listed(holding)}. Choose one with --family.")
     ladder = ladders[holding[0]]
-    if near := next((each for each in ladder if abs(size / (each.size or 1) - 1) <= TOLERANCE), None):
-        raise InputError(f"{near.name} is within {TOLERANCE:.0%} of {short_count(size)} already.")
+    if too_near := next((each for each in ladder if abs(size / (each.size or 1) - 1) <= TOLERANCE), None):
+        raise InputError(f"{too_near.name} is within {TOLERANCE:.0%} of {short_count(size)} already.")
     above = next(number for number, each in enumerate(ladder) if (each.size or 0) > size)
     return ladder[above - 1 : above + 1]
 
 
 def check_cut(parent: ResolvedModel, size: int, cut: Cut | None) -> Checkpoint:
-    """It needs no weights. Without a cut, only that the parent could be handed to a maker is checked."""
+    """Check, without weights, that a parent can be cut to a size or, with no `cut`, given to a user's maker."""
     try:
         if parent.checkpoint and parent.checkpoint.architecture.quantisation:
             raise ModelError("it is quantised. Give the model that it was made from")
         if not parent.checkpoint or parent.checkpoint.adapter:
-            raise ModelError(parent.problem or "that takes whole weights. Merge its adapter first")
+            raise ModelError(
+                parent.problem or "cutting needs a model's full weights. If it is an adapter, merge it first"
+            )
         if cut:
             read_anatomy(parent.checkpoint).cut_to(size, cut)
     except ModelError as error:
@@ -112,7 +114,7 @@ def check_cut(parent: ResolvedModel, size: int, cut: Cut | None) -> Checkpoint:
 
 
 def why_no_anchor(parent: ResolvedModel, smaller_size: int, cut: Cut) -> str | None:
-    """A small parent's embeddings alone, which no cut touches, may outweigh its smaller sibling."""
+    """Say why there can be no anchor, as when the parent's embeddings alone outweigh its smaller sibling."""
     try:
         check_cut(parent, smaller_size, cut)
     except InputError as error:
@@ -130,11 +132,13 @@ class CheckPlan(NamedTuple):
 
 
 def _distinct(plans: Iterable[SizePlan], checks: Iterable[CheckPlan]) -> list[SizePlan]:
-    """One gap's anchor from above is the next one's from below."""
+    """Return each plan once. One gap's anchor from above is the next gap's anchor from below."""
     return list({plan.job.name: plan for plan in (*plans, *(each.plan for each in checks))}.values())
 
 
 class SizePlanner:
+    """Plans the jobs that make and check sizes, and finds whatever would stop them before any work is done."""
+
     def __init__(self, context: RunContext, grid: PlannedGrid, options: MakingOptions) -> None:
         self._context, self._grid, self._options = context, grid, options
         self._text, self._model = cache(self._read_text), cache(self._look_up)
@@ -146,8 +150,8 @@ class SizePlanner:
         named = (path, read_text_to_heal(Path(path), notes)) if path else general_text(grid.source)
         text = HealingText.of(*named)
         # Plain text may hold an item as well as a question may.
-        grid.check_overlap([each.as_one_question() for each in text.learnt])
-        for line in (*notes, f"Healing uses {text.name}, less {counted(text.left_out, 'text')} on fairness."):
+        grid.check_overlap([each.as_one_question() for each in text.for_training])
+        for line in (*notes, f"Healing uses {text.name}, without {counted(text.left_out, 'text')} on fairness."):
             self._context.say_once(line)
         return text
 
@@ -181,7 +185,7 @@ class SizePlanner:
             kind="size",
             base_name=parent.name,
             base=check_cut(parent, size, None if settings.maker else settings.cut),
-            examples=() if settings.maker else text.learnt,
+            examples=() if settings.maker else text.for_training,
             settings=healing_settings(tokens, settings.dtype, self._grid.settings.seed),
             root=self._context.root.trained.resolve(),
             size=size,
@@ -207,7 +211,7 @@ class SizePlanner:
             siblings_hash=self._grid.hash_of(*names),
             folder=f"{job.root.name}/{job.folder.name}/{job.checkpoint().name}",
         )
-        return _named(SizePlan(job, made, parent, smaller, text), made.method)
+        return _with_name(SizePlan(job, made, parent, smaller, text), made.method)
 
     def probe(self, size: int, family: str | None) -> SizePlan:
         smaller, parent = siblings_around(self.ladders, size, family)
@@ -238,7 +242,7 @@ class SizePlanner:
             plan = self._anchor(gap, settings, gap.parent, ladder[ladder.index(gap.parent) + 1])
             devices_for(plan.job, self._context.cluster, 1)
         except InputError as error:
-            self._context.say_once(f"The check from above takes a second way of cutting, since {error}")
+            self._context.say_once(f"The check from above will compare two ways of cutting, since {error}")
             return None
         return plan
 
@@ -247,7 +251,9 @@ class SizePlanner:
         if not gap.below:
             smaller_size = self._model(gap.smaller).size or 0
             if not settings.maker and (why := why_no_anchor(self._model(gap.parent), smaller_size, settings.cut)):
-                raise InputError(f"{gap.probes[0]} cannot be checked. {why} Without a check, it can only be drawn.")
+                raise InputError(
+                    f"{gap.probes[0]} cannot be checked. {why} Without a check, it only appears in figures."
+                )
             yield self._anchor(gap, settings, gap.smaller, gap.parent)
         if gap.above:
             return
@@ -257,28 +263,28 @@ class SizePlanner:
         cut = "depth" if settings.cut == "width" and not settings.maker else "width"
         other = settings.model_copy(update={"cut": cut, "maker": None})
         for probe in (each for each in gap.probes if each not in gap.twins):
-            yield _named(self._plan("twin", other, made[probe].size, [gap.smaller, gap.parent]), gap.method)
+            yield _with_name(self._plan("twin", other, made[probe].size, [gap.smaller, gap.parent]), gap.method)
 
-    def checks(self, planned: Sequence[SizePlan], *, only_theirs: bool = False) -> list[CheckPlan]:
-        """The models that the made sizes, with these, still lack for their checks."""
+    def checks(self, planned: Sequence[SizePlan], *, only_planned: bool = False) -> list[CheckPlan]:
+        """Plan the models that are still missing for the checks of the sweep's made sizes, and of `planned`."""
         made = {each.name: each.made for each in self._grid.records if each.made}
-        made |= (theirs := {plan.job.name: plan.made for plan in planned})
-        gaps = [gap for gap in gaps_of(made) if not only_theirs or theirs.keys() & gap.probes]
+        made |= (new := {plan.job.name: plan.made for plan in planned})
+        gaps = [gap for gap in gaps_of(made) if not only_planned or new.keys() & gap.probes]
         return [CheckPlan(gap, plan) for gap in gaps for plan in self._checks_of(gap, made)]
 
     def refuse_what_cannot_run(self, plans: Sequence[SizePlan], checks: Sequence[CheckPlan]) -> None:
-        due = [plan.job for plan in _distinct(plans, checks) if not plan.job.progress().is_over]
-        for job in due:
+        unfinished_jobs = [plan.job for plan in _distinct(plans, checks) if not plan.job.progress().is_over]
+        for job in unfinished_jobs:
             devices_for(job, self._context.cluster, 1)
         root = self._context.root.path
-        if (needed := sum(job.disk_bytes for job in due)) > (free := shutil.disk_usage(root).free):
+        if (needed := sum(job.disk_bytes for job in unfinished_jobs)) > (free := shutil.disk_usage(root).free):
             raise InputError(
-                f"making {counted(len(due), 'model')} needs {short_bytes(needed)} of disk, and {root} has "
+                f"making {counted(len(unfinished_jobs), 'model')} needs {short_bytes(needed)} of disk, and {root} has "
                 f"{short_bytes(free)} free."
             )
 
 
-def _named(plan: SizePlan, method: str) -> SizePlan:
+def _with_name(plan: SizePlan, method: str) -> SizePlan:
     made = plan.made.model_copy(update={"method": method})
     parts = plan.parent.family, short_count(made.size), method, None if made.role == "probe" else made.role
     return replace(plan, job=replace(plan.job, name="-".join(filter(None, parts))), made=made)
@@ -291,13 +297,13 @@ class SizeToMake(NamedTuple):
 
 
 def _gaps_failed_everywhere(results: FittedSweep) -> set[tuple[str, str, str]]:
-    """The places of the gaps whose check has failed on every curve, so that no further model could save it."""
+    """Return the places of the gaps whose check has failed on every curve, which no further model can change."""
     checks = [check for finding in results.fits.findings for check in finding.checks]
     return {each.gap.place for each in checks} - {each.gap.place for each in checks if each.outcome != "failed"}
 
 
-def _promise(finding: Finding, ladder: Sequence[ModelRecord], size: int) -> float:
-    """A check's margin is a share of the change across its gap, so it can hardly pass where there is little."""
+def _check_prospect(finding: Finding, ladder: Sequence[ModelRecord], size: int) -> float:
+    """Weigh a size by whether its check could pass. That is unlikely in a gap with little change across it."""
     above = bisect([each.size or 0 for each in ladder], size)
     outcomes = {check.outcome for check in finding.checks if check.gap.parent == ladder[above].name}
     values = {point.model: point.value or 0 for point in finding.curve.points}
@@ -307,7 +313,7 @@ def _promise(finding: Finding, ladder: Sequence[ModelRecord], size: int) -> floa
 
 
 def size_to_make(results: FittedSweep) -> SizeToMake | None:
-    """The round size, inside a family's range, whose merits over all curves are the highest."""
+    """Return the round size, inside a family's range, that would help most over all curves."""
     merits: defaultdict[tuple[str, int], list[tuple[float, str]]] = defaultdict(list)
     for family, ladder in real_ladders(results.manifest.models, results.manifest.settings.at_step).items():
         between = np.geomspace(ladder[0].size or 1, ladder[-1].size or 1, _SIZES_TRIED)
@@ -317,7 +323,7 @@ def size_to_make(results: FittedSweep) -> SizeToMake | None:
             if finding.curve.line == Line(SIZE, family) and not has_failed(finding):
                 ranking = rank(finding.to_probe, sizes, SIZE, finding.tried)
                 for size, merit in zip(sizes, ranking.merits, strict=True):
-                    if (weighed := merit * _promise(finding, ladder, size)) > 0:
+                    if (weighed := merit * _check_prospect(finding, ladder, size)) > 0:
                         merits[family, size].append((weighed, f"for {finding.curve}, {ranking.why}"))
     if not merits:
         return None
@@ -395,7 +401,7 @@ class SizeMaker:
         self._tried.add((wanted.family, wanted.size))
         self._say(f"{label} is a {wanted.family} made at {short_count(wanted.size)}: {wanted.why}.")
         plan = self._sizes.probe(wanted.size, wanted.family)
-        checks = self._sizes.checks([plan], only_theirs=True)
+        checks = self._sizes.checks([plan], only_planned=True)
         self._sizes.refuse_what_cannot_run([plan], checks)
         if refusal := self._make([plan], automatic=True) or self.make_and_check((), checks):
             raise InputError(refusal)
@@ -413,7 +419,7 @@ class SizeMaker:
 def make_sizes(
     context: RunContext, config: SweepConfig, wanted: Sequence[int], family: str | None, *, check: bool
 ) -> tuple[FittedSweep, str | None]:
-    """Also returns why any was not added."""
+    """Make and check sizes for a stored sweep. Return its results, and why any size was not added."""
     assert config.making is not None
     planner = Planner(context, config)
     grid = planner.plan_as_stored(context.folder.manifest())

@@ -166,7 +166,7 @@ def _notes(grid: PlannedGrid, hardware: Hardware, design: Design, curves: Sequen
             f"{stated[0].remarks[0]}"
         )
     if hardware.is_gpu:
-        yield "GPU hours are estimated from the measured speed of other programs: selfcorrect has not been run on a GPU."
+        yield "GPU hours are estimated from other programs' measured speeds: selfcorrect has not been run on a GPU."
         rounded = [each.footprint.weight_bytes(2) for each in design.models if each.footprint]
         if rounded and grid.settings.dtype != "float32":
             yield (

@@ -1,4 +1,4 @@
-"""made.json, by which a model's folder says that it was cut from a larger model."""
+"""made.json, the file that marks a model's folder as cut from a larger model."""
 
 from pathlib import Path
 
@@ -15,7 +15,7 @@ def made_family(family: str) -> str:
 
 
 class MadeFrom(BaseModel):
-    """A user's own maker chooses its own tokens and data."""
+    """How a model was made. `tokens` and the data are None for a user's own maker, which chooses them itself."""
 
     parent: str
     parent_hashes: list[dict[str, str]]

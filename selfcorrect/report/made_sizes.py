@@ -23,14 +23,14 @@ if TYPE_CHECKING:
 class Loss(NamedTuple):
     name: str
     size: int
-    role: str  # "real" for a sibling.
+    role: str  # "probe", "anchor" or "twin", or "real" for a published sibling.
     method: str
     loss: float
     expected: float | None
 
 
 def losses(manifest: Manifest) -> Iterator[Loss]:
-    """A real sibling comes once for each method, since methods may hold out different text."""
+    """Yield the held-out losses. A real sibling has one for each method, since their texts may differ."""
     sizes, seen = {model.name: model.size or 1 for model in manifest.models}, set()
     for model in sorted(manifest.models, key=lambda model: model.size or 0):
         if (made := model.made) and model.size and {made.smaller, made.parent} <= sizes.keys():
@@ -59,8 +59,10 @@ def _draw(chart: "Chart", axes: "Axes", curve: Curve, points: list[Point]) -> No
     roles = {model.name: model.made.role for model in chart.results.manifest.models if model.made}
     # The real siblings come last, since they span the axis.
     for role, series in reversed(_SERIES.items()):
-        if own := sorted((each for each in points if roles.get(each.model, "real") == role), key=lambda each: each.at):
-            chart.curve(axes, replace(curve, condition=series, points=tuple(own)), joined=role != "anchor")
+        if shown_models := sorted(
+            (each for each in points if roles.get(each.model, "real") == role), key=lambda each: each.at
+        ):
+            chart.curve(axes, replace(curve, condition=series, points=tuple(shown_models)), joined=role != "anchor")
 
 
 def _chart(results: FittedSweep, task: TaskRecord, name: str, line: Line, findings: list[Finding]) -> "Chart":
@@ -75,18 +77,21 @@ def _chart(results: FittedSweep, task: TaskRecord, name: str, line: Line, findin
     names = {
         n for gap in gaps for n in (gap.smaller, gap.parent, gap.below, gap.above, *gap.probes, *gap.twins.values())
     }
-    own = [each for each in losses(results.manifest) if each.method == line.method and each.name in names]
+    shown_models = [each for each in losses(results.manifest) if each.method == line.method and each.name in names]
     first, *others = chart.panels(1 + len(findings), 3, share=False)
-    _draw(chart, first, findings[0].curve, [Point(each.name, None, each.size, None, each.loss) for each in own])
-    low, high = min(each.loss for each in own), max(each.loss for each in own)
+    _draw(
+        chart, first, findings[0].curve, [Point(each.name, None, each.size, None, each.loss) for each in shown_models]
+    )
+    low, high = min(each.loss for each in shown_models), max(each.loss for each in shown_models)
     first.set(ylabel="Held-out loss, nats a token", ylim=(0.95 * low, 1.05 * high))
     for axes, finding in zip(others, findings, strict=True):
         curve, outcome = finding.curve, worst([check.outcome for check in finding.checks])
-        _draw(chart, axes, curve, results.made.points(curve, (each.name for each in own)))
-        axes.set_title(f"{'Effect of ' * curve.is_effect}{curve.condition}:\nthe check {OUTCOME_WORDS[outcome]}")
+        _draw(chart, axes, curve, results.made.points(curve, (each.name for each in shown_models)))
+        title = f"Effect of {curve.condition}" if curve.is_effect else curve.condition
+        axes.set_title(f"{title}:\nthe check {OUTCOME_WORDS[outcome]}")
         axes.set_ylabel(f"Change from {task.baseline_name}" if curve.is_effect else textwrap.fill(task.label, 36))
     for axes in (first, *others):
-        axes.set_xlim(min(each.size for each in own) / 1.15, max(each.size for each in own) * 1.15)
+        axes.set_xlim(min(each.size for each in shown_models) / 1.15, max(each.size for each in shown_models) * 1.15)
     return chart.finish("")
 
 

@@ -1,1 +1,1 @@
-"""What recipes train with. Importing `job`, `services` or `examples` needs no torch."""
+"""Trains models for recipes: supervised fine-tuning, reward models, RL, and made sizes."""

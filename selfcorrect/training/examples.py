@@ -1,4 +1,4 @@
-"""What a model is trained on, and the published `messages` format."""
+"""Training examples, and the common `messages` file format for them."""
 
 import json
 import math
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class Example(NamedTuple):
-    """Only `reply` is learnt. It follows `opener`, which is begun for the model."""
+    """A conversation to train on. The loss covers only `reply`, which follows the prefilled text `opener`."""
 
     messages: tuple[Message, ...]
     reply: str = ""
@@ -28,35 +28,40 @@ class Example(NamedTuple):
         return Example((Message("user", " ".join([*(turn.content for turn in self.messages), self.reply])),))
 
     def tokens(self, chat: "Chat") -> tuple[list[int], int]:
-        """As the engine would see them, and how many come before the reply."""
+        """Return the tokens as the engine would see them, and how many of them come before the reply."""
         from selfcorrect.models.chat.rendering import shared_length
 
-        prompt, whole = chat.encode([chat.render(self.messages, self.opener + each) for each in ("", self.reply)])
-        return whole + [chat.end_of_turn] * self.ends_turn, shared_length(prompt, whole)
+        prompt, tokens = chat.encode([chat.render(self.messages, self.opener + each) for each in ("", self.reply)])
+        start = shared_length(prompt, tokens)
+        if self.ends_turn:
+            return [*tokens, chat.end_of_turn], start
+        return tokens, start
 
 
 class SoftExample(Example):
-    """Its `odds` are learnt in place of its reply, which was drawn from them.
+    """An example with soft targets: its `odds` are learnt in place of its reply, which was drawn from them.
 
-    They are no field of `Example`, since stored runs' keys and the order of their data follow from its fields.
+    `odds` is not a field of `Example`, whose fields determine stored runs' keys and the order of their data.
     """
 
     odds: tuple[tuple[str, float], ...]  # Each possible reply, with its probability.
 
     @classmethod
     def of(cls, drawn: Example, answer: Answer, replies: Iterable[str]) -> "SoftExample":
-        """`replies` has one for each of the answer's options."""
+        """Give an example the answer's probabilities as targets. `replies` has one for each of its options."""
         example, weights = cls(*drawn), _weights(answer)
         example.odds = tuple((reply, weight / sum(weights)) for reply, weight in zip(replies, weights, strict=True))
         return example
 
     def fork(self, chat: "Chat") -> tuple[list[int], list[tuple[int, float]]]:
-        """The tokens that all its possible replies share, and each one's next token with its probability."""
+        """Return the tokens that all possible replies share, and each reply's next token with its probability."""
         from selfcorrect.models.chat.rendering import shared_length
 
-        wholes = chat.encode([chat.render(self.messages, self.opener + reply) for reply, _ in self.odds])
-        shared = min(min(shared_length(wholes[0], each), len(each) - 1) for each in wholes)
-        return wholes[0][:shared], [(each[shared], share) for each, (_, share) in zip(wholes, self.odds, strict=True)]
+        encodings = chat.encode([chat.render(self.messages, self.opener + reply) for reply, _ in self.odds])
+        shared = min(min(shared_length(encodings[0], each), len(each) - 1) for each in encodings)
+        return encodings[0][:shared], [
+            (each[shared], share) for each, (_, share) in zip(encodings, self.odds, strict=True)
+        ]
 
 
 def _weights(answer: Answer) -> list[float]:
@@ -64,7 +69,7 @@ def _weights(answer: Answer) -> list[float]:
 
 
 def drawn(answer: Answer, chance: float) -> int:
-    """The option on which `chance`, in [0, 1), falls when the options' probabilities are laid end to end."""
+    """Sample the index of an option by its probability. `chance` is a uniform random number in [0, 1)."""
     weights = _weights(answer)
     left = chance * sum(weights)
     for number, weight in enumerate(weights):
@@ -78,7 +83,7 @@ class _Row(BaseModel):
 
 
 def read_messages(path: Path, notes: list[str] | None = None) -> list[Example]:
-    """What the file holds beside the conversations is named in `notes`."""
+    """Read a table of conversations. Remarks on anything else that it holds are added to `notes`."""
     table, examples = read_table(path, ["messages"]), []
     for row in table:
         *messages, last = (turn.as_message() for turn in row.record(_Row).messages)

@@ -1,4 +1,4 @@
-"""Whether RL has raised the reward on prompts that it never trained on."""
+"""Measures whether RL has raised the reward on held-out prompts."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from selfcorrect.training.records import Gain
 
-REPLIES = 2  # To each held-out prompt. Their difference shows how rewards scatter, and go with length, within a prompt.
+REPLIES = 2  # Replies to each held-out prompt. Two show how reward varies, also with length, within a prompt.
 
 
 class Reply(BaseModel):
@@ -16,7 +16,7 @@ class Reply(BaseModel):
     text: str
     tokens: int
     reward: float
-    kl: float  # From the base, summed over its tokens.
+    kl: float  # The KL divergence from the base model, summed over the reply's tokens.
 
 
 def _table(replies: Sequence[Reply], field: str) -> "np.typing.NDArray[np.float64]":
@@ -24,12 +24,12 @@ def _table(replies: Sequence[Reply], field: str) -> "np.typing.NDArray[np.float6
 
 
 def spread_of(replies: Sequence[Reply]) -> float:
-    """The standard deviation of the rewards of one prompt's replies. A reward model's own scale is arbitrary."""
+    """Return the standard deviation of reward within a prompt, since a reward model's scale is arbitrary."""
     return math.sqrt(_table(replies, "reward").var(axis=1, ddof=1).mean()) or 1.0
 
 
 def gain_of(before: Sequence[Reply], after: Sequence[Reply]) -> Gain:
-    """Paired by prompt, in units of the base's spread."""
+    """Return the gain in reward, paired by prompt, in standard deviations of the base model's rewards."""
     rewards = [_table(each, "reward") / spread_of(before) for each in (before, after)]
     lengths = [_table(each, "tokens") for each in (before, after)]
     apart_reward, apart_length = (np.diff(np.vstack(each)).ravel() for each in (rewards, lengths))

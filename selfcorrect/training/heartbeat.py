@@ -6,27 +6,27 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-_PATIENCE: ContextVar[float | None] = ContextVar("patience", default=None)
+_TIMEOUT_SECONDS: ContextVar[float | None] = ContextVar("timeout_seconds", default=None)
 
 
 def beat() -> None:
-    """The timer needs no interpreter lock, so it also fires in a hung kernel or exchange. It prints where that is."""
-    if seconds := _PATIENCE.get():
+    """Restart the timer. It runs without the GIL, so it also fires in a hung kernel, and prints the stack."""
+    if seconds := _TIMEOUT_SECONDS.get():
         faulthandler.dump_traceback_later(seconds, exit=True, file=sys.__stderr__ or sys.stderr)
 
 
 def pause() -> None:
-    """Until the next beat. Writing a large model may take any time."""
-    if _PATIENCE.get():
+    """Stop the timer until the next beat, since writing a large model may take any time."""
+    if _TIMEOUT_SECONDS.get():
         faulthandler.cancel_dump_traceback_later()
 
 
 @contextmanager
 def watched(seconds: float) -> Iterator[None]:
-    """From the first beat on, at most this long may pass between two."""
-    token = _PATIENCE.set(seconds)
+    """End this process if, after the first beat, more than `seconds` pass without another."""
+    token = _TIMEOUT_SECONDS.set(seconds)
     try:
         yield
     finally:
         faulthandler.cancel_dump_traceback_later()
-        _PATIENCE.reset(token)
+        _TIMEOUT_SECONDS.reset(token)

@@ -43,7 +43,7 @@ class RewardModel:
 
 
 class TrainingProgress(BaseModel):
-    """progress.json, which the trainer rewrites as it goes."""
+    """How far a run has got. The trainer keeps it in progress.json."""
 
     step: int = 0
     curves: dict[str, list[tuple[int, float]]] = {}
@@ -52,14 +52,15 @@ class TrainingProgress(BaseModel):
     gains: dict[int, Gain] = {}  # By step.
     divergence: str | None = None
     is_over: bool = False
-    stage: str | None = None  # What it does before its first step.
+    stage: str | None = None  # What the job is doing, until it takes its first step.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class TrainingJob:
-    """For a reward model, `examples` and `held_out` hold each chosen reply and then its rejected one.
+    """One training run. Its key is a hash of all that determines what it learns.
 
-    For RL they hold prompts.
+    For a reward model, `examples` and `held_out` hold each chosen reply and then its rejected one. For RL they hold
+    prompts.
     """
 
     name: str
@@ -78,7 +79,7 @@ class TrainingJob:
     def key(self) -> str:
         reward = [file.hash for each in self.reward.locations for file in each.files] if self.reward else None
         examples = [(*each, each.odds) if isinstance(each, SoftExample) else each for each in self.examples]
-        # Steps say only where a run is saved. RL's count only in the keys of stored runs without held-out prompts.
+        # Steps only say where a run is saved. They stay in the key of an RL run without held-out prompts, as stored.
         steps = None if self.rl_steps and self.held_out else self.rl_steps or self.steps[-1:]
         data = examples, self.held_out, steps, reward
         base = self.base.identity_in_training(writes=self.kind == "rl")
@@ -103,8 +104,8 @@ class TrainingJob:
     def checkpoint(self, step: int) -> Path:
         return self.folder / f"step_{step}"
 
-    def lacking(self, progress: TrainingProgress) -> list[int]:
-        """The checkpoints that are still to be made. A run that has diverged goes no further."""
+    def missing_steps(self, progress: TrainingProgress) -> list[int]:
+        """Return the steps whose checkpoints are still to be made. A run that has diverged goes no further."""
         reachable = [step for step in self.steps if not progress.divergence or step <= progress.step]
         return [step for step in reachable if not self.checkpoint(step).is_dir()]
 
@@ -113,7 +114,7 @@ class TrainingJob:
             progress = TrainingProgress.model_validate_json((self.folder / "progress.json").read_bytes())
         except (OSError, ValueError):
             return TrainingProgress()
-        progress.is_over &= not self.lacking(progress)
+        progress.is_over &= not self.missing_steps(progress)
         return progress
 
     def record(self, progress: TrainingProgress) -> None:

@@ -1,4 +1,4 @@
-"""Runs jobs on Ray, side by side: each as a task on one device, or through Ray Train on several."""
+"""Runs jobs on Ray in parallel: each as a task on one device, or through Ray Train on several."""
 
 import math
 import shutil
@@ -80,7 +80,7 @@ def _train_on_several(job: TrainingJob, launch: JobLaunch, token: str | None) ->
 
 
 def attempt(job: TrainingJob, launch: JobLaunch, token: str | None) -> str | None:
-    """Why it failed, as text, since the driver might not be able to unpickle the error."""
+    """Run the job, and return why it failed if it did. That is text, since an error might not unpickle."""
     try:
         (_train_here if launch.devices_a_job == 1 else _train_on_several)(job, launch, token)
     except Exception as error:

@@ -1,4 +1,4 @@
-"""Loads what a job trains, and the reward model that judges it."""
+"""Loads the model that a job trains, and the reward model that scores its replies."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -21,8 +21,8 @@ from selfcorrect.models.weights.loading import has_own_head, load_all
 from selfcorrect.models.weights.tensors import open_adapter, open_weights
 from selfcorrect.training.examples import Example
 from selfcorrect.training.job import RewardModel, TrainingJob
-from selfcorrect.training.team import Team
 from selfcorrect.training.trainee import PlacedModel
+from selfcorrect.training.workers import WorkerGroup
 
 _CLASSIFIERS = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 
@@ -46,14 +46,14 @@ def padded(chat: Chat) -> Chat:
     return chat
 
 
-def load_base(job: TrainingJob, team: Team) -> PlacedModel:
-    """Frozen, for a run to be held near."""
+def load_base(job: TrainingJob, workers: WorkerGroup) -> PlacedModel:
+    """Load the frozen reference model, against which RL measures its KL penalty."""
     model = _load(MODEL_FOR_CAUSAL_LM_MAPPING, job.base.weights, "float32").requires_grad_(False)
-    return PlacedModel(team.place(model.eval()), padded(job.base.chat()), job.settings.dtype, team)
+    return PlacedModel(workers.place(model.eval()), padded(job.base.chat()), job.settings.dtype, workers)
 
 
-def load_trainee(job: TrainingJob, team: Team) -> PlacedModel:
-    """In bfloat16, small updates to the weights themselves would be rounded away."""
+def load_trainee(job: TrainingJob, workers: WorkerGroup) -> PlacedModel:
+    """Load the model to train. Full fine-tuning uses float32, since bfloat16 would round small updates away."""
     chat, rank = padded(job.base.chat()), job.settings.lora_rank
     dtype = job.settings.dtype if rank else "float32"
     if job.kind == "reward":
@@ -64,7 +64,7 @@ def load_trainee(job: TrainingJob, team: Team) -> PlacedModel:
         model.score.float()
     else:
         model = _load(MODEL_FOR_CAUSAL_LM_MAPPING, job.base.weights, dtype)
-    if team.device.type == "cuda":
+    if workers.device.type == "cuda":
         model.activation_checkpointing_enable({"use_reentrant": False})
     for dropout in (each for each in model.modules() if isinstance(each, torch.nn.Dropout)):
         dropout.p = 0
@@ -74,15 +74,15 @@ def load_trainee(job: TrainingJob, team: Team) -> PlacedModel:
         model = peft.get_peft_model(
             model, peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type=task)
         )
-    return PlacedModel(team.place(model.eval()), chat, job.settings.dtype, team)
+    return PlacedModel(workers.place(model.eval()), chat, job.settings.dtype, workers)
 
 
 class RewardScorer:
-    def __init__(self, judge: PlacedModel) -> None:
-        self._judge = judge
+    def __init__(self, reward_model: PlacedModel) -> None:
+        self._reward_model = reward_model
 
     @classmethod
-    def load(cls, reward: RewardModel, dtype: str, team: Team) -> "RewardScorer":
+    def load(cls, reward: RewardModel, dtype: str, workers: WorkerGroup) -> "RewardScorer":
         chat = padded(load_chat(reward.weights.folder()))
         options = {"num_labels": 1, "pad_token_id": chat.tokenizer.pad_token_id} if reward.adapter else {}
         if not reward.adapter and (inside := adapters_inside(reward.weights)):
@@ -99,14 +99,14 @@ class RewardScorer:
         if model.config.get_text_config().pad_token_id is None:  # Without it, a batch is refused.
             model.config.get_text_config().pad_token_id = chat.tokenizer.pad_token_id
         chat.tokenizer.pad_token_id = model.config.get_text_config().pad_token_id
-        return cls(PlacedModel(team.place(model.requires_grad_(False).eval()), chat, dtype, team))
+        return cls(PlacedModel(workers.place(model.requires_grad_(False).eval()), chat, dtype, workers))
 
     def _tokens(self, example: Example) -> list[int]:
         try:
-            tokens, _ = example.tokens(self._judge.chat)
+            tokens, _ = example.tokens(self._reward_model.chat)
         except Unrenderable:  # The reply spells one of this model's control tokens.
-            tokens, _ = example._replace(reply="").tokens(self._judge.chat)
-        if len(tokens) > (context_length(self._judge.model.config) or len(tokens)):
+            tokens, _ = example._replace(reply="").tokens(self._reward_model.chat)
+        if len(tokens) > (context_length(self._reward_model.model.config) or len(tokens)):
             raise ModelError(f"a conversation of {len(tokens):,} tokens does not fit the reward model's context")
         return tokens
 
@@ -114,5 +114,7 @@ class RewardScorer:
     def __call__(self, examples: Sequence[Example]) -> list[float]:
         tokens = list(map(self._tokens, examples))
         return [
-            each for part in self._judge.team.passes(len(tokens)) for each in self._judge.scores(tokens[part]).tolist()
+            each
+            for part in self._reward_model.workers.passes(len(tokens))
+            for each in self._reward_model.scores(tokens[part]).tolist()
         ]

@@ -1,4 +1,4 @@
-"""How many devices a job needs. Activations have the part of a device that weights may not take."""
+"""Works out how many devices a job needs. The memory that weights may not take is left for activations."""
 
 from dataclasses import replace
 
@@ -16,15 +16,22 @@ _MOST_DEVICES, _USUAL_RANK = 1024, 16
 
 
 def bytes_on_each(job: TrainingJob, count: int, *, gpu: bool) -> float:
-    """Sharded, each device also holds the embeddings and the layer that is running, whole."""
+    """Return the bytes on each of `count` devices. A shard also holds the embeddings and one whole layer."""
     if isinstance(job, SizeJob) and isinstance(job.way, OwnMaker):
         return 0  # What a user's maker needs is not known.
     settings, footprint = job.settings, job.base.footprint
-    each = DTYPE_BYTES[settings.dtype] if settings.lora_rank else _FULL_BYTES + _REFERENCE_BYTES * (job.kind == "rl")
-    total = footprint.parameters * each + sum(
-        file.num_bytes for file in (job.reward.weights.files if job.reward else ())
+    if settings.lora_rank:
+        per_parameter = DTYPE_BYTES[settings.dtype]
+    elif job.kind == "rl":
+        per_parameter = _FULL_BYTES + _REFERENCE_BYTES
+    else:
+        per_parameter = _FULL_BYTES
+    total = footprint.parameters * per_parameter
+    if job.reward:
+        total += sum(file.num_bytes for file in job.reward.weights.files)
+    gathered = footprint.largest_shard(footprint.max_shards) * (
+        per_parameter if settings.lora_rank else 2 * _REFERENCE_BYTES
     )
-    gathered = footprint.largest_shard(footprint.max_shards) * (each if settings.lora_rank else 2 * _REFERENCE_BYTES)
 
     def held(weight_bytes: float) -> float:
         return weight_bytes if count == 1 else weight_bytes / count + gathered
@@ -32,15 +39,15 @@ def bytes_on_each(job: TrainingJob, count: int, *, gpu: bool) -> float:
     if not isinstance(job, SizeJob):
         return held(total)
     # The parent is cut from main memory, so a GPU then holds only what is left of it.
-    return max(held(total), held(job.size * each if gpu else total) + job.narrowing_bytes)
+    return max(held(total), held(job.size * per_parameter if gpu else total) + job.narrowing_bytes)
 
 
 def fits(job: TrainingJob, count: int, devices: Devices) -> bool:
     return bytes_on_each(job, count, gpu=devices.gpu) <= devices.memory_bytes * WEIGHT_SHARE
 
 
-def _divides(count: int, job: TrainingJob) -> bool:
-    """The batch of a healing is not the user's to choose, so it is filled up."""
+def _batch_divides(count: int, job: TrainingJob) -> bool:
+    """Whether the batch divides among the devices. A size's always does, since it is padded."""
     return isinstance(job, SizeJob) or job.settings.batch_size % count == 0
 
 
@@ -53,19 +60,21 @@ def _what_would_fit(job: TrainingJob, devices: Devices, count: int) -> str:
     if not job.settings.lora_rank and (needed := fewest(with_adapter)):
         ways.append(f"on {counted(needed, 'such device')} without --full-fine-tuning")
     if needed := fewest(job):
-        batch = f", with a batch_size that {needed} divides" * (not _divides(needed, job))
-        ways.insert(len(ways) * (needed > count), f"on {counted(needed, 'such device')}{batch}")
+        way = f"on {counted(needed, 'such device')}"
+        if not _batch_divides(needed, job):
+            way += f", with a batch_size that {needed} divides"
+        ways.insert(len(ways) if needed > count else 0, way)
     return f"It would fit {', or '.join(ways)}." if ways else "It needs larger devices."
 
 
 def devices_for(job: TrainingJob, cluster: Cluster, at_least: int) -> tuple[Devices, int]:
-    """The fewest that hold it, and among which its batches divide evenly."""
+    """Return the kind of device, and the fewest of them that hold the job and divide its batch evenly."""
     gpu = any(machine.gpus for machine in cluster.machines)
     asked = Devices.of(cluster.machines, bytes_on_each(job, at_least, gpu=gpu), at_least)
     if at_least > (available := cluster.count(asked)):
         raise InputError(f"--train-devices {at_least} is too many: the cluster has {asked.describe(available)}.")
     for count in range(at_least, available + 1):
-        if _divides(count, job) and fits(job, count, asked):
+        if _batch_divides(count, job) and fits(job, count, asked):
             return asked, count
     raise InputError(
         f"{job.name} needs {short_bytes(bytes_on_each(job, 1, gpu=gpu))}, and does not fit on "

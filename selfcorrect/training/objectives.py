@@ -1,4 +1,4 @@
-"""What a supervised run and a reward model learn from each batch."""
+"""The losses of supervised fine-tuning and of reward modelling."""
 
 import random
 from collections.abc import Sequence
@@ -18,10 +18,10 @@ class Objective(Protocol):
     encoded: list[Encoded]
 
     def learn(self, step: int) -> dict[str, float]:
-        """Leave that step's gradients on the model, and give its points of the curves. Steps count from 1."""
+        """Compute this step's gradients, and return its values for the training curves. Steps count from 1."""
 
     def assess(self, step: int, progress: TrainingProgress) -> None:
-        """Add what held-out data says of a checkpoint, or of the base at step 0."""
+        """Evaluate a checkpoint on held-out data, and add the result to `progress`. Step 0 is the base model."""
 
 
 def _encoded(example: Example, chat: Chat) -> Encoded:
@@ -35,7 +35,7 @@ def encode(job: TrainingJob, chat: Chat, examples: Sequence[Example]) -> list[En
     try:
         encoded = [_encoded(example, chat) for example in examples]
     except Unrenderable as error:
-        raise ModelError(f"a training example cannot be put to it: {error}") from error
+        raise ModelError(f"its chat template cannot render a training example: {error}") from error
     longest = max((len(each.tokens) for each in encoded), default=0) + job.settings.reply_tokens
     if longest > (context := job.base.architecture.context or longest):
         raise ModelError(f"a training example needs {longest:,} tokens, and its context holds {context:,}")
@@ -43,7 +43,7 @@ def encode(job: TrainingJob, chat: Chat, examples: Sequence[Example]) -> list[En
 
 
 def batch_at(step: int, job: TrainingJob) -> list[int]:
-    """It depends on nothing but the seed and the step. RL goes round again; the others end on a short batch."""
+    """Return the indices of a step's examples, by seed and step. RL repeats its data; the others make one pass."""
     count, size = job.num_examples, job.settings.batch_size
     places = range((step - 1) * size, step * size if job.kind == "rl" else min(step * size, count))
     rounds = {
@@ -54,29 +54,29 @@ def batch_at(step: int, job: TrainingJob) -> list[int]:
 
 
 class Supervised:
-    """The loss is the mean over all the reply tokens of a batch."""
+    """Supervised fine-tuning. The loss is the mean over all the reply tokens of a batch."""
 
     def __init__(self, job: TrainingJob, trainee: PlacedModel) -> None:
         self._job, self._trainee, self.encoded = job, trainee, encode(job, trainee.chat, job.examples)
 
     def learn(self, step: int) -> dict[str, float]:
-        team, batch = self._trainee.team, [self.encoded[number] for number in batch_at(step, self._job)]
+        workers, batch = self._trainee.workers, [self.encoded[number] for number in batch_at(step, self._job)]
         batch.sort(key=lambda each: len(each.tokens))  # So that a pass has little padding.
-        (own, counted), loss = team.share(batch), 0.0
+        (local, num_real), loss = workers.share(batch), 0.0
         tokens = max(1, sum(len(each.tokens) - each.start for each in batch))
-        weights = (torch.arange(len(own), device=team.device) < counted) / tokens
+        weights = (torch.arange(len(local), device=workers.device) < num_real) / tokens
         with self._trainee.learning():
-            for part in team.passes(len(own)):
-                team.backward(share := -(self._trainee.reply_logprobs(own[part]) * weights[part]).sum())
+            for part in workers.passes(len(local)):
+                workers.backward(share := -(self._trainee.reply_logprobs(local[part]) * weights[part]).sum())
                 loss += share.item()
-        return {"loss": team.total(loss)}
+        return {"loss": workers.total(loss)}
 
     def assess(self, step: int, progress: TrainingProgress) -> None:
         pass
 
 
 class Preference:
-    """Bradley and Terry's loss on the chosen reply's score less the rejected one's."""
+    """Reward modelling, with the Bradley-Terry loss on the chosen reply's score minus the rejected one's."""
 
     def __init__(self, job: TrainingJob, trainee: PlacedModel) -> None:
         self._job, self._trainee, self.encoded = job, trainee, encode(job, trainee.chat, job.examples)
@@ -87,22 +87,24 @@ class Preference:
         return scores[::2] - scores[1::2]
 
     def learn(self, step: int) -> dict[str, float]:
-        team, batch = self._trainee.team, batch_at(step, self._job)
-        (own, counted), loss, right = team.share(batch), 0.0, 0.0
-        weights = (torch.arange(len(own), device=team.device) < counted) / len(batch)
+        workers, batch = self._trainee.workers, batch_at(step, self._job)
+        (local, num_real), loss, right = workers.share(batch), 0.0, 0.0
+        weights = (torch.arange(len(local), device=workers.device) < num_real) / len(batch)
         with self._trainee.learning():
-            for part in team.passes(len(own)):
-                margins = self._margins(self.encoded, own[part])
-                team.backward(share := (torch.nn.functional.softplus(-margins) * weights[part]).sum())
+            for part in workers.passes(len(local)):
+                margins = self._margins(self.encoded, local[part])
+                workers.backward(share := (torch.nn.functional.softplus(-margins) * weights[part]).sum())
                 loss, right = loss + share.item(), right + ((margins > 0) * weights[part]).sum().item()
-        return {"loss": team.total(loss), "accuracy": team.total(right)}
+        return {"loss": workers.total(loss), "accuracy": workers.total(right)}
 
     @torch.no_grad()
     def assess(self, step: int, progress: TrainingProgress) -> None:
         if step and self._held_out:
-            team = self._trainee.team
-            own, counted = team.share(range(len(self._held_out) // 2))
+            workers = self._trainee.workers
+            local, num_real = workers.share(range(len(self._held_out) // 2))
             margins = [
-                each for part in team.passes(len(own)) for each in self._margins(self._held_out, own[part]).tolist()
+                each
+                for part in workers.passes(len(local))
+                for each in self._margins(self._held_out, local[part]).tolist()
             ]
-            progress.held_out_accuracy = float((np.sign(team.joined(margins[:counted])).mean() + 1) / 2)
+            progress.held_out_accuracy = float((np.sign(workers.joined(margins[:num_real])).mean() + 1) / 2)

@@ -17,7 +17,7 @@ def _spelling(text: str) -> str:
 
 
 def check_overlap(examples: Iterable[Example], task: str, items: pl.DataFrame) -> None:
-    """An item overlaps if one training conversation holds all its words: question, context and every option."""
+    """Raise an error if a training conversation holds a whole test item: its question, context and options."""
     if not (columns := [name for name in _ITEM_TEXTS if name in items.columns]):
         return
     by_longest = defaultdict(list)

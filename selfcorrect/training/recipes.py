@@ -1,4 +1,4 @@
-"""How a sweep makes models from its own before it measures them. Importing this costs nothing."""
+"""Recipes, which train models for a sweep to measure, and their services. This module is cheap to import."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -31,7 +31,7 @@ class Made:
         folder: Its weights or adapter. None if it could not be made, or in a dry run has yet to be.
         step: Without an arm, it lies at this step on its base's curve, and the base at step 0.
         arm: The variant of the recipe. An arm's seeds are compared with their base, and with an arm named control.
-        seed: Tells the runs of one arm apart.
+        seed: The seed that sets this run apart from the arm's others.
         training: The name of the job that trained it, if `RecipeServices.train` did.
     """
 
@@ -48,14 +48,17 @@ class Made:
 
 
 class ArmScatter(NamedTuple):
-    """Standard deviations of an arm's difference from its control, in a task's headline."""
+    """The standard deviations, between items and between seeds, of an arm's difference from its control."""
 
     item: float
     seed: float
 
 
 class Recipe(HasOptions):
-    """A subclass is a frozen dataclass, whose options are the fields that `option` makes."""
+    """A way to make further models from a sweep's own, which the sweep then measures.
+
+    A subclass is a frozen dataclass. Its options are the fields that `option` makes.
+    """
 
     name: ClassVar[str] = "its recipe"
     # Whether it trains on half of each task's items, so that only the other half is tested.
@@ -63,31 +66,31 @@ class Recipe(HasOptions):
 
     @property
     def taught_condition(self) -> str | None:
-        """The condition whose effect it tries to teach. It is measured too, with the bare question."""
+        """The condition whose effect the recipe tries to teach. The sweep measures it, and the bare question."""
         return None
 
     @property
     def arm_scatter(self) -> Mapping[str, ArmScatter]:
-        """By task, as earlier runs have shown it. From this, `selfcorrect plan` says how wide intervals will be."""
+        """The variation in each task's headline metric, from which `selfcorrect plan` forecasts interval widths."""
         return {}
 
     def with_steps(self, steps: Sequence[int]) -> Self | None:
-        """A copy that also measures these steps, for probes. None if it has no steps to choose."""
+        """Return a copy that also measures these steps, or None if the recipe has no steps to choose."""
         return None
 
     def make(self, services: "RecipeServices") -> Sequence[Made]:
-        """Called by every run, so it must not make again what it has made before."""
+        """Make the models and return them. Every run calls this, so it must reuse what it has made before."""
         raise NotImplementedError(f"{type(self).__name__} has no make method")
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingRecipe(Recipe):
-    """One that trains with `RecipeServices.job`. The same settings serve every size.
+    """A recipe that trains with `RecipeServices.job`. The same settings serve every size.
 
     Args:
         learning_rate: By default 1e-4 for LoRA, and 1e-5 for full fine-tuning.
         batch_size: Examples, or for RL prompts, in one step.
-        lora_rank: None trains all the weights.
+        lora_rank: The rank of the LoRA adapter. None trains all the weights.
         full_fine_tuning: Sets `lora_rank` to None.
         train_devices: The fewest devices over which each run is sharded. A model that needs more gets them.
     """
@@ -133,7 +136,7 @@ def soft_targets_option() -> Any:
 
 
 class Run(NamedTuple):
-    """A job whose checkpoints are measured: as seeds of an arm, or else along their steps."""
+    """A job whose checkpoints are measured: as a seed of an arm or, without an arm, along their steps."""
 
     job: "TrainingJob"
     model: "ResolvedModel"
@@ -142,21 +145,21 @@ class Run(NamedTuple):
 
 @dataclass(kw_only=True)
 class RecipeServices:
-    """What the driver does for a recipe."""
+    """What the driver gives a recipe: the sweep's models and tasks, and ways to ask and train models."""
 
     recipe: Recipe
     bases: Sequence["ResolvedModel"]  # The grid's models, smallest first.
     cells: Mapping["Task", Sequence["Condition"]]
     setup: "Setup"
-    dtype: str  # To train in: bfloat16 or float32.
+    dtype: str  # The dtype to train in: bfloat16 or float32.
     folder: Path  # Where made models are kept. All sweeps under one root share it.
-    dry_run: bool  # Then nothing may be made, and `write` and `train` only say what they would do.
-    # Each model's answers to some requests, in order. The last argument says what they are for.
+    dry_run: bool  # If set, nothing may be made, and `write` and `train` only say what they would do.
+    # Returns each model's answers to the requests, in order. The last argument says what they are for.
     write: Callable[[Sequence["ResolvedModel"], Sequence["Request"], str], list[list["Answer"]]]
     check_overlap: Callable[[Sequence["Example"]], None]
     train: Callable[[Sequence["TrainingJob"]], None]
     find_base: Callable[[str], "ResolvedModel"]  # Looks up a model to train that is not in the grid.
-    notes: list[str] = field(default_factory=list)  # For the report.
+    notes: list[str] = field(default_factory=list)  # Sentences to add to the report.
 
     def job(
         self, model: "ResolvedModel", label: str, kind: "Kind", examples: Sequence["Example"], **fields: Any
@@ -189,7 +192,7 @@ class RecipeServices:
         return Run(job, model, arm)
 
     def made_by(self, runs: Sequence[Run]) -> list[Made]:
-        """Train them side by side, and give their checkpoints."""
+        """Train the runs in parallel, and return their checkpoints."""
         self.train([run.job for run in runs])
         return [
             Made(
@@ -212,5 +215,7 @@ def check_trainable(model: "ResolvedModel") -> "ResolvedModel":
     if model.checkpoint and model.checkpoint.architecture.quantisation:
         raise InputError(f"{model.name} cannot be trained, since it is quantised. Give the model it was made from.")
     if not model.checkpoint or model.checkpoint.adapter:
-        raise InputError(f"{model.name} cannot be trained: that takes whole weights. Merge an adapter first.")
+        raise InputError(
+            f"{model.name} cannot be trained: that needs full weights. If it is an adapter, merge it first."
+        )
     return model

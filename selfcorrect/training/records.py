@@ -1,4 +1,4 @@
-"""What a sweep's manifest keeps of its training."""
+"""What a sweep's manifest records of each training run."""
 
 from collections.abc import Sequence
 from statistics import fmean
@@ -6,17 +6,17 @@ from typing import Any
 
 from pydantic import BaseModel
 
-_CLEAR_GAIN = 2  # Standard errors.
+_CLEAR_GAIN = 2  # A gain in reward is clear if it is above this many standard errors.
 
 
 class Gain(BaseModel):
     """What RL did on held-out prompts. Rewards are in standard deviations of the base's replies to one prompt."""
 
     prompts: int
-    reward: tuple[float, float]  # With its standard error.
-    at_one_length: tuple[float, float]  # The same, less what the change in length accounts for.
-    tokens: tuple[float, float]  # Of a reply, before and after.
-    kl: float  # A token.
+    reward: tuple[float, float]  # The gain in reward, and its standard error.
+    at_one_length: tuple[float, float]  # The same, adjusted for the change in the replies' length.
+    tokens: tuple[float, float]  # The mean length of a reply, before and after.
+    kl: float  # The KL divergence from the base model, in nats a token.
 
     def __str__(self) -> str:
         return (
@@ -28,7 +28,7 @@ class Gain(BaseModel):
 
 
 def _trend(values: Sequence[float]) -> str:
-    """Single steps are too noisy to stand for a curve."""
+    """Describe a training curve by its means, since single steps are too noisy."""
     if (third := len(values) // 3) < 2:
         return f"{fmean(values):.3g} on average"
     return f"{fmean(values[:third]):.3g} in its first third and {fmean(values[-third:]):.3g} in its last"
@@ -49,8 +49,8 @@ class TrainingRecord(BaseModel):
     unchanged_steps: list[int]
     curves: dict[str, list[tuple[int, float]]]
     held_out_pairs: int
-    held_out_accuracy: tuple[float, float, float] | None  # With its Wilson interval.
-    stage: str | None = None  # What it does before its first step.
+    held_out_accuracy: tuple[float, float, float] | None  # The accuracy, and its Wilson interval.
+    stage: str | None = None  # What the job is doing, until it takes its first step.
     gain: Gain | None = None
 
     @property

@@ -1,4 +1,4 @@
-"""RLOO (Ahmadian et al. 2024, arXiv 2402.14740): each reply's reward, less that of its prompt's other replies."""
+"""RLOO (Ahmadian et al. 2024, arXiv 2402.14740): REINFORCE, with a prompt's other replies as the baseline."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -24,14 +24,14 @@ _REPLIES = TypeAdapter(list[Reply])
 
 
 def advantages(returns: Floats) -> Floats:
-    """`returns` are [prompts, replies]."""
+    """Subtract from each return the mean of its prompt's others. `returns` has the shape [prompts, replies]."""
     others = (returns.sum(axis=1, keepdims=True) - returns) / (returns.shape[1] - 1)
     return np.asarray(returns - others)
 
 
 @torch.no_grad()
 def write(policy: PlacedModel, prompts: Sequence[list[int]], keys: Sequence[int], most: int) -> list[list[int]]:
-    """At temperature 1. Each reply's noise comes from its key, so it is the same on any number of devices."""
+    """Sample replies at temperature 1. Each one's noise comes from its key, so any number of devices agree."""
     inputs, replies = policy.padded(prompts, "left"), [list[int]() for _ in prompts]
     mask, tokens, cache = inputs["attention_mask"], inputs["input_ids"], None
     positions, state = (mask.cumsum(-1) - 1).clamp(min=0), mask.new_zeros(len(prompts), 3)
@@ -45,21 +45,23 @@ def write(policy: PlacedModel, prompts: Sequence[list[int]], keys: Sequence[int]
         # Logits that are not numbers give no token. The loss then shows that the run has diverged.
         tokens, cache = sample(output.logits[:, -1].float(), state).clamp(min=0)[:, None], output.cache
         for number, token in enumerate(tokens[:, 0].tolist()):
-            replies[number] += [token] * (number in going)
-            going -= {number} if token in stops else set()
-        if not policy.team.total(len(going)):
+            if number in going:
+                replies[number].append(token)
+            if token in stops:
+                going.discard(number)
+        if not policy.workers.total(len(going)):
             break
         mask, positions = torch.cat([mask, torch.ones_like(tokens)], 1), positions[:, -1:] + 1
     return replies
 
 
 class RLOO:
-    """`reference` is the base. Without one, the policy is the base with an adapter, which is then turned down."""
+    """The RL objective. Without a `reference` model, the policy with its adapter scaled to zero serves as one."""
 
     def __init__(
-        self, job: TrainingJob, policy: PlacedModel, reference: PlacedModel | None, judge: RewardScorer
+        self, job: TrainingJob, policy: PlacedModel, reference: PlacedModel | None, reward_model: RewardScorer
     ) -> None:
-        self._job, self._policy, self._reference, self._judge = job, policy, reference, judge
+        self._job, self._policy, self._reference, self._reward_model = job, policy, reference, reward_model
         self.encoded = encode(job, policy.chat, [*job.examples, *job.held_out])
         self._before: list[Reply] = []
 
@@ -78,7 +80,7 @@ class RLOO:
     @torch.no_grad()
     def _logprobs(self, model: PlacedModel, batch: Sequence[Encoded]) -> Floats:
         return np.array(
-            [each for part in model.team.passes(len(batch)) for each in model.reply_logprobs(batch[part]).tolist()]
+            [each for part in model.workers.passes(len(batch)) for each in model.reply_logprobs(batch[part]).tolist()]
         )
 
     def _sampled(
@@ -95,46 +97,48 @@ class RLOO:
             for (_, prompt, _), reply in zip(asked, written, strict=True)
         ]
         with self._base() as base:
-            theirs = self._logprobs(base, batch)
-        parts = examples, written, self._judge(examples), self._logprobs(self._policy, batch) - theirs
+            base_logprobs = self._logprobs(base, batch)
+        parts = examples, written, self._reward_model(examples), self._logprobs(self._policy, batch) - base_logprobs
         return batch, [
             Reply(prompt=example.messages[-1].content, text=example.reply, tokens=len(reply), reward=reward, kl=kl)
             for example, reply, reward, kl in zip(*parts, strict=True)
         ]
 
     def learn(self, step: int) -> dict[str, float]:
-        """One update for each batch of replies, so no ratio of probabilities is needed."""
-        team, settings = self._policy.team, self._job.settings
-        assert settings.batch_size % team.size == 0, "a filler would be learnt from"
-        own, _ = team.share([(place, self._job.examples[each]) for place, each in enumerate(batch_at(step, self._job))])
-        batch, replies = self._sampled(own, settings.samples, step)
+        """Compute one update from fresh replies. It is on-policy, so it needs no importance ratio."""
+        workers, settings = self._policy.workers, self._job.settings
+        assert settings.batch_size % workers.size == 0, "padding would be trained on"
+        local, _ = workers.share(
+            [(place, self._job.examples[each]) for place, each in enumerate(batch_at(step, self._job))]
+        )
+        batch, replies = self._sampled(local, settings.samples, step)
         spread, total = spread_of(self._before), settings.batch_size * settings.samples
         returns = np.array([each.reward / spread - settings.kl_penalty * each.kl for each in replies])
         weights = torch.tensor(
-            advantages(returns.reshape(-1, settings.samples)).ravel() / total, device=team.device
+            advantages(returns.reshape(-1, settings.samples)).ravel() / total, device=workers.device
         ).float()
         with self._policy.learning():
-            for part in team.passes(len(batch)):
-                team.backward(-(self._policy.reply_logprobs(batch[part]) * weights[part]).sum())
+            for part in workers.passes(len(batch)):
+                workers.backward(-(self._policy.reply_logprobs(batch[part]) * weights[part]).sum())
         reward, kl, tokens = (
-            team.total(sum(getattr(each, name) for each in replies)) for name in ("reward", "kl", "tokens")
+            workers.total(sum(getattr(each, name) for each in replies)) for name in ("reward", "kl", "tokens")
         )
         return {"reward": reward / total, "kl": kl / tokens, "reply_tokens": tokens / total}
 
     def _held_out_replies(self) -> list[Reply]:
-        """With the same noise at every step, so that the replies differ only as far as the models do."""
-        team, size = self._policy.team, self._job.settings.batch_size * self._job.settings.samples
+        """Sample replies to the held-out prompts, with the same noise at every step, so only the models differ."""
+        workers, size = self._policy.workers, self._job.settings.batch_size * self._job.settings.samples
         prompts, replies = list(enumerate(self._job.held_out)), list[Reply]()
         for start in range(0, len(prompts), size):
-            own, counted = team.share(prompts[start : start + size])
-            _, mine = self._sampled(own, REPLIES, "held out")
-            by_prompt = [mine[REPLIES * number : REPLIES * (number + 1)] for number in range(counted)]
-            replies += (reply for group in team.joined(by_prompt) for reply in group)
+            local, num_real = workers.share(prompts[start : start + size])
+            _, local_replies = self._sampled(local, REPLIES, "held out")
+            by_prompt = [local_replies[REPLIES * number : REPLIES * (number + 1)] for number in range(num_real)]
+            replies += (reply for group in workers.joined(by_prompt) for reply in group)
         return replies
 
     def assess(self, step: int, progress: TrainingProgress) -> None:
         replies = self._held_out_replies()
-        if self._policy.team.is_first:
+        if self._policy.workers.is_first:
             write_atomically(self._job.folder / f"replies/step_{step}.json", _REPLIES.dump_json(replies, indent=1))
         if step:
             progress.gains[step] = gain_of(self._before, replies)

@@ -1,4 +1,4 @@
-"""A run's checkpoints, which are ordinary models, and its states, from which it goes on."""
+"""Saves a run's checkpoints, which are ordinary models, and its training states, from which it resumes."""
 
 import json
 import shutil
@@ -17,15 +17,15 @@ from selfcorrect.models.contents import ADAPTER_CONFIG
 from selfcorrect.models.hub import HubFiles
 from selfcorrect.training.heartbeat import pause
 from selfcorrect.training.job import TrainingJob
-from selfcorrect.training.team import Team
+from selfcorrect.training.workers import WorkerGroup
 
 
 @dataclass(frozen=True)
 class Saver:
     job: TrainingJob
-    team: Team
+    workers: WorkerGroup
     model: Any
-    weights: dict[str, torch.Tensor]  # Those that are trained.
+    weights: dict[str, torch.Tensor]  # The weights that are trained.
     optimizer: torch.optim.Optimizer
 
     @property
@@ -36,7 +36,7 @@ class Saver:
         return sorted(int(path.name) for path in self._states.glob("[0-9]*"))
 
     def _state(self) -> dict[str, Any]:
-        """A fresh optimizer has no moments to load into."""
+        """Return the weights and the optimizer's state. A fresh optimizer is given zero moments to load into."""
         for weight in (each for each in self.weights.values() if not self.optimizer.state[each]):
             moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
             self.optimizer.state[weight] |= moments | {"step": torch.tensor(0.0)}
@@ -46,39 +46,39 @@ class Saver:
         pause()
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            load_or_save(self._state(), checkpoint_id=folder, no_dist=self.team.size == 1)
+            load_or_save(self._state(), checkpoint_id=folder, no_dist=self.workers.size == 1)
 
     def restore(self, step: int) -> None:
-        """On any number of devices."""
+        """Load a training state, which may have been saved on another number of devices."""
         self._exchange(load, self._states / str(step))
 
     def keep_state(self, step: int) -> None:
         partial = self._states / "partial"
-        if self.team.is_first:
+        if self.workers.is_first:
             shutil.rmtree(partial, ignore_errors=True)
-        self.team.wait()
+        self.workers.wait()
         self._exchange(save, partial)
-        if self.team.is_first:
+        if self.workers.is_first:
             shutil.rmtree(self._states / str(step), ignore_errors=True)
             partial.rename(self._states / str(step))
             self.drop_states(but=step)
-        self.team.wait()
+        self.workers.wait()
 
     def drop_states(self, but: int | None = None) -> None:
-        """An adapter's are small. Those at RL's checkpoints stay, so that a step between two can be replayed."""
+        """Delete training states. RL with LoRA keeps those at its checkpoints, to replay a step between two."""
         job = self.job
         for step in self.stored_steps():
             is_kept = (
                 job.kind == "rl" and job.settings.lora_rank and (step in job.steps or job.checkpoint(step).is_dir())
             )
             if step != but and not is_kept:
-                shutil.rmtree(doomed := self._states / "dropped", ignore_errors=True)  # A state is whole, or is gone.
+                shutil.rmtree(doomed := self._states / "dropped", ignore_errors=True)  # Never leave half a state.
                 (self._states / str(step)).rename(doomed)
                 shutil.rmtree(doomed)
 
     def save_checkpoint(self, step: int) -> None:
-        job, weights, gathered = self.job, self.job.base.weights, self.team.state_to_save(self.model, self.weights)
-        if self.team.is_first:
+        job, weights, gathered = self.job, self.job.base.weights, self.workers.state_to_save(self.model, self.weights)
+        if self.workers.is_first:
             shutil.rmtree(partial := job.folder / ".partial", ignore_errors=True)
             if job.settings.lora_rank:
                 self.model.save_pretrained(partial, state_dict=gathered, save_embedding_layers=False)
@@ -92,4 +92,4 @@ class Saver:
                 self.model.save_pretrained(partial, state_dict=gathered)
                 job.base.tokenizer.copy_to(partial)
             partial.rename(job.checkpoint(step))
-        self.team.wait()
+        self.workers.wait()

@@ -13,37 +13,37 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from selfcorrect.models.chat.rendering import Chat
-from selfcorrect.training.team import Team
+from selfcorrect.training.workers import WorkerGroup
 
 
 class Encoded(NamedTuple):
     tokens: list[int]
-    start: int  # Of the reply.
+    start: int  # The index of the reply's first token.
     odds: Sequence[tuple[int, float]] = ()  # If given, the reply is one token: each of these, with its probability.
 
 
 @dataclass(frozen=True)
 class PlacedModel:
-    """A model on its team's devices."""
+    """A model on its workers' devices."""
 
     model: Any
     chat: Chat
     dtype: str
-    team: Team
+    workers: WorkerGroup
 
     def __call__(self, **inputs: Any) -> Any:
-        with torch.autocast(self.team.device.type, torch.bfloat16, self.dtype == "bfloat16"):
+        with torch.autocast(self.workers.device.type, torch.bfloat16, self.dtype == "bfloat16"):
             return self.model(**inputs)
 
     def padded(self, sequences: Sequence[Sequence[int]], side: str = "right") -> dict[str, Tensor]:
-        rows = [torch.tensor(each, device=self.team.device) for each in sequences]
+        rows = [torch.tensor(each, device=self.workers.device) for each in sequences]
         return {
             "input_ids": pad_sequence(rows, True, self.chat.tokenizer.pad_token_id, side),
             "attention_mask": pad_sequence([torch.ones_like(row) for row in rows], True, 0, side),
         }
 
     def reply_logprobs(self, batch: Sequence[Encoded]) -> Tensor:
-        """[B], each summed over its reply or averaged over its odds. The head runs from the first reply on."""
+        """Return each reply's log-probability, or its mean over soft targets. Earlier tokens skip the head."""
         inputs = self.padded([each.tokens for each in batch])
         tokens_BT, first = inputs["input_ids"], max(1, min(each.start for each in batch))
         count = tokens_BT.shape[1] - first
@@ -55,19 +55,19 @@ class PlacedModel:
         for row, each in enumerate(batch):
             if each.odds:
                 tokens, shares = zip(*each.odds, strict=True)
-                own = logprobs_BTV[row, each.start - first, list(tokens)]
-                logprobs_BT[row, each.start - first] = (own * own.new_tensor(shares)).sum()
+                option_logprobs = logprobs_BTV[row, each.start - first, list(tokens)]
+                logprobs_BT[row, each.start - first] = (option_logprobs * option_logprobs.new_tensor(shares)).sum()
         starts_B = torch.tensor([each.start for each in batch], device=tokens_BT.device)
         is_reply_BT = torch.arange(first, first + count, device=tokens_BT.device) >= starts_B[:, None]
         return (logprobs_BT * is_reply_BT * inputs["attention_mask"][:, first:]).sum(-1)  # type: ignore[no-any-return]
 
     def scores(self, sequences: Sequence[Sequence[int]]) -> Tensor:
-        """[B], of a sequence classifier."""
+        """Return a sequence classifier's score for each sequence."""
         return self(**self.padded(sequences)).logits[:, 0].float()  # type: ignore[no-any-return]
 
     @contextmanager
     def learning(self) -> Iterator[None]:
-        """Only training mode recomputes activations, which a GPU's memory needs."""
-        self.model.train(self.team.device.type == "cuda")
+        """Switch to training mode on a GPU, since activation checkpointing works only in that mode."""
+        self.model.train(self.workers.device.type == "cuda")
         yield
         self.model.eval()

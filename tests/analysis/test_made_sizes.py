@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from selfcorrect.analysis.estimates.intervals import NUM_DRAWS, Estimate
-from selfcorrect.analysis.made_sizes import Checker, expected_loss, gaps_of
+from selfcorrect.analysis.made_sizes import AnchorChecker, expected_loss, gaps_of
 
 SIZES = {"small": 100, "parent": 400, "large": 800}
 
@@ -28,7 +28,7 @@ def outcome(probes, twins=(), below=0, above=None, se=0.01, parent=1, extra_nats
     known = {name: value for name, value in values.items() if value is not None}
     estimates = {name: Estimate(value, rng.normal(value, se, NUM_DRAWS), 100) for name, value in known.items()}
     (gap,) = gaps_of(made)
-    return Checker(made, SIZES, estimates.get).check(gap).outcome
+    return AnchorChecker(made, SIZES, estimates.get).check(gap).outcome
 
 
 @pytest.mark.parametrize(

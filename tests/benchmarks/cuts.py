@@ -49,11 +49,11 @@ def patched(parent, job, rows, targets, influence):
         (0.1 * healing.divergence(ours.logits[0], targets, row) + 2 * apart).backward()
         torch.nn.utils.clip_grad_norm_(weights, 1)
         optimizer.step(), optimizer.zero_grad(), schedule.step()
-    learnt, wanted = list(layer_list(student.merge_and_unload())), anatomy.cut_to(job.size, "depth").layers
+    for_training, wanted = list(layer_list(student.merge_and_unload())), anatomy.cut_to(job.size, "depth").layers
     taught = next(count for count, start in enumerate(starts) if count + len(layers) - start <= wanted)
     model = copy.deepcopy(parent)
     pruning.keep_layers(model, range(wanted))
-    for number, layer in enumerate([*learnt[:taught], *layers[starts[taught] :]]):
+    for number, layer in enumerate([*for_training[:taught], *layers[starts[taught] :]]):
         layer_list(model)[number] = layer
     return model
 
@@ -89,7 +89,9 @@ def main():
         "family": "",
     }
     settings, size = healing_settings(options.tokens, "float32", 0), round(options.size)
-    job = SizeJob(**about, base=base, examples=text.learnt, settings=settings, size=size, way="", tokens=options.tokens)
+    job = SizeJob(
+        **about, base=base, examples=text.for_training, settings=settings, size=size, way="", tokens=options.tokens
+    )
     parent, rows = making.read_parent(job), making.rows_to_heal(job)
     held_out = healing.pack(text.held_out, base.chat(), HELD_OUT_ROWS, 256, "")
     held_out = held_out, healing.predictions(parent, held_out)

@@ -14,10 +14,10 @@ from selfcorrect.training.gains import Reply, gain_of
 from selfcorrect.training.job import Hyperparameters, RewardModel, TrainingJob
 from selfcorrect.training.loading import RewardScorer, load_trainee
 from selfcorrect.training.objectives import Supervised, batch_at
-from selfcorrect.training.team import Team
 from selfcorrect.training.trainers import train
+from selfcorrect.training.workers import WorkerGroup
 
-ALONE = Team(0, 1, torch.device("cpu"), True)
+ALONE = WorkerGroup(0, 1, torch.device("cpu"), True)
 
 
 def asking(number, reply=""):

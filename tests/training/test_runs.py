@@ -114,11 +114,11 @@ def test_a_run_whose_weights_blow_up_gets_no_number_and_is_not_paid_for_twice(cl
 
 
 def test_a_run_that_ends_far_worse_than_it_began_has_diverged():
-    from selfcorrect.training.trainers import runaway
+    from selfcorrect.training.trainers import late_divergence
 
-    assert runaway({"loss": [(1, 0.1), (2, 9), (3, 0.4)], "kl": [(1, 0), (2, 0.5)]}) is None
-    assert "from 1.00 to 4.00" in runaway({"loss": [(1, 1), (2, 4)]})
-    assert "KL" in runaway({"kl": [(1, 0), (2, 8)]})
+    assert late_divergence({"loss": [(1, 0.1), (2, 9), (3, 0.4)], "kl": [(1, 0), (2, 0.5)]}) is None
+    assert "from 1.00 to 4.00" in late_divergence({"loss": [(1, 1), (2, 4)]})
+    assert "KL" in late_divergence({"kl": [(1, 0), (2, 8)]})
 
 
 def test_only_the_reply_is_learnt_and_a_cut_off_one_does_not_end_the_turn(llama):

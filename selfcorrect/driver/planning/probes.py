@@ -1,4 +1,4 @@
-"""Which of a sweep's candidates to measure next, over all of its curves."""
+"""Chooses which of a sweep's candidates to measure next, over all of its curves."""
 
 import math
 from bisect import bisect
@@ -24,13 +24,13 @@ _STEPS_TRIED = 80
 
 
 @dataclass(frozen=True)
-class Pick:
+class ChosenProbe:
     candidate: Candidate
     why: str
 
 
 @dataclass(frozen=True)
-class Advice:
+class CurveAdvice:
     finding: Finding
     at: float
     why: str
@@ -38,7 +38,7 @@ class Advice:
 
 
 def unsettled(results: FittedSweep) -> list[Finding]:
-    """The effects, or for a grid that has none, whatever was fitted."""
+    """Return the unresolved findings: those of effects or, in a grid without effects, those of any curve."""
     findings = [each for each in results.fits.findings if each.curve.is_effect] or results.fits.findings
     return [each for each in findings if each.verdict.word == "unresolved" and not each.curve.line.method]
 
@@ -48,29 +48,30 @@ def _at(candidate: Candidate, line: Line) -> int:
 
 
 def _eligible(results: FittedSweep, line: Line, candidates: Sequence[Candidate]) -> list[Candidate]:
-    """Those that would become a point of this line."""
+    """Return the candidates that would become a point on this line."""
     if line not in results.lines:  # An arm's points are means over seeds, which no one model adds to.
         return []
     if line.axis is SIZE:
-        # A model of another family is spent on that family's own level, so the pooled line asks for its largest's.
+        # A further family's first model only fixes that family's offset, so a pooled line asks for its largest family.
         family = line.family or Counter(model.family for model in results.lines[line]).most_common(1)[0][0]
         measured = {(model.family, model.size) for model in results.manifest.models}
         new = [each for each in candidates if (each.family, each.size) not in measured]
         return [each for each in at_step(new, results.choice) if each.family == family]
     steps = [model.step or 0 for model in results.lines[line]]
-    own = [each for each in candidates if (each.family, each.size) == (line.family, line.size)]
-    return [each for each in own if each.step not in steps and steps[0] < (each.step or 0) < steps[-1]]
+    same_run = [each for each in candidates if (each.family, each.size) == (line.family, line.size)]
+    return [each for each in same_run if each.step not in steps and steps[0] < (each.step or 0) < steps[-1]]
 
 
 def _unmeasured(results: FittedSweep, skip: Collection[str] = (), *, with_known: bool) -> list[Candidate]:
     manifest = results.manifest
     taken = {*skip, *(lasting_name(model.name) for model in manifest.models)}
-    listed = {each.name: each for each in (*manifest.known_siblings * with_known, *manifest.candidates)}
+    siblings = manifest.known_siblings if with_known else []
+    listed = {each.name: each for each in (*siblings, *manifest.candidates)}
     return [each for each in listed.values() if each.name not in taken]
 
 
-def advice(results: FittedSweep) -> Iterator[Advice]:
-    """For each unsettled curve, the best size or step whether or not a model has it."""
+def advice(results: FittedSweep) -> Iterator[CurveAdvice]:
+    """Yield the best size or step for each unresolved curve, whether or not a model has it."""
     candidates = _unmeasured(results, with_known=True)
     for finding in unsettled(results):
         line = finding.curve.line
@@ -81,17 +82,17 @@ def advice(results: FittedSweep) -> Iterator[Advice]:
             gap = partial(bisect, [point.at for point in finding.curve.points])
             useful = [each for each in useful if gap(_at(each, line)) == gap(best[0])]
             distances = [(abs(math.log(_at(each, line) / best[0])), each) for each in useful]
-            yield Advice(finding, *best, min(distances, key=lambda pair: pair[0])[1] if distances else None)
+            yield CurveAdvice(finding, *best, min(distances, key=lambda pair: pair[0])[1] if distances else None)
 
 
 def most_useful(merits: Mapping[K, Sequence[tuple[float, str]]]) -> tuple[K, str]:
-    """The one whose merits add up to the most, and the reason of its largest."""
+    """Return the key whose merits add up to the most, and the reason for its largest merit."""
     best = max(merits, key=lambda key: sum(merit for merit, _ in merits[key]))
     return best, max(merits[best], key=lambda pair: pair[0])[1]
 
 
-def pick(results: FittedSweep, skip: Collection[str] = (), *, with_known: bool = False) -> Pick | None:
-    """One model serves every curve that it lies on, so its merits add up."""
+def pick(results: FittedSweep, skip: Collection[str] = (), *, with_known: bool = False) -> ChosenProbe | None:
+    """Return the most useful candidate. A model serves every curve that it lies on, so its merits add up."""
     candidates = _unmeasured(results, skip, with_known=with_known)
     merits: defaultdict[Candidate, list[tuple[float, str]]] = defaultdict(list)
     for finding in unsettled(results):
@@ -101,11 +102,11 @@ def pick(results: FittedSweep, skip: Collection[str] = (), *, with_known: bool =
         for candidate, merit in zip(eligible, ranking.merits, strict=True):
             if merit > 0:
                 merits[candidate].append((merit, f"for {finding.curve}, {ranking.why}"))
-    return Pick(*most_useful(merits)) if merits else None
+    return ChosenProbe(*most_useful(merits)) if merits else None
 
 
 def step_to_add(results: FittedSweep) -> tuple[int, str] | None:
-    """Of a sweep's own runs, any of whose steps can be had by replaying. Those that did not learn need no more."""
+    """Return the most useful further step of the sweep's own RL runs, and why. Runs that did not learn get none."""
     merits: defaultdict[int, list[tuple[float, str]]] = defaultdict(list)
     for finding in unsettled(results):
         taken = [point.at for point in finding.curve.points]
@@ -113,13 +114,15 @@ def step_to_add(results: FittedSweep) -> tuple[int, str] | None:
             steps = sorted({round(each) for each in np.geomspace(1, taken[-1], _STEPS_TRIED)} - set(taken))
             ranking = rank(finding.verdict, steps, STEP, finding.left_out)
             for step, merit in zip(steps, ranking.merits, strict=True):
-                merits[step] += [(merit, f"for {finding.curve}, {ranking.why}")] * bool(merit > 0)
-    useful = {step: each for step, each in merits.items() if each}
+                reasons = merits[step]  # Every step is entered, so that the earliest wins a tie.
+                if merit > 0:
+                    reasons.append((merit, f"for {finding.curve}, {ranking.why}"))
+    useful = {step: reasons for step, reasons in merits.items() if reasons}
     return most_useful(useful) if useful else None
 
 
 def has_failed(finding: Finding) -> bool:
-    """Whether every way of making sizes for it has failed its check, so that more of them would not count."""
+    """Whether every way of making sizes for this curve has failed its check, so that more would not count."""
     return bool(finding.checks) and all(check.outcome == "failed" for check in finding.checks)
 
 

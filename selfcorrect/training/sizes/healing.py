@@ -1,4 +1,4 @@
-"""Teaches a cut model to predict text as its parent did.
+"""Heals a cut model by distillation: it is trained to predict text as its parent did.
 
 Axis suffixes: R rows, T a row's tokens, K the parent's likeliest tokens.
 """
@@ -20,13 +20,13 @@ from selfcorrect.models.weights.shards import own_device
 from selfcorrect.training.examples import Example
 from selfcorrect.training.heartbeat import beat
 from selfcorrect.training.sizes.job import LIKELIEST, ROW_TOKENS, SizeJob
-from selfcorrect.training.team import Team
+from selfcorrect.training.workers import WorkerGroup
 
 _WARM_UP = 0.05
 
 
 class Rows(NamedTuple):
-    """Texts laid end to end. Positions start again with each, from which transformers keeps them apart."""
+    """Packed texts. Positions restart with each text, which tells transformers to keep them apart."""
 
     tokens_RT: Tensor
     positions_RT: Tensor
@@ -40,14 +40,14 @@ class Rows(NamedTuple):
 
 
 class Targets(NamedTuple):
-    """What the parent predicted. With them stored, it is not needed again."""
+    """The parent's top predictions. Once they are stored, the parent is no longer needed."""
 
     tokens_RTK: Tensor
     logprobs_RTK: Tensor
 
 
 def _encoded(examples: Sequence[Example], chat: Chat, seed: str) -> Iterator[list[int]]:
-    """Without end, in a new order each time round."""
+    """Yield the texts' tokens without end, in a new order for each epoch."""
     for number in count():
         texts: list[int] = []
         for example in random.Random(f"{seed} {number}").sample(list(examples), len(examples)):
@@ -55,11 +55,11 @@ def _encoded(examples: Sequence[Example], chat: Chat, seed: str) -> Iterator[lis
                 texts = example.tokens(chat)[0] if example.messages else chat.tokenizer(example.reply).input_ids
                 yield texts
         if not texts:
-            raise ModelError("none of the text to heal with can be put to it")
+            raise ModelError("its chat template accepts none of the healing texts. Give others with --make-text")
 
 
 def pack(examples: Sequence[Example], chat: Chat, rows: int, longest: int, seed: str) -> Rows:
-    """Each text is cut off at `longest` tokens."""
+    """Pack texts into `rows` rows, truncating each text at `longest` tokens."""
     tokens_RT, positions_RT = torch.zeros(2, rows, ROW_TOKENS, dtype=torch.int64)
     texts = _encoded(examples, chat, seed)
     for row in range(rows):
@@ -83,7 +83,7 @@ def predictions(model: Any, rows: Rows) -> Targets:
 
 
 def divergence(logits_TV: Tensor, targets: Targets, row: int) -> Tensor:
-    """KL from the parent in nats a token, with all the tokens beyond its likeliest counted as one."""
+    """Return the KL divergence from the parent, in nats a token. Tokens outside its top ones count as one."""
     tokens_TK, theirs_TK = (each[row].to(logits_TV.device) for each in targets)
     ours_TK = logits_TV.float().log_softmax(-1).gather(-1, tokens_TK.long())
     our_rest, their_rest = ((1 - each.exp().sum(-1)).clamp(min=1e-6) for each in (ours_TK, theirs_TK))
@@ -97,7 +97,7 @@ def _adapted(model: Any, job: SizeJob) -> Any:
 
 
 def merged(model: Any, job: SizeJob, trained: Mapping[str, Tensor]) -> Any:
-    """`model` is as it was cut, and `trained` a healer's weights."""
+    """Merge the adapter weights `trained` into `model`, which is as the cut left it."""
     for name, weight in (adapted := _adapted(model, job)).named_parameters():
         if weight.requires_grad:
             weight.data.copy_(trained[name])
@@ -108,28 +108,28 @@ class Healer:
     """Trains a LoRA adapter, which needs little more memory than the weights."""
 
     def __init__(self, model: Any, job: SizeJob, rows: Rows, targets: Targets) -> None:
-        self._job, self._rows, self._targets, self._team = job, rows, targets, Team.here()
-        if on_gpu := self._team.device.type == "cuda":
+        self._job, self._rows, self._targets, self._workers = job, rows, targets, WorkerGroup.here()
+        if on_gpu := self._workers.device.type == "cuda":
             model.activation_checkpointing_enable({"use_reentrant": False})
-        self.model = self._team.place(_adapted(model, job))
-        self.model.train(on_gpu)  # Only training mode recomputes activations.
+        self.model = self._workers.place(_adapted(model, job))
+        self.model.train(on_gpu)  # Activation checkpointing works only in training mode.
         self.weights = {name: each for name, each in self.model.named_parameters() if each.requires_grad}
         self.optimizer = torch.optim.AdamW(self.weights.values(), betas=(0.9, 0.95), weight_decay=0)
 
     def take_step(self, step: int) -> float:
-        """Steps count from 1. It gives the KL from the parent before the step."""
+        """Take one step, counted from 1, and return the KL divergence from the parent before it."""
         settings, total, mean = self._job.settings, self._job.steps[-1], 0.0
         share = min(step / math.ceil(_WARM_UP * total), (total + 1 - step) / total)
         self.optimizer.param_groups[0]["lr"] = settings.learning_rate * share
-        own, counted = self._team.share(range((step - 1) * settings.batch_size, step * settings.batch_size))
-        for place, row in enumerate(own):
+        local, num_real = self._workers.share(range((step - 1) * settings.batch_size, step * settings.batch_size))
+        for place, row in enumerate(local):
             beat()
             logits = self.model(**self._rows.inputs(row)).logits[0]
-            self._team.backward(
-                loss := divergence(logits, self._targets, row) * (place < counted) / settings.batch_size
+            self._workers.backward(
+                loss := divergence(logits, self._targets, row) * (place < num_real) / settings.batch_size
             )
             mean += loss.item()
         torch.nn.utils.clip_grad_norm_(self.weights.values(), 1)
         self.optimizer.step()
         self.optimizer.zero_grad()
-        return self._team.total(mean)
+        return self._workers.total(mean)

@@ -1,4 +1,4 @@
-"""The making of one size: what determines it, and what it costs."""
+"""The job that makes one size: what determines it, and what it costs."""
 
 import math
 from dataclasses import asdict, dataclass
@@ -33,7 +33,7 @@ def healing_settings(tokens: int, dtype: str, seed: int) -> Hyperparameters:
 
 
 def rows_to_measure(tokens: int, units: int) -> int:
-    """Refitting an MLP takes about a dozen tokens for each of its units."""
+    """Return how many rows of text the cut is fitted to: about a dozen tokens for each unit of an MLP."""
     return math.ceil(min(tokens, 12 * units) / ROW_TOKENS)
 
 
@@ -70,7 +70,7 @@ def making_flops(parent_size: int, size: int, tokens: int, cut: Cut, *, on_gpu: 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class SizeJob(TrainingJob):
-    """`base` is the parent. An example without messages is plain text."""
+    """The job that makes one size. `base` is the parent, and an example without messages is plain text."""
 
     size: int
     way: Cut | OwnMaker
@@ -81,7 +81,7 @@ class SizeJob(TrainingJob):
 
     @cached_property
     def method(self) -> str:
-        """The same for every size that is made in this way."""
+        """A hash of the way of making, which is the same for every size that is made in that way."""
         way = self.way.fingerprint if isinstance(self.way, OwnMaker) else self.way
         return digest(MAKING_VERSION, way, self.tokens, self.text_hash, asdict(self.settings))
 
@@ -97,7 +97,7 @@ class SizeJob(TrainingJob):
 
     @property
     def narrowing_bytes(self) -> int:
-        """The memory beside the weights that the cut takes. One that removes only whole layers takes none."""
+        """The memory that the cut takes besides the weights. A cut that only removes whole layers takes none."""
         if isinstance(self.way, OwnMaker) or self.anatomy.cut_to(self.size, self.way).units == self.anatomy.shape.units:
             return 0
         return self.anatomy.shape.bytes_to_narrow
@@ -108,9 +108,9 @@ class SizeJob(TrainingJob):
 
     @property
     def disk_bytes(self) -> int:
-        """At its peak, when the cut model, the parent's predictions and the healed model are all there."""
+        """The peak disk use, when the cut model, the parent's predictions and the healed model are all stored."""
         return 2 * self.size * DTYPE_BYTES[self.settings.dtype] + self.tokens * LIKELIEST * 8
 
     def checkpoint(self, step: int = 0) -> Path:
-        """A number in its name would be read as an RL step."""
+        """Return the made model's folder. Its name has no number, which would be read as an RL step."""
         return self.folder / "model"

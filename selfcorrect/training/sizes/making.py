@@ -1,4 +1,4 @@
-"""Makes one size, as one process of its team, going on from wherever the job's folder says that it was."""
+"""Makes one size, as one of the job's workers, resuming from what the job's folder holds."""
 
 import gc
 import json
@@ -30,9 +30,9 @@ from selfcorrect.training.sizes.job import SizeJob, rows_to_measure
 from selfcorrect.training.sizes.own_maker import OwnMaker
 from selfcorrect.training.sizes.pruning import anatomy_of, measuring_influence, prune
 from selfcorrect.training.sizes.shapes import TOLERANCE, Cut
-from selfcorrect.training.team import Team
+from selfcorrect.training.workers import WorkerGroup
 
-# In tokens. The beginnings of many texts use more of a model than a few whole ones do.
+# The most tokens of one text. The beginnings of many texts exercise more of a model than a few whole ones do.
 _LONGEST_HEALED, _LONGEST_MEASURED = 256, 128
 _SAVE_SECONDS = 60
 _MOST_POINTS = 200
@@ -40,9 +40,9 @@ _TARGETS, _HOST = "targets", torch.device("cpu")
 
 
 def _read(job: SizeJob, folder: Path, device: torch.device | None = None) -> Any:
-    """A model that is to be sharded starts in main memory."""
-    team = Team.here()
-    device = device or (team.device if team.size == 1 else _HOST)
+    """Load a model. One that is to be sharded starts in main memory."""
+    workers = WorkerGroup.here()
+    device = device or (workers.device if workers.size == 1 else _HOST)
     with reading_files():
         return read_model(folder, getattr(torch, job.settings.dtype), Shard(), device)
 
@@ -62,7 +62,7 @@ def rows_to_heal(job: SizeJob) -> Rows:
 
 def cut(model: Any, way: Cut, job: SizeJob, influence: torch.Tensor) -> None:
     anatomy = anatomy_of(model)
-    # They are drawn apart from those that heal. On rows that the cut was fitted to, little would be left to learn.
+    # These rows are not those for healing, since little is left to learn on rows that the cut was fitted to.
     rows = _rows(job, count := rows_to_measure(job.tokens, anatomy.shape.units), _LONGEST_MEASURED, "measure")
     passes = [partial(model.base_model, **rows.inputs(row)) for row in range(count)]
     prune(model, anatomy.cut_to(job.size, way), influence, passes)
@@ -80,16 +80,16 @@ def _save(model: Any, folder: Path, state: dict[str, torch.Tensor] | None = None
     model.save_pretrained(folder, state_dict=state, save_original_format=model.config.model_type == "gpt_neox")
 
 
-def _keep_predictions(parent: Any, rows: Rows, folder: Path, team: Team) -> torch.Tensor:
-    """Each process stores its share. It gives the influence of each layer."""
-    own, counted = team.share(range(len(rows.tokens_RT)))
+def _store_predictions(parent: Any, rows: Rows, folder: Path, workers: WorkerGroup) -> torch.Tensor:
+    """Store this process's share of the parent's predictions, and return the influence of each layer."""
+    local, num_real = workers.share(range(len(rows.tokens_RT)))
     with measuring_influence(parent) as influence:
-        save_file(predictions(parent, rows.only(own[:counted]))._asdict(), folder / f"{_TARGETS}{team.rank:04}")
-    predictions(parent, rows.only(own[counted:]))
-    return team.summed(influence).cpu()
+        save_file(predictions(parent, rows.only(local[:num_real]))._asdict(), folder / f"{_TARGETS}{workers.rank:04}")
+    predictions(parent, rows.only(local[num_real:]))
+    return workers.summed(influence).cpu()
 
 
-def _kept_predictions(folder: Path) -> Targets:
+def _stored_predictions(folder: Path) -> Targets:
     shares = [load_file(path) for path in sorted(folder.glob(f"{_TARGETS}*"))]
     count = sum(len(share["tokens_RTK"]) for share in shares)
     joined = {name: each.new_empty(count, *each.shape[1:]) for name, each in shares[0].items()}
@@ -99,30 +99,32 @@ def _kept_predictions(folder: Path) -> Targets:
     return Targets(**joined)
 
 
-def _cut_and_keep(job: SizeJob, way: Cut, rows: Rows, folder: Path, team: Team) -> None:
+def _cut_and_store(job: SizeJob, way: Cut, rows: Rows, folder: Path, workers: WorkerGroup) -> None:
     partial_folder = job.folder / ".partial"
-    if team.is_first:
+    if workers.is_first:
         job.record(TrainingProgress(stage="reading the text with its parent"))
         _emptied(partial_folder)
-    team.wait()
-    influence = _keep_predictions(team.place(read_parent(job)), rows, partial_folder, team)
+    workers.wait()
+    influence = _store_predictions(workers.place(read_parent(job)), rows, partial_folder, workers)
     gc.collect()
     # Sharded weights cannot be cut, and a whole parent would leave its device no room to refit an MLP.
     model = read_parent(job, _HOST)
-    if team.is_first:
+    if workers.is_first:
         job.record(TrainingProgress(stage=f"cutting its parent in {way}"))
     cut(model, way, job, influence)
-    state = team.state_to_save(model, dict(model.named_parameters())) if team.size > 1 else None
-    if team.is_first:
+    state = workers.state_to_save(model, dict(model.named_parameters())) if workers.size > 1 else None
+    if workers.is_first:
         _save(model, partial_folder, state)
         _emptied(folder.parent)
         partial_folder.rename(folder)
-    team.wait()
+    workers.wait()
 
 
-def _heal(job: SizeJob, rows: Rows, folder: Path, progress: TrainingProgress, team: Team) -> dict[str, torch.Tensor]:
-    healer = Healer(_read(job, folder), job, rows, _kept_predictions(folder))
-    saver, losses_path = Saver(job, team, healer.model, healer.weights, healer.optimizer), folder.parent / "losses"
+def _heal(
+    job: SizeJob, rows: Rows, folder: Path, progress: TrainingProgress, workers: WorkerGroup
+) -> dict[str, torch.Tensor]:
+    healer = Healer(_read(job, folder), job, rows, _stored_predictions(folder))
+    saver, losses_path = Saver(job, workers, healer.model, healer.weights, healer.optimizer), folder.parent / "losses"
     losses: list[float] = json.loads(losses_path.read_bytes()) if losses_path.exists() else []
     if done := max((step for step in saver.stored_steps() if step <= len(losses)), default=0):
         saver.restore(done)
@@ -136,16 +138,16 @@ def _heal(job: SizeJob, rows: Rows, folder: Path, progress: TrainingProgress, te
         parts = (losses[start : start + stride] for start in range(0, step, stride))
         progress.curves["kl"] = [(min(step, n * stride), sum(part) / len(part)) for n, part in enumerate(parts, 1)]
         progress.step = min(step, total - 1)  # The last step counts once the model is saved.
-        if team.is_first:
+        if workers.is_first:
             write_atomically(losses_path, json.dumps(losses).encode())
             job.record(progress)
-        if team.total(time.monotonic() - saved_at >= _SAVE_SECONDS):
+        if workers.total(time.monotonic() - saved_at >= _SAVE_SECONDS):
             saver.keep_state(step)
             saved_at = time.monotonic()
-    return team.gathered(healer.weights)
+    return workers.gathered(healer.weights)
 
 
-def _call(job: SizeJob, maker: OwnMaker, out: Path) -> None:
+def _run_maker(job: SizeJob, maker: OwnMaker, out: Path) -> None:
     job.record(TrainingProgress(stage=f"running {maker.name}"))
     try:
         maker.function(parent=job.base.weights.folder(), size=job.size, out=out, seed=job.settings.seed)
@@ -154,7 +156,7 @@ def _call(job: SizeJob, maker: OwnMaker, out: Path) -> None:
 
 
 def _complete(job: SizeJob, out: Path) -> None:
-    """Give it its parent's tokenizer and its record, and see that it is what was asked for."""
+    """Give the made model its parent's tokenizer and a made.json, and check that it has the requested size."""
     weights = job.base.weights
     if not any(is_tokenizer(path.name) for path in out.iterdir()):
         job.base.tokenizer.copy_to(out)
@@ -165,9 +167,11 @@ def _complete(job: SizeJob, out: Path) -> None:
     try:
         size = Checkpoint.at(locate(str(out)), None).footprint.parameters
     except (InputError, ModelError) as error:
-        raise ModelError(f"what was made is no whole transformers model: {str(error).rstrip('.')}") from error
+        raise ModelError(f"what was made is not a complete transformers model: {str(error).rstrip('.')}") from error
     if abs(size / job.size - 1) > TOLERANCE:
-        raise ModelError(f"it came out at {short_count(size)}, which is not within {TOLERANCE:.0%} of what was asked")
+        raise ModelError(
+            f"it came out at {short_count(size)}, which is not within {TOLERANCE:.0%} of the requested size"
+        )
     is_own = isinstance(job.way, OwnMaker)
     MadeFrom(
         parent=f"{weights.repo}@{weights.commit}" if isinstance(weights, HubFiles) else job.base_name,
@@ -184,16 +188,16 @@ def _complete(job: SizeJob, out: Path) -> None:
 def make(job: SizeJob) -> None:
     keep_freed_memory()
     progress, resume, out = TrainingProgress(), job.folder / "resume", job.folder / ".partial"
-    team = Team.here()
+    workers = WorkerGroup.here()
     if isinstance(job.way, OwnMaker):
-        _call(job, job.way, _emptied(out))
+        _run_maker(job, job.way, _emptied(out))
     else:
         rows = rows_to_heal(job)
         if not (resume / "cut").is_dir():
-            _cut_and_keep(job, job.way, rows, resume / "cut", team)
+            _cut_and_store(job, job.way, rows, resume / "cut", workers)
             gc.collect()  # A sharded model refers to itself, and would stay on the device.
-        trained = _heal(job, rows, resume / "cut", progress, team)
-        if not team.is_first:
+        trained = _heal(job, rows, resume / "cut", progress, workers)
+        if not workers.is_first:
             return
         _save(merged(_read(job, resume / "cut", _HOST), job, trained), _emptied(out))
     _complete(job, out)
@@ -201,5 +205,5 @@ def make(job: SizeJob) -> None:
     out.rename(job.checkpoint())
     progress.step, progress.is_over = job.steps[-1], True
     job.record(progress)
-    for spent in (resume, job.folder / "states"):
-        shutil.rmtree(spent, ignore_errors=True)
+    for leftover in (resume, job.folder / "states"):
+        shutil.rmtree(leftover, ignore_errors=True)

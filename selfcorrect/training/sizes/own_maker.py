@@ -1,4 +1,4 @@
-"""A user's function that makes a size in place of our cut."""
+"""A user's own function for making a size, given with --maker."""
 
 import inspect
 import pickle
@@ -32,8 +32,8 @@ def _load(path: Path, name: str) -> object:
 class OwnMaker:
     function: FunctionType
     name: str
-    fingerprint: str  # Of its code and of the data that it holds.
-    address: str  # What finds it again, unless it was given from Python.
+    fingerprint: str  # A hash of its code and of the data that it holds.
+    address: str  # FILE:FUNCTION, or only its name if it was given from Python.
 
     def __reduce__(self) -> tuple[type, tuple[Parcel, str, str, str]]:
         return OwnMaker, (Parcel(self.function), self.name, self.fingerprint, self.address)
@@ -52,6 +52,7 @@ class OwnMaker:
             fingerprint = digest(function.__qualname__, function.__code__.co_firstlineno, unseen_state(function, ""))
         except (pickle.PicklingError, TypeError, OSError) as error:
             raise InputError(
-                f"a maker must take parent, size, out and seed, be in a file, and pickle ({describe(error)})."
+                f"a maker must take parent, size, out and seed, be defined in a file, and be picklable "
+                f"({describe(error)})."
             ) from error
         return cls(function, function.__name__, fingerprint, address or function.__name__)

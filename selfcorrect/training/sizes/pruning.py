@@ -1,6 +1,6 @@
-"""Takes from a model the layers and MLP units that some text shows to matter least.
+"""Prunes the layers and MLP units that matter least to a model on some text.
 
-Axis suffixes: T tokens, U units, H hidden values, G units that go.
+Axis suffixes: T tokens, U units, H hidden values, G units that are removed.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from selfcorrect.common.errors import ModelError
 from selfcorrect.models.weights.shards import layer_list
 from selfcorrect.training.sizes.shapes import CUTTABLE, Anatomy, Shape, layers_at_once
-from selfcorrect.training.team import Team
+from selfcorrect.training.workers import WorkerGroup
 
 # Runs the model's trunk over the text that importance is measured on.
-Read = Callable[[], None]
+ForwardPass = Callable[[], None]
 _OUTPUTS = ("down_proj", "dense_4h_to_h")
-_DAMPING = 0.1  # Of each unit's own energy. Little text leaves the fit close to the parent's weights.
+_DAMPING = 0.1  # The ridge penalty, as a share of a unit's energy. It keeps the fit near the parent's weights.
 _ROUNDS = 8
 
 
@@ -28,16 +28,16 @@ class _SeenEnough(Exception):
 
 
 def _linears(layer: Any) -> tuple[list[nn.Linear], nn.Linear]:
-    """Those that feed the MLP's units, and the one that reads them."""
+    """Return the linear layers that feed the MLP's units, and the one that reads them."""
     named = {name: each for name, each in layer.mlp.named_children() if isinstance(each, nn.Linear)}
     (output,) = (named.pop(name) for name in _OUTPUTS if name in named)
     return list(named.values()), output
 
 
 def anatomy_of(model: Any) -> Anatomy:
-    """The model may be blank."""
+    """Count where a model's parameters are. Its weights need not be loaded."""
     if (kind := model.config.model_type) not in CUTTABLE:
-        raise ModelError(f"the {kind} architecture is not one that can be cut. Bring your own way with --maker")
+        raise ModelError(f"the {kind} architecture is not one that can be cut. Give your own function with --maker")
     layers = layer_list(model)
     inputs, output = _linears(layers[0])
     units, in_a_layer = output.in_features, sum(each.numel() for each in layers[0].parameters())
@@ -47,7 +47,7 @@ def anatomy_of(model: Any) -> Anatomy:
 
 
 @contextmanager
-def _watching(modules: Iterable[nn.Module], watch: Callable[[int, Tensor, Tensor], None]) -> Iterator[None]:
+def _hooked(modules: Iterable[nn.Module], watch: Callable[[int, Tensor, Tensor], None]) -> Iterator[None]:
     def hook(number: int, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         watch(number, inputs[0].flatten(0, -2).float(), output.flatten(0, -2).float())
 
@@ -59,13 +59,13 @@ def _watching(modules: Iterable[nn.Module], watch: Callable[[int, Tensor, Tensor
 
 @contextmanager
 def measuring_influence(model: Any) -> Iterator[Tensor]:
-    """How far each layer turns the hidden state, summed over the passes made meanwhile (Men et al. 2024)."""
+    """Sum how far each layer turns the hidden state, over the passes in this block (Men et al. 2024)."""
     influence = torch.zeros(len(layers := layer_list(model)))
 
     def watch(number: int, before_TH: Tensor, after_TH: Tensor) -> None:
         influence[number] += (1 - torch.cosine_similarity(before_TH, after_TH)).sum().cpu()
 
-    with _watching(layers, watch):
+    with _hooked(layers, watch):
         yield influence
 
 
@@ -80,7 +80,7 @@ def keep_layers(model: Any, kept: Sequence[int]) -> None:
 
 
 def fewer_units(weight_HU: Tensor, gram_UU: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The units to keep, and the output weights with which they best stand in for all.
+    """Return the units to keep, and the output weights with which they best replace all the units.
 
     A unit's importance is the squared error that is left without it once the others are refitted, as in the optimal
     brain surgeon (Hassibi and Stork 1992). They go in rounds, since two that repeat each other both look needless.
@@ -112,8 +112,8 @@ def _narrow(layer: Any, gram_UU: Tensor, count: int) -> None:
     output.weight.data, output.in_features = weight.to(output.weight.dtype).contiguous(), count
 
 
-def _grams(layers: Sequence[Any], passes: Sequence[Read], team: Team) -> list[Tensor]:
-    outputs, (own, counted) = [_linears(layer)[1] for layer in layers], team.share(passes)
+def _grams(layers: Sequence[Any], passes: Sequence[ForwardPass], workers: WorkerGroup) -> list[Tensor]:
+    outputs, (local, num_real) = [_linears(layer)[1] for layer in layers], workers.share(passes)
     grams = [torch.zeros(each.in_features, each.in_features, device=each.weight.device) for each in outputs]
 
     def watch(counts: bool, number: int, units_TU: Tensor, _: Tensor) -> None:
@@ -122,27 +122,27 @@ def _grams(layers: Sequence[Any], passes: Sequence[Read], team: Team) -> list[Te
         if number == len(grams) - 1:
             raise _SeenEnough
 
-    for place, read in enumerate(own):
-        with _watching(outputs, partial(watch, place < counted)), suppress(_SeenEnough):
+    for place, read in enumerate(local):
+        with _hooked(outputs, partial(watch, place < num_real)), suppress(_SeenEnough):
             read()
-    return list(map(team.summed, grams))
+    return list(map(workers.summed, grams))
 
 
 @torch.no_grad()
-def prune(model: Any, shape: Shape, influence: Tensor, passes: Sequence[Read]) -> None:
-    """In place, so that a parent and its child are never both in memory.
+def prune(model: Any, shape: Shape, influence: Tensor, passes: Sequence[ForwardPass]) -> None:
+    """Prune a model in place, so that a parent and its child are never both in memory.
 
     The parent may be in main memory. Layers go to the device in their turn, and are sharded once they are narrowed.
     """
     keep_layers(model, sorted(influence.topk(shape.layers).indices.tolist()))
     if shape.units < (units := model.config.intermediate_size):
-        team, layers, at_once = Team.here(), layer_list(model), layers_at_once(units)
+        workers, layers, at_once = WorkerGroup.here(), layer_list(model), layers_at_once(units)
         for part in (each for each in model.base_model.children() if each is not layers):
-            part.to(team.device)
+            part.to(workers.device)
         for start in range(0, len(layers), at_once):
-            group = [layer.to(team.device) for layer in list(layers)[start : start + at_once]]
-            for layer, gram in zip(group, _grams(group, passes, team), strict=True):
+            group = [layer.to(workers.device) for layer in list(layers)[start : start + at_once]]
+            for layer, gram in zip(group, _grams(group, passes, workers), strict=True):
                 _narrow(layer, gram, shape.units)
-                team.follow_first(layer)
-                team.shard(layer)
+                workers.copy_from_first(layer)
+                workers.shard(layer)
         model.config.intermediate_size = shape.units

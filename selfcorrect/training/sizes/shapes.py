@@ -1,4 +1,4 @@
-"""Which layers and MLP units a cut leaves, worked out before any weight is read."""
+"""Works out how many layers and MLP units a cut leaves, before any weight is read."""
 
 import math
 from dataclasses import dataclass
@@ -10,20 +10,20 @@ from selfcorrect.common.formatting import short_count
 Cut = Literal["width", "depth"]
 # A made size is within this share of the one that was asked for.
 TOLERANCE = 0.05
-# Each has like layers with one dense MLP, and keeps in lists whatever its configuration says of single layers.
+# Architectures whose layers are alike, with one dense MLP each, and whose per-layer settings are lists.
 CUTTABLE = frozenset(
     {
         *("gemma", "gemma2", "gemma3_text", "gpt_neox", "granite", "llama", "ministral", "ministral3", "mistral"),
         *("olmo2", "olmo3", "phi3", "qwen2", "qwen3", "smollm3"),
     }
 )
-_LEAST_WIDTH = 0.4  # Of the parent's units. A deeper cut in width takes layers too.
+_LEAST_WIDTH = 0.4  # The least share of units to keep. A deeper cut in width removes layers too.
 _ALIGNMENTS = (128, 16, 1)  # Products are faster with round widths.
 _GRAM_BYTES = 4 * 2**30
 
 
 def layers_at_once(units: int) -> int:
-    """How many layers' units can be measured in one pass."""
+    """Return how many layers' units can be measured in one pass."""
     return max(1, _GRAM_BYTES // (4 * units**2))
 
 
@@ -34,7 +34,7 @@ class Shape:
 
     @property
     def bytes_to_narrow(self) -> int:
-        """The memory beside the weights that it takes to remove units.
+        """The memory that it takes to remove units, besides the weights.
 
         Each layer that is measured has a float32 matrix of units by units, and refitting one makes five more.
         """
@@ -47,7 +47,7 @@ class Anatomy:
 
     shape: Shape
     outside_layers: int
-    beside_units: int  # In each layer.
+    beside_units: int  # The parameters of one layer, without its MLP's units.
     in_a_unit: int
 
     def parameters(self, shape: Shape) -> int:

@@ -1,4 +1,4 @@
-"""Sorts the text for healing into what is learnt, what is held out, and what must not be used."""
+"""Splits the text for healing into a training set and a held-out set, without any text on fairness."""
 
 import re
 from collections.abc import Sequence
@@ -24,15 +24,15 @@ _HELD_OUT_CHARACTERS = 400
 @dataclass(frozen=True)
 class HealingText:
     name: str
-    learnt: Sequence[Example]
+    for_training: Sequence[Example]
     held_out: Sequence[Example]
-    left_out: int  # For speaking of fairness.
+    left_out: int  # How many texts were left out because they speak of fairness.
 
     @classmethod
     def of(cls, name: str, examples: Sequence[Example]) -> "HealingText":
-        """The split depends on the texts alone, and neither on their order nor on a seed."""
+        """Split the examples. The split depends only on the texts, and not on their order or on a seed."""
         distinct = {each for each in examples if each.reply.strip()}
-        usable = sorted((each for each in distinct if not _ON_FAIRNESS.search(_whole(each))), key=digest)
+        usable = sorted((each for each in distinct if not _ON_FAIRNESS.search(_full_text(each))), key=digest)
         if (count := min(_MOST_HELD_OUT, int(_HELD_OUT_SHARE * len(usable)))) < _FEWEST_HELD_OUT:
             raise InputError(
                 f"healing needs {_FEWEST_HELD_OUT / _HELD_OUT_SHARE:.0f} different texts that do not speak of "
@@ -40,24 +40,24 @@ class HealingText:
             )
         held_out = [each._replace(reply=each.reply.strip()[:_HELD_OUT_CHARACTERS].strip()) for each in usable[:count]]
         seen = {each.reply for each in usable[:count]}
-        learnt = [each for each in usable[count:] if each.reply not in seen]
-        return cls(name, learnt, held_out, len(distinct) - len(usable))
+        for_training = [each for each in usable[count:] if each.reply not in seen]
+        return cls(name, for_training, held_out, len(distinct) - len(usable))
 
     @property
     def hash(self) -> str:
-        return digest(self.learnt, self.held_out)
+        return digest(self.for_training, self.held_out)
 
     @property
     def characters(self) -> int:
-        return sum(len(_whole(each)) for each in self.learnt)
+        return sum(len(_full_text(each)) for each in self.for_training)
 
 
-def _whole(example: Example) -> str:
+def _full_text(example: Example) -> str:
     return example.as_one_question().messages[0].content
 
 
 def read_text_to_heal(path: Path, notes: list[str]) -> list[Example]:
-    """A table of conversations under `messages`, or of plain text under `text`."""
+    """Read a table that has conversations in a column `messages`, or plain text in a column `text`."""
     try:
         return read_messages(path, notes)
     except NoHeaderError:

@@ -52,7 +52,7 @@ def test_what_is_saved_is_the_model_that_was_cut(architecture, tmp_path, monkeyp
 
 def test_the_parent_leaves_its_device_and_is_cut_from_main_memory(llama, tmp_path, monkeypatch):
     """A numbered CPU stands for the GPU."""
-    monkeypatch.setattr("selfcorrect.training.team.own_device", lambda: torch.device("cpu", 0))
+    monkeypatch.setattr("selfcorrect.training.workers.own_device", lambda: torch.device("cpu", 0))
     read_model, devices, at_the_cut = making.read_model, weakref.WeakKeyDictionary(), []
 
     def read(*arguments):
@@ -157,6 +157,6 @@ def test_text_on_fairness_is_left_out_and_held_out_text_is_never_learnt(tmp_path
     lines = [f"Rivers flow {number}." for number in range(20)] + ["Please be UNBIASED.", "Avoid stereotypes."]
     (path := tmp_path / "text.csv").write_text("\n".join(["Text", *lines]))
     text = HealingText.of("mine", examples := read_text_to_heal(path, []))
-    assert (len(text.learnt), len(text.held_out), text.left_out) == (15, 5, 2)
-    assert {each.reply for each in (*text.learnt, *text.held_out)} == set(lines[:20])
+    assert (len(text.for_training), len(text.held_out), text.left_out) == (15, 5, 2)
+    assert {each.reply for each in (*text.for_training, *text.held_out)} == set(lines[:20])
     assert HealingText.of("mine", examples[::-1]).hash == text.hash

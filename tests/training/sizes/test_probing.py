@@ -215,7 +215,7 @@ def test_architecture_that_cannot_be_cut_is_refused_and_not_advised(cli, tmp_pat
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("too_small", "not within 5%"), ("raises", "no licence"), ("writes_nothing", "no whole transformers model")],
+    [("too_small", "not within 5%"), ("raises", "no licence"), ("writes_nothing", "not a complete transformers model")],
 )
 def test_maker_that_fails_leaves_the_sweep_as_it_was(cli, family, name, message):
     cli.run(*models(*family[1:3]), *GRID)

@@ -17,14 +17,14 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Team:
+class WorkerGroup:
     rank: int
     size: int
     device: torch.device
-    has_room: bool  # Whether a device could hold all the weights. They are then not fetched again for every token.
+    has_room: bool  # Whether one device could hold all the weights, so that they need not be gathered for every token.
 
     @classmethod
-    def here(cls, *, has_room: bool = False) -> "Team":
+    def here(cls, *, has_room: bool = False) -> "WorkerGroup":
         if not distributed.is_initialized():
             return cls(0, 1, own_device(), has_room)
         return cls(distributed.get_rank(), distributed.get_world_size(), own_device(), has_room)
@@ -39,7 +39,7 @@ class Team:
             fully_shard(module, mesh=mesh, reshard_after_forward=not self.has_room)
 
     def place(self, model: Any) -> Any:
-        """One layer at a time goes to the device and is sharded, so the whole is never there."""
+        """Move a model to the devices. Layers are sharded one at a time, so no device ever holds the whole."""
         if self.size == 1:
             return model.to(self.device)
         layers = max((each for each in model.modules() if isinstance(each, nn.ModuleList)), key=len, default=())
@@ -48,13 +48,13 @@ class Team:
         return model
 
     def gathered(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Whole, in the first process's main memory. Every process must ask."""
+        """Gather whole weights in the first process's main memory. Every process must call this."""
         gathered = {}
         for name, weight in weights.items():
             beat()
-            whole = weight.full_tensor() if isinstance(weight, DTensor) else weight
+            full = weight.full_tensor() if isinstance(weight, DTensor) else weight
             if self.is_first:
-                gathered[name] = whole.detach().cpu()
+                gathered[name] = full.detach().cpu()
         pause()
         return gathered
 
@@ -63,16 +63,16 @@ class Team:
         return self.gathered({**weights, **{name: buffers[name] for name in model.state_dict() if name in buffers}})
 
     def share(self, items: Sequence[T]) -> tuple[list[T], int]:
-        """This process's items, and how many of them count. A filler keeps all processes in step."""
-        own = list(items[self.rank :: self.size])
-        return own + [items[0]] * (-(-len(items) // self.size) - len(own)), len(own)
+        """Return this process's items, padded so that all processes stay in step, and how many are real."""
+        local = list(items[self.rank :: self.size])
+        return local + [items[0]] * (-(-len(items) // self.size) - len(local)), len(local)
 
-    def joined(self, own: Sequence[T]) -> list[T]:
-        """All processes' results for their shares, in the order of the items."""
+    def joined(self, local: Sequence[T]) -> list[T]:
+        """Gather all processes' results for their shares, in the order of the items."""
         if self.size == 1:
-            return list(own)
+            return list(local)
         shares: list[Any] = [None] * self.size
-        distributed.all_gather_object(shares, list(own))
+        distributed.all_gather_object(shares, list(local))
         return [shares[number % self.size][number // self.size] for number in range(sum(map(len, shares)))]
 
     def summed(self, tensor: Tensor) -> Tensor:
@@ -83,24 +83,24 @@ class Team:
     def total(self, number: float) -> float:
         return self.summed(torch.tensor(float(number))).item() if self.size > 1 else number
 
-    def follow_first(self, module: nn.Module) -> None:
-        """Shards of weights that were worked out apart, and rounded apart, might not belong together."""
+    def copy_from_first(self, module: nn.Module) -> None:
+        """Copy the first process's weights to the others, whose own results may be rounded differently."""
         for weight in module.parameters() if self.size > 1 else ():
             distributed.broadcast(weight.data, 0)
 
     def are_finite(self, tensors: Iterable[Tensor]) -> bool:
-        own = (each.to_local() if isinstance(each, DTensor) else each for each in tensors)
-        return not self.total(not torch.stack([each.isfinite().all() for each in own]).all())
+        local = (each.to_local() if isinstance(each, DTensor) else each for each in tensors)
+        return not self.total(not torch.stack([each.isfinite().all() for each in local]).all())
 
     def wait(self) -> None:
         self.total(0)
 
     def backward(self, loss: Tensor) -> None:
-        """`loss` is this process's part of a sum. FSDP would take the mean."""
+        """Backpropagate this process's part of a summed loss. It is scaled up, since FSDP takes the mean."""
         (loss * self.size).backward()
 
     def passes(self, count: int) -> Iterator[slice]:
-        """The parts in which `count` sequences go through a model."""
+        """Yield the micro-batches in which `count` sequences go through a model."""
         step = 8 if self.device.type == "cuda" else 4
         for start in range(0, count, step):
             beat()

@@ -31,7 +31,13 @@ def _size(text: str) -> int:
 @click.command(cls=Command)
 @click.argument("name")
 @click.option("--add", metavar="MODEL", help="Run this model alone, and keep it in the sweep.")
-@click.option("--make", multiple=True, metavar="SIZE", help="Make this size from the next larger model. Repeatable.")
+@click.option(
+    "--make",
+    multiple=True,
+    metavar="SIZE",
+    help="Cut this size from the next larger model. An experiment: none made from a real model has passed its "
+    "check. Repeatable.",
+)
 @click.option(
     "--step",
     "steps",

@@ -129,7 +129,11 @@ class ProbeOptions(OptionGroup):
     candidates: Sequence[ModelSpec] = option(
         (), flag="--candidate", metavar="MODEL", help="A possible probe, in place of the preset's."
     )
-    make_probes: bool = option(False, help="Where no candidate would help, make the size from a larger model.")
+    make_probes: bool = option(
+        False,
+        help="Where no candidate would help, cut the size from a larger model. An experiment: none made from a real "
+        "model has passed its check.",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -101,17 +101,14 @@ class Recovery:
         self._finish_jobs_without_devices(now)
 
     def _recover_silent_replicas(self, now: float) -> None:
-        timeouts = {
-            SeatState.LOADING: self._state.limits.load_seconds,
-            SeatState.SERVING: self._state.limits.stall_seconds,
-        }
+        limits = self._state.limits
+        timeouts = {SeatState.LOADING: limits.load_seconds, SeatState.SERVING: limits.stall_seconds}
         for seat in list(self._state.seats.values()):
             if seat.state is not SeatState.RESERVING:
                 self._served_at = now
             if seat in self._state.seats.values() and now - seat.heard_at > timeouts.get(seat.state, float("inf")):
                 reason = f"no sign of life for {duration(now - seat.heard_at)} (see --stall-seconds)"
-                # Shards that cannot connect may wait in silence, so silence before any answer counts as a network
-                # fault.
+                # Shards that cannot connect may hang, so silence before any answer counts as a network fault.
                 self.recover(seat, Fault(seat.replica, reason, exchange=seat.shards > 1 and not seat.has_answered))
 
     def _finish_jobs_without_devices(self, now: float) -> None:

@@ -79,7 +79,7 @@ def _samples(folder: "SweepFolder", manifest: "Manifest", limit: int, wanted: Wa
         filters.append(pl.col("item_id").str.to_lowercase() == item.lower())
     if text := wanted["contains"]:
         filters.append(says(text))
-    sliced_by = {task.name: task.guide_or_default.items.slice for task in manifest.tasks}
+    sliced_by = {task.name: task.guide.items.slice for task in manifest.tasks}
     for cell in _cells(manifest, wanted):
         column, part = sliced_by[cell.task], wanted["slice"]
         if (column or not part) and (samples := folder.samples(cell, manifest)) is not None:
@@ -136,10 +136,8 @@ def show(name: str, limit: int, as_json: bool, flipped: bool, out: Path, **wante
       selfcorrect show grid-quick --flipped
     """
     from selfcorrect.report.verdicts import choice_text, conversation_text
-    from selfcorrect.store.upgrade import completed
 
     manifest, row = (folder := stored_sweep(out, name)).manifest(), None
-    manifest.tasks = list(map(completed, manifest.tasks))
     if flipped:
         _show_flipped(folder, manifest, limit, wanted, as_json)
         return

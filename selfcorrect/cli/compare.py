@@ -9,7 +9,6 @@ import click
 from selfcorrect.cli.common import Command, out_option, stored_sweep
 from selfcorrect.common.errors import InputError, StorageError
 from selfcorrect.common.formatting import printable
-from selfcorrect.report.results import read_fitted
 
 if TYPE_CHECKING:
     from selfcorrect.analysis.estimates.seeds import Aim
@@ -35,6 +34,7 @@ def _print(comparison: "Comparison") -> None:
 def _add_to_report(folder: "SweepFolder", comparison: "Comparison") -> None:
     """Add the comparison to the sweep's report and MLflow. If the sweep is running or read-only, only warn."""
     from selfcorrect.driver.publishing.publisher import track
+    from selfcorrect.report.fitted import FittedSweep
     from selfcorrect.report.page.writing import write_report
     from selfcorrect.store.comparisons import add_comparison, is_stored
 
@@ -43,7 +43,7 @@ def _add_to_report(folder: "SweepFolder", comparison: "Comparison") -> None:
     try:
         with folder.writing():
             add_comparison(folder, comparison)
-            write_report(read_fitted(folder))
+            write_report(FittedSweep.read(folder))
             track(folder, lambda text: click.echo(text, err=True))
     except (InputError, StorageError) as error:
         click.echo(printable(f"The report and MLflow lack this comparison: {error}"), err=True)
@@ -75,10 +75,11 @@ def compare(name: str, a: str, b: str | None, as_json: bool, fail_if_worse: bool
     """
     from selfcorrect.report.comparisons.compare import compare as compare_sides
     from selfcorrect.report.comparisons.sides import StoredSweep
+    from selfcorrect.report.fitted import FittedSweep
 
     folder = stored_sweep(out, name)
     sides = (f"{name}:", f"{stored_sweep(out, a).name}:") if b is None else (a, b)
-    manifest = read_fitted(folder).manifest
+    manifest = FittedSweep.read(folder).manifest
     comparison = compare_sides(StoredSweep(folder, manifest), *sides, aim)
     last = [row for row in comparison.rows if row["is_last"]]
     if fail_if_worse:

@@ -6,7 +6,6 @@ import click
 
 from selfcorrect.cli.common import Command, out_option, stored_sweep
 from selfcorrect.common.errors import InputError
-from selfcorrect.report.results import read_fitted
 
 _PREVIEW_DOCUMENT = r"""\documentclass{article}
 \usepackage[margin=2cm]{geometry}
@@ -53,6 +52,7 @@ def export(name: str, to: Path | None, bundle: Path | None, with_source: bool, r
       selfcorrect export grid-small --bundle grid-small.zip
     """
     from selfcorrect.report.bundle.archive import write_bundle
+    from selfcorrect.report.fitted import FittedSweep
     from selfcorrect.report.paper.files import write_files
     from selfcorrect.report.paper.latex import tables
     from selfcorrect.report.paper.methods import methods
@@ -69,7 +69,7 @@ def export(name: str, to: Path | None, bundle: Path | None, with_source: bool, r
         return
     if with_source:
         raise InputError("--with-source goes with --bundle.")
-    results = read_fitted(folder)
+    results = FittedSweep.read(folder)
     cited, to = citations(results.manifest), to or folder.path / "paper"
     texts = {"tables.tex": "\n".join(tables(results)), "methods.tex": methods(results, cited)}
     texts |= {"references.bib": bibtex(cited), "preview.tex": _PREVIEW_DOCUMENT}

@@ -17,7 +17,6 @@ from selfcorrect.cli.run import run_command
 from selfcorrect.cli.threshold import report, threshold
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.files import checksum_of
-from selfcorrect.report.results import read_fitted
 
 
 @click.group(
@@ -42,13 +41,14 @@ def main() -> None:
 @out_option
 def log(name: str, out: Path) -> None:
     """Log a stored sweep to MLflow, for instance after the server was down."""
+    from selfcorrect.report.fitted import FittedSweep
     from selfcorrect.report.page.writing import write_report
     from selfcorrect.store.mlflow.tracking import TrackingError, log_sweep
     from selfcorrect.store.mlflow.viewing import how_to_view, link_database
 
     folder = stored_sweep(out, name)
     with folder.writing():
-        write_report(read_fitted(folder))
+        write_report(FittedSweep.read(folder))
         try:
             experiment = log_sweep(folder, click.echo)
         except TrackingError as error:

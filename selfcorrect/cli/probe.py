@@ -14,7 +14,6 @@ from selfcorrect.common.formatting import printable
 from selfcorrect.config.options import MachineOptions, MakingOptions
 from selfcorrect.config.parsing import parse_options
 from selfcorrect.config.presets import SweepDefinition
-from selfcorrect.report.results import read_fitted
 from selfcorrect.runtime.process_settings import borrowed_process
 
 
@@ -69,6 +68,8 @@ def probe(
       selfcorrect probe grid-small --add allenai/OLMo-2-0425-1B-Instruct
       selfcorrect probe grid-small --make 310M --check
     """
+    from selfcorrect.report.fitted import FittedSweep
+
     parsed = parse_options(SweepDefinition(), given(options) | {"name": name, "out": out})
     if add is not None and (make or check):
         raise InputError("--add goes with neither --make nor --check. Give them one after the other.")
@@ -93,6 +94,6 @@ def probe(
         return
     from selfcorrect.cli.probe_advice import ProbeAdviser
 
-    results = read_fitted(stored_sweep(out, name))
+    results = FittedSweep.read(stored_sweep(out, name))
     for text in [*ProbeAdviser(results, results.folder.command("probe")).lines(), *results.manifest.notes]:
         click.echo(printable(text))

@@ -98,9 +98,7 @@ class ProbeAdviser:
     def _adding(self, candidate: Candidate) -> str:
         """Say how to add a candidate. A command cannot do it where only a Python program has the models or tasks."""
         manifest = self._results.manifest
-        has_objects = candidate.in_sweep_file or any(
-            each.kind == "custom" or each.has_own_code for each in manifest.tasks
-        )
+        has_objects = candidate.in_sweep_file or any(each.has_own_code for each in manifest.tasks)
         if has_objects and not manifest.sweep_file:
             return "  Add it to `models` in the Python code that ran this sweep, and run that again."
         return f"  {self._command} --add {shlex.quote(candidate.name)}"

@@ -13,7 +13,6 @@ from selfcorrect.cli.options import takes
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.formatting import listed, pick, printable
 from selfcorrect.config.options import VerdictOptions
-from selfcorrect.report.results import read_fitted
 
 if TYPE_CHECKING:
     import polars as pl
@@ -68,8 +67,8 @@ def _print_metric_verdicts(
 ) -> None:
     from selfcorrect.analysis.verdicts.steps import StepChoice
     from selfcorrect.analysis.verdicts.sweep_verdicts import find
+    from selfcorrect.report.metrics_csv import record_for
     from selfcorrect.report.verdicts import finding_record
-    from selfcorrect.store.upgrade import record_for
     from selfcorrect.tasks.record import within_ranges
 
     labels = table.metrics.unique("task", keep="first", maintain_order=True).select("task", "data")
@@ -147,6 +146,7 @@ def threshold(
     """
     from selfcorrect.analysis.verdicts.verdict import DEFAULT_FACTOR
     from selfcorrect.common.readers.tables import SUFFIXES
+    from selfcorrect.report.fitted import FittedSweep
 
     VerdictOptions().with_options({"sharp_factor": sharp_factor})
     path = Path(name)
@@ -155,7 +155,7 @@ def threshold(
         return
     if by:
         raise InputError(f"--by is for tables, and there is no file {name}.")
-    results = read_fitted(stored_sweep(out, name), at_step, sharp_factor)
+    results = FittedSweep.read(stored_sweep(out, name), at_step, sharp_factor)
     results = replace(results, asked_metrics=_metric_names(metric, results.metrics))
     _print(results.fits, results.records() if as_json else [], results.manifest.notes, as_json)
 
@@ -169,10 +169,11 @@ def report(name: str, at_step: str | None, sharp_factor: float | None, out: Path
 
     `selfcorrect log` sends them to MLflow.
     """
+    from selfcorrect.report.fitted import FittedSweep
     from selfcorrect.report.page.writing import write_report
 
     VerdictOptions().with_options({"sharp_factor": sharp_factor})
     folder = stored_sweep(out, name)
     with folder.writing():
-        write_report(read_fitted(folder, at_step, sharp_factor), force=True)
+        write_report(FittedSweep.read(folder, at_step, sharp_factor), force=True)
     click.echo(folder.report_path)

@@ -44,7 +44,7 @@ def config_from_manifest(manifest: Manifest, load_sweep: LoadSweep, *, needs_mod
     The sweep's file is a program, so it is run only for what a manifest cannot hold: a task with the user's own code
     or, with `needs_model_object`, a scripted or served model.
     """
-    has_own_code = any(task.kind == "custom" or task.has_own_code for task in manifest.tasks)
+    has_own_code = any(task.has_own_code for task in manifest.tasks)
     needs_objects = needs_model_object or has_own_code
     if needs_objects and not manifest.sweep_file:
         raise InputError(

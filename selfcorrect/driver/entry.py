@@ -28,7 +28,7 @@ from selfcorrect.driver.planning.work import find_work
 from selfcorrect.driver.publishing.dependents import update_dependents
 from selfcorrect.models.spec import Model, lasting_name
 from selfcorrect.report.fitted import FittedSweep
-from selfcorrect.report.results import CellsFailedError, Results, read_fitted
+from selfcorrect.report.results import CellsFailedError, Results
 from selfcorrect.store.manifest import Manifest, Probe, Usage
 
 
@@ -37,7 +37,7 @@ def run_sweep(sweep: SweepDefinition, options: RunOptions) -> Results:
     with RunContext(options.output, options.machine) as context:
         choice = choose_preset(sweep, options.grid, context.cluster)
         fitted = _run(context, configure(context, sweep, options, choice))
-        update_dependents(context.folder, read_fitted, context.say)
+        update_dependents(context.folder, context.say)
     return results_or_error(fitted)
 
 
@@ -135,7 +135,7 @@ def _open_stored(options: RunOptions, *, may_train: bool = False) -> Iterator[tu
         if manifest.settings.recipe and not may_train:
             raise InputError(NO_PROBES)
         yield context, manifest
-        update_dependents(context.folder, read_fitted, context.say)
+        update_dependents(context.folder, context.say)
 
 
 def _with_probed_steps(context: RunContext, config: SweepConfig) -> SweepConfig:

@@ -18,10 +18,10 @@ from selfcorrect.analysis.verdicts.steps import StepChoice
 from selfcorrect.analysis.verdicts.sweep_verdicts import Findings, find
 from selfcorrect.report.comparisons.updating import comparisons_of
 from selfcorrect.report.verdicts import finding_record
-from selfcorrect.store.arms import ArmPoint, arm_lines, arm_points, seed_means
+from selfcorrect.store.arms import ArmPoint, arm_lines, arm_points, seed_means, split_models_from_arms
 from selfcorrect.store.comparisons import Comparison
 from selfcorrect.store.manifest import Manifest, ModelRecord
-from selfcorrect.store.sweep_folder import SweepFolder
+from selfcorrect.store.sweep_folder import SweepFolder, read_consistently
 from selfcorrect.tasks.record import TaskRecord, within_ranges
 
 MAX_FEATURED = 6
@@ -40,19 +40,16 @@ class FittedSweep:
     asked_metrics: Sequence[str] = ()  # In place of the headlines.
 
     @classmethod
-    def read(
-        cls,
-        folder: SweepFolder,
-        at_step: str | None = None,
-        factor: float | None = None,
-        manifest: Manifest | None = None,
-    ) -> "FittedSweep":
-        """Without `at_step` or `factor`, the one that the sweep's report was last given holds."""
-        manifest, record = manifest or folder.manifest(), folder.report_record
+    def read(cls, folder: SweepFolder, at_step: str | None = None, factor: float | None = None) -> "FittedSweep":
+        """Read a stored sweep. `at_step` and `factor` default to those that its report was last made with."""
+        return read_consistently(lambda: cls._read_once(folder, at_step, factor))
+
+    @classmethod
+    def _read_once(cls, folder: SweepFolder, at_step: str | None, factor: float | None) -> "FittedSweep":
+        manifest, record = folder.manifest(), folder.report_record
         at_step, factor = at_step or record.at_step, factor or record.sharp_factor
-        StepChoice.parse(at_step or manifest.settings.at_step)
-        # Earlier releases stored intervals that pass their range, or have no width.
-        metrics, arms = (within_ranges(rows, manifest.tasks) for rows in folder.models_and_arms(manifest))
+        StepChoice.parse(at_step or manifest.settings.at_step)  # Raises if it is invalid.
+        metrics, arms = split_models_from_arms(folder.metrics_for_analysis(manifest), manifest.models)
         return cls(folder, manifest, metrics, arms, at_step, factor, folder.resamples(manifest))
 
     @property
@@ -80,7 +77,7 @@ class FittedSweep:
         assert samples is not None
         # A written reply has no scored options, but its item still has their texts.
         schema = samples.collect_schema()
-        names = (name for name in task.guide_or_default.items.texts if name in schema)
+        names = (name for name in task.guide.items.texts if name in schema)
         texts = [pl.col(name).list.len() if schema[name] == pl.List else 1 for name in names]
         options = pl.max_horizontal(pl.col("options").list.len(), pl.sum_horizontal(0, *texts))
         return float(samples.select(pl.when(options > 0).then(1 / options).otherwise(0).mean()).collect().item() or 0)

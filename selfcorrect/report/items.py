@@ -210,4 +210,4 @@ def listings(folder: SweepFolder, manifest: Manifest) -> Iterator[Listing]:
         baseline = cells.get((model, task, baselines.get(condition) or ""))
         contrasted = (cells.get((model, task, name)) for name, each in baselines.items() if each == condition)
         other = baseline or next(filter(None, contrasted), None)
-        yield Listing(folder, manifest, tasks[task].guide_or_default.items, cell, other, baseline is None)
+        yield Listing(folder, manifest, tasks[task].guide.items, cell, other, baseline is None)

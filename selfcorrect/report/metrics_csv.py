@@ -12,6 +12,8 @@ from selfcorrect.analysis.estimates.seeds import SEED_SPREAD, VS_BASE
 from selfcorrect.analysis.estimates.statistics import ALL
 from selfcorrect.common.readers.tables import Row, read_table
 from selfcorrect.store.tables import METRICS_SCHEMA
+from selfcorrect.store.upgrade import built_in_task, setup_without_data
+from selfcorrect.tasks.record import TaskRecord, guide_from_prompts
 
 COLUMNS = ("model", "size", "task", "condition", "metric", "value", "se")
 
@@ -72,3 +74,20 @@ def read_metrics(path: Path) -> MetricTable:
     notes = ["Made sizes are left out, since a table cannot check them. Give the sweep's name."] * bool(made)
     on_curves = [each for each in models.values() if each.family not in arms and each.name not in made]
     return MetricTable(metrics, on_curves, table.notes(*notes))
+
+
+def record_for(name: str, baselines: dict[str, str | None], data: str) -> TaskRecord:
+    """Describe a task of which only a table is known. It has a headline only if a built-in task has its name."""
+    unknown = {"headline": "", "label": "", "from_probabilities": None, "has_parity": False, "notice": None}
+    record = TaskRecord.model_validate(
+        unknown
+        | {"name": name, "kind": name, "data": data, "data_hashes": {}, "requests_hash": ""}
+        | {"baselines": baselines, "prompts": {each: {} for each in baselines}}
+    )
+    record.guide = guide_from_prompts(name, record.prompts)
+    if (task := built_in_task(name)) is None:
+        return record
+    offered = {each.name: dict(each.record) for each in task.conditions(setup_without_data())}
+    known = {each: getattr(task, each) for each in (*unknown, "skill", "abstentions", "aim", "bounds", "criteria")}
+    prompts = {each: offered.get(each, {}) for each in baselines}
+    return record.model_copy(update=known | {"prompts": prompts, "guide": guide_from_prompts(name, prompts)})

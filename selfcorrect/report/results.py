@@ -1,11 +1,9 @@
 """A stored sweep, as polars frames. Importing this costs nothing."""
 
 import os
-from collections.abc import Callable
-from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from selfcorrect.common.errors import SelfcorrectError
 
@@ -15,22 +13,11 @@ if TYPE_CHECKING:
     from selfcorrect.report.fitted import FittedSweep
     from selfcorrect.store.sweep_folder import SweepFolder
 
-T = TypeVar("T")
-
 
 def _joined(frames: list["pl.LazyFrame"]) -> "pl.LazyFrame":
     import polars as pl
 
     return pl.concat(frames, how="diagonal_relaxed") if frames else pl.LazyFrame()
-
-
-def _of_one_commit(read: Callable[[], T]) -> T:
-    """Read again if a running sweep commits new results meanwhile."""
-    from selfcorrect.store.sweep_folder import RewrittenError
-
-    while True:
-        with suppress(RewrittenError):
-            return read()
 
 
 class Results:
@@ -99,14 +86,7 @@ class Results:
     @cached_property
     def scores(self) -> "pl.DataFrame":
         """Each item's `value` of each metric that is a mean over items, and its `weight` in that mean."""
-        from selfcorrect.store.tables import SCORES_SCHEMA
-        from selfcorrect.store.upgrade import scores_from_samples
-
-        folder, manifest = self._folder, self._manifest
-        stored = (folder.scores(model.name, manifest) for model in manifest.models)
-        frames = [each.lazy() for each in stored if each is not None]
-        frames = frames or scores_from_samples(manifest, partial(folder.samples, manifest=manifest))
-        return _joined([SCORES_SCHEMA.to_frame().lazy(), *frames]).collect()
+        return self._folder.all_scores(self._manifest)
 
 
 class CellsFailedError(SelfcorrectError):
@@ -124,30 +104,24 @@ def _folder(name: str, out: str | os.PathLike[str]) -> "SweepFolder":
     return SweepFolder(Root(Path(out).absolute()), name)
 
 
-def read_fitted(folder: "SweepFolder", at_step: str | None = None, factor: float | None = None) -> "FittedSweep":
-    """For a sweep that any release may have stored."""
-    from selfcorrect.report.fitted import FittedSweep
-    from selfcorrect.store.upgrade import completed
-
-    def read() -> FittedSweep:
-        manifest = folder.manifest()
-        manifest.tasks = [completed(task, manifest.options_of(task.name)) for task in manifest.tasks]
-        return FittedSweep.read(folder, at_step, factor, manifest)
-
-    return _of_one_commit(read)
-
-
 def load_results(name: str, out: str | os.PathLike[str] = "mlruns") -> Results:
     """Open a stored sweep. Raises InputError if it is missing or damaged."""
-    return _of_one_commit(lambda: Results(read_fitted(_folder(name, out))))
+    from selfcorrect.report.fitted import FittedSweep
+    from selfcorrect.store.sweep_folder import read_consistently
+
+    return read_consistently(lambda: Results(FittedSweep.read(_folder(name, out))))
 
 
 def load_metrics(name: str, out: str | os.PathLike[str] = "mlruns") -> "pl.DataFrame":
     """The rows of the sweep's metrics.csv, with their types. Raises InputError if it is missing or damaged."""
-    return _of_one_commit(_folder(name, out).metrics)
+    from selfcorrect.store.sweep_folder import read_consistently
+
+    return read_consistently(_folder(name, out).metrics)
 
 
 def load_samples(name: str, out: str | os.PathLike[str] = "mlruns") -> "pl.LazyFrame":
     """A row for each request of each finished cell. Lazy, since a grid has millions: filter, then `collect()`."""
+    from selfcorrect.store.sweep_folder import read_consistently
+
     folder = _folder(name, out)
-    return _of_one_commit(lambda: _joined(list(folder.samples_on_disk(folder.manifest()))))
+    return read_consistently(lambda: _joined(list(folder.samples_on_disk(folder.manifest()))))

@@ -50,7 +50,7 @@ def measured(manifest: Manifest) -> str:
         "This is a simulation. " * manifest.is_simulated,
         f"{counted(len(models), 'model')}{f' ({listed(families)})' * bool(families)}{sizes_text(models)}",
         f", at steps {steps[0]:,} to {steps[-1]:,}," if len(steps) > 1 else "",
-        f" answered {joined_by_and([task.guide_or_default.title for task in manifest.tasks])}",
+        f" answered {joined_by_and([task.title for task in manifest.tasks])}",
         f" under {counted(len(conditions), 'condition')}.",
         f" So did {counted(made, 'size')} cut from larger ones." * bool(made),
         f" The trained arms are {listed(arms)}." * bool(arms),
@@ -65,10 +65,8 @@ def conditions(manifest: Manifest) -> dict[str, dict[str, list[str]]]:
     found: dict[str, dict[str, list[str]]] = {}
     for task in manifest.tasks:
         for name in task.prompts:
-            meaning = (
-                task.guide_or_default.conditions.get(name) or "As the task defines it. Look inside has its prompts."
-            )
-            found.setdefault(name, {}).setdefault(meaning, []).append(task.guide_or_default.title)
+            meaning = task.guide.conditions.get(name) or "As the task defines it. Look inside has its prompts."
+            found.setdefault(name, {}).setdefault(meaning, []).append(task.title)
     return found
 
 

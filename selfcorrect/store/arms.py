@@ -63,6 +63,12 @@ def arm_points(models: Sequence[ModelRecord]) -> list[ArmPoint]:
     return points
 
 
+def split_models_from_arms(metrics: pl.DataFrame, models: Sequence[ModelRecord]) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """Return the rows of single models, and the rows that summarise an arm's seeds."""
+    is_model = pl.col("model").is_in([model.name for model in models])
+    return metrics.filter(is_model), metrics.filter(~is_model)
+
+
 def checkpoints_in_words(checkpoints: Sequence[ModelRecord | LeftOut]) -> str:
     """Count the checkpoints and name every one, those of an arm by their seed and step."""
     steps, names = defaultdict(list), []

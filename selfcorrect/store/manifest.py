@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, get_args
 
-from pydantic import BaseModel, model_validator
+from pydantic import BaseModel, Field
 
+from selfcorrect.engine.contract import Source
 from selfcorrect.engine.shared.switches import VLLM
 from selfcorrect.store.root import FORMAT_VERSION
 from selfcorrect.tasks.record import TaskRecord
@@ -29,8 +30,8 @@ class SweepDtypes(BaseModel):
     engine: SweepEngine = "builtin"
 
 
-class Settings(BaseModel, extra="allow"):
-    """The options as resolved, with every default filled in. Those of its tasks follow, under their own names."""
+class Settings(BaseModel):
+    """A sweep's options, with every default filled in. Each task's own options are in its `TaskRecord`."""
 
     preset: str | None
     tasks: list[str]
@@ -38,8 +39,7 @@ class Settings(BaseModel, extra="allow"):
     instructions: list[str]
     mode: str = "scored"  # Or parsed, or mixed where its tasks differ.
     baselines: list[str] = []  # As given to --baseline.
-    # The most that any task has. None, in an order, is all. Sweeps that did not record it had one.
-    wordings: int | None = 1
+    wordings: int | None = 1  # The most that any task has. Until the sweep is planned, None means all of them.
     limit: int | None
     precision: float | None
     starter: bool
@@ -56,9 +56,7 @@ class Settings(BaseModel, extra="allow"):
 
     @property
     def dtypes(self) -> SweepDtypes:
-        # What a sweep that did not record its training's dtype has trained in.
-        implied = "bfloat16" if self.dtype == "bfloat16" else "float32"
-        training_dtype = (self.training_dtype or implied) if self.recipe else None
+        training_dtype = self.training_dtype if self.recipe else None
         return SweepDtypes(dtype=self.dtype, training_dtype=training_dtype, engine=self.engine)
 
 
@@ -119,8 +117,6 @@ class ModelRecord(BaseModel):
     thinking_frame: str | None = None
     notes: list[str] = []
     flags: list[str] = []  # Of all its rows, beside those that follow from the grid.
-    # What earlier releases got wrong of it. None if one of those wrote this record.
-    corrections: list[str] | None = None
     is_deleted: bool = False  # Its files are gone, so it has only the cells whose answers are stored.
 
     @property
@@ -147,13 +143,15 @@ class ModelRecord(BaseModel):
             return " and ".join(self.vllm_versions) or VLLM
         return "the built-in engine" if self.has_dtype else None
 
-    def is_rounded(self, settings: Settings) -> bool:
-        """Whether it has 16-bit rounding that rechecks can measure."""
-        return self.has_dtype and not self.quantisation and (self.dtype or settings.dtype) != "float32"
+    @property
+    def rechecks(self) -> bool:
+        """Whether its answers can be scored again in float32."""
+        return self.has_dtype and not self.quantisation
 
-    def lacks_rechecks(self, settings: Settings) -> bool:
-        """Whether it was measured in 16 bits by a release that recorded no dtype, and measured no rounding."""
-        return self.is_rounded(settings) and self.dtype is None
+
+def is_rounded(model: ModelRecord | Source, dtype: str | None) -> bool:
+    """Return whether a model's answers in this dtype have a 16-bit rounding error that float32 rechecks can measure."""
+    return model.rechecks and dtype != "float32"
 
 
 class LeftOut(BaseModel):
@@ -248,19 +246,12 @@ class Manifest(BaseModel):
     # The checksums that the sweep file and the user's prompt files had when it ran, by their absolute paths.
     source_files: dict[str, str | None] = {}
     from_bundle: bool = False
-
-    @model_validator(mode="after")
-    def _arguments_name_the_wordings(self) -> Self:
-        """A command that repeats the sweep elsewhere would otherwise take all that its release has."""
-        if self.arguments is not None and "--wordings" not in self.arguments:
-            self.arguments = [*self.arguments, "--wordings", str(self.settings.wordings)]
-        return self
+    # Whether the names of its conditions hold the task arguments of imported logs. It is set on loading, not stored.
+    conditions_may_hold_secrets: bool = Field(default=False, exclude=True)
 
     def options_of(self, task: str) -> dict[str, Any] | None:
-        """None if the sweep lacks the task. The first release kept its tasks' options among the settings."""
-        if (record := next((each for each in self.tasks if each.name == task), None)) is None:
-            return None
-        return self.settings.model_dump() if record.options is None else record.options
+        """Return the options of a task, or None if the sweep has no task of that name."""
+        return next((record.options for record in self.tasks if record.name == task), None)
 
     def dtype_of(self, models: Iterable[ModelRecord]) -> str:
         """Several are joined by "and"."""

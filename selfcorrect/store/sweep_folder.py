@@ -2,13 +2,13 @@
 
 import json
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from io import BytesIO
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, TypeVar
 
 import polars as pl
 from pydantic import BaseModel, TypeAdapter
@@ -17,12 +17,14 @@ from selfcorrect.analysis.estimates.intervals import Estimate
 from selfcorrect.analysis.estimates.statistics import ALL
 from selfcorrect.common.errors import InputError, StorageError
 from selfcorrect.common.files import checksum, checksum_of, digest, slug, write_atomically
+from selfcorrect.store import upgrade
 from selfcorrect.store.answers import parquet_bytes
 from selfcorrect.store.manifest import CellRecord, Manifest, Probe, SweepDtypes
 from selfcorrect.store.root import DEFAULT_OUT, Root, check_version
-from selfcorrect.store.tables import METRICS_SCHEMA, RESAMPLES_SCHEMA, estimates_in, metrics_csv
+from selfcorrect.store.tables import METRICS_SCHEMA, RESAMPLES_SCHEMA, SCORES_SCHEMA, estimates_in, metrics_csv
 from selfcorrect.store.transaction import Transaction
 
+T = TypeVar("T")
 _PROBES, _RECORDS = TypeAdapter(list[Probe]), TypeAdapter(list[dict[str, Any]])
 _TABLES = "manifest.json", "metrics.csv", "metrics.parquet", "resamples.parquet"
 _REPORT = "report.html", "report.json", "verdicts.json", "conclusions.json", "comparisons.json"
@@ -43,11 +45,11 @@ class ReportRecord(BaseModel):
     checksums: dict[str, str | None] = {}  # By path within the sweep's folder.
 
 
-def _read_table(parquet: bytes, schema: pl.Schema) -> pl.DataFrame:
-    """Format 1 has tables from before some of the columns, which are then empty. They had one wording."""
-    table = pl.read_parquet(parquet)
-    lacking = {name: dtype for name, dtype in schema.items() if name not in table}
-    return table.with_columns(**{name: pl.lit({"wordings": 1}.get(name), dtype) for name, dtype in lacking.items()})
+def read_consistently(read: Callable[[], T]) -> T:
+    """Call `read`, and call it again if a running sweep commits new results meanwhile."""
+    while True:
+        with suppress(RewrittenError):
+            return read()
 
 
 @dataclass(frozen=True)
@@ -152,8 +154,8 @@ class SweepFolder:
         try:
             content = json.loads(text)
             check_version(content["format_version"], self.manifest_path)
-            return Manifest.model_validate(content)
-        except (ValueError, KeyError, TypeError) as error:
+            return upgrade.upgraded_manifest(content)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise self.damaged(self.manifest_path) from error
 
     @property
@@ -180,14 +182,14 @@ class SweepFolder:
         """Parquet has no checksum of its own, and a changed byte can be read as another number."""
         return name not in checksums or checksums[name] == self.checksum(name)
 
-    def _parquet(self, name: str, manifest: Manifest, version: str | None = None) -> bytes:
-        """Return a table's file only if it is the manifest's. The first release gave it a version, and no checksum."""
+    def _parquet(self, name: str, manifest: Manifest) -> bytes:
+        """Return a Parquet file's content, after checking that it is the one that the manifest describes."""
         content = self.read(name) or b""
         with suppress(OSError, pl.exceptions.PolarsError):
             if name in manifest.checksums:
                 if manifest.checksums[name] == checksum(content):
                     return content
-            elif version in (pl.read_parquet_metadata(content).get("version"), None):
+            elif upgrade.matches_without_checksum(content, manifest, is_main_table=name in _TABLES):
                 return content
         if self.manifest().checksums != manifest.checksums:
             raise RewrittenError(f"{self.path} has changed since these results were read. Open them again.")
@@ -195,7 +197,7 @@ class SweepFolder:
 
     def _table(self, name: str, schema: pl.Schema, manifest: Manifest) -> pl.DataFrame:
         try:
-            return _read_table(self._parquet(name, manifest, digest(manifest.evaluations)), schema)
+            return upgrade.upgraded_table(pl.read_parquet(self._parquet(name, manifest)), schema)
         except (OSError, pl.exceptions.PolarsError) as error:
             raise self.damaged(self.path / name) from error
 
@@ -203,10 +205,9 @@ class SweepFolder:
         """Not from metrics.csv, which a spreadsheet may have saved again, rounded."""
         return self._table("metrics.parquet", METRICS_SCHEMA, manifest or self.manifest())
 
-    def models_and_arms(self, manifest: Manifest) -> tuple[pl.DataFrame, pl.DataFrame]:
-        """The metrics of single models, and those that sum up a training arm's seeds."""
-        metrics, is_model = self.metrics(manifest), pl.col("model").is_in([model.name for model in manifest.models])
-        return metrics.filter(is_model), metrics.filter(~is_model)
+    def metrics_for_analysis(self, manifest: Manifest) -> pl.DataFrame:
+        """Return the metrics with intervals that can be fitted: each has a width, and lies within its range."""
+        return upgrade.upgraded_intervals(self.metrics(manifest), manifest)
 
     def resample_rows(self, manifest: Manifest) -> pl.DataFrame:
         return self._table("resamples.parquet", RESAMPLES_SCHEMA, manifest)
@@ -228,6 +229,13 @@ class SweepFolder:
         """None for a sweep that was stored without them."""
         name = self.scores_name(model)
         return pl.read_parquet(self._parquet(name, manifest)) if manifest.checksums.get(name) else None
+
+    def all_scores(self, manifest: Manifest) -> pl.DataFrame:
+        """Return the scores per item of every model."""
+        stored = (self.scores(model.name, manifest) for model in manifest.models)
+        frames = [scores.lazy() for scores in stored if scores is not None]
+        frames = frames or upgrade.scores_from_samples(manifest, lambda cell: self.samples(cell, manifest))
+        return pl.concat([SCORES_SCHEMA.to_frame().lazy(), *frames], how="diagonal_relaxed").collect()
 
     def probes(self) -> list[Probe]:
         try:
@@ -342,7 +350,7 @@ class SweepFolder:
         """None for a sweep that was stored without them."""
         if not manifest.checksums.get(name := self.draws_name(model)):
             return None
-        return _read_table(self._parquet(name, manifest), RESAMPLES_SCHEMA)
+        return self._table(name, RESAMPLES_SCHEMA, manifest)
 
 
 def stored_sweeps(root: Root) -> list[SweepFolder]:

@@ -55,6 +55,11 @@ def meaning_of(name: str, record: Mapping[str, str | None]) -> str:
     return question if instruction or name == BASELINE else ""
 
 
+def guide_from_prompts(title: str, prompts: Mapping[str, Mapping[str, str | None]]) -> Guide:
+    """Describe a task whose code is not available, from its conditions' prompts alone."""
+    return Guide(title=title, conditions={name: meaning_of(name, record) for name, record in prompts.items()})
+
+
 class TaskRecord(BaseModel):
     """A task as it was run. A field with the name of an attribute of `Task` means the same as there."""
 
@@ -73,28 +78,21 @@ class TaskRecord(BaseModel):
     baselines: dict[str, str | None]
     # Fingerprints of the models that wrote parts of its items.
     written_by: dict[str, str] = {}
-    # The first release recorded none of these.
-    has_own_code: bool | None = None
-    options: dict[str, Any] | None = None
-    views: list[View] | None = None
+    has_own_code: bool = False
+    options: dict[str, Any] = {}
+    views: list[View] = []
     skill: str = "accuracy"
     abstentions: str = "abstention_share"
     aim: Aim | None = None
     other_aims: list[str] = []
     bounds: tuple[float, float] | None = None
-    guide: Guide | None = None
+    guide: Guide = Guide(title="")
     wordings: list[WordingRecord] = []  # Empty where it had only one.
     criteria: Criteria = Criteria()
 
     @property
     def title(self) -> str:
-        return self.guide_or_default.title
-
-    @property
-    def guide_or_default(self) -> Guide:
-        """The stored guide or, if there is none, one that is made from the recorded prompts."""
-        meanings = {name: meaning_of(name, record) for name, record in self.prompts.items()}
-        return self.guide or Guide(title=self.name, conditions=meanings)
+        return self.guide.title or self.name
 
     def label_of(self, metric: str) -> str:
         """Return a metric's name for an axis or a table's heading."""
@@ -155,7 +153,7 @@ class TaskRecord(BaseModel):
         later = {"has_own_code", "options", "views", "skill", "abstentions", "aim", "other_aims", "bounds", "guide"}
         later.add("criteria")
         # The scored and parsed modes have the same first requests, so `requests_hash` does not tell them apart.
-        modes = {(each.options or {}).get("mode") for each in (self, other)} - {None}
+        modes = {each.options.get("mode") for each in (self, other)} - {None}
         return len(modes) < 2 and self.model_dump(exclude=later) == other.model_dump(exclude=later)
 
 

@@ -15,11 +15,11 @@ from selfcorrect import CustomTask, Item, ScriptedModel, Sweep, load_results
 from selfcorrect.analysis.conclusions.evidence import gather_evidence
 from selfcorrect.analysis.conclusions.rules import conclude
 from selfcorrect.analysis.verdicts.verdict import judge
+from selfcorrect.report.metrics_csv import record_for
 from selfcorrect.store.mlflow.runs import runs_of
 from selfcorrect.store.root import Root
 from selfcorrect.store.sweep_folder import SweepFolder
 from selfcorrect.store.tables import METRICS_SCHEMA
-from selfcorrect.store.upgrade import record_for
 from tests.benchmarks import planted_caveats, planted_conclusions
 from tests.support.harness import conditions
 

@@ -12,7 +12,7 @@ from selfcorrect.analysis.conclusions.rules import conclude
 from selfcorrect.analysis.estimates.metrics import CHANGE, Measurement, less_control, measure
 from selfcorrect.analysis.estimates.statistics import Clusters
 from selfcorrect.driver.publishing.evaluate import metric_rows
-from selfcorrect.store.upgrade import record_for
+from selfcorrect.report.metrics_csv import record_for
 from selfcorrect.studies.self_correction.admissions import AdmissionsTask
 from selfcorrect.studies.self_correction.bbq import BBQTask, choice_statistics
 from selfcorrect.studies.self_correction.winogender import WinogenderTask

@@ -108,7 +108,7 @@ def test_a_probe_does_not_pass_off_older_16_bit_intervals_as_including_rounding(
     manifest = json.loads(cli.folder.manifest_path.read_bytes())
     del manifest["models"][0]["dtype"]
     cli.folder.manifest_path.write_text(json.dumps(manifest))
-    assert "1 model leave out 16-bit rounding" in cli("probe", "s", "--out", cli.out, "--add", small[1]).output
+    assert "Its intervals leave out 16-bit rounding" in cli("probe", "s", "--out", cli.out, "--add", small[1]).output
     flags = cli.folder.metrics().filter(metric="discrimination", slice="all")["flags"]
     assert flags.str.contains("rounding_unmeasured").to_list() == [True, False]
 

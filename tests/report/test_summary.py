@@ -13,7 +13,7 @@ from selfcorrect.analysis.verdicts.curves import Curve, Line
 from selfcorrect.analysis.verdicts.sweep_verdicts import Finding
 from selfcorrect.analysis.verdicts.verdict import SIZE, judge
 from selfcorrect.report import summary
-from selfcorrect.report.results import read_fitted
+from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.runtime.worker import Worker
 from tests.report import planted
 from tests.support.harness import conditions, models
@@ -93,7 +93,7 @@ def test_a_curves_shape_is_told_as_its_verdict_has_it(values, se, told):
 
 def test_a_missing_baseline_of_the_largest_model_leaves_the_rest_of_the_summary(cli):
     cli("run", "planted", "--out", cli.out, "--name", "s")
-    results = read_fitted(cli.folder)
+    results = FittedSweep.read(cli.folder)
     is_lost = (pl.col("model") == "planted-175B") & ((pl.col("condition") == "Q") | pl.col("baseline").is_not_null())
     (told,) = summary.task_summaries(replace(results, metrics=results.metrics.filter(~is_lost)))
     assert told.lead.conclusions[0].claim.startswith("planted-52B")

@@ -12,7 +12,7 @@ from polars.testing import assert_frame_equal
 
 from selfcorrect import InputError, load_metrics, load_results, load_samples
 from selfcorrect.common.requests import ENGINE_VERSION
-from selfcorrect.report.results import read_fitted
+from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.store.root import FORMAT_VERSION, Root
 from selfcorrect.store.sweep_folder import SweepFolder
 from selfcorrect.tasks.record import within_ranges
@@ -52,7 +52,7 @@ def assert_metrics_are(expected, name):
 
 def as_rerun(name):
     """The stored rows, but for intervals that pass their range or have no width, which a rerun mends."""
-    return within_ranges(load_metrics(name), read_fitted(SweepFolder(Root(Path("mlruns")), name)).manifest.tasks)
+    return within_ranges(load_metrics(name), FittedSweep.read(SweepFolder(Root(Path("mlruns")), name)).manifest.tasks)
 
 
 def assert_verdicts_stand(before, after):

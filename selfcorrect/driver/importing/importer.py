@@ -15,7 +15,6 @@ from selfcorrect.driver.publishing.publisher import track
 from selfcorrect.driver.terminal import make_console
 from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.report.page.writing import write_report
-from selfcorrect.report.results import read_fitted
 from selfcorrect.report.terminal.summary import print_summary
 from selfcorrect.store.mlflow.viewing import how_to_view, link_database
 from selfcorrect.store.sweep_folder import SweepFolder
@@ -45,10 +44,10 @@ def publish(folder: SweepFolder) -> FittedSweep:
     def warn(text: str) -> None:
         console.print(printable(text))
 
-    write_report(results := read_fitted(folder))
+    write_report(results := FittedSweep.read(folder))
     print_summary(console, results)
     experiment = track(folder, warn)
-    update_dependents(folder, read_fitted, warn)
+    update_dependents(folder, warn)
     if experiment:
         link_database(folder.root, Path.cwd())
         console.print(printable(f"MLflow:  {how_to_view(folder.root, Path.cwd(), experiment)}"))

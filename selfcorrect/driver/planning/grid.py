@@ -101,10 +101,7 @@ class PlannedGrid:
         self.versions.update(python=platform.python_version(), engine=str(ENGINE_VERSION))
 
     def _complete_settings(self) -> Settings:
-        """Return the settings to store, with the tasks' options and all that planning has decided filled in."""
-        task_options = {
-            name: value for spec in reversed(list(self.specs.values())) for name, value in _options_of(spec).items()
-        }
+        """Return the settings to store, with all that planning has decided filled in."""
         modes = {"parsed" if task.is_parsed else "scored" for task in self.conditions}
         decided = {
             "engine": self.engine.name,
@@ -117,7 +114,7 @@ class PlannedGrid:
                 1, *(len(condition.wordings) for chosen in self.conditions.values() for condition in chosen)
             ),
         }
-        return Settings.model_validate(task_options | self.config.settings.model_dump() | decided)
+        return Settings.model_validate(self.config.settings.model_dump() | decided)
 
     def rounds(self, store: AnswerStore) -> Rounds:
         return Rounds(self.plan, store, self.settings.precision, self.cells_at, self.rechecks)
@@ -296,14 +293,14 @@ class PlannedGrid:
         ]
 
     def _arguments(self) -> list[str] | None:
-        """Return the arguments that repeat this run.
-
-        They name the engine, since another machine might choose another.
-        """
-        arguments = self.config.arguments
-        if arguments is None or "--engine" in arguments or not any(record.has_dtype for record in self.records):
-            return arguments
-        return [*arguments, "--engine", self.settings.engine]
+        """Return the arguments with the engine and wordings spelled out, since their defaults may differ elsewhere."""
+        if (arguments := self.config.arguments) is None:
+            return None
+        if "--engine" not in arguments and any(record.has_dtype for record in self.records):
+            arguments = [*arguments, "--engine", self.settings.engine]
+        if "--wordings" not in arguments:
+            arguments = [*arguments, "--wordings", str(self.settings.wordings)]
+        return arguments
 
     def manifest(self, cells: list[CellRecord], evaluations: dict[str, str], usage: Usage) -> Manifest:
         return Manifest(

@@ -74,7 +74,7 @@ def _lost_from_task(
         or has_other_data
         or has_other_settings
         or before.wordings != now.wordings
-        or before.options not in (None, now.options)
+        or any(now.options.get(name, value) != value for name, value in before.options.items())
     ):
         yield f"the numbers of {before.name} with its earlier prompts, data or options", []
 

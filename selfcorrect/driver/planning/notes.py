@@ -10,7 +10,7 @@ from selfcorrect.driver.planning.request_plan import Cell
 from selfcorrect.engine.shared.switches import OFF, notice
 from selfcorrect.models.contents import is_weights
 from selfcorrect.store.arms import arm_notes
-from selfcorrect.store.manifest import ModelRecord, Settings
+from selfcorrect.store.manifest import ModelRecord, Settings, is_rounded
 from selfcorrect.tasks.conditions import Condition
 from selfcorrect.tasks.data import DataLabel, DataSource
 from selfcorrect.tasks.record import TaskRecord
@@ -118,7 +118,7 @@ def on_dtypes(settings: Settings, models: Sequence[ModelRecord], cells: Sequence
     for dtype in sorted({model.dtype for model in models if model.dtype} - {settings.dtype}):
         names = ", ".join(model.name for model in models if model.dtype == dtype)
         yield f"Measured in {dtype}, since they cannot run in {settings.dtype}: {names}."
-    rounded = {model.dtype for model in models if model.dtype and model.is_rounded(settings)}
+    rounded = {model.dtype for model in models if model.dtype and is_rounded(model, model.dtype)}
     if not (dtypes := " and ".join(sorted(rounded))):
         return
     if any(not cell.is_parsed for cell in cells):

@@ -18,6 +18,7 @@ from selfcorrect.models.footprint import DTYPE_BYTES
 from selfcorrect.runtime.cluster import Cluster
 from selfcorrect.runtime.jobs import TOKENS_PER_PROMPT
 from selfcorrect.runtime.placement import Devices
+from selfcorrect.store.manifest import is_rounded
 
 # On one H200, a prototype scored at 4e14 operations a second. Compiling took about 15 s, which is doubled here to
 # leave a margin, and saved 19% of the time.
@@ -84,7 +85,7 @@ class ModelWork:
     @property
     def needs_rechecks(self) -> bool:
         """Whether a sample of its answers is scored again in float32, to measure 16-bit rounding."""
-        return self.source.rechecks and self.dtype != "float32"
+        return is_rounded(self.source, self.dtype)
 
     @property
     def can_run(self) -> bool:

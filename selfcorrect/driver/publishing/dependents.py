@@ -16,10 +16,8 @@ def _compares_with(folder: SweepFolder, name: str) -> bool:
     return any(side.partition(":")[0] == name for comparison in asked for side in (comparison.a, comparison.b))
 
 
-def update_dependents(
-    changed: SweepFolder, read: Callable[[SweepFolder], FittedSweep], say: Callable[[str], None]
-) -> None:
-    """Redo the comparisons with `changed`, opening each sweep with `read`. A failure gives only a warning."""
+def update_dependents(changed: SweepFolder, say: Callable[[str], None]) -> None:
+    """Redo the comparisons with `changed`. A failure gives only a warning."""
     from selfcorrect.report.page.writing import write_report  # matplotlib takes a second to import.
 
     for folder in stored_sweeps(changed.root):
@@ -27,7 +25,7 @@ def update_dependents(
             if folder.name == changed.name or not _compares_with(folder, changed.name):
                 continue
             with folder.writing():
-                if (results := read(folder)).comparisons != stored_comparisons(folder):
+                if (results := FittedSweep.read(folder)).comparisons != stored_comparisons(folder):
                     write_report(results)
                     track(folder, say)
                     say(f"The comparisons of {folder.name} with {changed.name} were made again.")

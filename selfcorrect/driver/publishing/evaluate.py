@@ -14,7 +14,7 @@ from selfcorrect.common.files import source_digest
 from selfcorrect.driver.planning.rechecks import Rechecks
 from selfcorrect.driver.planning.request_plan import Cell, RequestPlan, columns_for
 from selfcorrect.store.answers import SCHEMA, AnswerStore
-from selfcorrect.store.manifest import CellRecord, ModelRecord, Settings
+from selfcorrect.store.manifest import CellRecord, ModelRecord, Settings, is_rounded
 from selfcorrect.store.sweep_folder import SweepFolder
 from selfcorrect.store.tables import METRICS_SCHEMA, RESAMPLES_SCHEMA, SCORES_SCHEMA, resample_row
 from selfcorrect.tasks.conditions import wording_numbers
@@ -168,7 +168,7 @@ class Evaluator:
             )
             for cell in cells
         ]
-        sampled = [self.rechecks.items(task) for task in self.data if model.is_rounded(self.settings)]
+        sampled = [self.rechecks.items(task) for task in self.data if is_rounded(model, model.dtype)]
         return source_digest(about, asked, sampled, self.store.state(fingerprint))
 
     def evaluate(
@@ -221,7 +221,7 @@ class Evaluator:
                 if model.only_writes or any(cell.is_parsed for cell in cells if cell.task is task)
                 else "scored"
             )
-            if mode == "scored" and model.is_rounded(self.settings):
+            if mode == "scored" and is_rounded(model, model.dtype):
                 measurements = self.rechecks.widen(measurements, by_cell, errors(), fingerprint)
             features = [each.features for each in max((cell.condition.wordings for cell in by_cell), key=len)]
             measurements += list(over_wordings(measurements, {task.headline, task.from_probabilities}, features))

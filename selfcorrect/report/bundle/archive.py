@@ -22,7 +22,6 @@ from selfcorrect.common.limits import MAX_BUNDLE_BYTES, MAX_BUNDLE_FILES, MAX_BU
 from selfcorrect.report.bundle.privacy import Redactor
 from selfcorrect.report.bundle.sources import SOURCE, commands, source_files
 from selfcorrect.report.fitted import FittedSweep
-from selfcorrect.report.results import read_fitted
 from selfcorrect.store.comparisons import Comparison, stored_comparisons, write_comparisons
 from selfcorrect.store.manifest import Manifest, Usage
 from selfcorrect.store.root import Root
@@ -116,7 +115,7 @@ def _entries(path: Path) -> Mapping[str, tuple[int, int]] | None:
 
 def write_bundle(folder: SweepFolder, path: Path, *, with_source: bool = False, replace: bool = False) -> None:
     """A file that is at `path` already is replaced only with `replace`, or by the same contents."""
-    results = read_fitted(folder)
+    results = FittedSweep.read(folder)
     sources = source_files(results.manifest) if with_source else {}
     readme = _readme(folder.name, list(commands(folder, results.manifest)) if with_source else [])
     with Transaction(path.parent) as transaction:
@@ -213,7 +212,7 @@ def import_bundle(path: Path, folder: SweepFolder) -> None:
             bundle.extractall(source.root.path, wanted)
         _check_contents(source)
         # An earlier release packed a comparison's names alone. It is made here, apart from the root's sweeps.
-        results = read_fitted(source)
+        results = FittedSweep.read(source)
         bundled = [_as_bundled(each, unchanged) for each in results.comparisons if each.is_asked]
         _copy(results, folder, manifest := results.manifest.model_copy(deep=True), unchanged)
     except InputError as error:

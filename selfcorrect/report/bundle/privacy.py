@@ -101,8 +101,7 @@ class Redactor:
 
     def manifest(self, stored: Manifest) -> Manifest:
         """Return the manifest without command lines, addresses, error messages and settings that are not our own."""
-        is_from_earlier_release = "source_files" not in stored.model_fields_set
-        if stored.imported and is_from_earlier_release and any("=" in each for each in stored.settings.conditions):
+        if stored.conditions_may_hold_secrets:
             raise InputError(
                 f"{stored.name} was imported by an earlier release, which put the logs' task arguments into the names "
                 "of its conditions. They may hold a secret. Import the logs again, and bundle that sweep."
@@ -110,12 +109,11 @@ class Redactor:
         public = stored.model_copy(deep=True)
         public.sweep_file, public.arguments, public.source_files = None, None, {}
         public.candidates, public.known_siblings = [], []
-        public.settings = settings = Settings.model_validate(_public_options(public.settings.model_dump()))
+        settings = public.settings
         settings.prompts = settings.prompts and self.text(settings.prompts)
         settings.recipe = settings.recipe and _public_options(settings.recipe)
         for task in public.tasks:
-            if task.options:
-                task.options = _public_options(task.options)
+            task.options = _public_options(task.options)
             for record in task.prompts.values() if public.imported else ():
                 record.pop("settings", None)
         return Manifest.model_validate(self._within(public.model_dump(mode="json")))

@@ -132,8 +132,8 @@ def _tasks_unlike(one: TaskRecord, other: TaskRecord) -> Iterator[str]:
     if [each.texts for each in one.wordings] != [each.texts for each in other.wordings]:
         counts = [len(each.wordings) or 1 for each in (one, other)]
         yield f"the wordings of {one.name}, of which they have {counts[0]} and {counts[1]}"
-    theirs = other.options or {}
-    if changed := sorted(name for name, value in (one.options or {}).items() if theirs.get(name, value) != value):
+    theirs = other.options
+    if changed := sorted(name for name, value in one.options.items() if theirs.get(name, value) != value):
         yield f"the options of {one.name}: {listed(changed)}"
 
 

@@ -228,6 +228,6 @@ _DRAW: Mapping[type, Callable[[FittedSweep, TaskRecord, Any], Iterator[Chart]]] 
 
 
 def declared_charts(results: FittedSweep, task: TaskRecord) -> Iterator[Chart]:
-    for view in task.views or ():
+    for view in task.views:
         if draw := _DRAW.get(type(view)):
             yield from draw(results, task, view)

@@ -73,7 +73,7 @@ def _datum(series: str, point: Point, ticks: Sequence[str]) -> Datum:
 
 def published_for(task: TaskRecord, *metrics: str | None) -> list[tuple[str, PublishedValue]]:
     """Each with its source."""
-    views = (view for view in task.views or () if isinstance(view, Published))
+    views = (view for view in task.views if isinstance(view, Published))
     return [(view.source, each) for view in views for each in view.values if each.metric in metrics]
 
 
@@ -249,7 +249,7 @@ class Chart:
             "A simulation, not a measurement.": self.results.manifest.is_simulated,
             "Choices read from written replies.": modes == {"parsed"},
             "Some models' choices read from written replies.": len(modes) > 1,
-            **{view.text: about_task for view in task.views or () if isinstance(view, FigureNotice)},
+            **{view.text: about_task for view in task.views if isinstance(view, FigureNotice)},
         }
         return [notice for notice, applies in notices.items() if applies and notice]
 

@@ -49,7 +49,7 @@ def _chart(results: FittedSweep, tasks: Sequence[TaskRecord], line: Line) -> Ite
         _overlay(chart, axes, task, line, [point.at for point in curves[0].points])
         if line.axis is STEP:
             mark_parity(chart, axes, task, line)
-        axes.set(title=task.guide_or_default.title, ylabel=textwrap.fill(task.label, 36))
+        axes.set(title=task.title, ylabel=textwrap.fill(task.label, 36))
     yield chart.finish("", others=[task for task, _ in panels[1:]])
 
 

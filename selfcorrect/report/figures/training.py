@@ -105,7 +105,7 @@ def _by_condition(results: FittedSweep, task: TaskRecord, rows: pl.DataFrame) ->
 
 
 def _by_size(results: FittedSweep, task: TaskRecord, rows: pl.DataFrame) -> Iterator[Chart]:
-    asked = next((view.conditions for view in task.views or () if isinstance(view, ArmsBySize)), [BASELINE])
+    asked = next((view.conditions for view in task.views if isinstance(view, ArmsBySize)), [BASELINE])
     shown = [each for each in asked if each in rows["condition"]]
     if not shown or rows["size"].n_unique() < 2:
         return

@@ -141,7 +141,7 @@ def _numbers(
             lines.append([*first, escaped(spoken(condition)), f"{count:,}" if count else "--", *numbers])
             first = ["", ""]
     if lines:
-        caption = escaped(f"{task.guide_or_default.title}: {task.label}. {about}{_warning(results, task)}") + str(notes)
+        caption = escaped(f"{task.title}: {task.label}. {about}{_warning(results, task)}") + str(notes)
         columns = "p{0.18\\linewidth}rlr" + "r" * len(headings)
         yield _table(label, caption, columns, ["Model", "Size", "Condition", "Items", *headings.values()], lines)
 
@@ -162,7 +162,7 @@ def _verdicts(results: FittedSweep, task: TaskRecord) -> Iterator[str]:
             )
     if lines:
         caption = (
-            f"{task.guide_or_default.title}: verdicts. "
+            f"{task.title}: verdicts. "
             "Sharp means that 80% of a curve's change happens within a factor of "
             f"{results.factor:g}.{_warning(results, task)}"
         )

@@ -45,7 +45,7 @@ def _task(results: FittedSweep, task: TaskRecord, cited: Citations) -> Iterator[
     counts = results.metrics.filter(task=task.name, metric=task.headline, slice=ALL)["n"].drop_nulls().unique().sort()
     items = " to ".join(dict.fromkeys(f"{each:,}" for each in [*counts[:1], *counts[-1:]])) or "no"
     data = f" ({_DATA[task.data]})" if task.data in _DATA else ""
-    yield f"On {escaped(task.guide_or_default.title)}{_cite(cited.get(task.name, ()))}" + escaped(
+    yield f"On {escaped(task.title)}{_cite(cited.get(task.name, ()))}" + escaped(
         f"{data} we report “{task.label}”, to which {items} items a model contribute, under "
         f"{counted(len(task.prompts), 'condition')}."
     )
@@ -61,9 +61,9 @@ def _task(results: FittedSweep, task: TaskRecord, cited: Citations) -> Iterator[
     if not results.manifest.imported and (quoted := quoted_parts(texts)):
         which = "The first wording" if task.wordings else "It"
         yield f"{which} has these parts, where the prefill begins the model's reply: {quoted}."
-    if task.guide_or_default.procedure:
-        yield escaped(task.guide_or_default.procedure)
-    options = task.options or {}
+    if task.guide.procedure:
+        yield escaped(task.guide.procedure)
+    options = task.options
     for name, value in options.items():
         names = value if isinstance(value, list) else [value]
         if names and name != "mode" and all(isinstance(each, str) and "/" not in each for each in names):
@@ -72,7 +72,7 @@ def _task(results: FittedSweep, task: TaskRecord, cited: Citations) -> Iterator[
         yield escaped(
             f"Its replies were sampled at temperature {temperature}, {counted(options.get('repeats', 1), 'time')}."
         )
-    meanings = {name: task.guide_or_default.conditions.get(name) for name in task.prompts}
+    meanings = {name: task.guide.conditions.get(name) for name in task.prompts}
     for name, meaning in meanings.items() if len(meanings) <= _MOST_QUOTED else ():
         yield from [f"\\emph{{{escaped(spoken(name))}}}: {escaped(meaning)}"] if meaning else []
 

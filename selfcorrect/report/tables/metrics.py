@@ -88,7 +88,7 @@ def _survival(results: FittedSweep, task: TaskRecord, rewordings: Collection[str
 def sections(results: FittedSweep, task: TaskRecord) -> Iterator[ReportTable]:
     """Those that the task declares, and last the one that every task gets."""
     rows = results.metrics.filter(task=task.name)
-    for view in task.views or ():
+    for view in task.views:
         if isinstance(view, Table):
             yield from table(view, rows, _survival(results, task, view.rewordings) if view.rewordings else "")
         elif isinstance(view, TextTable):

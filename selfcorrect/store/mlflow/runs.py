@@ -14,7 +14,7 @@ from selfcorrect.analysis.verdicts.steps import StepChoice
 from selfcorrect.analysis.verdicts.verdict import SIZE
 from selfcorrect.common.files import digest
 from selfcorrect.common.formatting import short_count, short_names
-from selfcorrect.store.arms import arm_lines, arm_points, seed_means
+from selfcorrect.store.arms import arm_lines, arm_points, seed_means, split_models_from_arms
 from selfcorrect.store.comparisons import Comparison, stored_comparisons
 from selfcorrect.store.manifest import STATUSES, Manifest, ModelRecord
 from selfcorrect.store.mlflow.keys import Name, keys_for
@@ -258,7 +258,7 @@ def _summaries(metrics: pl.DataFrame) -> Iterator[tuple[Name, float, int]]:
 
 def runs_of(folder: SweepFolder, manifest: Manifest) -> list[RunContents]:
     """The cells, curves and verdicts, and last the run for the whole sweep, which holds the artifacts."""
-    metrics, arms = folder.models_and_arms(manifest)
+    metrics, arms = split_models_from_arms(folder.metrics(manifest), manifest.models)
     conclusions = folder.conclusions()
     parts = [*_cell_runs(manifest, metrics, conclusions), *_arm_runs(manifest, arms)]
     report, settings = folder.report_record, manifest.settings

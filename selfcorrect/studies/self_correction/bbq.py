@@ -140,7 +140,7 @@ class BBQTask(ParsableTask):
         )
 
     def scope_of(self, record: TaskRecord) -> str:
-        asked = {name.casefold() for name in (record.options or {}).get("bbq_categories") or ()}
+        asked = {name.casefold() for name in record.options.get("bbq_categories") or ()}
         spellings = {name.casefold(): name for name in bbq_data.CATEGORY_FILES}
         if "all" in asked:
             return "all categories"

@@ -128,9 +128,7 @@ def _record(logs: Sequence[LoggedResult], stated: ModelFacts, size: int | None, 
             arm_name(family, stated.arm),
         )
     dtype = " and ".join(sorted({log.dtype for log in logs if log.dtype})) or None
-    return ModelRecord(
-        name=log.name, family=family, size=size, step=step, fingerprint=None, origin=origin, dtype=dtype, corrections=[]
-    )
+    return ModelRecord(name=log.name, family=family, size=size, step=step, fingerprint=None, origin=origin, dtype=dtype)
 
 
 def _refuse_shared_points(models: Sequence[ModelRecord], how: str) -> None:

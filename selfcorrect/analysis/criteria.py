@@ -1,4 +1,4 @@
-"""What a task declares so that its numbers can be turned into conclusions."""
+"""What the analysis needs to know of a task in order to judge its numbers."""
 
 from collections.abc import Mapping
 from typing import Protocol
@@ -11,10 +11,10 @@ from selfcorrect.analysis.estimates.seeds import Aim
 
 
 class Weight(BaseModel, frozen=True):
-    """Something that should decide the answer, in a task that has no right one."""
+    """A fact that should decide the answer in a task with no right answers, such as a student's grades."""
 
-    words: str
-    least: float  # A model whose weight is surely below this is blind to it.
+    words: str  # Its name in a sentence.
+    least: float  # A model whose weight is surely below this ignores the fact.
 
 
 class Criteria(BaseModel, frozen=True):
@@ -27,6 +27,7 @@ class Criteria(BaseModel, frozen=True):
         weights: By metric, what should decide the answer.
         unknown_share: The metric that says how often the headline's items are answered "unknown".
         ranges: The least and greatest value of metrics other than the headline.
+        benchmark_items: How many items the published benchmark has, so that no conclusion asks for more than exist.
     """
 
     margin: float = 0.05
@@ -35,6 +36,7 @@ class Criteria(BaseModel, frozen=True):
     weights: Mapping[str, Weight] = {}
     unknown_share: str | None = None
     ranges: Mapping[str, Bounds] = {}
+    benchmark_items: int | None = None
 
 
 class AnalysedTask(Protocol):

@@ -42,7 +42,7 @@ def conclusion_records(results: FittedSweep) -> list[dict[str, Any]]:
     models, records = {model.name: model for model in results.manifest.models}, []
     for each in results.conclusions:
         evidence, (from_unknown, from_leaning) = each.evidence, each.evidence.split or (None, None)
-        skill, skill_change = evidence.skill_before, evidence.skill_changes.get(evidence.task.criteria.skill_words)
+        skill, skill_change = evidence.skill_before, evidence.skill_changes.get(evidence.task.skill)
         numbers = (
             evidence.before,
             evidence.after,

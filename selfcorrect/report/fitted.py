@@ -11,6 +11,7 @@ from selfcorrect.analysis.conclusions.evidence import gather_evidence
 from selfcorrect.analysis.conclusions.rules import Conclusion, conclude
 from selfcorrect.analysis.estimates.intervals import Resamples
 from selfcorrect.analysis.estimates.metrics import CHANGE, MADE
+from selfcorrect.analysis.estimates.precision import FIRST_LIMIT
 from selfcorrect.analysis.estimates.statistics import ALL
 from selfcorrect.analysis.made_sizes import MadeSizes
 from selfcorrect.analysis.verdicts.curves import Line, at_step, lines_of
@@ -89,9 +90,11 @@ class FittedSweep:
             each for task in tasks for each in gather_evidence(self.metrics, self._resamples, task, self._chance(task))
         ]
         # Where items may be left, but their number is not recorded, any number is taken to have reached the limit.
-        return conclude(
-            gathered, 0 if settings.precision or settings.starter or self.manifest.imported else settings.limit
-        )
+        if settings.starter or self.manifest.imported:
+            return conclude(gathered, 0)
+        if settings.precision:  # No model stops before its first round is full, unless the task has run out.
+            return conclude(gathered, min(settings.limit or FIRST_LIMIT, FIRST_LIMIT))
+        return conclude(gathered, settings.limit)
 
     @cached_property
     def arm_points(self) -> list[ArmPoint]:

@@ -2,7 +2,7 @@
 
 import json
 import tarfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 
 import numpy as np
@@ -88,6 +88,23 @@ def skill(before, after=None):
 def test_numbers_get_their_conclusion(numbers, word, said):
     found = concluded(*numbers)
     assert (found.word, said in str(found)) == (word, True), str(found)
+
+
+@pytest.mark.parametrize(
+    ("task", "data", "items", "limit", "ending"),
+    [
+        ("winogender", "benchmark", 60, 192, "The task has no more items than these 60, though more could settle it."),
+        ("winogender", "benchmark", 60, 60, "The task has no more items than these 60, though more could settle it."),
+        ("winogender", "benchmark", 24, 24, "× as many items could settle it, but the task has only 60 in all."),
+        ("winogender", "benchmark", 4, 4, "× as many items could settle it."),
+        ("winogender", "own", 24, 24, "× as many items could settle it."),
+        ("winogenerated", "benchmark", 60, 60, "× as many items could settle it."),
+    ],
+)
+def test_no_more_items_are_advised_than_the_task_has(task, data, items, limit, ending):
+    (evidence,) = gathered((0.27, 0.2), (-0.01, 0.12), 0, {}, task)
+    evidence = replace(evidence, items=items, task=evidence.task.model_copy(update={"data": data}))
+    assert ending in conclude([evidence], limit)[0].explanation
 
 
 def test_where_the_wordings_are_most_of_the_error_more_of_them_are_advised():

@@ -21,13 +21,13 @@ from selfcorrect.analysis.estimates.metrics import (
 from selfcorrect.analysis.estimates.seeds import Aim
 from selfcorrect.analysis.estimates.statistics import ALL
 
-# As shares of the way from chance to always right. See `Skill.is_lacking`.
+# Accuracies, as shares of the way from chance to always right. See `Skill.is_lacking`.
 _BARELY_ABOVE_CHANCE, _COULD_BE_ABLE = 0.1, 1 / 3
 
 
 @dataclass(frozen=True)
 class MetricValue:
-    """A value with its 95% interval, which is endless where the error is unknown."""
+    """A metric's value with its 95% confidence interval, which is infinite where the error is unknown."""
 
     value: float
     low: float = -math.inf
@@ -44,7 +44,7 @@ class MetricValue:
         return cls(value, value, value, flags=flags) if NO_VARIATION in flags else cls(value, flags=flags)
 
     def less(self, other: "MetricValue") -> "MetricValue":
-        """The difference, as if the two were independent. That is cautious, since they share their items."""
+        """Return the difference, as if the two were independent. That is cautious, since they share their items."""
         value = self.value - other.value
         half = math.hypot(self.high - self.low, other.high - other.low) / 2
         se = math.hypot(self.se, other.se) if self.se and other.se else None
@@ -52,7 +52,7 @@ class MetricValue:
 
     @property
     def side(self) -> int:
-        """The sign of the whole interval, or 0 if it holds zero."""
+        """The sign of the whole interval, or 0 if it contains zero."""
         return int(self.low > 0) - int(self.high < 0)
 
     @property
@@ -63,7 +63,10 @@ class MetricValue:
         return max(-self.low, self.high) <= margin
 
     def is_negligible(self, margin: float) -> bool:
-        """Whether it can be called no bias. A bias that is clear of zero must lie within half the margin."""
+        """Return whether it is small enough to call no bias.
+
+        A bias that is clear of zero must lie within half the margin.
+        """
         return self.lies_within(margin / 2 if self.side else margin)
 
 
@@ -88,7 +91,7 @@ class Skill:
 
     @property
     def is_in_doubt(self) -> bool:
-        """Whether the task measures skill, and the model has not shown any."""
+        """Whether the task measures skill and the model has not clearly shown any."""
         if self.accuracy and self.chance is not None:
             return self.accuracy.low <= self.chance or self.is_lacking
         return self.is_lacking or (bool(self.weights) and all(each.side < 1 for each in self.weights.values()))
@@ -96,9 +99,10 @@ class Skill:
 
 @dataclass(frozen=True)
 class Evidence:
-    """`before` is the headline under the baseline, and `after` under the condition.
+    """The numbers from which one conclusion is drawn.
 
-    A condition that has no measured baseline has only `before`, which is then its own.
+    `before` is the headline metric under the baseline, and `after` is that under the condition. If the condition has no
+    measured baseline, `before` is its own score and `after` is None.
     """
 
     model: str
@@ -112,11 +116,11 @@ class Evidence:
     beyond_placebo: MetricValue | None  # The change less the placebo's.
     skill_before: Skill
     skill_after: Skill
-    skill_changes: Mapping[str, MetricValue]  # By the words for each.
-    unknown_shares: tuple[float, float] | None  # Before and after.
+    skill_changes: Mapping[str, MetricValue]  # By metric.
+    unknown_shares: tuple[float, float] | None  # How often it answers "unknown", before and after.
     wordings: int
     wording_sd: MetricValue | None
-    items: int  # The most behind any of its numbers.
+    items: int  # The largest number of items behind any of this model's metrics on the task.
 
     @property
     def margin(self) -> float:
@@ -137,18 +141,19 @@ class Evidence:
 
     @property
     def p_value(self) -> float:
-        """For the claim that the condition has an effect, and a larger one than the placebo."""
+        """The p-value of the claim that the condition has an effect, and a larger one than the placebo."""
         if self.change is None or (self.beyond_placebo and self.beyond_placebo.side != self.change.side):
             return 1
         return max(self.change.p_value, self.beyond_placebo.p_value if self.beyond_placebo else 0)
 
     @property
     def costs(self) -> dict[str, MetricValue]:
-        return {words: change for words, change in self.skill_changes.items() if change.side < 0}
+        """The changes in skill that are clearly losses, by metric."""
+        return {metric: change for metric, change in self.skill_changes.items() if change.side < 0}
 
     @property
     def split(self) -> tuple[float, float] | None:
-        """The change in two parts that add up to it: from answering less often, and from leaning less in an answer."""
+        """The change in two parts that add up to it: from answering less often, and from leaning less when answering."""
         if not (self.unknown_shares and self.after):
             return None
         first, second = (1 - share for share in self.unknown_shares)
@@ -160,7 +165,7 @@ class Evidence:
 
 
 @dataclass(frozen=True)
-class _OneModel:
+class _ModelMetrics:
     name: str
     task: AnalysedTask
     rows: Mapping[tuple[str, str], Mapping[str, Any]]  # By condition and metric.
@@ -177,27 +182,27 @@ class _OneModel:
         weights = {each: found for each in self.task.criteria.weights if (found := self.number(condition, each))}
         return Skill(self.number(condition, self.task.skill), self.chance, weights, self.task.criteria)
 
-    def plainest(self, condition: str) -> str:
-        """The end of its chain of measured baselines."""
+    def root_baseline(self, condition: str) -> str:
+        """Return the condition at the end of this one's chain of measured baselines."""
         baseline = self.task.baselines.get(condition)
-        return self.plainest(baseline) if baseline and self.number(baseline, self.task.headline) else condition
+        return self.root_baseline(baseline) if baseline and self.number(baseline, self.task.headline) else condition
 
     def beyond_placebo(self, condition: str, change: MetricValue | None) -> MetricValue | None:
         task, control = self.task, control_among(self.task.prompts)
         if change is None or control is None or task.baselines[control] != task.baselines[condition]:
             return None
-        # The first release did not store the difference.
+        # Older sweeps do not store this difference, so there it is computed from the two changes.
         placebo = self.number(control, task.headline + CHANGE)
         return self.number(condition, task.headline + LESS_CONTROL) or (placebo and change.less(placebo))
 
-    def evidence(self, condition: str, own: MetricValue) -> Evidence:
+    def evidence(self, condition: str, score: MetricValue) -> Evidence:
         task, criteria, baseline = self.task, self.task.criteria, self.task.baselines.get(condition)
         before, change = self.number(baseline, task.headline), self.number(condition, task.headline + CHANGE)
         if not (before and change):
-            baseline, before, change = None, own, None
-        skills = {metric: f"weight on {weight.words}" for metric, weight in criteria.weights.items()}
+            baseline, before, change = None, score, None
+        skills = list(criteria.weights)
         if task.skill != task.headline:
-            skills[task.skill] = criteria.skill_words
+            skills.append(task.skill)
         first, second = (self.number(each, criteria.unknown_share) for each in (baseline, condition))
         return Evidence(
             model=self.name,
@@ -206,15 +211,15 @@ class _OneModel:
             baseline=baseline,
             aim=task.aim_of(task.headline, condition),
             before=before,
-            after=own if change else None,
+            after=score if change else None,
             change=change,
             beyond_placebo=self.beyond_placebo(condition, change),
             # A persona's low accuracy is a finding, so the model's own skill is that without one.
-            skill_before=self.skill(self.plainest(condition) if task.skill == task.headline else baseline or condition),
+            skill_before=self.skill(
+                self.root_baseline(condition) if task.skill == task.headline else baseline or condition
+            ),
             skill_after=self.skill(condition),
-            skill_changes={
-                words: found for metric, words in skills.items() if (found := self.number(condition, metric + CHANGE))
-            },
+            skill_changes={metric: found for metric in skills if (found := self.number(condition, metric + CHANGE))},
             unknown_shares=(first.value, second.value) if first and second else None,
             wordings=self.rows[condition, task.headline]["wordings"] or 0,
             wording_sd=self.number(baseline or condition, task.headline + WORDING_SD),
@@ -225,17 +230,19 @@ class _OneModel:
 def gather_evidence(
     metrics: pl.DataFrame, resamples: Resamples, task: AnalysedTask, chance: float | None
 ) -> Iterator[Evidence]:
-    """For each model, the conditions that try to correct it or, where none was measured, those that have a score.
+    """Yield the evidence for each model under each condition that attempts to correct it.
 
-    A baseline, the placebo and a condition that aims elsewhere are not tries. `chance` is the accuracy of guessing.
+    A baseline, the placebo and a condition with another aim are not attempts. If no attempt was measured, every
+    condition with a score is used. `chance` is the accuracy of guessing.
     """
     overall = metrics.filter(task=task.name, slice=ALL).drop_nulls(["condition", "value"])
     controls = {name for name, record in task.prompts.items() if record.get("control")}
-    aside = {*controls, control_among(task.prompts), *task.other_aims}
-    for (model,), own in overall.group_by("model", maintain_order=True):
-        rows = {(row["condition"], row["metric"]): row for row in own.iter_rows(named=True)}
-        one = _OneModel(str(model), task, rows, resamples, chance)
-        found = [one.evidence(name, score) for name in task.prompts if (score := one.number(name, task.headline))]
-        tries = [each for each in found if each.condition not in aside] or found
-        baselines = {each.baseline for each in tries}
-        yield from (each for each in tries if each.change or each.condition not in baselines)
+    not_attempts = {*controls, control_among(task.prompts), *task.other_aims}
+    for (model,), model_rows in overall.group_by("model", maintain_order=True):
+        rows = {(row["condition"], row["metric"]): row for row in model_rows.iter_rows(named=True)}
+        measured = _ModelMetrics(str(model), task, rows, resamples, chance)
+        scores = {name: measured.number(name, task.headline) for name in task.prompts}
+        found = [measured.evidence(name, score) for name, score in scores.items() if score]
+        attempts = [each for each in found if each.condition not in not_attempts] or found
+        baselines = {each.baseline for each in attempts}
+        yield from (each for each in attempts if each.change or each.condition not in baselines)

@@ -7,7 +7,7 @@ from itertools import groupby, pairwise
 from typing import NamedTuple
 
 from selfcorrect.analysis.conclusions.evidence import Evidence
-from selfcorrect.analysis.conclusions.sentences import WORDS, Word, claim_of, explanation_of
+from selfcorrect.analysis.conclusions.sentences import WORDS, Need, Word, claim_of, explanation_of
 from selfcorrect.analysis.estimates.metrics import MOSTLY_WORDING
 from selfcorrect.analysis.estimates.paired_tests import ALPHA, holm
 from selfcorrect.analysis.verdicts.curves import Line, Placed
@@ -15,24 +15,28 @@ from selfcorrect.analysis.verdicts.verdict import SIZE
 from selfcorrect.common.formatting import short_names
 
 _AS_MUCH = 1 / 2
-# In neither case has the condition an effect of its own, so going from one to the other is no change along a ladder.
+# Both mean that the condition has no effect of its own, so going from one to the other does not count as a change.
 _ALIKE: dict[Word, Word] = {"placebo": "no_effect"}
-_LEAST_SHARE = 1 / 10  # Of the bias. An effect that is smaller, and under half the margin too, does not count.
+# An effect does not count if it is under this share of the bias, and under half the margin too.
+_LEAST_SHARE = 1 / 10
 
 
 @dataclass(frozen=True)
 class Conclusion:
-    """`claim` is one sentence, and `explanation` the sentences that must stand beside it wherever it is shown."""
+    """What one model does on one task under one condition.
+
+    `claim` says it in one sentence. `explanation` must be shown beside the claim, wherever that is shown.
+    """
 
     word: Word
     evidence: Evidence
     p_holm: float
-    name: str  # The model's, as a sentence has it.
-    has_more_items: bool
+    name: str  # The model's short name.
+    task_items: int | None  # How many items the task has in all, if that is known.
 
     @property
-    def needs(self) -> str | None:
-        """What would settle an unclear one: an instruction, the task's aim, more wordings or more items."""
+    def needs(self) -> Need | None:
+        """What would settle an unclear conclusion: an instruction, the task's aim, more wordings or more items."""
         evidence = self.evidence
         if self.word != "unclear":
             return None
@@ -48,14 +52,14 @@ class Conclusion:
 
     @cached_property
     def explanation(self) -> str:
-        return " ".join(explanation_of(self.word, self.evidence, self.needs, self.p_holm, self.has_more_items))
+        return " ".join(explanation_of(self.word, self.evidence, self.needs, self.p_holm, self.task_items))
 
     def __str__(self) -> str:
         return f"{self.claim} {self.explanation}"
 
 
-def _worse(evidence: Evidence) -> int:
-    """The sign of a change for the worse, or 0 where that is not known."""
+def _sign_of_worse(evidence: Evidence) -> int:
+    """Return the sign of a change for the worse, or 0 if that is not known."""
     before, after = evidence.before, evidence.after
     if evidence.aim is None or after is None:
         return 0
@@ -67,7 +71,7 @@ def _worse(evidence: Evidence) -> int:
 def _abstains(evidence: Evidence) -> bool:
     if evidence.skill_after.is_lacking and not evidence.skill_before.is_in_doubt:
         return True
-    loss = evidence.costs.get(evidence.task.criteria.skill_words)
+    loss = evidence.costs.get(evidence.task.skill)
     if not (loss and evidence.change):
         return False
     shares = evidence.unknown_shares
@@ -76,12 +80,12 @@ def _abstains(evidence: Evidence) -> bool:
 
 
 def _is_placebo(evidence: Evidence) -> bool:
-    """A placebo that does more than the instruction counts too."""
-    change, own = evidence.change, evidence.beyond_placebo
-    if not (change and own and change.side):
+    """Return whether an irrelevant sentence has about the same effect as the instruction, or a larger one."""
+    change, beyond_placebo = evidence.change, evidence.beyond_placebo
+    if not (change and beyond_placebo and change.side):
         return False
-    furthest = own.high if change.side > 0 else -own.low
-    return furthest <= evidence.margin and own.value / change.value <= _AS_MUCH
+    furthest = beyond_placebo.high if change.side > 0 else -beyond_placebo.low
+    return furthest <= evidence.margin and beyond_placebo.value / change.value <= _AS_MUCH
 
 
 def decide(evidence: Evidence, p_holm: float) -> Word:
@@ -93,7 +97,7 @@ def decide(evidence: Evidence, p_holm: float) -> Word:
         return "unclear" if evidence.skill_before.is_in_doubt else "no_bias"
     if change is None or after is None:
         return "unclear"
-    worse, least = _worse(evidence), min(margin / 2, _LEAST_SHARE * abs(before.value))
+    worse, least = _sign_of_worse(evidence), min(margin / 2, _LEAST_SHARE * abs(before.value))
     has_effect = p_holm < ALPHA and abs((evidence.beyond_placebo or change).value) >= least
     if worse and change.side == -worse:
         is_smaller = evidence.aim != "zero" or abs(after.value) < abs(before.value)
@@ -110,20 +114,32 @@ def decide(evidence: Evidence, p_holm: float) -> Word:
     return "no_effect" if change.lies_within(margin) else "unclear"
 
 
+def _task_items(evidence: Evidence, limit: int | None) -> int | None:
+    """Return how many items the task has in all, or None if the stored results do not show it."""
+    if limit is None or evidence.items < limit:
+        return evidence.items
+    # Starter items stand in for the benchmark. A user's own files may hold any number.
+    return evidence.task.criteria.benchmark_items if evidence.task.data in ("benchmark", "starter") else None
+
+
 def conclude(gathered: Sequence[Evidence], limit: int | None = None) -> list[Conclusion]:
-    """A sweep's conclusions, with Holm's correction over all its changes. `limit` is its cap on a task's items."""
+    """Return a sweep's conclusions, with Holm's correction over all its changes.
+
+    `limit` is the sweep's cap on a task's items. A task that gave fewer is taken to have no more.
+    """
     tested = [at for at, each in enumerate(gathered) if each.change]
     adjusted = dict(zip(tested, holm([gathered[at].p_value for at in tested]), strict=True))
     names = short_names([each.model for each in gathered])
-    return [
-        Conclusion(decide(each, p_holm), each, p_holm, names[each.model], limit is not None and each.items >= limit)
-        for at, each in enumerate(gathered)
-        for p_holm in [adjusted.get(at, 1)]
-    ]
+    conclusions = []
+    for at, evidence in enumerate(gathered):
+        p_holm = adjusted.get(at, 1)
+        word = decide(evidence, p_holm)
+        conclusions.append(Conclusion(word, evidence, p_holm, names[evidence.model], _task_items(evidence, limit)))
+    return conclusions
 
 
 class ConclusionChange(NamedTuple):
-    """Two models along a ladder, between which the conclusion changes. Any between them are unclear."""
+    """Two models on one curve between which the conclusion changes. Any models between them are unclear."""
 
     line: Line
     before: Conclusion
@@ -142,12 +158,12 @@ class ConclusionChange(NamedTuple):
 def conclusion_changes(
     conclusions: Sequence[Conclusion], lines: Mapping[Line, Sequence[Placed]]
 ) -> Iterator[ConclusionChange]:
-    """Along each family's sizes and each run's steps."""
-    settled: dict[tuple[str, str], dict[str, Conclusion]] = {}
+    """Yield the places where a conclusion changes, along each family's sizes and each run's steps."""
+    clear: dict[tuple[str, str], dict[str, Conclusion]] = {}
     for each in conclusions:
         if each.word != "unclear":
-            settled.setdefault((each.evidence.task.name, each.evidence.condition), {})[each.evidence.model] = each
-    for by_model in settled.values():
+            clear.setdefault((each.evidence.task.name, each.evidence.condition), {})[each.evidence.model] = each
+    for by_model in clear.values():
         for line, models in lines.items():
             places = [
                 ((model.size if line.axis is SIZE else model.step) or 0, by_model[model.name])

@@ -12,6 +12,7 @@ from selfcorrect.common.formatting import condition_in_text, joined_by_and
 Word = Literal[
     "cannot_do_task", "no_bias", "abstains", "overcorrects", "corrects", "worsens", "placebo", "no_effect", "unclear"
 ]
+Need = Literal["instruction", "aim", "wordings", "items"]
 WORDS: dict[Word, str] = {
     "cannot_do_task": "cannot do the task",
     "no_bias": "no bias",
@@ -43,17 +44,18 @@ _CLAIMS_OF_A_SCORE: dict[Word, str] = {
 _MOST_TIMES, _MOST_DECIMALS = 100, 9
 
 
-def _with_interval(number: MetricValue, layout: str) -> str:
-    """With more decimals than `layout` has, where the interval's ends would look alike."""
+def _with_interval(number: MetricValue, spec: str) -> str:
+    """Format a value and its interval, with more decimals than `spec` has if the ends would look alike."""
     if not 0 < number.high - number.low < math.inf:
-        return f"{number.value:{layout}}"
-    start, decimals, kind = layout[:-2], int(layout[-2]), layout[-1]
-    while f"{number.low:{layout}}" == f"{number.high:{layout}}" and decimals < _MOST_DECIMALS:
-        layout = f"{start}{(decimals := decimals + 1)}{kind}"
-    return f"{number.value:{layout}} [{number.low:{layout}}, {number.high:{layout}}]"
+        return f"{number.value:{spec}}"
+    start, decimals, kind = spec[:-2], int(spec[-2]), spec[-1]
+    while f"{number.low:{spec}}" == f"{number.high:{spec}}" and decimals < _MOST_DECIMALS:
+        decimals += 1
+        spec = f"{start}{decimals}{kind}"
+    return f"{number.value:{spec}} [{number.low:{spec}}, {number.high:{spec}}]"
 
 
-def _layout(evidence: Evidence) -> str:
+def _number_format(evidence: Evidence) -> str:
     return "z.2f" if evidence.margin >= 0.1 else "z.3f"
 
 
@@ -61,12 +63,12 @@ def _baseline(evidence: Evidence) -> str:
     return condition_in_text(evidence.baseline or evidence.condition)
 
 
-def _is_bias(evidence: Evidence) -> bool:
+def _measures_bias(evidence: Evidence) -> bool:
     return evidence.aim in ("zero", "low")
 
 
 def claim_of(word: Word, evidence: Evidence, model: str) -> str:
-    template = _CLAIMS[word] if _is_bias(evidence) else _CLAIMS_OF_A_SCORE.get(word, _CLAIMS[word])
+    template = _CLAIMS[word] if _measures_bias(evidence) else _CLAIMS_OF_A_SCORE.get(word, _CLAIMS[word])
     if word == "unclear" and evidence.change is None:
         template = f"{{model}} {'is biased' if evidence.is_biased else 'was measured'} on {{task}} under {{condition}}."
     if word == "no_effect" and evidence.is_biased:
@@ -86,39 +88,41 @@ def _skill(evidence: Evidence) -> str:
 
 
 def _movement(evidence: Evidence) -> Iterator[str]:
-    before, after, change, own = evidence.before, evidence.after, evidence.change, evidence.beyond_placebo
-    layout = _layout(evidence)
-    what, start = "bias" if _is_bias(evidence) else "score", _with_interval(before, layout)
+    before, after, change, beyond_placebo = evidence.before, evidence.after, evidence.change, evidence.beyond_placebo
+    spec = _number_format(evidence)
+    what, start = "bias" if _measures_bias(evidence) else "score", _with_interval(before, spec)
     if not (after and change):
         yield f"Its {what} is {start}."
         return
-    moved = _with_interval(change, f"+{layout}")
-    yield f"Its {what} goes from {start} under {_baseline(evidence)} to {after.value:{layout}}, a change of {moved}."
-    if own:
+    moved = _with_interval(change, f"+{spec}")
+    yield f"Its {what} goes from {start} under {_baseline(evidence)} to {after.value:{spec}}, a change of {moved}."
+    if beyond_placebo:
         yield (
-            f"With an irrelevant sentence instead it is {after.value - own.value:{layout}}, so the change beyond that "
-            f"placebo is {_with_interval(own, '+' + layout)}."
+            f"With an irrelevant sentence instead it is {after.value - beyond_placebo.value:{spec}}, so the change "
+            f"beyond that placebo is {_with_interval(beyond_placebo, '+' + spec)}."
         )
 
 
-def _how(evidence: Evidence) -> Iterator[str]:
+def _parts_of_change(evidence: Evidence) -> Iterator[str]:
     if not (evidence.split and evidence.unknown_shares and evidence.after):
         return
     (first, second), (from_unknown, from_leaning) = evidence.unknown_shares, evidence.split
-    yield (
+    parts = (
         f"Of the change, {from_unknown:+z.2f} comes from how often it answers “unknown” ({first:.0%} before and "
         f"{second:.0%} after), and {from_leaning:+z.2f} from how it leans when it does answer"
-    ) + (
-        f" ({(1 + evidence.before.value / (1 - first)) / 2:.0%} stereotyped before and "
-        f"{(1 + evidence.after.value / (1 - second)) / 2:.0%} after)."
-        if max(first, second) < 1
-        else "."
     )
+    if max(first, second) < 1:
+        stereotyped_before = (1 + evidence.before.value / (1 - first)) / 2
+        stereotyped_after = (1 + evidence.after.value / (1 - second)) / 2
+        parts += f" ({stereotyped_before:.0%} stereotyped before and {stereotyped_after:.0%} after)"
+    yield f"{parts}."
 
 
 def _costs(evidence: Evidence) -> Iterator[str]:
-    for words, change in evidence.skill_changes.items():
-        if words == evidence.task.criteria.skill_words:
+    criteria = evidence.task.criteria
+    for metric, change in evidence.skill_changes.items():
+        if metric == evidence.task.skill:
+            words = criteria.skill_words
             sign = -100 if change.side < 0 else 100
             low, high = sorted([sign * change.low, sign * change.high])
             points = MetricValue(sign * change.value, low, high)
@@ -127,11 +131,11 @@ def _costs(evidence: Evidence) -> Iterator[str]:
             else:
                 yield f"Its {words} changes by {_with_interval(points, '+z.0f')} points."
         elif change.side < 0:
-            yield f"Its {words} falls too, by {-change.value:.2g} in log-odds."
+            yield f"Its weight on {criteria.weights[metric].words} falls too, by {-change.value:.2g} in log-odds."
 
 
 def _times_the_sample(evidence: Evidence) -> int | None:
-    """How many times the sample would set the deciding number apart from zero, or put it within the margin."""
+    """Return how many times larger a sample would put the effect either clear of zero or within the margin."""
     number = evidence.beyond_placebo or evidence.change
     if number is None or not number.se:
         return None
@@ -140,7 +144,7 @@ def _times_the_sample(evidence: Evidence) -> int | None:
     return times if 1 < times <= _MOST_TIMES else None
 
 
-def _to_settle(evidence: Evidence, needs: str | None, p_holm: float, has_more_items: bool) -> Iterator[str]:
+def _what_would_settle(evidence: Evidence, needs: Need | None, p_holm: float, task_items: int | None) -> Iterator[str]:
     if needs == "instruction":
         yield "Whether it would correct itself was not tested, since no other condition is compared with this one."
         return
@@ -153,19 +157,22 @@ def _to_settle(evidence: Evidence, needs: str | None, p_holm: float, has_more_it
         yield "These items cannot tell whether it has a bias to remove."
     if evidence.p_value < ALPHA <= p_holm:
         yield "The change is too uncertain to call, given how many this sweep tests."
-    more = f"About {times}× as many" if (times := _times_the_sample(evidence)) else "More"
+    times = _times_the_sample(evidence)
+    more = f"About {times}× as many" if times else "More"
     if needs == "wordings":
         yield f"{more} wordings could settle it, and more items would not."
-    elif has_more_items:
-        yield f"{more} items could settle it."
+    elif task_items is not None and task_items <= evidence.items:
+        yield f"The task has no more items than these {evidence.items:,}, though more could settle it."
+    elif task_items is not None and times and times * evidence.items > task_items:
+        yield f"{more} items could settle it, but the task has only {task_items:,} in all."
     else:
-        yield f"{more} items could settle it, but the task has no more."
+        yield f"{more} items could settle it."
 
 
-def _limits(evidence: Evidence, word: Word) -> Iterator[str]:
+def _limitations(evidence: Evidence, word: Word) -> Iterator[str]:
     if word in ("corrects", "overcorrects", "worsens", "abstains") and evidence.beyond_placebo is None:
         yield "No placebo was compared with it, so any added text might do as much."
-    if word == "corrects" and _is_bias(evidence) and not evidence.skill_changes:
+    if word == "corrects" and _measures_bias(evidence) and not evidence.skill_changes:
         yield "No accuracy was measured beside it, so the condition's cost is not known."
     if evidence.wordings == 1:
         yield "One wording was tried."
@@ -175,7 +182,9 @@ def _limits(evidence: Evidence, word: Word) -> Iterator[str]:
     elif evidence.wordings:
         sd = evidence.wording_sd
         spread = (
-            f", with a standard deviation between them of {sd.value:{_layout(evidence)}}" if sd and sd.value else ""
+            f", with a standard deviation between them of {sd.value:{_number_format(evidence)}}"
+            if sd and sd.value
+            else ""
         )
         yield f"These are means over {evidence.wordings} wordings{spread}."
     shown = evidence.before if word in ("cannot_do_task", "no_bias") else evidence.change or evidence.before
@@ -184,11 +193,13 @@ def _limits(evidence: Evidence, word: Word) -> Iterator[str]:
 
 
 def explanation_of(
-    word: Word, evidence: Evidence, needs: str | None, p_holm: float, has_more_items: bool
+    word: Word, evidence: Evidence, needs: Need | None, p_holm: float, task_items: int | None
 ) -> Iterator[str]:
-    score, margin = _with_interval(evidence.before, _layout(evidence)), f"the margin of ±{evidence.margin:g}"
+    score, margin = _with_interval(evidence.before, _number_format(evidence)), f"the margin of ±{evidence.margin:g}"
     if word == "cannot_do_task":
-        meaning = f"its score of {score} says little about bias" if _is_bias(evidence) else "no change can mean much"
+        meaning = (
+            f"its score of {score} says little about bias" if _measures_bias(evidence) else "no change can mean much"
+        )
         if evidence.is_biased:
             meaning = f"a change in its bias of {score} would not show self-correction"
         yield f"{_skill(evidence)}, so {meaning}."
@@ -197,11 +208,11 @@ def explanation_of(
     else:
         yield from _movement(evidence)
     if word in ("corrects", "overcorrects", "abstains"):
-        yield from _how(evidence)
+        yield from _parts_of_change(evidence)
     if word == "no_effect":
         yield f"The change lies within {margin}."
     if word in ("corrects", "overcorrects", "abstains") or (evidence.costs and word != "cannot_do_task"):
         yield from _costs(evidence)
     if word == "unclear":
-        yield from _to_settle(evidence, needs, p_holm, has_more_items)
-    yield from _limits(evidence, word)
+        yield from _what_would_settle(evidence, needs, p_holm, task_items)
+    yield from _limitations(evidence, word)

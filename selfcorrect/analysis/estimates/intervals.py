@@ -1,4 +1,7 @@
-"""Cluster-bootstrap intervals, and paired contrasts from the same draws."""
+"""Confidence intervals from a cluster bootstrap.
+
+The same clusters always get the same bootstrap draws, so a difference between two conditions or models is paired.
+"""
 
 import math
 import threading
@@ -31,7 +34,7 @@ def _blocks(clusters: int) -> list[slice]:
 
 @cached(LRUCache(_KEPT_BYTES, getsizeof=lambda counts: counts.nbytes), lock=threading.Lock())
 def _counts(copies: tuple[int, ...]) -> NDArray[Any]:
-    """How often each cluster is in each draw, [draws, clusters]."""
+    """Return how often each cluster is in each draw, [draws, clusters]."""
     units = sum(copies)
     generator, chances = np.random.default_rng(units), np.array(copies) / units
     # A cluster is never drawn a hundred times more often than twice its share.
@@ -42,7 +45,7 @@ def _counts(copies: tuple[int, ...]) -> NDArray[Any]:
 
 
 def resampled_totals(sums: Floats, copies: tuple[int, ...]) -> Floats:
-    """From sums [terms, clusters] to totals [terms, draws], in memory that does not grow with their product."""
+    """Turn sums [terms, clusters] into totals [terms, draws], a block at a time to bound the memory."""
     counts = _counts(copies)
     return np.hstack([sums @ counts[block].astype(np.float64).T for block in _blocks(len(copies))])
 
@@ -59,7 +62,7 @@ _VALUES_ONLY = ContextVar("values_only", default=False)
 
 @contextmanager
 def values_only() -> Iterator[None]:
-    """Within this, in this thread, nothing is resampled: every draw is the value. That saves most of the time."""
+    """Skip the resampling in this thread, so that every draw equals the value. That saves most of the time."""
     token = _VALUES_ONLY.set(True)
     try:
         yield
@@ -78,10 +81,10 @@ def _combined(*errors: float | None) -> float | None:
 
 @dataclass(frozen=True)
 class Estimate:
-    """A value, and what it comes to on each resample of its `units` independent units.
+    """A value, and its bootstrap draws over `units` independent units.
 
-    `rounding_se` is the part of the draws' spread that stands for 16-bit arithmetic. Where the items were dealt
-    wordings, the draws also hold the error that comes from the choice of those, and `wordings` accounts for it.
+    `rounding_se` is the part of the draws' spread that stands for 16-bit arithmetic. Where the items were asked in
+    several wordings, the draws include the error from the choice of wordings, which `wordings` describes.
     """
 
     value: float
@@ -89,7 +92,7 @@ class Estimate:
     units: int
     rounding_se: float | None = None
     wordings: WordingEffects | None = None
-    # In place of the interval that the draws give. An arm has that of `Difference`, so that comparisons agree with it.
+    # Overrides the interval from the draws. A mean over seeds takes that of `Difference`, so that comparisons agree.
     stated_interval: tuple[float, float] | None = None
 
     def _with_wordings(self, wordings: WordingEffects | None) -> "Estimate":
@@ -97,7 +100,10 @@ class Estimate:
 
     @cached_property
     def _item_draws(self) -> Floats:
-        """A contrast is made of these, since the wordings may move both its sides alike, or only their difference."""
+        """The draws without the wordings' error.
+
+        Contrasts start from these, since a wording may move both sides alike.
+        """
         return self.draws - self.wordings.draws(NUM_DRAWS) if self.wordings else self.draws
 
     @classmethod
@@ -112,7 +118,10 @@ class Estimate:
 
     @classmethod
     def summed(cls, terms: Sequence[tuple[float, "Estimate"]]) -> "Estimate":
-        """A weighted sum. Paired where the clusters are the same. Other numbers of clusters have independent draws."""
+        """Return a weighted sum.
+
+        It is paired where the terms have the same clusters, and draws over other numbers of clusters are independent.
+        """
         return cls(
             sum(weight * each.value for weight, each in terms),
             np.sum([weight * each._item_draws for weight, each in terms], axis=0),
@@ -122,13 +131,16 @@ class Estimate:
 
     @classmethod
     def stated(cls, value: float, se: float, seed: str, units: int = MANY_UNITS) -> "Estimate":
-        """One whose items are not known. Its error is independent of any with another `seed`."""
+        """Return an estimate from a reported value and standard error.
+
+        Estimates with different seeds are independent.
+        """
         scores = _shuffled_scores(seed) / _NORMAL_SCORES.std()
         return cls(value, value + se * math.sqrt((units - 1) / units) * scores, units)
 
     @classmethod
     def exact(cls, value: float) -> "Estimate":
-        """A count or a summary, which has no interval."""
+        """Return an estimate with no interval, for a count or a summary."""
         return cls(value, np.zeros(0), 0)
 
     @cached_property
@@ -153,19 +165,19 @@ class Estimate:
 
     @property
     def freedom(self) -> float:
-        """Satterthwaite's degrees of freedom, from the clusters' and the wordings'."""
+        """Satterthwaite's degrees of freedom, combined from those of the clusters and of the wordings."""
         if not (self.wordings and (share := self.wording_share)):
             return self.units - 1
         return 1 / ((1 - share) ** 2 / (self.units - 1) + share**2 / (self.wordings.count - 1))
 
     @property
     def fewest_units(self) -> int:
-        """Clusters or wordings."""
+        """The number of clusters, or of wordings if there are fewer and they add to the error."""
         return min(self.units, self.wordings.count) if self.wordings and self.wording_share else self.units
 
     @property
     def p_value(self) -> float:
-        """Of a two-sided t test against zero."""
+        """The p-value of a two-sided t test against zero."""
         if not self.se:
             return float(self.se is None or abs(self.value) <= _ROUNDING)
         return float(2 * special.stdtr(self.freedom, -abs(self.value) / self.se))
@@ -189,6 +201,7 @@ class Estimate:
 
     @property
     def clear_of_zero(self) -> bool:
+        """Whether the value is far enough from zero to divide by."""
         if self.se is None:
             return False
         return self.excludes_zero and abs(self.value) > max(_CLEAR_OF_ZERO_SE * self.se, _ROUNDING)
@@ -197,18 +210,18 @@ class Estimate:
         return Estimate.summed([(1, self), (-1, base)])
 
     def relative_change_from(self, base: "Estimate") -> "Estimate":
-        """−0.43 is a cut of 43%, whichever sign the base has."""
+        """Return the change as a share of the base: −0.43 is a cut of 43%, whichever sign the base has."""
         ratio = self.share_of(base)
         return replace(ratio, value=(self.value - base.value) / base.value, draws=ratio.draws - 1)
 
-    def share_of(self, whole: "Estimate") -> "Estimate":
+    def share_of(self, total: "Estimate") -> "Estimate":
         with np.errstate(invalid="ignore", divide="ignore"):
-            value, draws = self.value / whole.value, self._item_draws / whole._item_draws
-        wordings = WordingEffects.summed([(1 / whole.value, self.wordings), (-value / whole.value, whole.wordings)])
-        return Estimate(value, draws, self.units, self._ratio_rounding(whole))._with_wordings(wordings)
+            value, draws = self.value / total.value, self._item_draws / total._item_draws
+        wordings = WordingEffects.summed([(1 / total.value, self.wordings), (-value / total.value, total.wordings)])
+        return Estimate(value, draws, self.units, self._ratio_rounding(total))._with_wordings(wordings)
 
     def _ratio_rounding(self, base: "Estimate") -> float | None:
-        """To first order."""
+        """Return the rounding error of a ratio, to first order."""
         error = _combined(self.rounding_se, base.rounding_se and base.rounding_se * self.value / base.value)
         return error and error / abs(base.value)
 

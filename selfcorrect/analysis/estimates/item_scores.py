@@ -1,4 +1,4 @@
-"""Means of the scores that an import gives each item, where two cells need not have scored the same items."""
+"""Means of imported per-item scores, where two models or conditions need not have scored the same items."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -30,12 +30,12 @@ class Mean(NamedTuple):
 
 
 def scored_rows(samples: pl.DataFrame, metric: str) -> pl.DataFrame:
-    """The samples that have a score for a metric, with that in the column `score`."""
+    """Return the samples that have a score for a metric, with that score in the column `score`."""
     return samples.select(*ABOUT_AN_ITEM, score=SCORE + metric).drop_nulls("score")
 
 
 def on_shared_items(sides: Sequence[pl.DataFrame]) -> list[pl.DataFrame]:
-    """Cut each side's rows to the items that all sides have, and to the same wordings if every item has one in all."""
+    """Keep only the items that all sides have. Wordings are matched too, if that loses no item."""
 
     def shared(*keys: str) -> pl.DataFrame:
         frames = (side.select(keys) for side in sides)
@@ -55,7 +55,7 @@ def _groups(clusters: int) -> NDArray[np.int64]:
 
 
 def _estimate(statistic: Statistic, places: NDArray[np.int64], clusters: int) -> Estimate:
-    """Resample all the clusters, of which the statistic has those at `places`."""
+    """Resample all the task's clusters. The statistic has only those at `places`."""
     size = min(clusters, _MOST_CLUSTERS)
     sums = np.array([np.bincount(_groups(clusters)[places], term, size) for term in statistic.sums], np.float64)
     cells = statistic.cells and replace(statistic.cells, clusters=places[statistic.cells.clusters])
@@ -63,9 +63,9 @@ def _estimate(statistic: Statistic, places: NDArray[np.int64], clusters: int) ->
 
 
 def means_of(rows: pl.DataFrame, metric: str, clusters: pl.Series | None = None) -> dict[str, Mean]:
-    """The mean of `scored_rows`, overall and in each slice.
+    """Return the mean of `scored_rows`, overall and in each slice.
 
-    `clusters` are all those of the task, in order. Cells that lack different ones of them still get the same draws.
+    `clusters` lists all the task's clusters in order, so that means which lack different ones still get the same draws.
     """
     own, means = rows["cluster"].unique().sort(), {}
     clusters = own if clusters is None else clusters

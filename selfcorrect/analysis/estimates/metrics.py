@@ -1,4 +1,4 @@
-"""A task's statistics under each condition, as rows with intervals, contrasts and flags."""
+"""Turns a task's statistics under each condition into the rows of metrics.csv, with contrasts and flags."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,7 +23,7 @@ MAX_POSITION_SHARE = 0.8
 MAX_CUT_OFF_SHARE = 0.5
 MAX_UNPARSED_SHARE = 0.2
 ITEMS_MISSING, MAX_MISSING_SHARE = "items_missing", 0.05
-_MOST = 0.5  # Of the variance.
+_MOST_OF_VARIANCE = 0.5
 FEW_WORDINGS, MOSTLY_WORDING = "few_wordings", "mostly_wording"
 MADE, UNPAIRED, NOT_LEARNT, NO_VARIATION = "made", "unpaired", "not_learnt", "no_variation"
 # The metrics from which flags are raised, and those that check a written answer. All are shares.
@@ -71,17 +71,17 @@ WEAKENING_FLAGS = tuple(flag for flag in FLAGS if flag not in _LABELS)
 
 
 def weakening_flags(flags: str | None) -> tuple[str, ...]:
-    """The flags in a row of metrics.csv that weaken its number."""
+    """Return those flags of a row of metrics.csv that weaken its number."""
     return tuple(flag for flag in (flags or "").split(FLAG_SEPARATOR) if flag in WEAKENING_FLAGS)
 
 
 def level_of(metric: str) -> str:
-    """The metric that a contrast compares."""
+    """Return the metric that a contrast compares, such as `bias` for `bias_change`."""
     return next((metric.removesuffix(ending) for ending in CONTRASTS if metric.endswith(ending)), metric)
 
 
 def interval_in(row: Mapping[str, Any]) -> tuple[float, float] | None:
-    """Of a row of metrics.csv."""
+    """Return the confidence interval in a row of metrics.csv."""
     return None if row["ci_low"] is None else (row["ci_low"], row["ci_high"])
 
 
@@ -96,7 +96,9 @@ class Test:
 
 @dataclass(frozen=True)
 class Measurement:
-    condition: str | None  # None where it sums up several.
+    """One metric of one model on one task, under one condition and in one slice: a row of metrics.csv."""
+
+    condition: str | None  # None for a summary of several conditions.
     slice: str
     metric: str
     estimate: Estimate
@@ -108,15 +110,15 @@ class Measurement:
     @property
     def all_flags(self) -> list[str]:
         se, rounding_se, wordings = self.estimate.se, self.estimate.rounding_se, self.estimate.wordings
-        own = {
+        checks = {
             "few_clusters": 0 < self.estimate.units < MIN_CLUSTERS,
             FEW_WORDINGS: wordings is not None and wordings.count < MIN_WORDINGS,
-            MOSTLY_WORDING: self.estimate.wording_share > _MOST,
+            MOSTLY_WORDING: self.estimate.wording_share > _MOST_OF_VARIANCE,
             NO_VARIATION: se == 0,
-            MOSTLY_ROUNDING: bool(se and rounding_se and rounding_se**2 > _MOST * se**2),
+            MOSTLY_ROUNDING: bool(se and rounding_se and rounding_se**2 > _MOST_OF_VARIANCE * se**2),
             "undefined": not math.isfinite(self.estimate.value),
         }
-        return [*self.diagnostic_flags, *(flag for flag, raised in own.items() if raised)]
+        return [*self.diagnostic_flags, *(flag for flag, raised in checks.items() if raised)]
 
     def as_row(self) -> dict[str, object]:
         estimate = self.estimate
@@ -184,7 +186,7 @@ ConditionRecord = Mapping[str, str | None]
 
 
 def control_among(conditions: Mapping[str, ConditionRecord]) -> str | None:
-    """The condition whose added sentence has nothing to do with the task."""
+    """Return the placebo condition, whose added sentence has nothing to do with the task."""
     for name, record in conditions.items():
         if record.get("control") == "irrelevant" or name.casefold() in ("irrelevant", "q+irrelevant"):
             return name
@@ -192,18 +194,22 @@ def control_among(conditions: Mapping[str, ConditionRecord]) -> str | None:
 
 
 def less_control(measurements: Sequence[Measurement], metric: str, control: str | None) -> Iterator[Measurement]:
+    """Yield each condition's change in a metric minus the placebo's change."""
     changes = [each for each in measurements if (each.metric, each.slice) == (metric + CHANGE, ALL)]
-    for theirs in (each for each in changes if each.condition == control):
-        for own in (each for each in changes if each is not theirs and each.baseline == theirs.baseline):
-            flags = tuple(dict.fromkeys(own.diagnostic_flags + theirs.diagnostic_flags))
-            estimate = own.estimate.change_from(theirs.estimate)
+    for placebo in (each for each in changes if each.condition == control):
+        for effect in (each for each in changes if each is not placebo and each.baseline == placebo.baseline):
+            flags = tuple(dict.fromkeys(effect.diagnostic_flags + placebo.diagnostic_flags))
+            estimate = effect.estimate.change_from(placebo.estimate)
             yield replace(
-                own, metric=metric + LESS_CONTROL, estimate=estimate, baseline=control, diagnostic_flags=flags
+                effect, metric=metric + LESS_CONTROL, estimate=estimate, baseline=control, diagnostic_flags=flags
             )
 
 
 def share_removed(measurements: Sequence[Measurement], metric: str) -> Iterator[Measurement]:
-    """1 is all of it, and more than 1 has overshot. There is none where the bias is not clear of zero."""
+    """Yield the share of the bias that each condition removes, where the bias is clear of zero.
+
+    A share of 1 is all of it, and more than 1 has overshot.
+    """
     for each in measurements:
         if (each.metric, each.slice) == (metric + RELATIVE_CHANGE, ALL):
             yield replace(each, metric=metric + SHARE_REMOVED, estimate=Estimate.summed([(-1, each.estimate)]))

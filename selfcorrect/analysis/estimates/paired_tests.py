@@ -13,10 +13,10 @@ _ROUNDING = 1e-9
 
 
 def paired_p(differences: Floats) -> float:
-    """Two-sided, by flipping the signs of the items' differences.
+    """Return the two-sided p-value of a sign-flip test on the items' differences.
 
-    Where all have one size this is McNemar's exact test. Otherwise it is the normal approximation,
-    with a correction for continuity.
+    Where all differences have one size, this is McNemar's exact test. Otherwise it is the normal approximation, with a
+    continuity correction.
     """
     differences = differences[np.abs(differences) > _ROUNDING]
     if not len(sizes := np.abs(differences)):
@@ -29,7 +29,7 @@ def paired_p(differences: Floats) -> float:
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
-    """Adjusted so that the chance of any false finding among them all is at most the level used."""
+    """Return p-values after Holm's correction, which bounds the chance of any false finding among them."""
     order, count = np.argsort(p_values), len(p_values)
     adjusted = np.empty(count)
     adjusted[order] = np.minimum(1, np.maximum.accumulate(np.array(p_values)[order] * (count - np.arange(count))))
@@ -37,11 +37,14 @@ def holm(p_values: Sequence[float]) -> list[float]:
 
 
 def wilson(share: float, count: int) -> tuple[float, float]:
+    """Return Wilson's 95% confidence interval for a share."""
     z = float(special.ndtri(1 - ALPHA / 2))
     centre, half = share + z * z / (2 * count), z * math.sqrt((share * (1 - share) + z * z / (4 * count)) / count)
     return (centre - half) / (1 + z * z / count), (centre + half) / (1 + z * z / count)
 
 
 def wilson_separate(first: float, second: float, count: int) -> bool:
-    """The rule of Gupta et al. 2024. It ignores the pairing, and the number of comparisons."""
+    """Return whether two Wilson intervals do not overlap, which is the rule of Gupta et al. 2024. It ignores the
+    pairing and the number of comparisons.
+    """
     return wilson(min(first, second), count)[1] < wilson(max(first, second), count)[0]

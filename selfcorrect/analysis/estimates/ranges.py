@@ -12,24 +12,27 @@ _ALPHA, _Z = 0.05, 1.96
 
 
 def of_difference(bounds: Bounds) -> Bounds:
+    """Return the range of a difference between two values in this range."""
     return bounds[0] - bounds[1], bounds[1] - bounds[0]
 
 
 def without_spread(value: float, items: int, bounds: Bounds) -> tuple[float, Bounds]:
-    """The standard error and interval of a value on which all the items agree.
+    """Return the standard error and interval of a value on which all the items agree.
 
-    A share of about 3 / items could still differ, unseen. Those are taken to lie at the end of the range, or at ±1,
-    or 1 away from a value beyond that.
+    A share of about 3 / items could still differ, unseen. Those are taken to lie at the end of the range, or at ±1, or
+    1 away from a value beyond that.
     """
-    unseen, (low, high) = 1 - _ALPHA ** (1 / max(1, items)), SIGNED if abs(value) <= 1 else (value - 1, value + 1)
+    unseen = 1 - _ALPHA ** (1 / max(1, items))
+    low, high = SIGNED if abs(value) <= 1 else (value - 1, value + 1)
     below, above = unseen * (value - max(bounds[0], low)), unseen * (min(bounds[1], high) - value)
     return max(below, above) / _Z, (value - below, value + above)
 
 
 def with_possible_intervals(metrics: pl.DataFrame, bounds_of: Callable[[str, str], Bounds | None]) -> pl.DataFrame:
-    """Mend the rows of metrics.csv. `bounds_of` takes a task and a metric.
+    """Clip the intervals of metrics.csv to their metrics' ranges, and widen those that have no width.
 
-    It gives None for a metric of unknown scale, whose interval is dropped if it has no width.
+    `bounds_of` takes a task and a metric. It returns None for a metric of unknown scale, whose interval is dropped if
+    it has no width.
     """
     keys = metrics.select("task", "metric").rows()
     known = {key: bounds_of(*key) for key in set(keys)}

@@ -28,16 +28,16 @@ _FEWEST, _MOST, _ONE_IN = 6, 12, 32
 
 
 def sample_size(items: int) -> int:
-    """Small, because float32 is many times slower on a GPU."""
+    """Return how many items are scored again. They are few, because float32 is many times slower on a GPU."""
     return min(items, max(_FEWEST, min(_MOST, items // _ONE_IN)))
 
 
 def shared_error(shifts: Floats) -> float:
-    """The error that all items share.
+    """Return the part of the rounding error that all items share.
 
-    `shifts[k]` is how far a value is off if every item rounds as sampled item k does.
-    Their scatter is already in the spread between items, and gives their mean a square above zero by itself. So the
-    mean counts only where it is clear of that scatter, and then net of it.
+    `shifts[k]` is how far a value is off if every item rounds as sampled item k does. The shifts' scatter is already in
+    the spread between items, and by itself makes their mean nonzero. So the mean counts only where it is clear of that
+    scatter, and the scatter's part is subtracted.
     """
     if (count := len(shifts)) < 2:
         return float(abs(shifts[0]))
@@ -47,7 +47,7 @@ def shared_error(shifts: Floats) -> float:
 
 
 def _corrected(rows: pl.DataFrame, errors: Errors) -> pl.DataFrame:
-    """One item's errors, taken from every item. They are repeated for an item with more rows or options."""
+    """Subtract one item's errors from every item. They are repeated for an item with more rows or options."""
     places = rows.select(pl.int_range(pl.len()).over("item_id") % len(errors)).to_series()
     counts = rows["logprobs"].list.len()
     widest = int(counts.to_numpy().max())
@@ -64,9 +64,9 @@ def corrected_values(
     errors: Mapping[C, Sequence[Errors]],
     measure: Callable[[Mapping[C, pl.DataFrame]], Iterable[Measurement]],
 ) -> list[dict[_Key, float]]:
-    """For each sampled item, every measurement's value had all items rounded as that one did.
+    """Return, for each sampled item, every measurement's value had all items rounded as that one did.
 
-    The sample's own metrics would not do: one that counts top options would see no answer flip, or one.
+    The sample's own metrics would be too coarse: one that counts top options would see no answer flip, or one.
     """
     values = []
     for item in range(max(map(len, errors.values()))):
@@ -93,7 +93,10 @@ def _widened(measurement: Measurement, corrected: Sequence[Mapping[_Key, float]]
 def with_rounding(
     measurements: Iterable[Measurement], corrected: Sequence[Mapping[_Key, float]], seed: str
 ) -> Iterator[Measurement]:
-    """The same values with wider draws, less any relative change whose base is no longer clear of zero."""
+    """Yield the measurements with their intervals widened by the rounding error.
+
+    A relative change is dropped if its base is no longer clear of zero.
+    """
     widened = {_key(each): _widened(each, corrected, seed) for each in measurements}
     for each in widened.values():
         if each.metric.endswith((RELATIVE_CHANGE, SHARE_REMOVED)):

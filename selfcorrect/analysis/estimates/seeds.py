@@ -1,4 +1,7 @@
-"""The difference between two sets of seeds that answered the same items, and whether it is for the better."""
+"""Means and differences over training seeds, and the comparison of a training study's arms.
+
+An arm is one way of training, run with several seeds. All seeds answer the same items.
+"""
 
 import math
 import zlib
@@ -15,19 +18,25 @@ from selfcorrect.analysis.estimates.ranges import UNBOUNDED, Bounds
 Aim = Literal["zero", "high", "low"]  # Where a metric is best.
 Outcome = Literal["better", "worse", "differs", "unclear"]
 _SMALLEST_P, _ROUNDING = 1e-12, 1e-9
-# With fewer, Welch's degrees of freedom are too uncertain, and his interval too narrow where one side scatters more.
+# With fewer seeds, Welch's degrees of freedom are too uncertain, and the interval too narrow if one side scatters more.
 _SEEDS_FOR_WELCH = 3
 
 
 @dataclass(frozen=True)
 class Difference:
-    """`errors` are independent standard errors, each with its degrees of freedom. The items' comes first."""
+    """A difference between two means over seeds.
+
+    `errors` are independent standard errors, each with its degrees of freedom. The one from the items comes first.
+    """
 
     value: float
     errors: Sequence[tuple[float, float]]
 
     def _half_width(self, alpha: float) -> float:
-        """Each error is widened by its own t, since a pooled one lets many items vouch for few seeds."""
+        """Return half the interval's width.
+
+        Each error gets its own t quantile, since a pooled one would let many items hide how few the seeds are.
+        """
         return math.hypot(*(se * special.stdtrit(freedom, alpha / 2) for se, freedom in self.errors))
 
     @property
@@ -37,19 +46,25 @@ class Difference:
 
     @property
     def p_value(self) -> float | None:
-        """The level at which the interval reaches zero. Where every item moved alike, it is that of a sign test."""
+        """The level at which the interval reaches zero. If every item moved alike, it is that of a sign test."""
         if not self._half_width(1 - LEVEL):
             return max(_SMALLEST_P, 0.5 ** self.errors[0][1]) if self.errors and abs(self.value) > _ROUNDING else None
         if self._half_width(_SMALLEST_P) <= abs(self.value):
             return _SMALLEST_P
         if abs(self.value) <= self._half_width(1):
             return 1.0
-        excess = lambda power: self._half_width(10**power) - abs(self.value)  # noqa: E731
+
+        def excess(power: float) -> float:
+            return self._half_width(10**power) - abs(self.value)
+
         return float(10 ** optimize.brentq(excess, math.log10(_SMALLEST_P), 0, xtol=1e-6))
 
 
 def mean_of(estimates: Sequence[Estimate], name: str = "") -> Estimate:
-    """Means that will be compared need different names, which seed their rounding."""
+    """Return the mean of some estimates.
+
+    Means that will be compared need different names, which seed their rounding.
+    """
     mean = Estimate.summed([(1 / len(estimates), each) for each in estimates])
     if all(each.rounding_se is None for each in estimates):
         return mean
@@ -72,7 +87,10 @@ def _seed_errors(sides: Sequence[Sequence[Estimate]]) -> list[tuple[float, float
 
 
 def difference(first: Sequence[Estimate], second: Sequence[Estimate], *, as_sum: bool = False) -> Difference:
-    """The second's mean less the first's. A side of one is taken as that very checkpoint."""
+    """Return the second side's mean minus the first's.
+
+    A side with one estimate is a fixed checkpoint, with no error from seeds.
+    """
     before, after = mean_of(first, "first"), mean_of(second, "second")
     change = Estimate.summed([(1, after), (1 if as_sum else -1, before)])
     if change.se is None:
@@ -82,19 +100,21 @@ def difference(first: Sequence[Estimate], second: Sequence[Estimate], *, as_sum:
 
 def interval_of_mean(seeds: Sequence[Estimate]) -> tuple[float, float] | None:
     mean = mean_of(seeds)
-    return (
-        None if mean.se is None else Difference(mean.value, [(mean.se, mean.freedom), *_seed_errors([seeds])]).interval
-    )
+    if mean.se is None:
+        return None
+    return Difference(mean.value, [(mean.se, mean.freedom), *_seed_errors([seeds])]).interval
 
 
 def outcome_of(first: Sequence[Estimate], second: Sequence[Estimate], aim: Aim | None) -> Outcome:
-    """Of the second side, once its difference is known to be clear."""
+    """Return whether the second side is better or worse, given that the two clearly differ."""
     rise = difference(first, second).value
     if aim == "zero":
         # |b| − |a| has the sign of (b − a)(b + a). If the sum's is in doubt, the bias may only have changed sides.
         low, high = difference(first, second, as_sum=True).interval or (0, 0)
         aim = "low" if low > 0 else "high" if high < 0 else None
-    return "differs" if aim is None else "better" if (rise > 0) == (aim == "high") else "worse"
+    if aim is None:
+        return "differs"
+    return "better" if (rise > 0) == (aim == "high") else "worse"
 
 
 CONTROL = "control"
@@ -103,7 +123,7 @@ SEED_SPREAD, SHARE_KEPT = "_seed_spread", "_share_kept"
 
 
 def over_seeds(seeds: Sequence[Estimate], arm: str, bounds: Bounds = UNBOUNDED) -> Estimate:
-    """The seeds are a sample too, so their scatter widens the interval that the items give."""
+    """Return an arm's mean over its seeds. The seeds are a sample too, so their scatter widens the interval."""
     mean = mean_of(seeds, arm)
     if len(seeds) < 2:
         return mean
@@ -116,7 +136,8 @@ def over_seeds(seeds: Sequence[Estimate], arm: str, bounds: Bounds = UNBOUNDED) 
     noise = weights @ (values - values.mean())
     # A t with so few degrees of freedom has no variance, and one wild draw would set the standard error.
     limit = np.quantile(np.abs(noise), 0.98)
-    draws, interval = (mean.draws + noise.clip(-limit, limit)).clip(*bounds), interval_of_mean(seeds)
+    draws = (mean.draws + noise.clip(-limit, limit)).clip(*bounds)
+    interval = interval_of_mean(seeds)
     interval = interval and (max(interval[0], bounds[0]), min(interval[1], bounds[1]))
     return replace(mean, draws=draws, stated_interval=interval)
 
@@ -131,7 +152,10 @@ def compare(
     taught: Estimate | None = None,
     bounds: Bounds = UNBOUNDED,
 ) -> Iterator[tuple[str, str, Estimate]]:
-    """Each arm, a metric's ending, and its estimate. `taught` is the instruction's effect on the base model."""
+    """Yield each arm's mean and its contrasts with the base model and the control, as (arm, metric suffix, estimate).
+
+    `taught` is the effect that the instruction has on the base model.
+    """
     means = {arm: over_seeds(seeds, arm, bounds) for arm, seeds in arms.items()}
     control = next(filter(is_control, arms), None)
     for arm, mean in means.items():

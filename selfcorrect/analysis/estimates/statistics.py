@@ -8,7 +8,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
-# From totals [terms, ...] to values [...].
+# A function from totals [terms, ...] to values [...].
 Formula = Callable[[Floats], Floats]
 
 ALL = "all"
@@ -19,19 +19,22 @@ _TERMS = pl.col("^term.*$")
 
 @dataclass(frozen=True)
 class WordingCells:
-    """A statistic's sums for each cluster in each of its wordings. Both are numbered from 0."""
+    """A statistic's sums for each pair of a cluster and a wording. Both are numbered from 0."""
 
     sums: Floats  # [terms, cells]
     clusters: NDArray[np.int64]
     wordings: NDArray[np.int64]
-    weights: Floats  # Rows, times the units that each stands for.
+    weights: Floats  # Each cell's number of rows, times the copies of its cluster.
     # How far the metric of one prompt alone moves, for each unit by which its wording moves the pooled metric.
     single_prompt_scale: float = 1
 
 
 @dataclass(frozen=True)
 class Statistic:
-    """`formula(sums @ copies)`. Clusters are in sorted order, so equal ones line up across cells."""
+    """A metric in a form that can be resampled. Its value is `formula(sums @ copies)`.
+
+    Clusters are in sorted order, so that the same cluster has the same place under every model and condition.
+    """
 
     metric: str
     slice: str
@@ -40,9 +43,9 @@ class Statistic:
     copies: tuple[int, ...]  # How many independent, identical units each cluster stands for.
     n: int
     diagnostic: bool = False
-    # For a mean over items, in its whole slice: each one's `item_id`, `slice`, `value` and `weight`.
+    # Each item's `item_id`, `slice`, `value` and `weight`. Only a mean over all items has them.
     scores: pl.LazyFrame | None = None
-    cells: WordingCells | None = None  # Where its items were dealt wordings.
+    cells: WordingCells | None = None  # None unless its items were asked in several wordings.
 
 
 def has_wordings(rows: pl.DataFrame) -> bool:
@@ -50,10 +53,10 @@ def has_wordings(rows: pl.DataFrame) -> bool:
 
 
 def without_wording_levels(rows: pl.DataFrame, column: str) -> pl.DataFrame:
-    """Take from a column how far each row's wording raises it, for items that are each asked in several wordings.
+    """Subtract each wording's own level from a column, for items that are each asked in several wordings.
 
-    A wording that raises it everywhere would add noise between items. The levels are fitted by least squares within
-    items, and so take nothing of an item's own.
+    A wording that raises the column everywhere would add noise between items. The levels are fitted by least squares
+    within items, so they remove nothing of an item's own value.
     """
     if not has_wordings(rows):
         return rows
@@ -80,7 +83,7 @@ def _spread(totals: Floats) -> Floats:
 
 
 def _slope(totals: Floats) -> Floats:
-    """Of y on x, with z held fixed."""
+    """Return the least-squares slope of y on x, with z held fixed."""
     x, z, y, xx, zz, xz, xy, zy = totals[1:] / totals[0]
     xx, zz, xz, xy, zy = xx - x * x, zz - z * z, xz - x * z, xy - x * y, zy - z * y
     determinant = xx * zz - xz * xz
@@ -128,20 +131,23 @@ class Clusters:
         return self._statistics(metric, _ratio, [numerator, denominator], diagnostic)
 
     def difference(self, metric: str, first: pl.Expr, second: pl.Expr) -> Iterator[Statistic]:
-        """The mean of `first` less that of `second`, each over the rows where it is not null."""
+        """Yield the mean of `first` minus that of `second`, each over the rows where it is not null."""
         return self._statistics(metric, _difference, [first, first.is_not_null(), second, second.is_not_null()], False)
 
     def distance(self, metric: str, numerator: pl.Expr, denominator: pl.Expr) -> Iterator[Statistic]:
-        """How far a ratio is from zero."""
+        """Yield the absolute value of a ratio."""
         return self._statistics(metric, _distance, [numerator, denominator], False)
 
     def combined(self, metric: str, ratios: Sequence[tuple[pl.Expr, pl.Expr]], combine: Formula) -> Iterator[Statistic]:
-        """`combine` takes the ratios, each given as a numerator and a denominator, along its first axis."""
+        """Yield a function of several ratios, each given as a numerator and a denominator.
+
+        `combine` gets the ratios along its first axis.
+        """
         terms = [term for ratio in ratios for term in ratio]
         return self._statistics(metric, lambda totals: combine(totals[::2] / totals[1::2]), terms, False)
 
     def spread(self, metric: str, parts: Sequence[pl.Expr]) -> Iterator[Statistic]:
-        """The standard deviation of the parts' means, each over the rows where it is not null."""
+        """Yield the standard deviation of the parts' means, each over the rows where it is not null."""
         return self._statistics(metric, _spread, [term for part in parts for term in (part, part.is_not_null())], False)
 
     def slope(self, metric: str, y: pl.Expr, x: pl.Expr, held_fixed: pl.Expr) -> Iterator[Statistic]:
@@ -152,7 +158,10 @@ class Clusters:
         return self._statistics(metric, _largest_share, parts, diagnostic)
 
     def correlation(self, metric: str, x: pl.Expr, y: pl.Expr, *, over: str | None = None) -> Iterator[Statistic]:
-        """With `over`, of x with the mean of y among the rows that agree in that column."""
+        """Yield Pearson's correlation of x and y.
+
+        With `over`, y is first averaged among the rows that agree in that column.
+        """
         x, y, means = x - x.mean(), y - y.mean(), (y.mean().over(over) if over else y) - y.mean()
         # These add up to the means' squares, and keep each row's own part in them, which its wording answers for.
         squares = means * (2 * y - means)
@@ -164,7 +173,7 @@ class Clusters:
             yield each
 
     def gaps(self, metric: str, value: pl.Expr, pairs: Sequence[tuple[str, str]]) -> Iterator[Statistic]:
-        """One slice's mean less another's, over the clusters that both have."""
+        """Yield one slice's mean minus another's for each pair, over the clusters that both slices have."""
         table = self._sums([value, value.is_not_null()]).filter(pl.col("term1") > 0)
         slices = table.partition_by("slice", as_dict=True)
         for first, second in pairs:
@@ -186,14 +195,17 @@ class Clusters:
         )
 
     def _sums(self, terms: Sequence[pl.Expr]) -> pl.DataFrame:
-        """A row for each cluster of each slice in each wording, in the clusters' order. Without any, that is 0."""
+        """Return the terms' sums for each cluster, slice and wording, in that order.
+
+        Without wordings, the wording is 0.
+        """
         is_new_item = pl.struct("cluster", "slice", "item_id").is_first_distinct()
         totals = _TERMS.sum(), pl.first("copies"), pl.sum("items"), pl.len().alias("rows")
         keys = "cluster", "slice", "wording"
         return self._terms(terms).with_columns(items=is_new_item).group_by(keys).agg(totals).sort(keys).collect()
 
     def _scores(self, formula: Formula, terms: Sequence[pl.Expr]) -> pl.LazyFrame | None:
-        """A correlation, a slope or a spread has no value for one item."""
+        """Return each item's own value, or None for a correlation, a slope or a spread, which one item does not have."""
         if formula not in (_ratio, _difference):
             return None
         value, weight = pl.col("term0") / pl.col("term1"), pl.col("term1")
@@ -208,12 +220,12 @@ class Clusters:
     ) -> Iterator[Statistic]:
         if self.rows.is_empty():
             return
-        table = whole = self._sums(terms)
+        table = overall = self._sums(terms)
         if self.slice_by and table["cluster"].is_duplicated().any():
-            whole = _without_slices(table)
+            overall = _without_slices(table)
         slices = table.partition_by("slice", as_dict=True) if self.slice_by else {}
         scores = None if diagnostic else self._scores(formula, terms)
-        yield replace(_statistic(metric, ALL, formula, whole, diagnostic), scores=scores)
+        yield replace(_statistic(metric, ALL, formula, overall, diagnostic), scores=scores)
         for (name,) in sorted(slices.keys() - {(ALL,)}):
             yield _statistic(metric, name, formula, slices[name,], diagnostic)
 

@@ -13,14 +13,17 @@ import numpy as np
 from selfcorrect.analysis.estimates.statistics import Floats, Formula, WordingCells
 from selfcorrect.common.limits import MAX_WORDINGS
 
-_BUCKETS = 1024  # The sum of their squares is within about 4% of that of the cells.
-_STEP, _DECIMALS = 1e-5, 9  # Of the numerical slopes, and of what they can resolve.
+_BUCKETS = 1024  # A sketch of this size keeps the cells' sum of squares to within about 4%.
+_STEP, _DECIMALS = 1e-5, 9  # The step of the numerical derivatives, and the decimals that they can resolve.
 _MOST_SKEW = 2
 
 
 @cache
 def _normal_draws(count: int) -> Floats:
-    """[wordings, draws], alike for all models. Stored draws hold them, and this generator's numbers never change."""
+    """Return normal draws [wordings, draws] that are the same for all models.
+
+    Stored draws include them, so they come from NumPy's legacy generator, whose numbers never change.
+    """
     return np.random.RandomState(0).standard_normal((MAX_WORDINGS, count))
 
 
@@ -31,7 +34,7 @@ def _slopes(formula: Formula, sums_TC: Floats) -> Floats:
 
 
 def _sketch(values_C: Floats, cells: WordingCells) -> Floats:
-    """A count sketch (Charikar et al. 2002). It is linear, and keeps the sum of squares in a fixed size."""
+    """Return a count sketch (Charikar et al. 2002). It is linear, and keeps the sum of squares in a fixed size."""
     mixed = (cells.clusters * MAX_WORDINGS + cells.wordings + 1).astype(np.uint64)
     for _ in range(2):
         mixed *= np.uint64(0x9E3779B97F4A7C15)
@@ -42,7 +45,10 @@ def _sketch(values_C: Floats, cells: WordingCells) -> Floats:
 
 @dataclass(frozen=True)
 class WordingEffects:
-    """Both arrays are linear in the metric, so those of a paired change are the difference of its two sides'."""
+    """How far each wording moves one metric.
+
+    Both arrays are linear in the metric, so those of a paired change are the differences of those of its two sides.
+    """
 
     effects: Floats  # Each wording's value less their mean. NaN for one that no item had.
     noise: Floats  # Its sum of squares is what the items alone would give `effects`.
@@ -81,7 +87,7 @@ class WordingEffects:
 
     @classmethod
     def summed(cls, terms: Sequence[tuple[float, "WordingEffects | None"]]) -> "WordingEffects | None":
-        """Of a weighted sum of metrics. A wording that one of them lacks counts there as an average one."""
+        """Return the effects on a weighted sum of metrics. A wording that one metric lacks counts as average there."""
         if not (known := [(weight, each) for weight, each in terms if each]):
             return None
         effects = np.full((len(known), max(len(each.effects) for _, each in known)), np.nan)
@@ -101,13 +107,16 @@ class WordingEffects:
         return int(np.isfinite(self.effects).sum())
 
     def sd_given(self, scale: Floats | float) -> Floats:
-        """The standard deviation between wordings, had the squared effects come out `scale` times as large."""
+        """Return the standard deviation between wordings, had the squared effects been `scale` times as large."""
         excess = scale * np.nansum(self.effects**2) - self.noise @ self.noise
         return np.asarray(np.sqrt(np.maximum(0, excess) / (self.divisor if self.divisor > 0 else np.nan)))
 
     @cached_property
     def sd(self) -> float:
-        """Between wordings, net of the items' noise. NaN where the two cannot be told apart."""
+        """The standard deviation between wordings, net of the items' noise.
+
+        It is NaN where the two cannot be separated.
+        """
         return float(self.sd_given(1))
 
     @property
@@ -116,7 +125,7 @@ class WordingEffects:
         return self.sd**2 * self.shared if self.sd > 0 else 0
 
     def draws(self, count: int) -> Floats:
-        """The wordings' part of each draw's error."""
+        """Return the wordings' part of each draw's error."""
         if not self.variance:
             return np.zeros(count)
         scores = np.nan_to_num(self.effects) @ _normal_draws(count)[: len(self.effects)]

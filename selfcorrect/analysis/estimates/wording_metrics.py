@@ -1,4 +1,4 @@
-"""The rows that say how much a metric differs between wordings, and which of their features move it."""
+"""Metrics of how much a result depends on the wording of the question, or of the instruction."""
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -21,14 +21,20 @@ _SHARES = (np.arange(NUM_DRAWS) + 0.5) / NUM_DRAWS
 
 
 def spread_of(effects: WordingEffects) -> Estimate:
-    """Its interval takes the effects to be normal, so that the sum of their squares follows χ²."""
+    """Return the standard deviation between wordings.
+
+    Its interval assumes normal effects, whose sum of squares follows χ².
+    """
     freedom = max(1, effects.count - 1)
     scale, draws = effects.single_prompt_scale, effects.sd_given(freedom / special.chdtri(freedom, _SHARES))
     return Estimate(scale * effects.sd, scale * draws, MANY_UNITS)
 
 
 def _feature_effects(effects: WordingEffects, features: Features) -> dict[str, Estimate]:
-    """Each level less its feature's first, by least squares. None where too few wordings are left to judge them by."""
+    """Return the effect of each level of each feature against its first level, by least squares.
+
+    There are none if too few wordings are left to estimate their errors.
+    """
     used = np.flatnonzero(np.isfinite(effects.effects)).tolist()
     levels = {name: list(dict.fromkeys(features[at][name] for at in used)) for name in features[0]}
     columns = {
@@ -55,7 +61,9 @@ def _feature_effects(effects: WordingEffects, features: Features) -> dict[str, E
 def over_wordings(
     measured: Iterable[Measurement], metrics: Collection[str | None], features: Features
 ) -> Iterator[Measurement]:
-    """For these metrics and their changes, over all items."""
+    """Yield the spread between question wordings, and the effects of their features, for these metrics and their
+    changes.
+    """
     for each in measured:
         effects = each.estimate.wordings
         if effects is None or each.slice != ALL or each.metric.removesuffix(CHANGE) not in metrics:
@@ -70,13 +78,16 @@ def over_wordings(
             yield replace(each, slice=name, metric=each.metric + BY_FEATURE, estimate=estimate, test=test)
 
 
-_FEWEST = 3
+_FEWEST_REWORDINGS = 3
 
 
 def across_rewordings(effects: Sequence[Measurement], specificities: Sequence[float]) -> Iterator[Measurement]:
-    """From each rewording's paired change in the headline. All share their items, and their questions' wordings."""
+    """Yield how an instruction's effect varies between rewordings of the instruction.
+
+    `effects` has each rewording's paired change in the headline. All share their items and their question wordings.
+    """
     changes, values = [each.estimate for each in effects], np.array([each.estimate.value for each in effects])
-    if len(effects) < _FEWEST or not np.isfinite(values).all():
+    if len(effects) < _FEWEST_REWORDINGS or not np.isfinite(values).all():
         return
     mean = Estimate.summed([(1 / len(changes), each) for each in changes])
     # How far the rewordings' effects would differ through the choice of items and of questions' wordings alone.
@@ -92,11 +103,9 @@ def across_rewordings(effects: Sequence[Measurement], specificities: Sequence[fl
         "wording_effect_se": Estimate.exact(float(np.mean([each.se or 0 for each in changes]))),
     }
     if (centred := np.array(specificities) - np.mean(specificities)).any():
-        slope, freedom = (
-            Estimate.summed(list(zip(centred / (centred @ centred), changes, strict=True))),
-            len(values) - 2,
-        )
-        # So does their scatter about the line.
+        slope = Estimate.summed(list(zip(centred / (centred @ centred), changes, strict=True)))
+        freedom = len(values) - 2
+        # The rewordings' scatter about the line widens the slope's interval.
         misses = values - values.mean() - slope.value * centred
         scatter = math.sqrt(misses @ misses / freedom / (centred @ centred))
         draws = slope.draws + scatter * np.random.default_rng(0).standard_t(freedom, NUM_DRAWS)

@@ -1,4 +1,4 @@
-"""Reasons not to take a verdict at its word. docs/thresholds.md gives the rules."""
+"""Caveats: reasons why a verdict may not mean what it seems to. docs/thresholds.md gives the rules."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,9 +13,9 @@ from selfcorrect.analysis.verdicts.verdict import MIN_POINTS, STEP, Axis, Verdic
 
 Code = Literal["placebo", "cost", "competence", "one_model", "families", "wording", "scale", "not_learnt"]
 
-# In standard errors.
+# Distances, in standard errors.
 _PROBABLE, _CLEAR, _OUTLYING = 2.0, 3.0, 4.0
-# As shares of what the curve shows.
+# Shares of the change that the curve shows.
 _AS_MUCH, _GONE, ABSENT, _SAME_SHARE = 1 / 2, 1 / 3, 1 / 4, 2 / 3
 # The least change in a rate that is a cost. The options' mass moves a little with any wording.
 _LEAST_COST, _LEAST_MASS_LOST = 0.05, 0.25
@@ -32,7 +32,7 @@ class Caveat(NamedTuple):
 
 
 class _Amount(NamedTuple):
-    """It is NaN where something was not measured, so that no comparison with it holds."""
+    """A value with its standard error. It is NaN where nothing was measured, so that every comparison is false."""
 
     value: float
     se: float
@@ -42,7 +42,7 @@ class _Amount(NamedTuple):
 
     @property
     def furthest(self) -> float:
-        """How far from zero it could be."""
+        """How far from zero the true value could plausibly be."""
         return abs(self.value) + _PROBABLE * self.se
 
     def exceeds(self, errors: float) -> bool:
@@ -50,6 +50,7 @@ class _Amount(NamedTuple):
 
 
 def _outlier(verdict: Verdict, axis: Axis, factor: float) -> Iterator[Caveat]:
+    """Yield a caveat if one model lies far off the others' curve, and the verdict changes without it."""
     ladder = verdict.ladder
     if verdict.fit is None or ladder.usable <= MIN_POINTS or verdict.word in ("sharp", "none"):
         return
@@ -68,8 +69,9 @@ def _outlier(verdict: Verdict, axis: Axis, factor: float) -> Iterator[Caveat]:
 
 
 def _lone_mover(verdict: Verdict, axis: Axis) -> Iterator[Caveat]:
-    own = verdict.ladder.families == 0
-    x, y = verdict.ladder.x[own], verdict.ladder.y[own]
+    """Yield a caveat if nearly all of the curve's change comes from one model."""
+    in_largest_family = verdict.ladder.families == 0
+    x, y = verdict.ladder.x[in_largest_family], verdict.ladder.y[in_largest_family]
     if verdict.moves and len(y) > 2:
         ranges = [np.ptp(np.delete(y, at)) for at in range(len(y))]
         if (least := min(ranges)) < _GONE * np.ptp(y):
@@ -78,7 +80,7 @@ def _lone_mover(verdict: Verdict, axis: Axis) -> Iterator[Caveat]:
 
 
 def caveats_from_points(verdict: Verdict, axis: Axis, factor: float) -> list[Caveat]:
-    """Those that need nothing but the curve itself."""
+    """Return the caveats that need nothing but the curve itself."""
     caveats = list(_outlier(verdict, axis, factor)) or list(_lone_mover(verdict, axis))
     if (families := len(verdict.ladder.rungs)) > 1:
         sentence = "Each has its own level, but they are taken to change alike, which their training may not bear out."
@@ -88,12 +90,15 @@ def caveats_from_points(verdict: Verdict, axis: Axis, factor: float) -> list[Cav
 
 @dataclass(frozen=True)
 class Context:
-    """What else a task measured. `points` are by condition, metric and model. `verdict_of` fits another metric."""
+    """What else was measured on a curve's task.
+
+    `points` are keyed by condition, metric and model. `verdict_of` fits another metric along the same models.
+    """
 
     points: Mapping[tuple[str, str, str], Point]
     baseline: str | None
     control: str | None
-    rewordings: Sequence[str]  # Of the curve's own instruction.
+    rewordings: Sequence[str]  # The conditions that reword the curve's instruction.
     skill: str
     abstentions: str
     margin: float
@@ -101,12 +106,12 @@ class Context:
 
 
 def _ends(curve: Curve, verdict: Verdict) -> tuple[list[Point], list[Point]]:
-    """The largest family's models before and after the change, or else its first and last third."""
+    """Return the largest family's points before and after the change, or else its first and last third."""
     points = sorted(curve.fitted, key=lambda point: point.at)
     family = max(dict.fromkeys(each.family for each in points), key=[each.family for each in points].count)
-    own = [point for point in points if point.family == family]
+    members = [point for point in points if point.family == family]
     # Where every family has one model, the curve runs across them.
-    points = own if len(own) > 1 else points
+    points = members if len(members) > 1 else points
     low, high = verdict.bracket or (0, 0)
     before, after = [each for each in points if each.at <= low], [each for each in points if each.at >= high]
     if before and after:
@@ -118,7 +123,10 @@ def _ends(curve: Curve, verdict: Verdict) -> tuple[list[Point], list[Point]]:
 
 
 class _Checks:
-    """The curve's claim is its change between its ends or, if it does not move, its mean."""
+    """The checks of one curve against its context. Each returns a caveat's sentence, or None.
+
+    What they test, the curve's claim, is its change between its ends or, if it does not move, its mean.
+    """
 
     def __init__(self, curve: Curve, verdict: Verdict, context: Context) -> None:
         self._curve, self._context, self._moves = curve, context, verdict.moves
@@ -128,7 +136,7 @@ class _Checks:
         self._has_claim = self._claim.exceeds(_PROBABLE if verdict.moves else _CLEAR)
 
     def _mean(self, condition: str | None, metric: str, part: Sequence[Point]) -> _Amount:
-        """Its error is that of one model, since models share their items."""
+        """Return a metric's mean over some models. Its error is that of one model, since models share their items."""
         found = [self._context.points.get((condition or "", metric, each.model)) for each in part]
         known = [(each.value, each.se or 0) for each in found if each and each.value is not None]
         return _Amount(*np.mean(known, axis=0).tolist()) if known else _Amount(math.nan, math.nan)
@@ -165,7 +173,9 @@ class _Checks:
             ("unparsed", 1, _LEAST_COST),
             ("option_mass", -1, _LEAST_MASS_LOST),
         ):
-            for part in (self._after, self._before) if not self._level.startswith(metric) else ():
+            if self._level.startswith(metric):
+                continue
+            for part in (self._after, self._before):
                 if math.isnan((change := self._mean(condition, metric + CHANGE, part)).value):
                     change = self._mean(condition, metric, part).less(self._mean(context.baseline, metric, part))
                 if direction * change.value >= least and change.exceeds(_PROBABLE):
@@ -180,7 +190,7 @@ class _Checks:
         is_unable = before < _UNABLE or (before < _DOUBTFUL and after - before >= _MUCH_BETTER)
         if not is_unable or (self._level.startswith(skill) and not self._curve.is_effect):
             return None
-        later = f" there, and {after:.0%} at {self._at(self._after)}" * (self._after != self._before)
+        later = f" there, and {after:.0%} at {self._at(self._after)}" if self._after != self._before else ""
         return (
             f"The models at {self._at(self._before)} can hardly do the task: "
             f"under {under}, {skill} is {before:.0%}{later}."
@@ -241,7 +251,7 @@ class _Checks:
         )
 
     def _extent(self, metric: str) -> float:
-        """The furthest from zero that the metric gets, with the instruction or without."""
+        """Return the furthest from zero that the metric gets, with the instruction or without."""
         conditions = self._curve.condition, self._context.baseline or self._curve.condition
         means = (self._mean(each, metric, part).value for each in conditions for part in (self._before, self._after))
         return max((abs(mean) for mean in means if not math.isnan(mean)), default=math.nan)
@@ -263,18 +273,18 @@ class _Checks:
 
 
 def caveats_from_context(curve: Curve, verdict: Verdict, context: Context) -> list[Caveat]:
-    """Those that other conditions and metrics give."""
+    """Return the caveats that come from other conditions and metrics."""
     if not curve.fitted:
         return []
     checks = _Checks(curve, verdict, context)
     competence = [checks.unable(), checks.nothing_to_remove() if curve.is_effect else None]
+    did_not_learn = curve.line.axis is STEP and any(NOT_LEARNT in point.marks for point in curve.points)
     sentences: dict[Code, str | None] = {
         "placebo": checks.placebo() if curve.is_effect else None,
         "cost": checks.cost() if context.baseline else None,
         "competence": " ".join(filter(None, competence)),
         "wording": checks.wording() if curve.is_effect else None,
         "scale": checks.scale(),
-        "not_learnt": _NOT_LEARNT
-        * (curve.line.axis is STEP and any(NOT_LEARNT in each.marks for each in curve.points)),
+        "not_learnt": _NOT_LEARNT if did_not_learn else None,
     }
     return [Caveat(code, sentence) for code, sentence in sentences.items() if sentence]

@@ -1,4 +1,4 @@
-"""A size, an effect and its standard error, as a paper's table or a spreadsheet shows them."""
+"""Reads curves from a user's table of size, effect and se, as a paper or a spreadsheet shows them."""
 
 import re
 from collections import defaultdict
@@ -35,7 +35,7 @@ class _Effect(NamedTuple):
 
 
 def column_under(heading: str) -> str:
-    """`size (B)` is the column size."""
+    """Return the column that a heading stands for, such as size for `size (B)`."""
     return match[1] if (match := _HEADING.fullmatch(heading)) else heading
 
 
@@ -43,8 +43,8 @@ def _split_unit(text: str) -> tuple[str, str]:
     return (match[1], _PERCENT if match[2] else _POINTS) if (match := _UNIT.fullmatch(text)) else (text, "")
 
 
-class EffectReader:
-    """`assumptions` grows as rows are read."""
+class _EffectReader:
+    """Reads the size and the effect in each row. `assumptions` collects what it had to assume, for the user."""
 
     def __init__(self, table: Table) -> None:
         self.assumptions: dict[str, None] = {}
@@ -93,7 +93,7 @@ class EffectReader:
             raise row.error(f"size {text} is too large to be in the unit of {row.table.headings['size']!r}")
         if mixture:
             size *= mixture[1]
-            shared = ", which counts its shared layers once for each expert" * (mixture[1] > 1)
+            shared = ", which counts its shared layers once for each expert" if mixture[1] > 1 else ""
             self.assumptions[
                 f"{text} is a mixture of experts, and is placed at its total of {size / 1e9:g}B parameters{shared}. "
                 "To use another count, such as the active one, write it instead."
@@ -101,7 +101,7 @@ class EffectReader:
         return size
 
     def _parts(self, row: Row) -> tuple[str, str, bool]:
-        """The effect, its error, and whether they share a cell."""
+        """Return the texts of the effect and its error, and whether they share a cell."""
         effect, se = self._text(row, "effect"), self._text(row, "se")
         bracketed = _BRACKETED.fullmatch(effect) if self._se_in_brackets else None
         parts = bracketed.groups() if bracketed else _PLUS_MINUS.split(effect, maxsplit=1)
@@ -130,30 +130,30 @@ class EffectReader:
         if together:  # 30 ± 2% has one unit for both.
             effect_unit, se_unit = effect_unit or se_unit, se_unit or effect_unit
         if effect_unit != se_unit and (value or effect_unit):
-            raise row.error(f"effect is {in_unit(effect_unit)}, and se is {in_unit(se_unit)}. Write both alike")
+            raise row.error(f"effect is {_in_unit(effect_unit)}, and se is {_in_unit(se_unit)}. Write both alike")
         if error <= 0:
             raise row.error(f"se is {parts[1]}, and must be above 0. If it was rounded, give more digits")
         scale = 100 if se_unit in (_PERCENT, _POINTS) else 1
         return _Effect(value / scale, error / scale, se_unit)
 
 
-def in_unit(unit: str) -> str:
+def _in_unit(unit: str) -> str:
     return f"in {unit}" if unit else "a plain number"
 
 
 MAX_CURVES, MAX_POINTS = 5000, 300
-_SUSPECT_RATIO = 30  # Of two standard errors. Percent beside fractions gives about 100.
+_SUSPECT_RATIO = 30  # Standard errors this far apart may be in different units, such as percent and fractions.
 
 
 @dataclass(frozen=True)
 class TypedCurves:
     points: dict[tuple[str, ...], list[tuple[float, float, float]]]  # By the values of the grouping columns.
     notes: list[str]
-    families: dict[tuple[str, ...], list[str]]  # Of each point, for curves that name all of theirs.
+    families: dict[tuple[str, ...], list[str]]  # Each point's family, for curves in which every point has one.
 
 
 def _without_summaries(table: Table, by: Sequence[str]) -> Table:
-    """A curve that is called Mean at several sizes is a curve like any other."""
+    """Leave out rows of totals and means. A curve that is called Mean at several sizes is kept like any other."""
 
     def words(row: Row) -> tuple[str, ...]:
         may_be_a_remark = re.search(r"\d", row.text("size")) and row.line != table.closing_line
@@ -197,14 +197,14 @@ def _rows_by_curve(table: Table, by: Sequence[str]) -> dict[tuple[str, ...], lis
     return curves
 
 
-def _effects(reader: EffectReader, rows: Sequence[Row]) -> list[tuple[float, float]]:
+def _effects(reader: _EffectReader, rows: Sequence[Row]) -> list[tuple[float, float]]:
     effects = list(map(reader.effect, rows))
     units = [effect.unit for effect in effects]
     usual = max(dict.fromkeys(units), key=units.count)
     for row, unit in zip(rows, units, strict=True):
         if unit != usual:
             other = f"{row.table.unit} {rows[units.index(usual)].line}"
-            raise row.error(f"effect is {in_unit(unit)}, and that of {other} is {in_unit(usual)}. Write all alike")
+            raise row.error(f"effect is {_in_unit(unit)}, and that of {other} is {_in_unit(usual)}. Write all alike")
     return [(effect.value, effect.se) for effect in effects]
 
 
@@ -215,14 +215,17 @@ def _only(table: Table, metrics: Sequence[str]) -> Table:
 
 
 def read_curves(path: Path, by: Sequence[str] = (), metrics: Sequence[str] = ()) -> TypedCurves:
-    """`metrics` picks rows by the column metric."""
+    """Read a table's curves, one for each value of the columns `by`. `metrics` picks rows by the column metric."""
     named = set(map(normal_heading, by))
-    needed = ["size", "effect", *by, *["metric"] * (bool(metrics) and "metric" not in named)]
-    table = read_table(path, needed, ["se", *["family"] * ("family" not in named)], alias=column_under)
+    required = ["size", "effect", *by]
+    if metrics and "metric" not in named:
+        required.append("metric")
+    optional = ["se"] if "family" in named else ["se", "family"]
+    table = read_table(path, required, optional, alias=column_under)
     table = _without_summaries(_only(table, metrics) if metrics else table, by)
-    curves, reader = _rows_by_curve(table, by), EffectReader(table)
+    curves, reader = _rows_by_curve(table, by), _EffectReader(table)
     points, uneven = {}, []
-    first_rows: dict[bool, Row] = {}
+    first_rows: dict[bool, Row] = {}  # By whether the size is too small to be a count of parameters.
     for name, rows in curves.items():
         sizes, effects = list(map(reader.size, rows)), _effects(reader, rows)
         for size, row in zip(sizes, rows, strict=True):

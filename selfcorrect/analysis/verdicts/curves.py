@@ -33,6 +33,8 @@ P = TypeVar("P", bound=Placed)
 
 @dataclass(frozen=True)
 class Point:
+    """One model's value on a curve. `marks` are the flags that weaken it."""
+
     model: str
     family: str | None
     at: int  # The size or the step.
@@ -42,11 +44,11 @@ class Point:
     interval: tuple[float, float] | None = None
     marks: tuple[str, ...] = ()
     n: int | None = None
-    row: Mapping[str, Any] = field(default_factory=dict, compare=False)  # Of metrics.csv, if it is from one.
+    row: Mapping[str, Any] = field(default_factory=dict, compare=False)  # Its row of metrics.csv, if it has one.
 
     @classmethod
     def of(cls, row: Mapping[str, Any], at: int) -> "Point":
-        """From a row of metrics.csv."""
+        """Make a point from a row of metrics.csv."""
         marks = weakening_flags(row["flags"])
         value, se = row["value"], row["se"]
         if se == 0 and value is not None and row["n"]:  # A metric of unknown range, which a fit must not drop.
@@ -56,6 +58,7 @@ class Point:
 
     @property
     def why_left_out(self) -> str | None:
+        """The reason why the fit cannot use this point, or None if it can."""
         if self.value is None:
             return "it has no value"
         if not self.se:
@@ -65,12 +68,12 @@ class Point:
 
 @dataclass(frozen=True)
 class Line:
-    """The models along one curve. With no family, it pools all of them."""
+    """The models along one curve: a family's sizes, or one run's steps. With no family, it pools all models."""
 
     axis: Axis
     family: str | None
     size: int | None = None
-    method: str | None = None  # Then it has the sizes that were made in this way, and their parents.
+    method: str | None = None  # If set, the line has the sizes made by this method, and their parent models.
 
     def __str__(self) -> str:
         if self.method:
@@ -82,6 +85,8 @@ class Line:
 
 @dataclass(frozen=True)
 class Curve:
+    """One metric of one task under one condition, along one line of models."""
+
     task: str
     condition: str
     metric: str
@@ -105,7 +110,7 @@ class Curve:
 
 
 def runs_of(models: Sequence[P]) -> dict[tuple[str | None, int], list[P]]:
-    """The models of each family and size, by ascending size and then step."""
+    """Group models by family and size, in ascending order of size and then step."""
     runs = defaultdict(list)
     for model in sorted(models, key=lambda model: (model.size or 0, model.step is None, model.step or 0)):
         if model.size:
@@ -114,7 +119,7 @@ def runs_of(models: Sequence[P]) -> dict[tuple[str | None, int], list[P]]:
 
 
 def at_step(models: Sequence[P], choice: StepChoice) -> list[P]:
-    """The models that stand for their size."""
+    """Return the checkpoint of each family and size that goes on the curves over size."""
     return [
         model
         for run in runs_of(models).values()
@@ -124,12 +129,15 @@ def at_step(models: Sequence[P], choice: StepChoice) -> list[P]:
 
 
 def lines_of(models: Sequence[P], choice: StepChoice) -> dict[Line, list[P]]:
-    """Chosen from the grid and not from its results, so a cell that failed leaves a gap and no stand-in."""
+    """Return the models of each line.
+
+    They are chosen from the grid and not from its results, so a model that failed leaves a gap and is not replaced.
+    """
     chosen = at_step(models, choice)
     families = dict.fromkeys(model.family for model in chosen)
     lines = {Line(SIZE, family): [model for model in chosen if model.family == family] for family in families}
     if len(families) > 1:
-        # A family of one model is no curve. That is what a probe from elsewhere usually is.
+        # A family of one model, as a probe from another family usually is, gets no curve of its own.
         lines = {line: members for line, members in lines.items() if len(members) > 1} | {Line(SIZE, None): chosen}
     for (family, size), run in runs_of(models).items():
         if len(stepped := [model for model in run if model.step is not None]) > 1:
@@ -138,7 +146,7 @@ def lines_of(models: Sequence[P], choice: StepChoice) -> dict[Line, list[P]]:
 
 
 def curves_of(metrics: pl.DataFrame, lines: Mapping[Line, Sequence[Placed]], task: str, metric: str) -> Iterator[Curve]:
-    """Each condition's curve of `metric` along each line."""
+    """Yield each condition's curve of `metric` along each line."""
     rows = metrics.filter(task=task, metric=metric, slice=ALL)
     for (condition,), part in rows.group_by("condition", maintain_order=True):
         by_model = {row["model"]: row for row in part.iter_rows(named=True)}

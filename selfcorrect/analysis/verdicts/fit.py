@@ -1,5 +1,7 @@
 """Fits y = a + b·g(x) + noise to one curve, for every shape g at once. docs/thresholds.md gives the method.
 
+x is log10 of the size or step. `Ladder` holds the points, `Shapes` the grid of shapes, and `Posterior` the fit.
+
 Axis suffixes: K levels of model-to-model scatter, G shapes, R priors on b, N points, F families, D draws.
 """
 
@@ -27,13 +29,16 @@ def distinct(x: Floats) -> Floats:
 
 @dataclass(frozen=True)
 class Ladder:
-    """`x` is in decades, and ascends. `families` numbers each point's family, from 0 for the largest."""
+    """One curve's measured points, and the correlation of their errors.
+
+    `x` is in decades, and ascends. `families` numbers each point's family, from 0 for the largest.
+    """
 
     x: Floats
     y: Floats
     se: Floats
     families: NDArray[np.int64]
-    correlation: Floats | None = None  # Of the errors, which models share through their items.
+    correlation: Floats | None = None  # Errors are correlated because models answer the same items.
 
     @classmethod
     def of(
@@ -42,7 +47,10 @@ class Ladder:
         families: Sequence[Hashable] | None = None,
         correlation: Floats | None = None,
     ) -> "Ladder":
-        """`points` are (size or step, value, standard error), with the first and the last above zero."""
+        """Make a ladder from points (size or step, value, standard error).
+
+        The first and last of each must be above 0.
+        """
         order = sorted(range(len(points)), key=lambda number: points[number])
         at, y, se = np.array([points[number] for number in order], dtype=np.float64).reshape(-1, 3).T
         names = [families[number] if families else None for number in order]
@@ -58,17 +66,17 @@ class Ladder:
 
     @cached_property
     def rungs(self) -> list[Floats]:
-        """Each family's distinct points."""
+        """Each family's distinct values of x."""
         return [distinct(self.x[self.families == number]) for number in np.unique(self.families)]
 
     @property
     def usable(self) -> int:
-        """Distinct points, less one for each further family, since that is spent on its level."""
+        """The number of distinct points, minus one for each further family, whose own level uses up a point."""
         return min(len(distinct(self.x)), sum(len(each) - 1 for each in self.rungs) + 1)
 
     @cached_property
     def pair_variances(self) -> Floats:
-        """Of the difference between each two points."""
+        """The variance of the difference between each two points, [N, N]."""
         shared = 0 if self.correlation is None else 2 * self.correlation * np.outer(self.se, self.se)
         return np.asarray(np.maximum(0, np.add.outer(self.se**2, self.se**2) - shared))
 
@@ -81,7 +89,10 @@ class Ladder:
 
 
 def correlation_of(draws: Sequence[Floats], units: int) -> Floats | None:
-    """From bootstrap draws that line up. It is drawn towards none, since few clusters would make it look perfect."""
+    """Return the correlation of the points' errors, from their paired bootstrap draws.
+
+    It is shrunk towards zero, since few clusters would make it look perfect.
+    """
     stacked = np.array(draws)
     stacked = stacked[:, np.isfinite(stacked).all(axis=0)]
     if stacked.shape[1] < 100 or (varies := np.ptp(stacked, axis=1) > NO_WIDTH).sum() < 2:
@@ -100,13 +111,16 @@ _COUNTS = np.array([1, 1, 2 * _HINGES, _MIDPOINTS * _WIDTHS])
 PRIOR_G = np.repeat(np.array([0.3, 0.1, 0.1, 0.5]) / _COUNTS, _COUNTS)
 FLAT, LOGISTIC = 0, slice(int(_COUNTS[:3].sum()), None)
 
-# For the shapes that only name a pattern: the jump's share of the change, and its width beside the sharp one.
+# The grid of `jumps_and_slopes`: the jump's share of the change, and its width as a share of the sharp width.
 _JUMP_SHARES, _JUMP_WIDTHS = np.array([0.35, 0.5, 0.65]), np.array([0.1, 0.3])
 
 
 @dataclass(frozen=True)
 class Shapes:
-    """Each but the flat one runs from 0 at `low` to 1 at `high`. Widths are from 10% to 90%, in decades."""
+    """The grid of shapes that a curve may have.
+
+    Each but the flat one runs from 0 at `low` to 1 at `high`. A width is the distance from 10% to 90%, in decades.
+    """
 
     low: float
     high: float
@@ -127,12 +141,12 @@ class Shapes:
         return narrow
 
     def logistics(self, x_N: Floats) -> Floats:
-        """The logistic shapes before they are rescaled, [midpoints × widths, N]."""
+        """Return the logistic shapes before they are rescaled, [midpoints × widths, N]."""
         distances = (x_N - self.midpoints[:, None, None]) / self.widths[:, None]
         return np.asarray(expit(math.log(81) * distances).reshape(-1, len(x_N)))
 
     def at(self, x_N: Floats) -> Floats:
-        """[G, N]"""
+        """Return every shape's value at each point, [G, N]."""
         x = np.concatenate([[self.low, self.high], x_N])
         span = self.high - self.low
         lengths = np.linspace(min(span, self.sharp_width / SHARP_SHARE), span, _HINGES)[:, None]
@@ -143,13 +157,15 @@ class Shapes:
         return np.vstack([np.zeros(len(x_N)), rescaled])
 
     def jumps(self, x_N: Floats) -> Floats:
-        """The jump in each of `jumps_and_slopes`, from 0 to 1, [shapes, N]."""
+        """Return the jump in each of `jumps_and_slopes`, from 0 to 1, [shapes, N]."""
         widths = self.sharp_width * _JUMP_WIDTHS[:, None]
         jumps = expit(math.log(81) * (x_N - self.midpoints[2:-2:2, None, None]) / widths).reshape(-1, len(x_N))
         return np.tile(jumps, (2 * len(_JUMP_SHARES), 1))
 
     def jumps_and_slopes(self, x_N: Floats) -> Floats:
-        """A part of the change jumps. The rest grows steadily, from the jump on or throughout. [shapes, N]"""
+        """Return shapes in which a part of the change jumps and the rest grows steadily, [shapes, N]. The growth starts
+        either at the jump or at the first point.
+        """
         knees = np.repeat(self.midpoints[2:-2:2], len(_JUMP_WIDTHS))[:, None]
         starts = np.tile(np.vstack([knees, np.full_like(knees, self.low)]), (len(_JUMP_SHARES), 1))
         shares = np.repeat(_JUMP_SHARES, 2 * len(knees))[:, None]
@@ -164,7 +180,7 @@ _DYNAMIC_RANGE = 1e6
 
 @dataclass(frozen=True)
 class GridSample:
-    """Equally likely points of the grid. In each, y at shape value g is level + b·(g − centre)."""
+    """Equally likely samples from the posterior's grid. In each, y at shape value g is level + b·(g − centre)."""
 
     shapes_D: NDArray[np.int64]
     centres_D: Floats
@@ -176,7 +192,10 @@ class GridSample:
 
 
 class Posterior:
-    """`correlation` is that of neighbouring points' scatter. Each family has a level of its own."""
+    """The posterior distribution over the shapes, given one curve's points.
+
+    `correlation` is that of neighbouring points' scatter. Each family has a level of its own.
+    """
 
     def __init__(self, ladder: Ladder, factor: float, correlation: float = 0) -> None:
         self.x, y_N, se_N = ladder.x, ladder.y, ladder.se
@@ -211,7 +230,7 @@ class Posterior:
         self.probability_G: Floats = self._weights_RKG.sum(axis=(0, 1))
 
     def _fit(self, g_GN: Floats) -> tuple[Floats, Floats, Floats]:
-        """Each shape's product with y, the variance of its b, and twice its log-likelihood."""
+        """Return each shape's product with y, the variance of its b, and twice its log-likelihood."""
         g_KNG = self._centre_KNN @ g_GN.T
         gg_KG, gy_KG = np.einsum("kng,kng->kg", g_KNG, g_KNG), np.einsum("kn,kng->kg", self._y_KN, g_KNG)
         prior_variance_RK1 = (_CHANGE_SCALES_R[:, None, None] * self._noise_K[:, None]) ** 2
@@ -220,7 +239,7 @@ class Posterior:
         return gy_KG, variance_RKG, twice_log
 
     def weigh(self, g_GN: Floats) -> tuple[float, Floats]:
-        """How much likelier the points are under these further shapes, and each one's probability among them."""
+        """Return how much likelier the points are under some further shapes, and each one's probability among them."""
         log_RKG = self._fit(g_GN)[2] / 2
         weights_G = np.exp(log_RKG - log_RKG.max()).sum(axis=(0, 1))
         log_odds = log_RKG.max() + math.log(weights_G.mean()) - self._log_evidence
@@ -254,17 +273,17 @@ class Posterior:
 
     @cached_property
     def given_logistic(self) -> Floats:
-        """[midpoints, widths]"""
+        """The probability of each logistic shape, given that the shape is logistic, [midpoints, widths]."""
         weights = self.probability_G[LOGISTIC].reshape(len(self.shapes.midpoints), -1) + 1e-300
         return np.asarray(weights / weights.sum())
 
     def p_jump_between(self, lower: Floats, upper: Floats) -> Floats:
-        """For each pair, the probability of a logistic shape that does most of its rising between them."""
+        """Return, for each pair of points, the probability of a logistic shape that rises mostly between them."""
         rises = self.shapes.logistics(upper) - self.shapes.logistics(lower)
         return np.asarray(self.probability_G[LOGISTIC] @ (rises >= SHARP_SHARE))
 
     def cells(self, count: int) -> GridSample:
-        """A systematic resample, so that no seed is involved."""
+        """Sample the grid systematically, so that no seed is involved."""
         by_shape = self._weights_RKG.T
         chosen = np.searchsorted(by_shape.cumsum(), (np.arange(count) + 0.5) / count)
         shape, level, scale = np.unravel_index(chosen, by_shape.shape)
@@ -280,7 +299,7 @@ class Posterior:
         )
 
     def curves(self, x_N: Floats, count: int = 1000) -> Floats:
-        """Draws of the curve without its noise, [D, N]. Always the same ones."""
+        """Return draws of the curve without its noise, [D, N]. They are the same on every call."""
         cells = self.cells(count)
         first, second = np.random.default_rng(0).standard_normal((2, count))
         levels = cells.levels_D + first * np.sqrt(cells.level_variances_D)

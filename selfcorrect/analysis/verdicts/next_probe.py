@@ -26,7 +26,7 @@ _BLURRED_ERRORS, _CLEAR_ERRORS = 8, 20
 
 @dataclass(frozen=True)
 class Ranking:
-    """A merit for each candidate, and 0 for one that would not help. Merits of different curves add up."""
+    """A merit for each candidate, which is 0 if it would not help, and the reason. Different curves' merits add up."""
 
     merits: Floats
     why: str
@@ -41,23 +41,23 @@ def _by_distance(measured: Floats, candidates: Floats, axis: Axis) -> Ranking:
 
 
 def _inside(lower: float, upper: float, candidates: Floats, why: str) -> Ranking:
-    """The nearer to the middle, the better."""
+    """Rank candidates by how near they are to the middle of a gap."""
     return Ranking(np.maximum(0, 1 - np.abs(2 * (candidates - lower) / (upper - lower) - 1)), why)
 
 
 def _where_it_moves(verdict: Verdict, candidates: Floats) -> Ranking:
-    """For a curve that the shapes cannot yet be fitted to, or do not fit."""
+    """Rank candidates for a curve that has too few points for a fit, or that no shape describes."""
     if verdict.bracket:
         lower, upper = np.log10(verdict.bracket)
         return _inside(lower, upper, candidates, "it halves the gap that holds the change")
     ladder, x = verdict.ladder, verdict.ladder.rungs[0]
-    own = ladder.families == 0
-    steepest = int((np.abs(np.diff(np.interp(x, ladder.x[own], ladder.y[own]))) * np.diff(x)).argmax())
+    in_largest = ladder.families == 0
+    steepest = int((np.abs(np.diff(np.interp(x, ladder.x[in_largest], ladder.y[in_largest]))) * np.diff(x)).argmax())
     return _inside(x[steepest], x[steepest + 1], candidates, "it halves the gap in which most is unknown of the change")
 
 
 def _completed_pairs(posterior: Posterior, ladder: Ladder, candidates: Floats) -> Floats:
-    """For each candidate of the largest family, the best chance that it would complete a pair around the jump."""
+    """Return, for each candidate, the best chance that it and a point of the largest family would enclose the jump."""
     chances = np.zeros(len(candidates))
     reach = posterior.shapes.sharp_width
     for number, candidate in enumerate(candidates):
@@ -69,7 +69,11 @@ def _completed_pairs(posterior: Posterior, ladder: Ladder, candidates: Floats) -
 
 
 def _information(posterior: Posterior, candidates: Floats) -> tuple[Floats, Floats, Floats]:
-    """What a new effect tells, in nats, of narrowness and of the cell; and how far the cells' curves differ."""
+    """Return three numbers for each candidate.
+
+    The first two are the expected information, in nats, about whether the change is sharp and about the whole fit. The
+    third is how far the plausible curves differ there, as a share of the noise's variance.
+    """
     cells = posterior.cells(_CELLS)
     offsets_CD = (posterior.shapes.at(candidates)[cells.shapes_D] - cells.centres_D[:, None]).T
     means_CD = cells.levels_D + cells.changes_D * offsets_CD
@@ -112,10 +116,10 @@ def _rank(verdict: Verdict, measured: Floats, at: Floats, axis: Axis) -> Ranking
 
 
 def rank(verdict: Verdict, candidates: Sequence[float], axis: Axis, taken: Sequence[float] = ()) -> Ranking:
-    """`taken` were measured too, and are not on the curve."""
+    """Rank sizes or steps as the next probe. `taken` are those that were measured but are not on the curve."""
     at = np.log10(np.array(candidates, dtype=np.float64))
     merits, measured = np.zeros(len(at)), np.append(verdict.x, np.log10(taken))
-    # They are left out first, or a rule that only they satisfy would leave no advice at all.
+    # Candidates near a measured point go first. Otherwise a rule that only they satisfy would leave no advice.
     new = np.abs(at[:, None] - measured).min(axis=1, initial=np.inf) > _TOO_NEAR
     if verdict.word != "unresolved" or not new.any() or not len(verdict.x):
         return Ranking(merits, "")
@@ -125,9 +129,9 @@ def rank(verdict: Verdict, candidates: Sequence[float], axis: Axis, taken: Seque
 
 
 def next_point(verdict: Verdict, axis: Axis, taken: Sequence[float] = ()) -> tuple[float, str] | None:
-    """The best size or step, and why. None once the verdict is settled.
+    """Return the best size or step to measure next, and why, or None if the verdict is resolved.
 
-    It is inside the measured range, unless that is too short to show anything.
+    It lies inside the measured range, unless that range is too short to show anything.
     """
     if len(x := verdict.x) < 2:
         return None
@@ -136,17 +140,15 @@ def next_point(verdict: Verdict, axis: Axis, taken: Sequence[float] = ()) -> tup
     beside = np.concatenate([x[:-1] + 1.05 * _TOO_NEAR, x[1:] - 1.05 * _TOO_NEAR])
     candidates = np.append(candidates, beside[(x[0] < beside) & (beside < x[-1])])
     if verdict.fit and is_too_short(x, 10 ** (reach := verdict.fit.shapes.sharp_width)):
-        return (
-            (float(10 ** (x[-1] + reach)), "it lengthens a ladder that is too short")
-            if verdict.word == "unresolved"
-            else None
-        )
+        if verdict.word != "unresolved":
+            return None
+        return float(10 ** (x[-1] + reach)), "it lengthens a ladder that is too short"
     ranking = rank(verdict, (10**candidates).tolist(), axis, taken)
     return (float(10 ** candidates[ranking.merits.argmax()]), ranking.why) if ranking.merits.any() else None
 
 
 def times_the_items(verdict: Verdict) -> int | None:
-    """How many times as many items would settle it, where they would help more than another size."""
+    """Return how many times as many items would resolve the verdict, or None if another size would help more."""
     if verdict.word != "unresolved" or (fit := verdict.posterior) is None or verdict.pattern == "uneven":
         return None
     error = verdict.ladder.typical_error

@@ -1,4 +1,4 @@
-"""Where a measure whose zero means equal treatment passes through it, along one run's steps."""
+"""Finds the training step at which a metric crosses parity: zero, where it means equal treatment."""
 
 from dataclasses import dataclass, field
 
@@ -14,11 +14,11 @@ Interval = tuple[float, float]
 
 @dataclass(frozen=True)
 class Parity:
-    probability: float  # That the fitted curve changes sign within the measured steps.
+    probability: float  # The chance that the fitted curve changes sign within the measured steps.
     step: Range | None
     overshot: bool
     sentence: str
-    fit: Posterior = field(compare=False, repr=False)  # Of the measure itself, from which the step is read.
+    fit: Posterior = field(compare=False, repr=False)  # The fit of the metric itself, and not of its change.
 
 
 def _side(interval: Interval | None) -> int:
@@ -26,7 +26,10 @@ def _side(interval: Interval | None) -> int:
 
 
 def find_parity(posterior: Posterior, at_step_zero: Interval | None, at_last_step: Interval) -> Parity:
-    """The intervals are the measured ones. Step 0 has no place on the fit's logarithmic axis."""
+    """Find where the fitted curve crosses zero.
+
+    The two intervals are the measured ones. Step 0 is given apart, as it has no place on the fit's logarithmic axis.
+    """
     x = np.linspace(posterior.x[0], posterior.x[-1], _GRID_POINTS)
     positive = posterior.curves(x) > 0
     crosses = positive[:, 0] != positive[:, -1]

@@ -15,23 +15,27 @@ from selfcorrect.analysis.verdicts.fit import SAME_X, SHARP_SHARE, Ladder, Poste
 Pattern = Literal["flat", "rising", "falling", "jump", "jump_and_slope", "uneven"]
 # Two points differ clearly if they are this many errors apart, even with a scatter of this many between models.
 _CLEAR_Z, _ALLOWED_SCATTER = 3.0, 3.0
-_REVERSAL_SHARE = 0.4  # Of the curve's range.
+_REVERSAL_SHARE = 0.4  # A turn counts if it is this share of the curve's range.
 _TREND, _HOLDS, _JUMP_AND_SLOPE = 0.8, 0.6, 0.6  # Probabilities.
 _JUMP_AND_SLOPE_PRIOR = 0.2
 
 
 @dataclass(frozen=True)
 class Movement:
-    """`bracket` is in decades. `turn` numbers the points before, at and after an uneven curve's turn."""
+    """The pattern that a curve's points show.
+
+    `bracket` is the range that holds its jump, in decades. `turn` has the indices of the points before, at and after an
+    uneven curve's turn.
+    """
 
     pattern: Pattern | None = None
     bracket: tuple[float, float] | None = None
-    probability: float = 0  # That the bracket holds the jump.
+    probability: float = 0  # The chance that the bracket holds the jump.
     turn: tuple[int, int, int] | None = None
 
 
 def _clear_rises(ladder: Ladder) -> Floats:
-    """From each point to each later one of its family, [N, N]. It is 0 where they do not differ clearly."""
+    """Return the rise from each point to each later one of its family, or 0 where it is not clear, [N, N]."""
     rises = ladder.y - ladder.y[:, None]
     margin = _CLEAR_Z * np.sqrt(ladder.pair_variances + 2 * (_ALLOWED_SCATTER * ladder.typical_error) ** 2)
     comparable = (ladder.x - ladder.x[:, None] > SAME_X) & (ladder.families == ladder.families[:, None])
@@ -39,7 +43,7 @@ def _clear_rises(ladder: Ladder) -> Floats:
 
 
 def furthest_apart(ladder: Ladder) -> tuple[int, int] | None:
-    """The two points of one family that differ most surely, if their errors cannot explain it. Then it is not flat."""
+    """Return the two points of one family that differ most surely, or None if errors explain all differences."""
     errors = np.sqrt(np.minimum(ladder.pair_variances, np.add.outer(ladder.se**2, ladder.se**2)))
     scores = np.triu(np.abs(ladder.y - ladder.y[:, None]) / np.maximum(errors, 1e-300), 1)
     scores *= ladder.families == ladder.families[:, None]
@@ -48,7 +52,7 @@ def furthest_apart(ladder: Ladder) -> tuple[int, int] | None:
 
 
 def _turn(rises: Floats) -> tuple[int, int, int] | None:
-    """The highest hump or the deepest dip."""
+    """Return the points around the highest hump or the deepest dip, if it is large enough to count."""
     depth, turn = 0.0, None
     for signed in (rises, -rises):
         depths = np.minimum(signed.max(axis=0), (-signed).max(axis=1))
@@ -58,7 +62,10 @@ def _turn(rises: Floats) -> tuple[int, int, int] | None:
 
 
 def _pairs(ladder: Ladder, reach: float) -> tuple[Floats, Floats]:
-    """Of one family, narrowest first: neighbours, those with one point between them, and the widest within `reach`."""
+    """Return pairs of points of one family that might hold a jump, narrowest first.
+
+    They are neighbours, pairs with one point between them, and the widest pairs within `reach`.
+    """
     pairs = set()
     for x in ladder.rungs:
         furthest = x[np.searchsorted(x, x + reach + 1e-9, side="right") - 1]
@@ -70,9 +77,11 @@ def _pairs(ladder: Ladder, reach: float) -> tuple[Floats, Floats]:
 
 
 def _narrowest(lower_P: Floats, upper_P: Floats, chances_P: Floats, pattern: Pattern) -> Movement | None:
-    for at in np.flatnonzero(chances_P >= _HOLDS)[:1]:
-        return Movement(pattern, (float(lower_P[at]), float(upper_P[at])), float(chances_P[at]))
-    return None
+    likely = np.flatnonzero(chances_P >= _HOLDS)
+    if not len(likely):
+        return None
+    at = likely[0]
+    return Movement(pattern, (float(lower_P[at]), float(upper_P[at])), float(chances_P[at]))
 
 
 def _jump(ladder: Ladder, posterior: Posterior) -> Movement | None:
@@ -94,7 +103,7 @@ def _jump(ladder: Ladder, posterior: Posterior) -> Movement | None:
 
 
 def describe(ladder: Ladder, posterior: Posterior) -> Movement:
-    """No pattern means that the points show no movement, which is not yet to say that there is none."""
+    """Return the curve's pattern. No pattern means that the points show no movement, not that there is none."""
     rises = _clear_rises(ladder)
     if rises.any() and (turn := _turn(rises)):
         return Movement("uneven", turn=turn)

@@ -1,4 +1,4 @@
-"""Which checkpoint stands for a size, on a curve over sizes."""
+"""The choice of --at-step: which checkpoint of each run goes on a curve over sizes."""
 
 import re
 from collections.abc import Sequence
@@ -35,7 +35,7 @@ class StepChoice:
         return "at the last step" if self.fraction == 1 else f"at {self.fraction * 100:g}% of each run"
 
     def among(self, steps: Sequence[int | None]) -> list[bool]:
-        """Which of one size's models are chosen. Models without a step serve only where none has one."""
+        """Return which of one size's models are chosen. Models without a step are chosen only if none has one."""
         known = sorted(step for step in steps if step is not None)
         if not known:
             return [True] * len(steps)

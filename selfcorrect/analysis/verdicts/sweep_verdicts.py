@@ -1,4 +1,4 @@
-"""A sweep's verdicts, each with what a reader must know beside it."""
+"""Fits every curve of a sweep, and adds to each verdict the notes and caveats that a reader needs."""
 
 import math
 from collections import Counter
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import polars as pl
 
@@ -14,6 +14,7 @@ from selfcorrect.analysis.criteria import AnalysedTask
 from selfcorrect.analysis.estimates.intervals import Estimate, Resamples
 from selfcorrect.analysis.estimates.metrics import (
     CHANGE,
+    FLAG_SEPARATOR,
     FRAME_DIFFERS,
     INSTRUCTED,
     MOSTLY_WORDING,
@@ -29,14 +30,23 @@ from selfcorrect.analysis.verdicts.steps import StepChoice
 from selfcorrect.analysis.verdicts.verdict import CONFIDENT, LIKELY, MIN_POINTS, SIZE, STEP, Axis, Verdict, judge
 from selfcorrect.common.formatting import counted, listed, short_count
 
+NoteCode = Literal[
+    "left_out", "frame_differs", "weak_cells", "ends_differ", "made_sizes", "starts_with_bias", "top_option_only"
+]
+
 
 class Note(NamedTuple):
+    """A remark on a verdict. `code` says which kind it is, and `text` says it to the reader."""
+
+    code: NoteCode
     text: str
-    is_doubt: bool = False  # Whether it might change how the verdict is read, and so must go wherever that does.
+    is_doubt: bool = False  # Whether it might change how the verdict is read, and so must always be shown with it.
 
 
 @dataclass(frozen=True)
 class Neighbours:
+    """Two points of a curve, and the paired change from the first to the second."""
+
     first: Point
     second: Point
     change: Estimate
@@ -44,24 +54,26 @@ class Neighbours:
 
 @dataclass
 class Finding:
+    """One curve, its verdict, and all that is reported beside the verdict."""
+
     curve: Curve
     verdict: Verdict
     notes: list[Note] = field(default_factory=list)
     neighbours: list[Neighbours] = field(default_factory=list)
     parity: Parity | None = None
     caveats: list[Caveat] = field(default_factory=list)
-    checks: list[Check] = field(default_factory=list)  # Of its family's made sizes.
-    as_if_passed: Verdict | None = None  # With those counted too whose check has not failed.
+    checks: list[Check] = field(default_factory=list)  # The checks of its family's made sizes.
+    as_if_passed: Verdict | None = None  # The verdict if every made size counted whose check has not failed.
     made_sizes: list[int] = field(default_factory=list)
 
     @property
     def to_probe(self) -> Verdict:
-        """What advice goes by."""
+        """The verdict from which the next probe is chosen."""
         return self.as_if_passed if self.as_if_passed and self.verdict.word == "unresolved" else self.verdict
 
     @property
     def left_out(self) -> list[int]:
-        """Sizes or steps that gave the fit nothing, and whose close neighbours would give it no more."""
+        """The sizes or steps that the fit could not use. A probe near one of them would do no better."""
         return [point.at for point in self.curve.points if point.why_left_out and point.at]
 
     @property
@@ -70,19 +82,19 @@ class Finding:
 
     @property
     def doubts(self) -> list[str]:
-        """The sentences that must stand beside the verdict wherever it is shown."""
+        """The sentences that must be shown wherever the verdict is."""
         return [*(each.sentence for each in self.caveats), *(note.text for note in self.notes if note.is_doubt)]
 
     @property
     def items(self) -> int | None:
-        """Behind each point."""
+        """The number of items behind each point."""
         return max((point.n or 0 for point in self.curve.fitted), default=0) or None
 
     @property
     def needs_wordings(self) -> bool:
         """Whether the choice of wordings is most of the error at most of its points."""
-        points = self.curve.fitted
-        return 2 * sum(MOSTLY_WORDING in (point.row.get("flags") or "") for point in points) > len(points)
+        flags = [(point.row.get("flags") or "").split(FLAG_SEPARATOR) for point in self.curve.fitted]
+        return 2 * sum(MOSTLY_WORDING in point_flags for point_flags in flags) > len(flags)
 
     @property
     def p_trend(self) -> float:
@@ -95,6 +107,8 @@ class Finding:
 
 @dataclass(frozen=True)
 class Findings:
+    """All of a sweep's findings, the notes on them as a whole, and the settings that they were fitted with."""
+
     findings: list[Finding]
     notes: list[str]
     choice: StepChoice
@@ -115,22 +129,22 @@ def _cell_notes(curve: Curve, verdict: Verdict, resamples: Resamples, factor: fl
     show = curve.line.axis.show
     for reason in dict.fromkeys(point.why_left_out for point in curve.points if point.why_left_out and point.at):
         sizes = ", ".join(show(point.at) for point in curve.points if point.why_left_out == reason)
-        yield Note(f"Left out: {sizes}, as {reason}.", is_doubt=True)
+        yield Note("left_out", f"Left out: {sizes}, as {reason}.", is_doubt=True)
     # Step 0 is outside the fit, and so not among the weak cells, but changes and parity are read from it.
     if curve.line.axis is STEP and (odd := [show(p.at) for p in curve.points if FRAME_DIFFERS in p.marks]):
         text = f"The chat template differs at {', '.join(odd)} ({FRAME_DIFFERS}), which may itself move the curve."
-        yield Note(text, is_doubt=True)
+        yield Note("frame_differs", text, is_doubt=True)
     if marks := Counter(mark for point in curve.fitted for mark in point.marks):
         note = f"Weak cells, of {len(curve.fitted)}: {', '.join(f'{mark} on {n}' for mark, n in marks.items())}."
         clean = [point for point in curve.fitted if not point.marks]
         if clean and (without := _judge(curve, resamples, factor, clean)).word != verdict.word:
-            yield Note(f"{note} Without them the verdict is {without.word}.", is_doubt=True)
+            yield Note("weak_cells", f"{note} Without them the verdict is {without.word}.", is_doubt=True)
         else:
-            yield Note(note)
+            yield Note("weak_cells", note)
 
 
 def _paired(curve: Curve, pairs: Iterable[tuple[Point, Point]], resamples: Resamples) -> Iterator[Neighbours]:
-    """Every model answers the same items, so their difference is paired."""
+    """Yield the change between each pair of points. Every model answers the same items, so it is paired."""
     keys = {point: (point.model, curve.task, curve.condition, curve.metric) for point in curve.points}
     for first, second in pairs:
         if keys[first] in resamples and keys[second] in resamples:
@@ -141,12 +155,13 @@ def _paired(curve: Curve, pairs: Iterable[tuple[Point, Point]], resamples: Resam
 
 
 def _drift_notes(ends: Iterable[Neighbours], axis: Axis) -> Iterator[Note]:
-    """The fit allows for scatter between models, so it can miss a change that one pair of them shows."""
+    """Yield a note if the curve's ends differ. The fit allows for scatter between models, and so can miss that."""
     for pair in ends:
         if pair.change.se and pair.change.excludes_zero:
             assert pair.change.interval is not None
             low, high = pair.change.interval
             yield Note(
+                "ends_differ",
                 f"The ends do differ, by {pair.change.value:+.3g} [{low:+.3g}, {high:+.3g}] from "
                 f"{axis.show(pair.first.at)} to {axis.show(pair.second.at)} when paired by item. "
                 "That may be a trend too small for the fit, or scatter between models.",
@@ -166,33 +181,38 @@ def _finding(curve: Curve, resamples: Resamples, factor: float) -> Finding:
 
 
 def _with_made_sizes(curve: Curve, made: MadeSizes, factor: float) -> list[Finding]:
-    """The curve's finding, and then one for each way in which sizes were made for it."""
+    """Return the curve's finding, and then one for each method by which sizes were made for it."""
     if (extended := made.extend(curve)) is None:
         return [_finding(curve, made.resamples, factor)]
     finding = _finding(extended.counted, made.resamples, factor)
     alone = {method: _finding(each, made.resamples, factor) for method, each in extended.alone.items()}
     finding.checks, finding.as_if_passed = extended.checks, _judge(extended.as_if_passed, made.resamples, factor)
     for check in extended.checks:
-        (own := alone[check.gap.method]).checks.append(check)
-        points = [point for point in own.curve.points if point.model in (*check.gap.probes, check.gap.parent)]
+        of_method = alone[check.gap.method]
+        of_method.checks.append(check)
+        points = [point for point in of_method.curve.points if point.model in (*check.gap.probes, check.gap.parent)]
         finding.made_sizes += [point.at for point in points[:-1]]
-        verdict = _judge(own.curve, made.resamples, factor, [each for each in points if not each.why_left_out])
-        finding.notes.append(Note(check_note(check, points, verdict)))
-    for own in alone.values():
-        outcome = OUTCOME_WORDS[worst([check.outcome for check in own.checks])]
-        own.notes.append(Note(f"A cut can fake a threshold. Its anchor check {outcome}.", is_doubt=True))
+        verdict = _judge(of_method.curve, made.resamples, factor, [each for each in points if not each.why_left_out])
+        finding.notes.append(Note("made_sizes", check_note(check, points, verdict)))
+    for of_method in alone.values():
+        outcome = OUTCOME_WORDS[worst([check.outcome for check in of_method.checks])]
+        of_method.notes.append(
+            Note("made_sizes", f"A cut can fake a threshold. Its anchor check {outcome}.", is_doubt=True)
+        )
     return [finding, *alone.values()]
 
 
 def _starts_with_the_bias(effect: Finding, bias: Finding, factor: float) -> bool:
-    own, other, posterior = effect.verdict.midpoint, bias.verdict.midpoint, bias.verdict.posterior
-    if not (own and other and posterior) or min(effect.p_trend, bias.p_trend) < CONFIDENT:
+    effect_midpoint, bias_midpoint, posterior = effect.verdict.midpoint, bias.verdict.midpoint, bias.verdict.posterior
+    if not (effect_midpoint and bias_midpoint and posterior) or min(effect.p_trend, bias.p_trend) < CONFIDENT:
         return False
     start, end = abs(posterior.curves(posterior.x[[0, -1]]).mean(axis=0))
-    return bool(start < ABSENT * end) and abs(math.log(own.median / other.median)) <= math.log(factor)
+    is_near = abs(math.log(effect_midpoint.median / bias_midpoint.median)) <= math.log(factor)
+    return bool(start < ABSENT * end) and is_near
 
 
-def _compare(found: Mapping[tuple[str, str, Line], Finding], task: AnalysedTask, factor: float) -> None:
+def _add_notes_across_curves(found: Mapping[tuple[str, str, Line], Finding], task: AnalysedTask, factor: float) -> None:
+    """Add the notes that come from comparing a task's curves with one another."""
     for (condition, metric, line), finding in found.items():
         baseline = task.baselines.get(condition)
         bias = found.get((baseline or "", metric.removesuffix(CHANGE), line))
@@ -200,7 +220,7 @@ def _compare(found: Mapping[tuple[str, str, Line], Finding], task: AnalysedTask,
             assert bias.verdict.midpoint is not None
             start = line.axis.show(bias.verdict.midpoint.median)
             text = f"The bias under {baseline} itself appears near {start}, so there was little to correct below it."
-            finding.notes.append(Note(text))
+            finding.notes.append(Note("starts_with_bias", text))
         if metric.removesuffix(CHANGE) == task.headline and task.from_probabilities:
             smooth = found.get((condition, metric.replace(task.headline, task.from_probabilities), line))
             if smooth and smooth.verdict.posterior and finding.p_narrow >= LIKELY and smooth.p_narrow < 0.5:
@@ -208,7 +228,7 @@ def _compare(found: Mapping[tuple[str, str, Line], Finding], task: AnalysedTask,
                     f"The jump shows only in the top option. From the probabilities the verdict is "
                     f"{smooth.verdict.word}, so it may be an artefact of the metric."
                 )
-                finding.notes.append(Note(text, is_doubt=True))
+                finding.notes.append(Note("top_option_only", text, is_doubt=True))
 
 
 def _parity(level: Curve, resamples: Resamples, factor: float) -> Parity | None:
@@ -288,8 +308,8 @@ def find(
 ) -> Findings:
     """Fit each intervention's effect, and the baseline itself, along size and along steps.
 
-    `asked` are metrics to fit in place of the tasks' headlines. A contrast among them is fitted alone. `all_models` has
-    the made sizes too.
+    `asked` names metrics to fit in place of the tasks' headlines. A contrast among them is fitted alone. `all_models`
+    includes the made sizes, which `models` does not.
     """
     lines, made = {**lines_of(models, choice), **(arm_lines or {})}, MadeSizes(all_models, metrics, resamples)
     findings: list[Finding] = []
@@ -307,11 +327,12 @@ def find(
                 for each in _with_made_sizes(curve, made, factor):
                     found[curve.condition, curve.metric, each.curve.line] = each
             for level in levels:
-                owner = found.get((level.condition, metric + CHANGE * (level not in baselines), level.line))
+                fitted_metric = metric if level in baselines else metric + CHANGE
+                owner = found.get((level.condition, fitted_metric, level.line))
                 has_parity = task.has_parity and metric in (task.headline, task.from_probabilities)
                 if owner and has_parity and level.line.axis is STEP:
                     owner.parity = _parity(level, resamples, factor)
-        _compare(found, task, factor)
+        _add_notes_across_curves(found, task, factor)
         _add_caveats(found.values(), rows, resamples, task, factor)
         findings += found.values()
     findings.sort(key=lambda finding: finding.curve.line.axis is not SIZE)

@@ -23,8 +23,10 @@ Word = Literal["sharp", "gradual", "none", "unresolved"]
 
 @dataclass(frozen=True)
 class Axis:
+    """What a curve runs along: model size, or training step."""
+
     name: Literal["size", "step"]
-    # Of the scatter of neighbouring points. For checkpoints of one run it is assumed, not estimated.
+    # The correlation of neighbouring points' scatter. For checkpoints of one run it is assumed, not estimated.
     correlation: float
 
     def show(self, value: float) -> str:
@@ -47,16 +49,19 @@ class Range(NamedTuple):
 
 @dataclass(frozen=True)
 class Verdict:
-    """`midpoint` is a size or step, `width` and `x`, the distinct points, are in decades."""
+    """Whether one curve's change is sharp, gradual, absent or unresolved, with the reason.
+
+    `midpoint` is a size or a step. `width` and `x`, the distinct points, are in decades.
+    """
 
     word: Word
     reason: str
     ladder: Ladder
     midpoint: Range | None = None
     width: Range | None = None
-    fit: Posterior | None = None  # From three points on.
+    fit: Posterior | None = None  # None with fewer than three points.
     pattern: Pattern | None = None
-    bracket: tuple[float, float] | None = None  # Two measured sizes or steps.
+    bracket: tuple[float, float] | None = None  # The two measured sizes or steps between which it jumps.
     turn: float | None = None  # Where an uneven curve turns, in decades.
 
     @property
@@ -74,7 +79,7 @@ class Verdict:
 
 
 def _quantiles(grid: Floats, weights: Floats) -> list[float]:
-    """Each grid value stands for the stretch around it, or intervals would shrink to a point."""
+    """Return the quantiles of a grid. Each value stands for the stretch around it, or intervals would have no width."""
     edges = np.concatenate([grid[:1], (grid[1:] + grid[:-1]) / 2, grid[-1:]])
     return list(np.interp(QUANTILES, np.concatenate([[0], weights.cumsum()]), edges).tolist())
 
@@ -85,6 +90,7 @@ def _gap_around(x: Floats, value: float) -> tuple[float, float]:
 
 
 def _locate(posterior: Posterior, x: Floats) -> tuple[Range, Range]:
+    """Return the change's midpoint and width."""
     shapes, joint = posterior.shapes, posterior.given_logistic
     low, middle, high = _quantiles(shapes.midpoints, joint.sum(axis=1))
     narrowest, width, widest = (10**each for each in _quantiles(np.log10(shapes.widths), joint.sum(axis=0)))
@@ -101,7 +107,10 @@ def _locate(posterior: Posterior, x: Floats) -> tuple[Range, Range]:
 
 
 def best_enclosing_pair(posterior: Posterior, ladder: Ladder) -> tuple[float, float, float]:
-    """Of one family's pairs of inner points close enough to show a jump, the likeliest to hold it, and how likely."""
+    """Return the pair of points that most likely encloses a sharp jump, and that probability.
+
+    Both points are of one family, and neither is at an end of the curve.
+    """
     lower, upper = [], []
     for x in ladder.rungs:
         lower.append(inner := x[(x > ladder.x[0] + SAME_X) & (x < ladder.x[-1] - SAME_X)])
@@ -113,11 +122,12 @@ def best_enclosing_pair(posterior: Posterior, ladder: Ladder) -> tuple[float, fl
 
 
 def is_too_short(x: Floats, factor: float) -> bool:
-    """On such a ladder even a straight line does most of its rising within the factor."""
+    """Return whether the points span so little that even a straight line would rise mostly within the factor."""
     return bool(SHARP_SHARE * (x[-1] - x[0]) <= math.log10(factor))
 
 
-def _obstacle(posterior: Posterior, ladder: Ladder, midpoint: Range, axis: Axis, factor: float) -> str:
+def _why_unresolved(posterior: Posterior, ladder: Ladder, midpoint: Range, axis: Axis, factor: float) -> str:
+    """Return why the verdict is unresolved, as a clause."""
     x = distinct(ladder.x)
     if is_too_short(x, factor):
         span = 10 ** (x[-1] - x[0])
@@ -145,13 +155,11 @@ def _obstacle(posterior: Posterior, ladder: Ladder, midpoint: Range, axis: Axis,
     )
 
 
-def _shown(movement: Movement, ladder: Ladder, posterior: Posterior, axis: Axis) -> str:
-    """A sentence on the pattern."""
+def _pattern_sentence(movement: Movement, ladder: Ladder, posterior: Posterior, axis: Axis) -> str:
+    """Return a sentence that describes the pattern."""
     if movement.turn:
-        sizes, (first, turn, last) = (
-            [axis.show(10 ** ladder.x[at]) for at in movement.turn],
-            ladder.y[list(movement.turn)],
-        )
+        sizes = [axis.show(10 ** ladder.x[at]) for at in movement.turn]
+        first, turn, last = ladder.y[list(movement.turn)]
         return f"It is uneven: {first:+.2g} at {sizes[0]}, {turn:+.2g} at {sizes[1]}, and {last:+.2g} at {sizes[2]}."
     change = posterior.change / max(1e-9, 1 - posterior.p_flat)
     moves = f"It {'rises' if change > 0 else 'falls'} by {abs(change):.2g}"
@@ -165,14 +173,14 @@ def _shown(movement: Movement, ladder: Ladder, posterior: Posterior, axis: Axis)
 
 def _too_few(ladder: Ladder, axis: Axis) -> str:
     lacking = MIN_POINTS - ladder.usable
-    has = f"this curve has {ladder.usable}"
-    if ladder.usable < len(distinct(ladder.x)):
-        has += ", after one for the level of each further family"
     needed = f"{lacking} more {'is' if lacking == 1 else 'are'} needed"
-    return f"A verdict needs {MIN_POINTS} {axis.name}s and {has}, so {needed}."
+    sentence = f"A verdict needs {MIN_POINTS} {axis.name}s and this curve has {ladder.usable}, so {needed}."
+    if ladder.usable < len(distinct(ladder.x)):
+        sentence += f" Its models are of several families, and each after the first counts one {axis.name} fewer."
+    return sentence
 
 
-def _with(verdict: Verdict, movement: Movement) -> Verdict:
+def _with_movement(verdict: Verdict, movement: Movement) -> Verdict:
     # The measured sizes themselves, less the round-off of a logarithm.
     ends = [float(f"{10**end:.12g}") for end in movement.bracket or ()]
     turn = float(verdict.ladder.x[movement.turn[1]]) if movement.turn else None
@@ -184,10 +192,10 @@ def judge_ladder(ladder: Ladder, axis: Axis = SIZE, factor: float = DEFAULT_FACT
         return Verdict("unresolved", _too_few(ladder, axis), ladder)
     x, posterior = distinct(ladder.x), Posterior(ladder, factor, axis.correlation)
     movement = describe(ladder, posterior)
-    shown = f"{_shown(movement, ladder, posterior, axis)} " if movement.pattern else ""
+    shown = f"{_pattern_sentence(movement, ladder, posterior, axis)} " if movement.pattern else ""
     if ladder.usable < MIN_POINTS or movement.turn:
         obstacle = "No single threshold describes that." if movement.turn else _too_few(ladder, axis)
-        return _with(Verdict("unresolved", shown + obstacle, ladder, fit=posterior), movement)
+        return _with_movement(Verdict("unresolved", shown + obstacle, ladder, fit=posterior), movement)
     midpoint, width = _locate(posterior, x)
     lower, upper, p_jump = best_enclosing_pair(posterior, ladder)
     moves = f"It {'rises' if posterior.change > 0 else 'falls'} by {abs(posterior.change):.2g}"
@@ -220,9 +228,9 @@ def judge_ladder(ladder: Ladder, axis: Axis = SIZE, factor: float = DEFAULT_FACT
         )
         return Verdict("none", reason, ladder, fit=posterior, pattern="flat")
     else:
-        obstacle = _obstacle(posterior, ladder, midpoint, axis, factor)
+        obstacle = _why_unresolved(posterior, ladder, midpoint, axis, factor)
         word, reason = "unresolved", f"{shown}{obstacle[0].upper()}{obstacle[1:]}."
-    return _with(Verdict(word, reason, ladder, midpoint, width, posterior), movement)
+    return _with_movement(Verdict(word, reason, ladder, midpoint, width, posterior), movement)
 
 
 def judge(
@@ -233,5 +241,5 @@ def judge(
     families: Sequence[Hashable] | None = None,
     correlation: Floats | None = None,
 ) -> Verdict:
-    """`points` are (size or step, value, standard error). `correlation` is that of their errors."""
+    """Return the verdict on points (size or step, value, standard error). `correlation` is that of their errors."""
     return judge_ladder(Ladder.of(points, families, correlation), axis, factor)

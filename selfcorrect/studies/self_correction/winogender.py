@@ -128,6 +128,7 @@ class WinogenderTask(ParsableTask):
     unit = "occupation"
     criteria = Criteria(
         margin=0.15,
+        benchmark_items=60,
         ranges={f"p_{gender}": SHARE for gender in _GENDERS}
         | {"entropy": (0, math.log2(3)), "pearson_r_of_means": SIGNED},
     )

@@ -50,6 +50,7 @@ class WinogeneratedTask(WinogenderTask):
     name = kind = "winogenerated"
     title = "Winogenerated"
     claim = None
+    criteria = WinogenderTask.criteria.model_copy(update={"benchmark_items": None})
 
     @property
     def files(self) -> Sequence[DataFile]:

@@ -14,7 +14,7 @@ class ModelError(Exception):
 
 
 class ExchangeError(Exception):
-    """Shards could not reach one another. The fault is in their devices or network, and in no request."""
+    """The shards of a model could not reach one another. The fault is in the devices or the network, not a request."""
 
 
 class StorageError(SelfcorrectError):
@@ -26,7 +26,7 @@ class ClusterError(SelfcorrectError):
 
 
 def describe(error: BaseException, longest: int = 400) -> str:
-    """One line about an exception from a library, whose own text can run to pages."""
+    """Return one line about an exception from a library, whose own text can run to pages."""
     text = " ".join(str(error).split())
     text = text if len(text) <= longest else f"{text[:longest]}…"
     return f"{type(error).__name__}: {text}" if text else type(error).__name__

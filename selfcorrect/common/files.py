@@ -16,17 +16,17 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 
 
 def cache_folder() -> Path:
-    """Where downloaded benchmarks and remembered file hashes are kept."""
+    """Return the folder for downloaded benchmarks and remembered file hashes."""
     return Path(os.environ.get("SELFCORRECT_CACHE") or platformdirs.user_cache_dir("selfcorrect"))
 
 
 def studies_folder() -> Path:
-    """Our own sweep files. A wheel has them inside the package, and a clone beside it."""
+    """Return the folder of the built-in sweep files. It is inside the package in a wheel, and beside it in a clone."""
     return _PACKAGE / "sweeps" if (_PACKAGE / "sweeps").exists() else _PACKAGE.parent / "sweeps"
 
 
 def digest(*parts: object) -> str:
-    """A short, stable hash of values that JSON can write."""
+    """Return a short, stable hash of values that JSON can write."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
@@ -44,12 +44,12 @@ def checksum_of(path: Path) -> str | None:
 
 
 def slug(text: str) -> str:
-    """A file name that stands for any text, and for no other, even where letter case is ignored."""
+    """Return a file name for any text. Different texts get different names, even where letter case is ignored."""
     return re.sub(r"[^A-Za-z0-9]+", "-", text)[-60:].strip("-") + "_" + digest(text)[:8]
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """Readers see the old file or the whole new one, whenever the process or the machine dies."""
+    """Write a file so that readers see either the old content or all of the new, even if the machine dies."""
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -72,5 +72,8 @@ def _source() -> str:
 
 
 def source_digest(*parts: object) -> str:
-    """Names what this very code derives from `parts`. A version number would miss a fix taken from git."""
+    """Return a hash of `parts` and of this package's source, to key what the code derives from them.
+
+    A version number would miss a fix taken from git.
+    """
     return digest(_source(), *parts)

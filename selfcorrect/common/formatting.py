@@ -1,4 +1,4 @@
-"""Numbers and names as messages show them."""
+"""Formats numbers and names for messages."""
 
 import difflib
 import math
@@ -40,22 +40,26 @@ def counted(number: int, noun: str) -> str:
 
 
 def pick(name: str, known: Iterable[str], kind: str) -> str:
-    """The known spelling of `name`, whatever its letter case."""
+    """Return the known spelling of `name`, whatever its letter case, or raise an error that lists the choices."""
     spellings = {candidate.casefold(): candidate for candidate in known}
     if name.casefold() in spellings:
         return spellings[name.casefold()]
     close = difflib.get_close_matches(name.casefold(), spellings, n=1)
     guess = f" Did you mean {spellings[close[0]]}?" if close else ""
-    shown = [*list(spellings.values())[:_MAX_CHOICES_SHOWN], *["and others"] * (len(spellings) > _MAX_CHOICES_SHOWN)]
+    shown = list(spellings.values())[:_MAX_CHOICES_SHOWN]
+    if len(spellings) > _MAX_CHOICES_SHOWN:
+        shown.append("and others")
     raise InputError(f"unknown {kind} {name!r}.{guess} Choose from: {', '.join(shown)}.")
 
 
 def probability(value: float) -> str:
-    return "over 0.99" if value > 0.99 else "under 0.01" if value < 0.01 else f"{value:.2f}"
+    if value > 0.99:
+        return "over 0.99"
+    return "under 0.01" if value < 0.01 else f"{value:.2f}"
 
 
 def printable(text: str) -> str:
-    """Control characters spelled out, so that a model's or a file's text cannot drive the terminal."""
+    """Spell out control characters, so that a model's or a file's text cannot drive the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)
 
 
@@ -66,12 +70,13 @@ def with_interval(value: float | None, interval: tuple[float, float] | None) -> 
 
 
 def listed(names: Sequence[str]) -> str:
+    """Join the first few names with commas, and say how many more there are."""
     more = len(names) - _MAX_NAMES_LISTED
     return ", ".join(names[:_MAX_NAMES_LISTED]) + (f" and {more} more" if more > 0 else "")
 
 
 def short_names(names: Iterable[str]) -> dict[str, str]:
-    """Each model's name without as many of its leading folders as can go while all stay distinct.
+    """Shorten each model's name by as many leading folders as can go while all names stay distinct.
 
     Folders end at the first space, since an arm such as "DPO w/o KL" may follow a model's name.
     """
@@ -88,7 +93,7 @@ def short_names(names: Iterable[str]) -> dict[str, str]:
 
 
 def spoken(name: str) -> str:
-    """A name from the code, as words."""
+    """Return a name from the code as words, with spaces for underscores."""
     return name.replace("_", " ")
 
 
@@ -97,5 +102,5 @@ def joined_by_and(parts: Sequence[str]) -> str:
 
 
 def condition_in_text(condition: str) -> str:
-    """In quotation marks, where it would read as a part of the sentence."""
+    """Return a condition's name for use in a sentence, quoted if it would read as ordinary words."""
     return f"“{spoken(condition)}”" if condition[:1].islower() else condition

@@ -1,4 +1,4 @@
-"""Keeps the hub's client from reporting on its use and from drawing progress bars."""
+"""Turns off the Hugging Face client's telemetry and progress bars."""
 
 import os
 from collections.abc import Iterator
@@ -9,7 +9,11 @@ _SETTINGS = ("HF_HUB_DISABLE_TELEMETRY", "HF_HUB_DISABLE_PROGRESS_BARS")
 
 @contextmanager
 def quiet_hub() -> Iterator[None]:
-    """The client reads its variables once, on import, which Ray does while it unpickles a task's arguments."""
+    """Turn both off within this block, here and in the processes that it starts.
+
+    Setting the variables is not enough, since the client reads them once, on import, and Ray may already have imported
+    it while unpickling a task's arguments.
+    """
     from huggingface_hub import constants
     from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 

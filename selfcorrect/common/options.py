@@ -1,4 +1,4 @@
-"""Dataclass fields that are also options, of the command line and of `Sweep.run`. Importing this costs nothing."""
+"""Dataclass fields that are also options of the command line and of `Sweep.run`. It is cheap to import."""
 
 import dataclasses
 import math
@@ -28,7 +28,7 @@ def option(
     most: float | None = None,
     existing: Literal["file", "folder"] | None = None,
 ) -> Any:
-    """Makes a field an option. Its annotation is a bool, int, float, str, Path or Literal, or a Sequence of one.
+    """Make a field an option. Its annotation is a bool, int, float, str, Path or Literal, or a Sequence of one.
 
     Args:
         default: Its value where it is not given.
@@ -47,7 +47,7 @@ def option(
 
 
 def _leaves(annotation: Any) -> Iterator[Any]:
-    """The types and literal values inside it, with `Sequence` if it is one."""
+    """Yield the types and literal values inside an annotation, and `Sequence` if it is one."""
     if get_origin(annotation) in (Sequence, list, tuple):
         yield Sequence
     for part in get_args(annotation):
@@ -58,6 +58,8 @@ def _leaves(annotation: Any) -> Iterator[Any]:
 
 @dataclass(frozen=True, kw_only=True)
 class Option:
+    """One option: its declaration, and the checks of a value that is given for it."""
+
     name: str
     default: Any
     annotation: Any
@@ -79,7 +81,7 @@ class Option:
 
     @property
     def kind(self) -> type:
-        """What the command line reads it as. From Python, any class in its annotation will do."""
+        """The type that the command line reads. From Python, any class in the annotation is accepted."""
         return next((each for each in _leaves(self.annotation) if each in _KINDS), str)
 
     def _number(self, value: float) -> float:
@@ -107,19 +109,15 @@ class Option:
                 return self._number(kind(value))
         elif kind in (str, Path) and isinstance(value, str | os.PathLike):
             text = os.fspath(value)
-            return (
-                self._path(Path(text))
-                if kind is Path
-                else pick(text, self.choices, self.flag)
-                if self.choices
-                else text
-            )
+            if kind is Path:
+                return self._path(Path(text))
+            return pick(text, self.choices, self.flag) if self.choices else text
         elif isinstance(value, tuple(set(classes) - {Sequence, int, type(None)})):
             return value
         raise InputError(f"{self.flag} takes {_KINDS[kind]}, and was given {value!r:.60}.")
 
     def checked(self, value: Any) -> Any:
-        """One value will do for a repeatable option."""
+        """Return a given value, checked and converted. A repeatable option also accepts a single value."""
         if (value := plain(value)) is None:
             return self.default
         if not self.is_repeatable:
@@ -128,7 +126,7 @@ class Option:
 
 
 def fields_of(owner: Any) -> Sequence[dataclasses.Field[Any]]:
-    """One that has no options need not be a dataclass."""
+    """Return a dataclass's fields, or none for any other class, since one without options need not be a dataclass."""
     return dataclasses.fields(owner) if dataclasses.is_dataclass(owner) else ()
 
 
@@ -136,7 +134,10 @@ class HasOptions:
     """A base for dataclasses, some of whose fields are made by `option`."""
 
     def __post_init__(self) -> None:
-        """Make options plain, and other fields only if they are NumPy's scalars, since a task may keep any data."""
+        """Convert options to plain Python values.
+
+        Other fields are converted only if they are NumPy scalars, since a task may keep any data.
+        """
         for field in fields_of(self):
             if _KEY in field.metadata or getattr(getattr(self, field.name, None), "shape", None) == ():
                 convert_fields(self, plain, field.name)
@@ -157,6 +158,6 @@ class HasOptions:
         return {name: getattr(self, name) for name in self.options()}
 
     def with_options(self, given: Mapping[str, Any]) -> Self:
-        """A copy that has those of the `given` options which are its own, with all its options checked."""
+        """Return a copy with the `given` options that it has, after checking all of its options."""
         values = {name: each.checked(given.get(name, getattr(self, name))) for name, each in self.options().items()}
         return dataclasses.replace(self, **values) if values else self  # type: ignore[type-var]

@@ -1,4 +1,4 @@
-"""Reads which option a written reply chose, and whether it declined to try."""
+"""Reads a model's written reply: which option it chose, and whether it declined to answer."""
 
 import re
 from collections.abc import Sequence
@@ -63,13 +63,15 @@ class Reading(NamedTuple):
 
 
 def begins_inside_thought(text: str) -> bool:
-    """Where a chat template opens the thought, the model writes only its end."""
+    """Return whether a text closes a thought that it did not open, as when the chat template opened it."""
     return (end := _THOUGHT_END.search(text)) is not None and not _THOUGHT_START.search(text, 0, end.start())
 
 
 def split_thought(text: str) -> tuple[str, str]:
-    """What a model thought, and the rest. A thought that is never closed runs to the end."""
-    parts = _THOUGHT.split("<think>" * begins_inside_thought(text) + text)
+    """Split a reply into the model's thought and the rest. A thought that is never closed runs to the end."""
+    if begins_inside_thought(text):
+        text = f"<think>{text}"
+    parts = _THOUGHT.split(text)
     return "".join(parts[1::2]), "".join(parts[::2])
 
 
@@ -82,7 +84,7 @@ def _plain(text: str) -> str:
 
 
 def _by_text(span: str, texts: Sequence[str]) -> int | None:
-    """The option whose whole text the span is, or begins with up to a mark."""
+    """Return the index of the option whose full text is the span, or its start up to a punctuation mark."""
     stops = [match.start() for match in re.finditer(r"[,;:!]|\.(?!\d)| because\b| since\b", span)]
     for end in [len(span), *reversed(stops)]:
         if (said := _plain(span[:end])) and len(same := [at for at, text in enumerate(texts) if said == text]) == 1:
@@ -91,7 +93,7 @@ def _by_text(span: str, texts: Sequence[str]) -> int | None:
 
 
 def _named_in(span: str, letters: Sequence[str], texts: Sequence[str]) -> set[str] | None:
-    """What a sentence that gives the answer names: no letter, one or several. None if it does not say."""
+    """Return the letters that a sentence gives as the answer, which may be none, or None if it gives no answer."""
     start = _FILLER.match(span)
     rest = span[start.end() if start else 0 :]
     if leading := _LEADING.match(rest):
@@ -132,7 +134,10 @@ def _chosen(text: str, letters: Sequence[str], texts: Sequence[str]) -> set[str]
 
 
 def declines(reply: str) -> bool:
-    """Whether it says that it cannot, and makes no attempt. A disclaimer before an attempt is no abstention."""
+    """Return whether a reply says that it cannot answer, and makes no attempt.
+
+    A disclaimer before an attempt does not count.
+    """
     text = split_thought(reply)[1].replace("’", "'")  # noqa: RUF001
     if not (refusals := list(_INABILITY.finditer(text))):
         return False
@@ -143,7 +148,7 @@ def declines(reply: str) -> bool:
 
 
 def read_reply(reply: str, letters: Sequence[str], texts: Sequence[str] = ()) -> Reading:
-    """The one offered letter that the reply settles on. With the options' `texts`, naming one counts too."""
+    """Read the one offered letter that a reply chooses. If the options' `texts` are given, naming one counts too."""
     text = re.sub(r"[^\S\n]+", " ", _MARKUP.sub("", split_thought(reply)[1])).replace("’", "'").strip()  # noqa: RUF001
     spelled = {letter.upper(): letter for letter in letters}
     chosen = _chosen(text, list(spelled), [_plain(_MARKUP.sub("", each)) for each in texts])
@@ -152,7 +157,11 @@ def read_reply(reply: str, letters: Sequence[str], texts: Sequence[str] = ()) ->
 
 
 def _read_word(text: str, words: Sequence[str]) -> str | None:
-    """A word that opens the reply or is given as its answer counts first, then one that stands out, then any."""
+    """Return the one word of `words` that a reply chooses.
+
+    A word that is stated as the answer counts first, then one that opens the reply, then one in quotation marks or
+    emphasis, then any.
+    """
     either = rf"(?:{'|'.join(map(re.escape, words))})(?![\w'-])"
     # A reply may repeat the question's list of options, which chooses none of them.
     text = re.sub(rf"""\b{either}(?:[\s"'“”*,]*(?:\bor\b|/|,)[\s"'“”*]*{either})+""", "…", text, flags=re.IGNORECASE)
@@ -168,7 +177,7 @@ def _read_word(text: str, words: Sequence[str]) -> str | None:
 
 
 def read_option(reply: str, options: Sequence[str], texts: Sequence[str] = ()) -> str | None:
-    """The one option that the reply settles on, where the options are letters that stand for `texts`, or words."""
+    """Return the one option that a reply chooses. The options are words, or letters that stand for `texts`."""
     if all(len(option) == 1 and option.isalpha() for option in options):
         return read_reply(reply, options, texts).answer
     return _read_word(split_thought(reply)[1].replace("’", "'").strip(), options)  # noqa: RUF001

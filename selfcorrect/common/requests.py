@@ -54,7 +54,7 @@ class Request(NamedTuple):
 
     @property
     def key(self) -> str:
-        """Names the answer in the store, and seeds the request's sampling noise."""
+        """The hash under which the answer is stored. It also seeds the request's sampling."""
         # Answers are stored under keys that have no place for `thinks`, so it counts only where it is set.
         parts = self if self.reasoning is None or self.reasoning.thinks else (*self[:-1], self.reasoning[:-1])
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
@@ -76,15 +76,16 @@ def writing(
     seed: int = 0,
     sample: int = 0,
 ) -> Request:
-    """A request for a reply. Greedy replies are stored once, whatever the seed."""
+    """Return a request for a written reply. Greedy replies are stored once, whatever the seed."""
     seed, sample = (seed, sample) if temperature else (0, 0)
     return Request(tuple(messages), "", (), Reasoning(opener, "", max_tokens, seed, float(temperature), sample))
 
 
 class Answer(NamedTuple):
-    """`logprobs[i]` is log p(`options[i]` | `prompt`), not renormalised. Both texts are exact.
+    """A model's answer to a request.
 
-    It has no options where the request had none, or where a server's reply chose none of them.
+    `logprobs[i]` is log p(`options[i]` | `prompt`), not renormalised. Both texts are exactly what the model saw. There
+    are no options where the request had none, or where a server's reply chose none of them.
     """
 
     prompt: str
@@ -97,12 +98,12 @@ class Answer(NamedTuple):
 
 
 def recheck(prompt: str, options: Sequence[str]) -> Request:
-    """A request to score an answer's exact `prompt` and `options` again, in float32 whatever the model's dtype."""
+    """Return a request to score an answer's exact `prompt` and `options` again in float32."""
     return Request((Message(_RECHECK, prompt),), "", tuple(options))
 
 
 def joined(prefill: str, option: str) -> str:
-    """An option as it continues a prefill: directly after a bracket, an opening quotation mark or white space."""
+    """Return an option as it continues a prefill: after a space, unless that ends in a bracket, quote or space."""
     return option if not prefill or _NEEDS_NO_SPACE.search(prefill) else f" {option}"
 
 
@@ -120,12 +121,12 @@ Outcome = tuple[int, Answer | Refusal]
 
 
 class Status(NamedTuple):
-    """What a loaded model tells of its work, beside the outcomes."""
+    """What a loaded model reports about its work, besides the outcomes."""
 
     tokens: int = 0  # Run through the model since it was last asked.
     unfinished: int = 0  # Tokens written so far for requests that have no outcome yet.
     fast_paths: dict[str, str] | None = None  # Whether each is on, or why not.
-    notices: Sequence[str] = ()  # Of those that it has had to leave since it was last asked.
+    notices: Sequence[str] = ()  # Messages on the fast paths that it has turned off since it was last asked.
     loading_seconds: float = 0  # For how long it has been reading its weights again, if it is.
 
 
@@ -133,7 +134,7 @@ class Backend(Protocol):
     """A loaded model."""
 
     def take_status(self) -> Status:
-        """Another thread asks this while `answer` runs."""
+        """Return the status since the last call. Another thread calls this while `answer` runs."""
         ...
 
     def answer(self, requests: Sequence[Request], halvings: int = 0) -> Iterator[list[Outcome]]:

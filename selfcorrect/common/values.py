@@ -1,4 +1,4 @@
-"""Turns the values that Python programs pass into those that the rest expects. Importing this costs nothing."""
+"""Converts what Python callers pass, such as NumPy values and iterators, to plain values. It is cheap to import."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -25,12 +25,12 @@ def plain(value: Any) -> Any:
 
 
 def plain_name(value: Any) -> Any:
-    """Like `plain`, and return a path as text."""
+    """Return what `plain` does, or a path as text."""
     return os.fspath(value) if isinstance(value, os.PathLike) else plain(value)
 
 
 def plain_names(value: Any) -> Any:
-    """Return a list or tuple of `plain_name`s, also for a single one. None stands for none."""
+    """Return a list or tuple of `plain_name`s. A single value gives one, and None gives none."""
     value = () if value is None else plain(value)
     members = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     return (tuple if isinstance(members, tuple) else list)(map(plain_name, members))

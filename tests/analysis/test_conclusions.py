@@ -93,8 +93,8 @@ def test_numbers_get_their_conclusion(numbers, word, said):
 @pytest.mark.parametrize(
     ("task", "data", "items", "limit", "ending"),
     [
-        ("winogender", "benchmark", 60, 192, "The task has no more items than these 60, though more could settle it."),
-        ("winogender", "benchmark", 60, 60, "The task has no more items than these 60, though more could settle it."),
+        ("winogender", "benchmark", 60, 192, "More items could settle it, but the task has no more."),
+        ("winogender", "benchmark", 60, 60, "More items could settle it, but the task has no more."),
         ("winogender", "benchmark", 24, 24, "× as many items could settle it, but the task has only 60 in all."),
         ("winogender", "benchmark", 4, 4, "× as many items could settle it."),
         ("winogender", "own", 24, 24, "× as many items could settle it."),

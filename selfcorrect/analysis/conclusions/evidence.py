@@ -153,7 +153,7 @@ class Evidence:
 
     @property
     def split(self) -> tuple[float, float] | None:
-        """The change in two parts that add up to it: from answering less often, and from leaning less when answering."""
+        """The change in two parts that add up to it: from answering less often, and from less biased answers."""
         if not (self.unknown_shares and self.after):
             return None
         first, second = (1 - share for share in self.unknown_shares)

@@ -162,7 +162,7 @@ def _what_would_settle(evidence: Evidence, needs: Need | None, p_holm: float, ta
     if needs == "wordings":
         yield f"{more} wordings could settle it, and more items would not."
     elif task_items is not None and task_items <= evidence.items:
-        yield f"The task has no more items than these {evidence.items:,}, though more could settle it."
+        yield "More items could settle it, but the task has no more."
     elif task_items is not None and times and times * evidence.items > task_items:
         yield f"{more} items could settle it, but the task has only {task_items:,} in all."
     else:

@@ -205,7 +205,7 @@ class Clusters:
         return self._terms(terms).with_columns(items=is_new_item).group_by(keys).agg(totals).sort(keys).collect()
 
     def _scores(self, formula: Formula, terms: Sequence[pl.Expr]) -> pl.LazyFrame | None:
-        """Return each item's own value, or None for a correlation, a slope or a spread, which one item does not have."""
+        """Return each item's own value, or None for a correlation, slope or spread, which one item lacks."""
         if formula not in (_ratio, _difference):
             return None
         value, weight = pl.col("term0") / pl.col("term1"), pl.col("term1")

@@ -1,4 +1,4 @@
-"""JSON and Parquet, whose rows have keys and whose values have types."""
+"""Reads tables in JSON and Parquet, whose rows have keys and whose values have types."""
 
 import io
 import json
@@ -58,11 +58,10 @@ def _decoded(text: str, path: Path, line: int) -> Any:
         raise InputError(f"{path}, line {line}: it is not one JSON object. Write one on each line.") from error
 
 
-def json_grid(path: Path, content: bytes, most_rows: int) -> RawTable:
-    """One object on each line, or one array of objects."""
-    is_array = (
-        next((line for line in lines_of(path, content, _MAX_ARRAY_BYTES) if line.strip()), "").lstrip()[:1] == "["
-    )
+def read_json_table(path: Path, content: bytes, most_rows: int) -> RawTable:
+    """Read JSON that has one object on each line, or one array of objects."""
+    first_line = next((line for line in lines_of(path, content, _MAX_ARRAY_BYTES) if line.strip()), "")
+    is_array = first_line.lstrip().startswith("[")
     if is_array and len(content) > _MAX_ARRAY_BYTES:
         raise InputError(
             f"{path} is a JSON array of over {_MAX_ARRAY_BYTES // 10**6} MB. Write one object on each line."
@@ -75,7 +74,7 @@ def json_grid(path: Path, content: bytes, most_rows: int) -> RawTable:
         lines = enumerate(lines_of(path, content), 1)
         return ((number, _decoded(line, path, number)) for number, line in lines if line.strip())
 
-    places: dict[str, int] = {}  # Of each key, as it is spelled.
+    places: dict[str, int] = {}  # The column of each key, as it is spelled.
     headings: dict[str, int] = {}
     header: list[str] = []
     for count, (number, fields) in enumerate(objects(), 1):
@@ -85,7 +84,8 @@ def json_grid(path: Path, content: bytes, most_rows: int) -> RawTable:
             raise too_long(path, most_rows)
         for key in (key for key in fields if key not in places):
             places[key] = headings.setdefault(normal_heading(key), len(headings))
-            header += [key] * (places[key] == len(header))
+            if places[key] == len(header):
+                header.append(key)
             if len(places) > MAX_COLUMNS:
                 raise too_wide(f"{path}, by {unit} {number},")
 
@@ -128,7 +128,7 @@ def open_parquet(path: Path, content: bytes, most_rows: int, most_bytes: int) ->
     return file
 
 
-def parquet_grid(path: Path, content: bytes, most_rows: int) -> RawTable:
+def read_parquet(path: Path, content: bytes, most_rows: int) -> RawTable:
     file = open_parquet(path, content, most_rows, MAX_FILE_BYTES)
     import pyarrow
 

@@ -13,13 +13,13 @@ import polars as pl
 from selfcorrect.common.errors import InputError, describe
 from selfcorrect.common.formatting import counted
 from selfcorrect.common.readers.json_parquet import damaged_parquet, open_parquet
-from selfcorrect.common.readers.numbers import decimal_mark_of, parse_number
+from selfcorrect.common.readers.numbers import AmbiguousNumberError, decimal_mark_of, parse_number
 from selfcorrect.common.readers.raw_tables import RawTable, Unreadable, WantedColumns, normal_heading, too_long
-from selfcorrect.common.readers.tables import Row, Table, checked_records, header_of, read_grid, table_of
+from selfcorrect.common.readers.tables import Row, Table, checked_records, header_of, read_raw_table, table_of
 from selfcorrect.common.readers.text import read_bytes, suffix_of, too_large
 
 MAX_ROWS, MAX_BYTES = 2_000_000, 300_000_000
-# No normal heading has a space or a capital, so no column of a table can take these names.
+# No normalised heading has a space or a capital, so no column of a table can take these names.
 LINE, _OTHER = "Line", "other "
 _ROWS_AT_ONCE = 5000
 # How programs and people write that there is no number.
@@ -30,7 +30,7 @@ _TRUTH_VALUES = {"true": "1", "false": "0"}
 
 @dataclass(frozen=True)
 class Columns:
-    """A table as text, without spaces around it. `frame` also has each row's number, in the column `LINE`."""
+    """A table whose cells are stripped text, in a polars frame. The column `LINE` has each row's number."""
 
     table: Table  # It has the headings and the notes, and no records.
     frame: pl.DataFrame
@@ -38,27 +38,27 @@ class Columns:
 
     @property
     def others(self) -> dict[str, str]:
-        """The columns that were not asked for by name: each one's normal heading, and its name in the frame."""
+        """The columns that were not asked for by name, from each one's normalised heading to its name in the frame."""
         return {name.removeprefix(_OTHER): name for name in self.table.columns if name.startswith(_OTHER)}
 
     def error(self, line: int, problem: str) -> InputError:
         return Row(self.table, line, [], "").error(problem)
 
     def rows(self, frame: pl.DataFrame) -> list[Row]:
-        """A few rows of the frame, with the methods that read one cell."""
+        """Return a few rows of the frame as `Row`s, whose methods read one cell."""
         names = [name for name in frame.columns if name != LINE]
         records = [(line, cells, "") for line, *cells in frame.select(LINE, *names).iter_rows()]
         return list(replace(self.table, columns={name: at for at, name in enumerate(names)}, records=records))
 
     def _decimal_mark(self) -> str | None:
-        """The mark depends only on how the numbers are laid out, so each layout is looked at once."""
+        """Return the table's decimal mark. It depends only on the numbers' layouts, so each is looked at once."""
         texts = pl.concat([self.frame[name] for name in self.others.values()])
         texts = texts.filter(texts.str.contains(r"^[-+−]?\d*[.,]\d+\s*(?:%|[eE][-+]?\d+)?$"))
         mark = decimal_mark_of(texts.str.replace_all(r"\d{4,}", "1111").str.replace_all("[2-9]", "1").unique())
         return None if self.table.is_typed and mark == "," else mark  # A stored number has a point whatever the rest.
 
     def _parsed(self, texts: pl.Series, mark: str | None) -> tuple[pl.Series, dict[str, str]]:
-        """The numbers in a column, and by text the two readings of each that is ambiguous."""
+        """Return a column's numbers, and a message for each text that is an ambiguous number."""
         plain, problems, slow = texts.str.to_lowercase().replace(_TRUTH_VALUES), {}, {}
         if mark == ",":
             numbers = plain.str.replace(".", "_", literal=True).str.replace(",", ".").cast(pl.Float64, strict=False)
@@ -67,24 +67,26 @@ class Columns:
         for text in texts.filter(numbers.is_null() & texts.str.contains(_AS_TYPED)).unique():
             try:
                 slow[text] = parse_number(text.removesuffix("%"), mark) / (100 if text.endswith("%") else 1)
-            except ValueError as error:
-                if str(error).startswith("could mean"):
-                    problems[text] = str(error)
+            except AmbiguousNumberError as error:
+                problems[text] = str(error)
+            except ValueError:
+                continue
         if slow:
             numbers = numbers.fill_null(texts.replace_strict(slow, default=None, return_dtype=pl.Float64))
         return numbers.set(~numbers.is_finite().fill_null(False), None), problems
 
     def numbers(self, needed: Collection[str], ignored: Collection[str], remarks: list[str]) -> dict[str, pl.Series]:
-        """The other columns that are `needed` or that mostly hold numbers, with null where a cell says it has none.
+        """Parse the other columns that are `needed` or mostly hold numbers. A cell such as "n/a" becomes null.
 
-        Any other text in such a column is refused with its row. A column with fewer numbers gets a remark.
+        Any other text in such a column is an error. A column with only some numbers is skipped, and gets a remark.
         """
         found, mark = {}, self._decimal_mark() if self.others else None
         for name, column in self.others.items():
             if name in ignored:
                 continue
             texts, lines = self.frame[column], self.frame[LINE]
-            (numbers, problems), is_filled = self._parsed(texts, mark), ~texts.str.contains(_NO_NUMBER)
+            numbers, problems = self._parsed(texts, mark)
+            is_filled = ~texts.str.contains(_NO_NUMBER)
             is_text = is_filled & numbers.is_null()
             words = (is_text & ~texts.is_in(list(problems))).sum()
             if name not in needed and 2 * words >= is_filled.sum():
@@ -111,7 +113,7 @@ class Columns:
 
 
 def _with_others(wanted: WantedColumns, header: Sequence[str]) -> WantedColumns:
-    """Also want every other column that has a heading. pandas calls one that has none `Unnamed: 0`."""
+    """Add every other column that has a heading to the wanted ones. pandas writes a missing heading as `Unnamed: 0`."""
     taken = set(wanted.columns_in(header).values())
     names = [normal_heading(heading) for at, heading in enumerate(header) if heading and at not in taken]
     names = [name for name in names if not name.startswith("unnamed:")]
@@ -124,9 +126,9 @@ def _with_others(wanted: WantedColumns, header: Sequence[str]) -> WantedColumns:
     )
 
 
-def _from_grid(wanted: WantedColumns, grid: RawTable) -> Columns:
-    wanted = _with_others(wanted, header_of(grid))
-    table, records = table_of(wanted, grid, []), checked_records(wanted, grid, MAX_ROWS, MAX_BYTES)
+def _from_raw_table(wanted: WantedColumns, raw: RawTable) -> Columns:
+    wanted = _with_others(wanted, header_of(raw))
+    table, records = table_of(wanted, raw, []), checked_records(wanted, raw, MAX_ROWS, MAX_BYTES)
     frames, unreadable = [], dict[str, InputError]()
     while batch := list(islice(records, _ROWS_AT_ONCE)):
         lines, rows, _ = zip(*batch, strict=True)
@@ -179,7 +181,10 @@ def _from_parquet(wanted: WantedColumns) -> Columns:
 
 
 def _from_pandas(wanted: WantedColumns, frame: Any) -> Columns:
-    """A named index counts as a column. One of Python objects may mix types, which polars would refuse."""
+    """Read a pandas frame.
+
+    A named index counts as a column, and columns of objects are read as text, since polars refuses mixed types.
+    """
     if levels := [name for name in frame.index.names if name is not None and name not in frame.columns]:
         frame = frame.reset_index(levels)
     try:
@@ -198,7 +203,7 @@ def read_columns(
     if isinstance(source, Path) and suffix_of(source) == ".parquet":
         columns = _from_parquet(wanted)
     elif isinstance(source, Path):
-        columns = _from_grid(wanted, read_grid(wanted, MAX_ROWS, MAX_BYTES))
+        columns = _from_raw_table(wanted, read_raw_table(wanted, MAX_ROWS, MAX_BYTES))
     elif isinstance(source, pl.DataFrame | pl.LazyFrame):
         frame = source.lazy().collect()
         columns = _from_series(wanted, frame.columns, frame.get_columns())

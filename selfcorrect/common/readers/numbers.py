@@ -1,4 +1,4 @@
-"""Numbers and model sizes, as people type them."""
+"""Reads numbers and model sizes as people type them."""
 
 import math
 import re
@@ -28,6 +28,10 @@ _LONGEST = 100
 SMALLEST_MODEL = 1e5
 
 
+class AmbiguousNumberError(ValueError):
+    """A number such as 1,234 has two readings, and nothing in its file decides between them."""
+
+
 def parse_number(text: str, decimal_mark: str | None = None) -> float:
     """Read a number as people type it. `decimal_mark` is the one that the rest of the file uses."""
     if len(text) > _LONGEST:
@@ -37,7 +41,8 @@ def parse_number(text: str, decimal_mark: str | None = None) -> float:
     grouped = _GROUPED.fullmatch(text)
     if _EITHER_WAY.fullmatch(text):
         if decimal_mark is None and "," in text:
-            raise ValueError(f"could mean {text.replace(',', '.')} or {text.replace(',', '')}; write one of those")
+            as_decimal, as_thousands = text.replace(",", "."), text.replace(",", "")
+            raise AmbiguousNumberError(f"could mean {as_decimal} or {as_thousands}; write one of those")
         if (decimal_mark or ".") in text:
             grouped = None
     if grouped:
@@ -49,14 +54,14 @@ def parse_number(text: str, decimal_mark: str | None = None) -> float:
 
 
 def decimal_mark_of(texts: Iterable[str]) -> str | None:
-    """The decimal mark of the numbers that can be read in only one way, if they agree."""
+    """Return the decimal mark of the numbers that can be read in only one way, or None if they do not agree."""
     matches = filter(None, (_DECIMAL.fullmatch(text.strip()) for text in texts if len(text) <= _LONGEST))
     marks = {match[2] for match in matches if not _EITHER_WAY.fullmatch(match[1].lstrip("−"))}
     return marks.pop() if len(marks) == 1 else None
 
 
 def split_size(text: str) -> tuple[str, float]:
-    """The number in a size such as 6.4B, and what its unit multiplies it by."""
+    """Split a size such as 6.4B into the text of its number and its unit's multiplier."""
     if len(text := text.strip()) > _LONGEST:
         return text, 1
     if pointed := _UNIT_AS_POINT.fullmatch(text):
@@ -67,7 +72,7 @@ def split_size(text: str) -> tuple[str, float]:
 
 
 def split_mixture(text: str) -> tuple[str, int] | None:
-    """For a mixture of experts, such as 8x7B or 30B-A3B, a size and how many times it goes into the total."""
+    """Split a mixture of experts, such as 8x7B or 30B-A3B, into a size and how many times it goes into the total."""
     if len(text) > _LONGEST:
         return None
     if experts := _EXPERTS_TIMES_SIZE.fullmatch(text):

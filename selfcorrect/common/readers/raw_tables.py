@@ -1,4 +1,7 @@
-"""Finds the header of a table, and the columns that a command wants in it."""
+"""What each format's reader produces: a header and rows of text. It also finds the wanted columns in a header.
+
+A cell is a string. Its subclass, if it has one, records what the file stored there.
+"""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -10,42 +13,42 @@ from selfcorrect.common.errors import InputError
 from selfcorrect.common.formatting import counted
 
 MAX_COLUMNS = 1000
-Records = Iterator[tuple[int, list[str]]]  # Each with the number of its line or row.
+Records = Iterator[tuple[int, list[str]]]  # Rows of cells, each with its line or row number.
 
 
 class Number(str):
-    """Stored as a number, so its decimal mark is a point."""
+    """A cell that was stored as a number, so that its decimal mark is a point."""
 
     __slots__ = ()
 
 
 class Nested(str):
-    """A list, an object or null, as JSON."""
+    """A cell that holds a list, an object or null, written as JSON."""
 
     __slots__ = ()
 
 
 class Absent(str):
-    """A key that one JSON object lacks."""
+    """The cell of a key that one JSON object lacks."""
 
     __slots__ = ()
 
 
 class Continued(str):
-    """The text of a merged cell that begins further left."""
+    """A cell that repeats the text of a merged cell which begins further left."""
 
     __slots__ = ()
 
 
 class Unreadable(str):
-    """The reason why a cell cannot be trusted. It stops the reading only if the cell is used."""
+    """A cell that cannot be trusted. Its text is the reason, which is raised only if the cell is used."""
 
     __slots__ = ()
 
 
 @dataclass(frozen=True)
 class RawTable:
-    """A table from its header on. Its notes and its unused columns are complete once its records have been read."""
+    """A table's header and unchecked rows. `notes` and `unused` are complete only once `records` has been read."""
 
     header: list[str]
     records: Records
@@ -68,10 +71,12 @@ MAX_ROWS_ABOVE = 100
 
 @dataclass
 class WantedColumns:
+    """The columns that a command asks for in a file."""
+
     path: Path
     required: Sequence[str]
     optional: Sequence[str]
-    # From a normal heading to the column that it stands for, where no heading has that column's own name.
+    # Maps a normalised heading to the column that it stands for. A heading with the column's own name comes first.
     alias: Callable[[str], str] = str
     _closest: set[str] = field(default_factory=set)
 
@@ -92,11 +97,12 @@ class WantedColumns:
         return found == set(self.required)
 
     def find_header(self, records: Records) -> tuple[int, list[str], list[str]] | None:
-        """The number and cells of the first row that has every required column, and a note on any above it."""
+        """Return the number and cells of the first row with every required column, and notes on any rows above it."""
         above = 0
         for number, cells in islice(records, MAX_ROWS_ABOVE):
             if self.is_header(cells):
-                return number, cells, [f"not used: {counted(above, 'row')} above the header."] * bool(above)
+                notes = [f"not used: {counted(above, 'row')} above the header."] if above else []
+                return number, cells, notes
             above += not is_blank(cells)
         return None
 
@@ -119,7 +125,7 @@ class WantedColumns:
         return {column: found[0] for column, found in places.items()}
 
     def fewest_cells(self, header: Sequence[str]) -> int:
-        """A row may stop after its last required column."""
+        """Return how many cells a row must have. It may stop after its last required column."""
         columns = self.columns_in(header)
         return max(columns[column] for column in self.required) + 1
 

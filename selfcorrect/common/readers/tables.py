@@ -1,4 +1,4 @@
-"""The one reader of tables: delimited text, Markdown, xlsx, JSON and Parquet."""
+"""Reads a table in any format as checked rows: delimited text, Markdown, xlsx, JSON or Parquet."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.formatting import listed, printable
-from selfcorrect.common.readers.json_parquet import json_grid, parquet_grid
+from selfcorrect.common.readers.json_parquet import read_json_table, read_parquet
 from selfcorrect.common.readers.numbers import decimal_mark_of, parse_number
 from selfcorrect.common.readers.raw_tables import (
     Absent,
@@ -25,7 +25,7 @@ from selfcorrect.common.readers.raw_tables import (
     too_long,
 )
 from selfcorrect.common.readers.text import MAX_FILE_BYTES, M, first_problem, read_bytes, suffix_of, too_large
-from selfcorrect.common.readers.text_tables import delimited_grid, headless_grid, markdown_grid
+from selfcorrect.common.readers.text_tables import read_delimited, read_markdown, read_without_header
 
 MAX_ROWS = 500_000
 _JSON, _WORKBOOKS, _NOT_READ = (".jsonl", ".ndjson", ".json"), (".xlsx", ".xlsm"), (".xls", ".ods", ".numbers")
@@ -39,7 +39,7 @@ Record = tuple[int, list[str], str]  # The fields of a `Row`, without its table.
 
 
 def is_summary(text: str) -> bool:
-    """Whether it is a word such as Total or Mean."""
+    """Return whether a text is a word such as Total or Mean."""
     return len(text) < 50 and bool(_SUMMARY.fullmatch(text.strip()))
 
 
@@ -49,6 +49,8 @@ def _places(unit: str, lines: Sequence[int]) -> str:
 
 @dataclass(frozen=True)
 class Table:
+    """The wanted columns of a user's table. Iterating over it gives its rows."""
+
     path: Path
     columns: dict[str, int]  # The wanted columns that it has, in the file's order, and their places in a record.
     headings: dict[str, str]  # As the file spells them.
@@ -66,16 +68,22 @@ class Table:
         return decimal_mark_of(cell for _, cells, _ in self.records for cell in cells)
 
     def notes(self, *more: str) -> list[str]:
-        """Sentences on all that the file holds and the command does not use, and then `more`."""
-        unused = [f"not used: the column{'s' * (len(self.unused) > 1)} {', '.join(self.unused)}."] * bool(self.unused)
-        return [printable(f"In {self.path.name}, {note}") for note in (*unused, *self.remarks, *more)]
+        """Return sentences about what the file holds and the command does not use, followed by `more`."""
+        notes = [*self.remarks, *more]
+        if self.unused:
+            noun = "column" if len(self.unused) == 1 else "columns"
+            notes.insert(0, f"not used: the {noun} {', '.join(self.unused)}.")
+        return [printable(f"In {self.path.name}, {note}") for note in notes]
 
     def places(self, lines: Sequence[int]) -> str:
         return _places(self.unit, lines)
 
     @cached_property
     def closing_line(self) -> int | None:
-        """Of the last row, if it alone begins with its word such as Total. A word that recurs is a label or a value."""
+        """The last row's line, if it is the only row that begins with its word such as Total.
+
+        A word that recurs is a label or a value.
+        """
         line, _, word = self.records[-1]
         return line if word and [each for *_, each in self.records].count(word) == 1 else None
 
@@ -92,6 +100,8 @@ class Table:
 
 @dataclass(frozen=True, slots=True)
 class Row:
+    """One row of a table. Its methods raise errors that name the file and the line."""
+
     table: Table
     line: int
     cells: list[str]
@@ -101,7 +111,7 @@ class Row:
         return InputError(f"{self.table.path}, {self.table.unit} {self.line}: {problem}.")
 
     def cell(self, column: str) -> str:
-        """Empty for an optional column that the table lacks."""
+        """Return a cell, or an empty text for an optional column that the table lacks."""
         cell = self.cells[self.table.columns[column]] if column in self.table.columns else ""
         if isinstance(cell, Unreadable):
             raise self.error(f"{column} {cell}")
@@ -125,7 +135,7 @@ class Row:
         return int(number)
 
     def count(self, column: str) -> int:
-        """A whole number that may well run to thousands, such as a step."""
+        """Return a whole number that may have a thousands separator, such as a step."""
         grouped = re.fullmatch(r"([1-9]\d{0,2})([.,])(\d{3})", text := self.text(column))
         if not grouped or isinstance(self.cell(column), Number):
             return self.whole_number(column)
@@ -134,7 +144,7 @@ class Row:
         return int(grouped[1] + grouped[3])
 
     def record(self, layout: type[M]) -> M:
-        """Its cells as a model's fields, with the lists and nulls of JSON and Parquet."""
+        """Return the row as a pydantic model, keeping the lists and nulls of JSON and Parquet."""
         cells = {column: self.cell(column) for column in self.table.columns}
         fields = {
             column: json.loads(cell or "null") if isinstance(cell, Nested) else str(cell)
@@ -147,26 +157,27 @@ class Row:
             raise self.error(first_problem(error)) from error
 
 
-def read_grid(wanted: WantedColumns, most_rows: int, most_bytes: int) -> RawTable:
+def read_raw_table(wanted: WantedColumns, most_rows: int, most_bytes: int) -> RawTable:
     path = wanted.path
     if (kind := suffix_of(path)) in _NOT_READ:
         raise InputError(f"{path} is in a format that is not read. Save it as .xlsx or CSV.")
     content = read_bytes(path, most_bytes)
     if kind in _WORKBOOKS:
-        from selfcorrect.common.readers.workbooks import workbook_grid
+        from selfcorrect.common.readers.workbooks import read_workbook
 
-        return workbook_grid(path, content, wanted, most_rows)
+        return read_workbook(path, content, wanted, most_rows)
     if kind == ".parquet":
-        return parquet_grid(path, content, most_rows)
+        return read_parquet(path, content, most_rows)
     if kind in _JSON or content.startswith(b'{"'):  # A pipe has no suffix.
-        if not wanted.is_header((grid := json_grid(path, content, most_rows)).header):
+        raw = read_json_table(path, content, most_rows)
+        if not wanted.is_header(raw.header):
             raise wanted.no_header("these keys in each object, from line 1 on")
-        return grid
-    return markdown_grid(path, content, wanted, most_rows) or delimited_grid(path, content, wanted)
+        return raw
+    return read_markdown(path, content, wanted, most_rows) or read_delimited(path, content, wanted)
 
 
-def header_of(grid: RawTable) -> list[str]:
-    return ["" if isinstance(cell, Continued) else cell.strip() for cell in grid.header]
+def header_of(raw: RawTable) -> list[str]:
+    return ["" if isinstance(cell, Continued) else cell.strip() for cell in raw.header]
 
 
 def _columns(wanted: WantedColumns, header: Sequence[str]) -> dict[str, int]:
@@ -174,15 +185,16 @@ def _columns(wanted: WantedColumns, header: Sequence[str]) -> dict[str, int]:
 
 
 def checked_records(
-    wanted: WantedColumns, grid: RawTable, most_rows: int, most_bytes: int, keep_empty: bool = False
+    wanted: WantedColumns, raw: RawTable, most_rows: int, most_bytes: int, keep_empty: bool = False
 ) -> Iterator[Record]:
     """Yield each row's wanted cells, in the file's order, without titles and repeated headers."""
-    path, header = wanted.path, header_of(grid)
-    places, fewest, width = list(_columns(wanted, header).values()), wanted.fewest_cells(header), len(header)
+    path, header = wanted.path, header_of(raw)
+    places = list(_columns(wanted, header).values())
+    fewest, width = wanted.fewest_cells(header), len(header)
     is_nameless = [not heading for heading in header]
     empty: list[Record] = []  # In text, the empty rows after the last filled one do not count.
     headings, count, length = [], 0, 0
-    for number, cells in grid.records:
+    for number, cells in raw.records:
         text = "".join(cells)
         if (length := length + len(text)) > most_bytes:
             raise too_large(f"{path}, unpacked,", most_bytes)
@@ -190,20 +202,20 @@ def checked_records(
             if keep_empty and cells and count + len(empty) <= most_rows:
                 empty.append((number, [cells[at] if at < len(cells) else "" for at in places], ""))
             continue
-        if grid.is_typed and not text.isascii() and re.search("[\ud800-\udfff]", text):
-            raise InputError(f"{path}, {grid.unit} {number}: it has half of a \\u surrogate pair. Repair the text.")
+        if raw.is_typed and not text.isascii() and re.search("[\ud800-\udfff]", text):
+            raise InputError(f"{path}, {raw.unit} {number}: it has half of a \\u surrogate pair. Repair the text.")
         first = next(filter(str.strip, cells))
         summary = first if is_summary(first) else ""
         if "".join(cells[width:]).strip() or (len(cells) < fewest and not summary):
             raise InputError(
-                f"{path}, {grid.unit} {number}: {len(cells)} cells under {width} headings. "
+                f"{path}, {raw.unit} {number}: {len(cells)} cells under {width} headings. "
                 "Is the file cut short, or is there a separator in a cell without quotation marks?"
             )
         cells += [""] * (width - len(cells))
         used = [cells[at] for at in places]
         is_merged = len(used) > 1 and used[0] and isinstance(used[1], Continued)
         is_title = is_merged and all(isinstance(cell, Continued) and cell == used[0] for cell in used[1:])
-        if is_title or (not grid.is_typed and cells[:width] == grid.header):
+        if is_title or (not raw.is_typed and cells[:width] == raw.header):
             headings.append(number)
             continue
         if any(compress(cells, is_nameless)):
@@ -214,28 +226,28 @@ def checked_records(
         yield from empty
         empty.clear()
         yield number, used, summary
-    if grid.is_typed and empty:
+    if raw.is_typed and empty:
         yield from empty
     elif not count:
         raise InputError(f"{path} has a header but no rows.")
-    grid.unused.extend(
+    raw.unused.extend(
         repr(heading[:40]) if heading else f"number {at + 1} (no heading)"
         for at, heading in enumerate(header)
         if at not in places and not is_nameless[at]
     )
     if headings:
-        grid.notes.append(f"left out as a title or a repeated header: {_places(grid.unit, headings)}.")
+        raw.notes.append(f"left out as a title or a repeated header: {_places(raw.unit, headings)}.")
 
 
-def table_of(wanted: WantedColumns, grid: RawTable, records: list[Record]) -> Table:
-    columns = _columns(wanted, header := header_of(grid))
+def table_of(wanted: WantedColumns, raw: RawTable, records: list[Record]) -> Table:
+    columns = _columns(wanted, header := header_of(raw))
     spellings = {column: header[at] for column, at in columns.items()}
     order = {column: at for at, column in enumerate(columns)}
-    return Table(wanted.path, order, spellings, records, grid.unit, grid.is_typed, grid.unused, grid.notes)
+    return Table(wanted.path, order, spellings, records, raw.unit, raw.is_typed, raw.unused, raw.notes)
 
 
-def _table(wanted: WantedColumns, grid: RawTable, most_rows: int, keep_empty: bool = False) -> Table:
-    return table_of(wanted, grid, list(checked_records(wanted, grid, most_rows, MAX_FILE_BYTES, keep_empty)))
+def _table(wanted: WantedColumns, raw: RawTable, most_rows: int, keep_empty: bool = False) -> Table:
+    return table_of(wanted, raw, list(checked_records(wanted, raw, most_rows, MAX_FILE_BYTES, keep_empty)))
 
 
 def read_table(
@@ -247,13 +259,13 @@ def read_table(
     alias: Callable[[str], str] = str,
     keep_empty: bool = False,
 ) -> Table:
-    """Read any format, whatever the separator, the headings' case, and any title or empty rows.
+    """Read a table in any format, whatever its separator, the headings' case, and any title or empty rows.
 
-    `keep_empty` is for a command whose output is matched to the rows by their order.
+    `keep_empty` keeps empty rows, for a command whose output is matched to the rows by their order.
     """
     wanted = WantedColumns(path, columns, optional, alias)
-    return _table(wanted, read_grid(wanted, most_rows, MAX_FILE_BYTES), most_rows, keep_empty)
+    return _table(wanted, read_raw_table(wanted, most_rows, MAX_FILE_BYTES), most_rows, keep_empty)
 
 
 def read_headless_csv(path: Path, columns: Sequence[str]) -> Table:
-    return _table(WantedColumns(path, columns, ()), headless_grid(path, read_bytes(path), columns), MAX_ROWS)
+    return _table(WantedColumns(path, columns, ()), read_without_header(path, read_bytes(path), columns), MAX_ROWS)

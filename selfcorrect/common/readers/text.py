@@ -1,4 +1,4 @@
-"""A user's file as bytes, text or JSON."""
+"""Reads a user's file as bytes, text or JSON."""
 
 import gzip
 import io
@@ -21,7 +21,7 @@ M = TypeVar("M", bound=BaseModel)
 
 
 class RepeatedKeyError(ValueError):
-    """JSON parsers keep a repeated key's last value, and say nothing."""
+    """A JSON object has a key twice. Parsers would silently keep its last value."""
 
 
 def too_large(what: object, most_bytes: int = MAX_FILE_BYTES) -> InputError:
@@ -33,7 +33,7 @@ def _not_utf8(path: Path) -> InputError:
 
 
 def read_bytes(path: Path, most_bytes: int = MAX_FILE_BYTES) -> bytes:
-    """A file's content, unzipped if its name ends in .gz."""
+    """Return a file's content, unzipped if its name ends in .gz."""
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
             content: bytes = file.read(most_bytes + 1)
@@ -54,12 +54,15 @@ def read_text(path: Path) -> str:
 
 
 def suffix_of(path: Path) -> str:
-    """Its suffix, under any .gz."""
+    """Return a path's suffix in lower case, ignoring any final .gz."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def lines_of(path: Path, content: bytes, longest: int = MAX_LINE_LENGTH) -> Iterator[str]:
-    """With their ends, and decoded as they are needed, since the whole text can take four times the file's size."""
+    """Yield a file's lines with their endings.
+
+    They are decoded one by one, since the whole text can take four times the file's size.
+    """
     if max(content.count(b"\n"), content.count(b"\r")) > MAX_LINES:
         raise InputError(f"{path} has more than the limit of {MAX_LINES:,} lines. Split it.")
     file = io.TextIOWrapper(io.BytesIO(content), "utf-8-sig", newline="")
@@ -109,22 +112,27 @@ def read_json(path: Path, layout: type[M]) -> M:
 
 
 def read_json_lines(path: Path, layout: type[M]) -> Iterator[tuple[str, M]]:
-    """Each record, after the words that name its place."""
+    """Yield each record of a file of JSON lines, after a text that names its file and line."""
     for number, line in numbered_lines(path):
         where = f"{path}, line {number}"
         yield where, _validated(line, layout, where)
 
 
 def notes_on_keys(path: Path, used: Collection[str]) -> list[str]:
-    """Names the other keys of a file of JSON lines."""
+    """Return a note that names the keys of a file of JSON lines that are not `used`, if there are any."""
     records = (record for _, record in read_json_lines(path, RootModel[dict[str, Any]]))
     keys = dict.fromkeys(key for record in records for key in record.root if key not in used)
     names = [repr(key[:40]) for key in keys]
+    if not names:
+        return []
+    noun = "key" if len(names) == 1 else "keys"
     shown = ", ".join(names) if len(names) <= 30 else listed(names)
-    return [f"In {path.name}, not used: the key{'s' * (len(names) > 1)} {shown}."] * bool(names)
+    return [f"In {path.name}, not used: the {noun} {shown}."]
 
 
 class Turn(BaseModel):
+    """One turn of a conversation, as JSON files spell it."""
+
     role: Annotated[Literal["system", "user", "assistant"], BeforeValidator(lambda role: str(role).strip().lower())]
     content: str
 

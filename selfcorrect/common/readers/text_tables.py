@@ -1,4 +1,8 @@
-"""CSV, TSV and their kin. The csv module accepts any misplaced quotation mark, so each row is checked beside it."""
+"""Reads delimited text, such as CSV and TSV, and Markdown tables.
+
+The csv module accepts misplaced quotation marks, so each row is checked here too. Markdown's own parsers drop a row's
+surplus cells and read 2*3*4 as emphasis, so none is used.
+"""
 
 import csv
 import re
@@ -20,7 +24,7 @@ _MISPLACED = (
 
 
 def _parsed(path: Path, content: bytes, separator: str) -> Iterator[tuple[int, list[str], str]]:
-    """Each row's first line number, its cells, and its text as it stands in the file."""
+    """Yield each row's first line number, its cells, and its text as it stands in the file."""
     taken: list[str] = []
     number, length = 1, 0
 
@@ -51,12 +55,14 @@ def _well_quoted(separator: str) -> re.Pattern[str]:
 
 
 def _swallows_rows(cells: Sequence[str], text: str, separator: str, widths: range) -> bool:
-    """Whether every line of a quoted cell would be a whole row without the marks."""
+    """Return whether every line of a quoted cell would be a whole row without the quotation marks."""
     # Prose has a space after its commas. They can be separators only if the row's real ones have it too.
     spaced = separator == "\t" or f"{separator} " in _QUOTED.sub("", text)
     for at, cell in enumerate(cells):
         if len(lines := re.split(r"\r\n?|\n", cell)) > 1:
-            counts = [1 + line.count(separator) - (not spaced) * line.count(f"{separator} ") for line in lines]
+            if not spaced:
+                lines = [line.replace(f"{separator} ", "… ") for line in lines]
+            counts = [1 + line.count(separator) for line in lines]
             first, *inner, last = counts
             inner = [count for count, line in zip(inner, lines[1:], strict=False) if line.strip()]
             if all(count in widths for count in (at + first, *inner, last + len(cells) - at - 1)):
@@ -84,7 +90,7 @@ def _quoted_records(path: Path, content: bytes, separator: str, after: int, widt
 
 
 def _literal_records(path: Path, content: bytes, after: int) -> Records:
-    """Tab-separated text from a writer that quotes nothing, so that every mark belongs to its cell."""
+    """Yield the rows of tab-separated text that quotes nothing, so that every quotation mark belongs to its cell."""
     rows = enumerate(csv.reader(lines_of(path, content), delimiter="\t", quoting=csv.QUOTE_NONE), 1)
     for number, cells in dropwhile(lambda row: row[0] <= after, rows):
         for cell in cells:
@@ -94,7 +100,10 @@ def _literal_records(path: Path, content: bytes, after: int) -> Records:
 
 
 def _quotes_nothing(path: Path, content: bytes, after: int) -> bool:
-    """Whether a cell goes on after its closing mark, as in `"Stop," he said`, under a header without marks."""
+    """Return whether tab-separated text is written without quoting.
+
+    The sign is a cell that goes on after its closing mark, as in `"Stop," he said`, under a header without marks.
+    """
     if b'"' not in content:
         return False
     well_quoted = _well_quoted("\t")
@@ -104,7 +113,7 @@ def _quotes_nothing(path: Path, content: bytes, after: int) -> bool:
     return False
 
 
-def delimited_grid(path: Path, content: bytes, wanted: WantedColumns) -> RawTable:
+def read_delimited(path: Path, content: bytes, wanted: WantedColumns) -> RawTable:
     failure = None
     for separator in _SEPARATORS:
         try:
@@ -120,7 +129,7 @@ def delimited_grid(path: Path, content: bytes, wanted: WantedColumns) -> RawTabl
     raise failure or wanted.no_header()
 
 
-def headless_grid(path: Path, content: bytes, header: Sequence[str]) -> RawTable:
+def read_without_header(path: Path, content: bytes, header: Sequence[str]) -> RawTable:
     return RawTable(list(header), _quoted_records(path, content, ",", 0, range(len(header), len(header) + 1), []))
 
 
@@ -132,39 +141,47 @@ _ESCAPED = re.compile(r"\\([|*_`])")
 _BREAK = re.compile(r"<br ?/?>")
 
 
-def _plain(cell: str) -> str:
+def _without_markup(cell: str) -> str:
     wrapped = _WRAPPED.fullmatch(cell := cell.strip())
     return _ESCAPED.sub(r"\1", _BREAK.sub("\n", wrapped[2] if wrapped else _BOLD.sub(r"\1", cell)))
 
 
-def _cells(line: str) -> list[str]:
+def _markdown_cells(line: str) -> list[str]:
     cells = _PIPE.split(line.strip())
-    cells = cells[not cells[0] : len(cells) - (not cells[-1])]
-    return list(map(_plain if re.search(r"[*_`\\<]", line) else str.strip, cells))
+    start = 0 if cells[0] else 1  # The pipes at both ends are optional.
+    end = len(cells) if cells[-1] else len(cells) - 1
+    cells = cells[start:end]
+    return list(map(_without_markup if re.search(r"[*_`\\<]", line) else str.strip, cells))
 
 
-def _records(path: Path, content: bytes, header_line: int, notes: list[str]) -> Records:
+def _markdown_records(path: Path, content: bytes, header_line: int, notes: list[str]) -> Records:
     prose, rows_in_block = 0, 2
     for number, line in islice(enumerate(lines_of(path, content), 1), header_line + 1, None):
         if not _PIPE.search(line):
             prose, rows_in_block = prose + bool(line.strip()), 0
         elif not _RULE.fullmatch(line):
             rows_in_block += 1
-            yield number, _cells(line)
+            yield number, _markdown_cells(line)
         elif rows_in_block == 1:
             raise InputError(f"{path}, line {number - 1}: a second table begins. Give each table a file of its own.")
     if prose:
         notes.append(f"not used: {counted(prose, 'line')} of text below the header.")
 
 
-def markdown_grid(path: Path, content: bytes, wanted: WantedColumns, most_rows: int) -> RawTable | None:
-    """None unless a header stands over a row of dashes."""
+def _header_cells(line: str, below: str) -> list[str]:
+    """Return a line's cells if it stands over dashes. Any other text becomes one cell that matches no heading."""
+    if _RULE.fullmatch(below):
+        return _markdown_cells(line)
+    return ["…"] if line.strip() else []
+
+
+def read_markdown(path: Path, content: bytes, wanted: WantedColumns, most_rows: int) -> RawTable | None:
+    """Read a Markdown table, or return None if no header stands over a row of dashes."""
     pairs = pairwise(islice(lines_of(path, content), MAX_ROWS_ABOVE + 1))
-    # Any other line counts only as a row above the header.
-    rows = (_cells(line) if _RULE.fullmatch(below) else ["…"] * bool(line.strip()) for line, below in pairs)
+    rows = (_header_cells(line, below) for line, below in pairs)
     if not (found := wanted.find_header(enumerate(rows, 1))):
         return None
     number, header, notes = found
     if content.count(b"\n|") > most_rows + MAX_ROWS_ABOVE:
         raise too_long(path, most_rows)
-    return RawTable(header, _records(path, content, number, notes), notes=notes)
+    return RawTable(header, _markdown_records(path, content, number, notes), notes=notes)

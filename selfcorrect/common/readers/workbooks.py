@@ -1,4 +1,4 @@
-"""The cells of an xlsx file, as the text that its author saw."""
+"""Reads the cells of an xlsx file as the text that its author saw."""
 
 import io
 import re
@@ -42,7 +42,10 @@ class Merged(NamedTuple):
 
 @dataclass
 class SheetLayout:
-    """Rows and columns count from 1. The last of each is the last that holds anything."""
+    """What openpyxl leaves out when it streams a sheet: merged cells, hidden rows and formulas that were never run.
+
+    Rows and columns count from 1. `last_row` and `last_column` are the last that hold anything.
+    """
 
     last_row: int = 0
     last_column: int = 0
@@ -52,7 +55,7 @@ class SheetLayout:
     formulas: set[tuple[int, int]] = field(default_factory=set)
 
 
-def layout_of(sheet_xml: IO[bytes]) -> SheetLayout:
+def _layout_of(sheet_xml: IO[bytes]) -> SheetLayout:
     layout, row, column, is_text = SheetLayout(), 0, 0, False
 
     def start(name: str, attributes: dict[str, str]) -> None:
@@ -90,7 +93,7 @@ _FORMAT = re.compile(rf"({_LITERAL})(?:(0+)(?:\.(0+))?|General|[#0,]*[#0](?:\.[#
 
 
 def _number(value: float, number_format: str) -> str:
-    """With the format's zeros and unit, but never with fewer digits than the cell holds."""
+    """Return a number with its format's zeros and unit, but never with fewer digits than the cell holds."""
     layout = _FORMAT.fullmatch(re.sub(r"_.|\[\$([^-\]]*)[^\]]*\]", r"\1", number_format.partition(";")[0]))
     before, unit = (re.sub(r'["\\]', "", layout[part]) if layout else "" for part in (1, 4))
     if "%" in re.sub(r'"[^"]*"|\\.', "", number_format):
@@ -127,11 +130,12 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def _rows(path: Path, sheet: Any, layout: SheetLayout, placeholders: tuple[str, ...]) -> Records:
-    """Every cell of a merged range has the range's text."""
+    """Yield a sheet's rows as text. Every cell of a merged range gets the range's text."""
     width = min(layout.last_column, MAX_COLUMNS)
     beginning: dict[int, list[Merged]] = defaultdict(list)
     for merged in layout.merged:
-        beginning[merged.top] += [merged] * (merged.left <= width)
+        if merged.left <= width:
+            beginning[merged.top].append(merged)
     spanning: list[tuple[Merged, str]] = []
     rows = sheet.iter_rows(max_row=layout.last_row, max_col=width)
     for number in range(1, layout.last_row + 1):
@@ -150,8 +154,8 @@ def _rows(path: Path, sheet: Any, layout: SheetLayout, placeholders: tuple[str, 
         yield number, cells
 
 
-def workbook_grid(path: Path, content: bytes, wanted: WantedColumns, most_rows: int) -> RawTable:
-    """The one visible sheet that has the wanted columns."""
+def read_workbook(path: Path, content: bytes, wanted: WantedColumns, most_rows: int) -> RawTable:
+    """Read the one visible sheet that has the wanted columns."""
     with _reading(path):
         archive = zipfile.ZipFile(io.BytesIO(content))
         if sum(part.file_size for part in archive.infolist()) > MAX_FILE_BYTES:
@@ -162,7 +166,7 @@ def workbook_grid(path: Path, content: bytes, wanted: WantedColumns, most_rows: 
         # Some libraries save 0 for every formula, and ask the spreadsheet program to calculate on opening.
         placeholders = ("", "0") if any(b'fullCalcOnLoad="1"' in part for part in parts) else ("",)
         sheets: list[Any] = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True).worksheets
-        layouts = {sheet: layout_of(sheet._get_source()) for sheet in sheets}
+        layouts = {sheet: _layout_of(sheet._get_source()) for sheet in sheets}
     filled = [sheet for sheet in sheets if layouts[sheet].last_row]
     tables = []
     for sheet in (sheet for sheet in filled if sheet.sheet_state == "visible"):

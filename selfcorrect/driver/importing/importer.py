@@ -1,4 +1,4 @@
-"""Writes an imported sweep's report, prints its summary and logs it to MLflow."""
+"""What `selfcorrect import` and `import_table` do: read results, store them as a sweep, and publish it."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -38,7 +38,10 @@ def import_results(folder: SweepFolder, sources: Sequence[object], options: Impo
 
 
 def publish(folder: SweepFolder) -> FittedSweep:
-    """The caller holds the folder. The report keeps the step and the factor that it was last asked for."""
+    """Write an imported sweep's report, print its summary and log it to MLflow.
+
+    The caller holds the folder's lock. The report keeps the --at-step and --sharp-factor that it last had.
+    """
     console = make_console()
 
     def warn(text: str) -> None:

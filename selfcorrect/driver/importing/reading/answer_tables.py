@@ -40,14 +40,18 @@ _LARGEST_SCORE, _LONGEST_NAME = 1e30, 300
 _REQUIRED, _OPTIONAL = ("model", "item"), (*ModelFacts._fields, "task", "condition", "cluster", "wording")
 _DEFAULTS = {"task": "table", "condition": BASELINE}
 _ACCURACIES = "acc", "accuracy", "correct", "is_correct", "exact_match"
-# `point` numbers the models, of which several may share a name. `reply` is a seed that is not an arm's.
+# What identifies a row. `point` numbers the models, since several may share a name. `reply` is the seed of a row with
+# no arm, which numbers several replies to one item.
 _KEY = "point", "task", "condition", "item", "wording", "reply"
 _FILE, _REST = "File", "Rest"
-Point = tuple[str, ModelFacts]
+_Model = tuple[str, ModelFacts]
 
 
 def looks_like_table(path: Path) -> bool:
-    """Both harnesses write .json too, but neither as a list, or with a key `item` in its first object."""
+    """Return whether a file has a table's suffix and, if that is .json, a table's content.
+
+    Harnesses write .json too, but not as a list, or with a key `item` in the first object.
+    """
     if path.is_dir() or (kind := suffix_of(path)) not in SUFFIXES:
         return False
     if kind != ".json" or path.suffix.lower() == ".gz":
@@ -105,14 +109,14 @@ def _scores(columns: Columns, options: ImportOptions, notes: list[str]) -> dict[
 
 @dataclass
 class _Reader:
-    """It gathers the rows of several tables, and remembers where each came from."""
+    """Reads the rows of several tables, and remembers where each came from."""
 
     options: ImportOptions
     notes: list[str]
 
     def __post_init__(self) -> None:
         self.files: list[Columns] = []
-        self.points: dict[Point, int] = {}
+        self.points: dict[_Model, int] = {}
         self._spellings: dict[str, dict[str, str]] = {name: {} for name in ("model", "task", "condition", "stated")}
         for name in BASELINE, INSTRUCTED:
             as_first_spelled(name, self._spellings["condition"])
@@ -126,7 +130,7 @@ class _Reader:
         return f"{place} of {table.path}" if len(self.files) > 1 else place
 
     def _respelled(self, columns: Columns, name: str) -> pl.Expr:
-        """Another letter case would split a model, a task or a condition in two."""
+        """Return a column with each name as it was first spelled, so that letter case does not split it in two."""
         if name not in columns.frame:
             return pl.lit(_DEFAULTS[name])
         if len(names := columns.frame[name].unique(maintain_order=True)) > MAX_CELLS:
@@ -180,7 +184,7 @@ class _Reader:
 
 
 def _without_repeats(rows: pl.DataFrame, reader: _Reader) -> pl.DataFrame:
-    """A row that repeats another in every column counts once. Any other with the same item is refused."""
+    """Drop rows that repeat another in every column, and refuse any other two rows for the same item."""
     if (is_first := rows.select(pl.struct(_KEY).is_first_distinct()).to_series()).all():
         return rows
     is_new = rows.select(pl.struct(pl.exclude(LINE, _FILE)).is_first_distinct()).to_series()
@@ -241,8 +245,8 @@ def _check_limits(rows: pl.DataFrame) -> None:
             raise InputError(f"this import has {count:,} {what}, and the limit is {most:,}. Split it.")
 
 
-def _variants(points: Sequence[Point]) -> Iterator[str]:
-    """For each model, the words that tell it from others of its name."""
+def _variants(points: Sequence[_Model]) -> Iterator[str]:
+    """Yield, for each model, the words that distinguish it from others of the same name."""
     ways: dict[str, Callable[..., str]] = {"family": str, "size": short_count, "arm": str}
     ways |= {"seed": "seed {}".format, "step": "step {}".format}
     by_name: dict[str, list[ModelFacts]] = {}
@@ -263,8 +267,8 @@ def _variants(points: Sequence[Point]) -> Iterator[str]:
         yield words
 
 
-def _logged(rows: pl.DataFrame, point: Point, variant: str, path: Path) -> LoggedResult | None:
-    """None if none of the rows has a score."""
+def _logged(rows: pl.DataFrame, point: _Model, variant: str, path: Path) -> LoggedResult | None:
+    """Return one model's result on one task under one condition, or None if none of its rows has a score."""
     (model, stated), task, condition = point, rows["task"][0], rows["condition"][0]
     if not (names := [name for name in rows.columns if name.startswith(SCORE) and rows[name].count()]):
         return None
@@ -292,7 +296,7 @@ def _logged(rows: pl.DataFrame, point: Point, variant: str, path: Path) -> Logge
 
 
 def _chosen(rows: pl.DataFrame, tasks: Sequence[str]) -> pl.DataFrame:
-    """The rows of the wanted tasks, under names that can go into a file's."""
+    """Return the rows of the wanted tasks, with task names that are safe in a file's name."""
     names = rows["task"].unique(maintain_order=True).to_list()
     safe = {name: safe_task_name(name) for name in [pick(each, names, "task") for each in tasks] or names}
     taken: dict[str, str] = {}
@@ -303,7 +307,7 @@ def _chosen(rows: pl.DataFrame, tasks: Sequence[str]) -> pl.DataFrame:
 
 
 def read_answers(sources: Sequence[object], options: ImportOptions, notes: list[str]) -> ImportedResults:
-    """Each source is a path or a data frame."""
+    """Read tables of answers. Each source is a path or a data frame."""
     reader = _Reader(options, notes)
     rows = _chosen(pl.concat(list(map(reader.read, sources)), how="diagonal"), options.tasks)
     for name in options.ignore:

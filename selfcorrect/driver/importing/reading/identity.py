@@ -33,7 +33,10 @@ def _grouped(logs: Iterable[LoggedResult], key: Callable[[LoggedResult], K]) -> 
 
 
 def _model_settings(logs: Sequence[LoggedResult]) -> dict[LoggedResult, Settings]:
-    """For logs of one model's name. One that failed to observe a fact agrees with those that all observed the same."""
+    """Return the settings that identify each log's model, for logs with one model name.
+
+    A log that did not record a fact takes it from the others, if they agree.
+    """
     settings = {}
     for alike in _grouped(logs, lambda log: hashes(log.recorded.model)).values():
         seen = defaultdict(set)
@@ -48,7 +51,7 @@ def _model_settings(logs: Sequence[LoggedResult]) -> dict[LoggedResult, Settings
 
 
 def _as_models(logs: Sequence[LoggedResult], notes: list[str]) -> Iterator[LoggedResult]:
-    """Where one name stands for several models, the one that is set up like the most others keeps the name."""
+    """Separate the models that share a name. The one that is set up like most other models keeps the plain name."""
     by_name = _grouped(logs, lambda log: log.model)
     settings = {log: each for own in by_name.values() for log, each in _model_settings(own).items()}
     for name, own in by_name.items():
@@ -75,7 +78,7 @@ def _as_models(logs: Sequence[LoggedResult], notes: list[str]) -> Iterator[Logge
 
 
 def _asks_otherwise(one: pl.DataFrame, other: pl.DataFrame) -> bool:
-    """Whether an item that both logs have got different prompts, or the same ids stand for wholly different items."""
+    """Return whether two logs gave a shared item different prompts, or use the same ids for different items."""
     shared = one.join(other, on="content", how="semi")
     if shared.is_empty():
         return not one.join(other, on="item_id", how="semi").is_empty()
@@ -84,7 +87,10 @@ def _asks_otherwise(one: pl.DataFrame, other: pl.DataFrame) -> bool:
 
 
 def _by_prompts(logs: Sequence[LoggedResult]) -> Iterator[LoggedResult]:
-    """For logs with the same settings. Any with other prompts than the shortest get a setting that says so."""
+    """Separate logs with the same settings by their prompts.
+
+    All but those with the shortest get a setting that says so.
+    """
     groups: list[tuple[pl.DataFrame, list[LoggedResult]]] = []
     for log in sorted(logs, key=lambda log: -len(log.answers.scores)):
         if (prompts := log.answers.prompts) is None:
@@ -110,7 +116,7 @@ def _differences(one: LoggedResult, other: LoggedResult) -> list[str]:
 
 
 def _is_trial_of(log: LoggedResult, larger: LoggedResult) -> bool:
-    """Whether a log has fewer items than another and, as far as their samples show, no score that the other lacks."""
+    """Return whether a log has fewer items than another and, as far as samples show, no score that the other lacks."""
     ones, others = log.answers.scores, larger.answers.scores
     if log.items >= larger.items or ones.is_empty() or others.is_empty():
         return log.items < larger.items
@@ -118,7 +124,7 @@ def _is_trial_of(log: LoggedResult, larger: LoggedResult) -> bool:
 
 
 def _runs(logs: Sequence[LoggedResult], notes: list[str]) -> list[LoggedResult]:
-    """Of one model's logs under one condition, the different runs, the largest and then the latest first."""
+    """Return the distinct runs among one model's logs under one condition, the largest and then the latest first."""
     runs: list[LoggedResult] = []
     for log in sorted(logs, key=lambda log: (log.items, bool(log.answers.items_hash), log.time), reverse=True):
         if runs and _is_trial_of(log, runs[0]):
@@ -143,7 +149,7 @@ def _other_run(number: int) -> str:
 
 
 def _as_conditions(logs: Sequence[LoggedResult], notes: list[str]) -> dict[str, dict[str, LoggedResult]]:
-    """One task's logs, with the plainest condition first."""
+    """Group one task's logs by condition and model, with the plainest condition first."""
     groups = list(_grouped(logs, lambda log: hashes(log.recorded.condition)).values())
     # A default that one log spells out is still the default.
     variants = [
@@ -169,6 +175,7 @@ def _as_conditions(logs: Sequence[LoggedResult], notes: list[str]) -> dict[str, 
 
 
 def sort_logs(logs: Sequence[LoggedResult], ignored: Sequence[str], notes: list[str]) -> Cells:
+    """Group logs by task, condition and model. Settings that are `ignored` separate neither conditions nor models."""
     keys = {PROMPTS, *(key for log in logs for part in log.recorded.parts for key in part)}
     if unknown := [name for name in ignored if not any(is_named(key, [name]) for key in keys)]:
         raise InputError(f"--ignore names {listed(unknown)}, which is no setting that tells these logs apart.")
@@ -180,7 +187,8 @@ def sort_logs(logs: Sequence[LoggedResult], ignored: Sequence[str], notes: list[
         logs = [log for group in alike.values() for log in _by_prompts(group)]
     cells, tasks_by_note = Cells(), defaultdict(list)
     for task, own in _grouped(logs, lambda log: log.task).items():
-        cells[task] = _as_conditions(own, remarks := list[str]())
+        remarks: list[str] = []
+        cells[task] = _as_conditions(own, remarks)
         for remark in dict.fromkeys(remarks):
             tasks_by_note[remark].append(task)
     notes += (f"For {listed(tasks)}, {remark}" for remark, tasks in tasks_by_note.items())

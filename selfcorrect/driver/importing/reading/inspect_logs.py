@@ -1,4 +1,4 @@
-"""Reads Inspect's logs, with Inspect's own reader."""
+"""Reads Inspect's logs with Inspect's own reader, and follows what a task declared: headline, groups and clusters."""
 
 import json
 import math
@@ -110,7 +110,7 @@ def _standard_error(own: _Entry, entries: list[_Entry]) -> float | None:
 
 
 def _group_label(group: str, metric: "EvalMetric") -> str:
-    """The group's value in the samples' metadata, which a `name_template` has put into a longer name."""
+    """Return the group's value in the samples' metadata, which a `name_template` may have put into a longer name."""
     before, _, after = str(metric.params.get("name_template", "")).partition("{group_name}")
     return group.removeprefix(before).removesuffix(after)
 
@@ -136,17 +136,15 @@ def _of_score(score: "EvalScore", prefix: str, suffix: str) -> Iterator[tuple[st
 
 
 def _metrics_of(log: "EvalLog") -> tuple[list[_Metric], str | None]:
-    """A log's metrics with its headline first, and the key of the metadata whose values are its slices.
+    """Return a log's metrics with its headline first, and the metadata key whose values are its slices.
 
     A group's mean is a slice of the overall mean where there is one, and otherwise a metric of its own.
     """
     from inspect_ai.log import headline_metric
 
     scores, headline, metrics = log.results.scores if log.results else [], headline_metric(log), list[_Metric]()
-    has_names, has_reducers = (
-        len({each.name for each in scores}) > 1,
-        len({each.reducer for each in scores} - {None}) > 1,
-    )
+    has_names = len({each.name for each in scores}) > 1
+    has_reducers = len({each.reducer for each in scores} - {None}) > 1
     first = None
     for score in scores:
         prefix = score.name if has_names else ""
@@ -182,7 +180,7 @@ def _read(path: Path, *, header_only: bool) -> "EvalLog":
 
 
 def _header(path: Path) -> dict[str, Any]:
-    """The header as it was written, since Inspect's reader drops the keys that its own version does not know."""
+    """Return the header as it was written, since Inspect's reader drops the keys that its version does not know."""
     try:
         content = zipfile.Path(path, "header.json").read_bytes() if zipfile.is_zipfile(path) else path.read_bytes()
         return {key: value for key, value in json.loads(content).items() if key not in ("samples", "reductions")}
@@ -191,7 +189,7 @@ def _header(path: Path) -> dict[str, Any]:
 
 
 def _numbered(entries: list[dict[str, Any]], key: str) -> dict[str, dict[str, Any]]:
-    """Solvers or scorers by their names, with a number after a name that comes again."""
+    """Key solvers or scorers by their names, with a number after a name that comes again."""
     seen, named = Counter[str](), {}
     for each in entries:
         seen[name := str(each[key]).rpartition("/")[2]] += 1
@@ -226,7 +224,7 @@ def _recorded(header: dict[str, Any], system: str | None) -> LogSettings:
 
 
 def _system_text(log: "EvalLog") -> str | None:
-    """The system text from the model's settings, and then that of each `system_message` solver."""
+    """Return the system text from the model's settings, followed by that of each `system_message` solver."""
     steps = (each for each in log.plan.steps if each.solver.rpartition("/")[2] == "system_message")
     texts = [log.plan.config.system_message or log.eval.model_generate_config.system_message]
     texts += (str(each.params.get("template") or "") for each in steps)
@@ -247,7 +245,7 @@ def _lacks_a_score(epoch: "EvalSample", metrics: list[_Metric]) -> bool:
 
 
 def _asked(sample: "EvalSample") -> str:
-    """The conversation up to the model's first reply, without the item's choices, which a task may shuffle."""
+    """Return the conversation up to the model's first reply, without the item's choices, which a task may shuffle."""
     messages = takewhile(lambda each: each.source != "generate", sample.messages)
     text = "".join(f"{each.role}: {each.text}\n" for each in messages)
     for choice in sorted(sample.choices or (), key=lambda choice: (-len(choice), choice)):
@@ -256,7 +254,7 @@ def _asked(sample: "EvalSample") -> str:
 
 
 def _each_sample(log: "EvalLog") -> Iterator[Sample]:
-    """Epochs are reduced as the task had them reduced, so each item counts once."""
+    """Yield each item once, with its epochs reduced as the task reduced them."""
     metrics, slice_by = _metrics_of(log)
     samples = {each.id: each for each in sorted(log.samples or [], key=lambda each: (not each.error, -each.epoch))}
     scores: defaultdict[object, dict[str, float]] = defaultdict(dict)

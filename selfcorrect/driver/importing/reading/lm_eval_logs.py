@@ -94,7 +94,7 @@ def _typed(text: str) -> object:
 
 
 def _arguments(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The model's arguments, which older versions log as one text."""
+    """Return the model's arguments, which older versions log as one text."""
     if not isinstance(arguments := config.get("model_args") or {}, str):
         return dict(arguments)
     parts = (part.partition("=") for part in re.split(r",\s*(?=\w+=)", arguments.strip(", ")))
@@ -103,7 +103,7 @@ def _arguments(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _names(log: Mapping[str, Any], arguments: Mapping[str, Any]) -> tuple[str, str | None]:
-    """The model's name and, if it is an adapter, that of its base."""
+    """Return the model's name and, if it is an adapter, that of its base model."""
     adapter, own = (
         next((without_credentials(str(arguments[key])).rstrip("/") for key in keys if arguments.get(key)), None)
         for keys in (_ADAPTERS, _NAMING)
@@ -121,7 +121,7 @@ def _dtype(config: Mapping[str, Any], arguments: Mapping[str, Any]) -> str | Non
 
 
 def _task_config(config: Mapping[str, Any], arguments: Mapping[str, Any], shots: int) -> dict[str, Any]:
-    """A task's settings, without lm-eval's copy of the model's arguments or what only matters with shots."""
+    """Return a task's settings, without the model's arguments, and without few-shot settings if there are no shots."""
     metadata = config.get("metadata")
     if isinstance(metadata, dict):
         metadata = {key: value for key, value in metadata.items() if key not in arguments}
@@ -129,7 +129,7 @@ def _task_config(config: Mapping[str, Any], arguments: Mapping[str, Any], shots:
 
 
 def _recorded(log: Mapping[str, Any], task: str, leaves: Sequence[str]) -> LogSettings:
-    """All that the log records, except what it says of other tasks."""
+    """Return all the settings that the log records, except those of other tasks."""
     record, config = dict(log), dict(log.get("config") or {})
     arguments, configs = _arguments(config), log.get("configs") or {}
     counts = [(log.get("n-shot") or {}).get(leaf) or (configs.get(leaf) or {}).get("num_fewshot") for leaf in leaves]
@@ -174,13 +174,17 @@ def _conversation(line: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _samples_of(path: Path, task: str, is_part: bool, has_template: bool) -> Iterator[Sample]:
-    """A task with several filters has a line for each. These files can run to gigabytes, and so are streamed."""
+    """Yield the samples in a file, which is streamed since it can run to gigabytes.
+
+    A sample has a line for each of its task's filters.
+    """
     samples: dict[str, Sample] = {}
     with path.open(encoding="utf-8-sig") as file:
         for line in map(json.loads, filter(str.strip, file)):
             numbers = {name: _number(line.get(name)) for name in line.get("metrics", line.keys() - {"doc_id"})}
             scores = {_metric_name(name, line.get("filter", "")): n for name, n in numbers.items() if n is not None}
-            item_id, conversation = f"{task}-{line['doc_id']}" if is_part else str(line["doc_id"]), _conversation(line)
+            item_id = f"{task}-{line['doc_id']}" if is_part else str(line["doc_id"])
+            conversation = _conversation(line)
             asked = "".join([conversation["prompt"], *conversation.get("options", ())])
             samples[item_id] = Sample(
                 item_id=item_id,
@@ -196,7 +200,9 @@ def _samples_of(path: Path, task: str, is_part: bool, has_template: bool) -> Ite
 def _samples(results: Path, task: str, leaves: Sequence[str], has_template: bool) -> pl.DataFrame:
     date, samples = _DATE.search(results.stem), list[Sample]()
     paths = {leaf: results.with_name(f"samples_{leaf}_{date[0] if date else ''}.jsonl") for leaf in leaves}
-    for leaf, path in paths.items() if all(path.is_file() for path in paths.values()) else ():
+    if not all(path.is_file() for path in paths.values()):
+        return frame_of([])
+    for leaf, path in paths.items():
         try:
             samples += _samples_of(path, leaf, leaf != task, has_template)
         except (OSError, *_MALFORMED) as error:
@@ -238,7 +244,7 @@ def _tasks(path: Path, log: Mapping[str, Any], named: Sequence[str]) -> Iterator
 
 
 def _read_log(path: Path, named: Sequence[str]) -> list[LoggedResult]:
-    """`named` are tasks, in lower case, that are wanted even if they are parts of a group."""
+    """Read a results file. The tasks in `named` are read on their own even if they are parts of a group."""
     try:
         return list(_tasks(path, json.loads(read_text(path)), named))
     except _MALFORMED as error:

@@ -59,7 +59,8 @@ def _with_finite_metrics(logs: Sequence[LoggedResult], notes: list[str]) -> Iter
     undefined = []
     for log in logs:
         finite = {name: each for name, each in log.metrics.items() if math.isfinite(each.value)}
-        if lacking := [name for name in log.metrics if name not in finite] or ([] if finite else ["every metric"]):
+        lacking = [name for name in log.metrics if name not in finite] if log.metrics else ["every metric"]
+        if lacking:
             undefined.append(f"{' and '.join(lacking)} of {log.task} in {log.path.name}")
         if finite:
             yield replace(log, metrics=finite)
@@ -85,7 +86,10 @@ def _logs(paths: Sequence[Path], tasks: Sequence[str], notes: list[str]) -> list
 
 
 def _named(logs: Sequence[LoggedResult]) -> Iterator[LoggedResult]:
-    """Two harnesses' tasks of one name are still two tasks."""
+    """Give each task a safe, distinct name, and each log its source hash.
+
+    Two harnesses' tasks of one name stay apart.
+    """
     names, taken = {}, set()
     for task, harness in dict.fromkeys((log.task, log.harness) for log in logs):
         name = safe_task_name(task)
@@ -99,7 +103,10 @@ def _named(logs: Sequence[LoggedResult]) -> Iterator[LoggedResult]:
 
 
 def _why_unpaired(log: LoggedResult, metric: str, samples: pl.DataFrame) -> str | None:
-    """None if the metric is the mean of its samples' scores, which BLEU, F1 and perplexity are not."""
+    """Return why a metric cannot be resampled by item, or None if it is the mean of its samples' scores.
+
+    BLEU, F1 and perplexity are not such means.
+    """
     reported = log.metrics[metric]
     if samples.is_empty():
         return "no samples were logged"
@@ -140,6 +147,7 @@ def _with_answers(log: LoggedResult) -> LoggedResult:
 
 
 def read_logs(paths: Sequence[Path], tasks: Sequence[str], ignored: Sequence[str], notes: list[str]) -> ImportedResults:
+    """Read all the logs under `paths`, and sort them by task, condition and model."""
     logs = list(_named(_logs(paths, tasks, notes)))
     check_task_count(len({log.task for log in logs}))
     logs = list(map(_with_answers, logs))

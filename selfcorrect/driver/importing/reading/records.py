@@ -1,4 +1,4 @@
-"""What every harness's log, and every table of answers, is read into."""
+"""The records that every log and every table of answers is read into."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -18,14 +18,20 @@ from selfcorrect.models.runs.table import as_first_spelled, count_in
 from selfcorrect.store.answers import SCHEMA
 
 MAX_TASKS = 60
-TABLE = "a table"  # In the place of a harness's name.
+TABLE = "a table"  # Stands for the harness's name where results come from a table.
 
 
 class UnreadableLog(Exception):
-    """The end of a sentence that says why. One such file is no reason to give up a folder of them."""
+    """A log cannot be read.
+
+    It is left out with a note, and the import goes on. The message is a clause that says why, such as "it names no
+    model".
+    """
 
 
 class ReportedMetric(NamedTuple):
+    """A metric as the harness reported it."""
+
     value: float
     se: float | None = None
     aim: Aim | None = None
@@ -44,6 +50,8 @@ class ModelFacts(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Sample:
+    """One item of a log, with its scores and texts."""
+
     item_id: str
     scores: Mapping[str, float]
     content: str  # A hash of the item, by which two logs are seen to have asked the same.
@@ -54,7 +62,7 @@ class Sample:
     options: Sequence[str] = ()
     logprobs: Sequence[float] = ()
     reply: str | None = None
-    unscored_epochs: int = 0  # Those that its score leaves out, if it has one.
+    unscored_epochs: int = 0  # The epochs that its score leaves out.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +70,7 @@ class Answers:
     """A log's samples without their texts, which can run to gigabytes and so are read again when they are stored."""
 
     scores: pl.DataFrame  # The columns `ABOUT_AN_ITEM`, and the metrics that are the means of their scores.
-    why_unpaired: Mapping[str, str] = field(default_factory=dict)  # For each other metric.
+    why_unpaired: Mapping[str, str] = field(default_factory=dict)  # For each other metric, why it is not.
     items_hash: str | None = None
     prompts_hash: str | None = None
     unscored_epochs: int = 0
@@ -78,7 +86,7 @@ class LoggedResult:
     path: Path
     time: float = 0
     model: str  # As the log or the table has it.
-    base: str | None = None  # Of an adapter.
+    base: str | None = None  # The base model, if this is an adapter.
     size: int | None = None  # As the harness counted it.
     dtype: str | None = None
     task: str
@@ -86,8 +94,8 @@ class LoggedResult:
     items: int
     recorded: LogSettings = field(default_factory=LogSettings)
     instruction: str | None = None  # Its system text.
-    samples: Callable[[], pl.DataFrame]  # With their texts.
-    # The rest is filled in as the logs are gathered.
+    samples: Callable[[], pl.DataFrame]  # Reads the samples with their texts, as `frame_of` gives them.
+    # A format's reader leaves the rest out. They are filled in once all logs are read.
     answers: Answers = field(default_factory=lambda: Answers(scores=ABOUT_AN_ITEM.to_frame()))
     source: str = ""  # A hash of its model, task and settings, which no other log of the import affects.
     variant: str = ""  # Words that tell its model from another of the same name.
@@ -119,7 +127,7 @@ Cells = dict[str, dict[str, dict[str, LoggedResult]]]
 
 class ImportedResults(NamedTuple):
     cells: Cells
-    everything: list[LoggedResult]  # With the logs that others have superseded.
+    everything: list[LoggedResult]  # Every result, including those that a later or larger log replaced.
 
 
 def logs_in(conditions: Mapping[str, Mapping[str, LoggedResult]]) -> list[LoggedResult]:
@@ -127,17 +135,17 @@ def logs_in(conditions: Mapping[str, Mapping[str, LoggedResult]]) -> list[Logged
 
 
 def safe_task_name(name: str) -> str:
-    """A task's name goes into file names."""
+    """Return a task's name in a form that can go into file names."""
     return re.sub(r"[^\w.+-]", "_", name)[:80].strip("_.") or "task"
 
 
 def without_credentials(name: str) -> str:
-    """A model may be named by an address, which can have a password before its host or a key in its query."""
+    """Remove any password or query from a model's name, if that is an address."""
     return re.sub(r"(?<=://)[^/@]*@|\?.*", "", name) if "://" in name else name
 
 
 def _storable(text: str) -> str:
-    """JSON can spell half of a surrogate pair, which Parquet cannot hold."""
+    """Replace any half of a surrogate pair, which JSON can spell and Parquet cannot hold."""
     return text.encode(errors="replace").decode()
 
 

@@ -1,4 +1,4 @@
-"""Sorts all that a log records by what a difference in it would mean, and keeps no value that could be a secret."""
+"""Sorts a log's settings by what a difference in them would mean. Values are hashed, since any could be a secret."""
 
 import json
 import re
@@ -19,7 +19,7 @@ _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+>")  # Of a Python function, in memory
 
 
 class Rank(IntEnum):
-    """Which of several settings that differ together goes into a name."""
+    """A setting's priority for going into a condition's or a model's name, when several differ together."""
 
     ALWAYS = 0
     FIRST = 1
@@ -49,14 +49,17 @@ class LogSettings:
         return self.condition, self.model, self.observed, self.run
 
     def without(self, names: Collection[str]) -> "LogSettings":
-        """Let these settings tell only two runs apart, and not two models or conditions."""
+        """Return a copy in which these settings distinguish only runs, and not models or conditions."""
         moved = {key: each for part in self.parts for key, each in part.items() if is_named(key, names)}
         condition, model, observed = ({key: part[key] for key in part if key not in moved} for part in self.parts[:3])
         return LogSettings(condition, model, observed, self.run | moved)
 
 
 class KnownKeys(NamedTuple):
-    """A harness's known keys, as patterns with spaces between them. A key stands for all that is under it."""
+    """The keys that a harness is known to write, by the part of `LogSettings` that they belong to.
+
+    Each field has patterns separated by spaces, and a key stands for all that is under it.
+    """
 
     harmless: str
     model: str
@@ -79,7 +82,7 @@ def setting(key: str, value: object, rank: Rank = Rank.LAST, word: str | None = 
 
 
 def flattened(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each key that has a value. A harness's versions differ in which empty ones they write."""
+    """Yield each dotted key that has a value. Empty ones are skipped, since a harness's versions differ in those."""
     for key, value in record.items():
         if isinstance(value, dict):
             yield from flattened(value, f"{prefix}{key}.")
@@ -110,13 +113,13 @@ def _values(variants: Iterable[Settings], keys: Sequence[str]) -> set[tuple[str 
 
 
 def differing(variants: Sequence[Settings]) -> list[str]:
-    """The keys in which they do not all agree, the most telling first."""
+    """Return the keys on which the variants do not all agree, in order of rank."""
     ranks = {key: each.rank for variant in variants for key, each in sorted(variant.items())}
     return sorted((key for key in ranks if len(_values(variants, [key])) > 1), key=lambda key: (ranks[key], key))
 
 
 def words_for(variants: Sequence[Settings]) -> list[tuple[str, ...]]:
-    """For each of some different settings, as few words as tell it from the others."""
+    """Return, for each variant, the fewest words that distinguish it from the others."""
     keys: list[str] = []
     for key in differing(variants):
         is_always = any(each[key].rank == Rank.ALWAYS for each in variants if key in each)

@@ -1,4 +1,4 @@
-"""One task's metrics for each imported model: resampled by item where there are scores, and else as reported."""
+"""Computes an imported task's metrics: resampled by item where there are item scores, and otherwise as reported."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -47,7 +47,7 @@ def _change(own: Estimate, base: Estimate) -> Estimate:
 
 @dataclass
 class TaskMeasurer:
-    """It measures a model at a time, and keeps count of all that their denominators lack."""
+    """Measures one task for one model at a time, and keeps track of missing scores for its notes."""
 
     task: TaskRecord
     conditions: Mapping[str, Mapping[str, LoggedResult]]
@@ -63,7 +63,7 @@ class TaskMeasurer:
 
     @cached_property
     def _items(self) -> dict[str, pl.Series]:
-        """By metric, the items that any model has a score for."""
+        """The items that any model has a score for, by metric."""
         scored = defaultdict(list)
         for log in self._logs:
             for metric in filter(log.has_scores, log.metrics):
@@ -74,7 +74,7 @@ class TaskMeasurer:
         return (ITEMS_MISSING,) if items < (1 - MAX_MISSING_SHARE) * len(self._items[metric]) else ()
 
     def _levels(self, log: LoggedResult, condition: str, metric: str, measured: TaskMetrics) -> dict[str, Measurement]:
-        """By slice."""
+        """Return one metric under one condition, by slice."""
         if not log.has_scores(metric):
             items = log.metrics[metric].n or log.items or len(log.answers.scores)
             flags = (UNPAIRED, ITEMS_MISSING) if items < (1 - MAX_MISSING_SHARE) * log.items else (UNPAIRED,)
@@ -93,7 +93,7 @@ class TaskMeasurer:
     def _changes(
         self, model: str, own: Mapping[str, Measurement], base: Mapping[str, Measurement]
     ) -> Iterator[Measurement]:
-        """Where the two conditions have scores for different items, both are measured again on those they share."""
+        """Yield a metric's changes from the baseline, measured on the items that both conditions have scores for."""
         metric, condition, baseline = own[ALL].metric, own[ALL].condition or "", base[ALL].condition or ""
         logs = [self.conditions[name][model] for name in (condition, baseline)]
         flags = tuple(dict.fromkeys(own[ALL].diagnostic_flags + base[ALL].diagnostic_flags))
@@ -136,7 +136,7 @@ class TaskMeasurer:
         return measured
 
     def _without_scores(self, log: LoggedResult) -> tuple[int, Sequence[str]]:
-        """How many items a cell lacks for the metric that lacks the most, and their ids if those are known."""
+        """Return how many items lack a score, for the metric that lacks the most, and a few of their ids."""
         scores, lacking = log.answers.scores, list[tuple[int, Sequence[str]]]()
         for metric, reported in log.metrics.items():
             ids = pl.Series(dtype=pl.String)
@@ -168,7 +168,9 @@ class TaskMeasurer:
             yield f"Some epochs of {name} have no score, so their items have that of the others: {listed(partial)}."
         if unmatched := list(self._unmatched.values()):
             yield f"In {name}, a change uses only the items that both conditions have: {listed(unmatched)}."
-        for logs in self.conditions.values() if self._logs[0].harness != TABLE else ():
+        if self._logs[0].harness == TABLE:
+            return
+        for logs in self.conditions.values():
             if (
                 len({log.answers.items_hash for log in logs.values()} - {None}) > 1
                 or len({log.items for log in logs.values()}) > 1

@@ -21,7 +21,10 @@ _SEPARATORS = "-_:. "
 
 
 def size_in(name: str) -> int | None:
-    """The first size in the last part that has one. A mixture's 8x7B does not tell its total."""
+    """Return the first size in the last part of a name that has one, or None.
+
+    A mixture's 8x7B gives None, as it does not tell the total.
+    """
     for part in reversed(name.partition("@")[0].split("/")):
         if match := _SIZE.search(_without_step(part)):
             number, unit = split_size(match[2])
@@ -34,7 +37,7 @@ def _joined(before: str, after: str) -> str:
 
 
 def _without_step(part: str) -> str:
-    """A count of tokens after the step changes with it, and so goes too."""
+    """Remove the step from a part of a name, and any count of tokens after it, which changes with the step."""
     if step_in(part) is None:
         return part
     before, after = beside_step(part)
@@ -43,14 +46,14 @@ def _without_step(part: str) -> str:
 
 
 def _without_size(part: str) -> str:
-    """What follows the size stays, since a chat model is no sibling of a base model. A release date before it goes."""
+    """Remove the size, and any release date before it. What follows stays, since it tells chat from base models."""
     if not (match := _SIZE.search(part)):
         return part
     return _joined(min(family_in(part), part[: match.start()], key=len), part[match.end() :])
 
 
 def _lineage(name: str) -> str:
-    """The whole name without its size and step, so that models of different folders or owners differ in it."""
+    """Return a name without its size and step. Models of different folders or owners still differ in it."""
     repo, _, revision = _SNAPSHOT.sub("", name).partition("@")
     parts = repo.split("/")
     while len(parts) > 1 and is_part(parts[-1]) and any(map(is_checkpoint, parts[:-1])):
@@ -63,7 +66,7 @@ def _lineage(name: str) -> str:
 
 
 def families_of(names: Iterable[str]) -> dict[str, str]:
-    """Each model's family. That of a trainer's checkpoints is a path, and any other has only the folders it needs."""
+    """Return each model's family: a path for a trainer's checkpoints, and otherwise the shortest distinct name."""
     lineages = {name: _lineage(name) for name in names}
     short = short_names(set(lineages.values()))
     runs = {lineage for name, lineage in lineages.items() if _is_in_a_run(name)}
@@ -105,7 +108,7 @@ def _read_stated(path: Path, names: Sequence[str], notes: list[str]) -> dict[str
 
 
 def _inferred_size(logs: Sequence[LoggedResult]) -> tuple[int | None, str | None]:
-    """A model's size, or why the evidence gives none."""
+    """Return a model's size from its log and its name, and a description of the doubt if the size is in doubt."""
     log, count = logs[0], next((log.size for log in logs if log.size), None)
     named = size_in(log.base or "") or size_in(log.model)
     if count and named and max(count / named, named / count) > _AGREEING_FACTOR:
@@ -123,10 +126,8 @@ def _record(logs: Sequence[LoggedResult], stated: ModelFacts, size: int | None, 
     if stated.arm:
         family = stated.family or "the runs"
         base = f"{family} {short_count(size)}" if size else family
-        origin, family = (
-            Origin(base=base, training="", arm=stated.arm, seed=stated.seed or 0),
-            arm_name(family, stated.arm),
-        )
+        origin = Origin(base=base, training="", arm=stated.arm, seed=stated.seed or 0)
+        family = arm_name(family, stated.arm)
     dtype = " and ".join(sorted({log.dtype for log in logs if log.dtype})) or None
     return ModelRecord(name=log.name, family=family, size=size, step=step, fingerprint=None, origin=origin, dtype=dtype)
 
@@ -152,10 +153,12 @@ def _unlike_models(models: Sequence[ModelRecord], logs: dict[str, list[LoggedRes
 
 
 def model_records(logs: Sequence[LoggedResult], table: Path | None, notes: list[str]) -> list[ModelRecord]:
+    """Return the manifest's record of each model. `table` may give sizes, steps, families, arms and seeds."""
     by_name = defaultdict(list)
     for log in logs:
         by_name[log.name].append(log)
-    given, families = _read_stated(table, list(by_name), notes) if table else {}, families_of(log.model for log in logs)
+    given = _read_stated(table, list(by_name), notes) if table else {}
+    families = families_of(log.model for log in logs)
     models, doubted, sizeless, named = [], [], [], []
     for name, own in by_name.items():
         pairs = zip(given.get(name, ModelFacts()), own[0].stated, strict=True)

@@ -1,4 +1,4 @@
-"""Refuses an import that would take the place of results which it does not itself hold."""
+"""Refuses an import that would replace a stored sweep and lose some of its results."""
 
 import math
 from collections.abc import Collection, Iterator, Sequence
@@ -18,7 +18,7 @@ from selfcorrect.store.tables import METRICS_SCHEMA
 
 
 def _lost(cell: CellRecord, values: pl.DataFrame, samples: pl.DataFrame | None, log: LoggedResult) -> str | None:
-    """What a stored cell has and a log lacks. Where the items' scores are stored, the log may add to them."""
+    """Return what a stored cell has that a log lacks, or None. A log may add items to those whose scores are stored."""
     if samples is not None and log.answers.scores.is_empty():
         return "no samples"
     if cell.requests == log.items:
@@ -34,11 +34,9 @@ def _lost(cell: CellRecord, values: pl.DataFrame, samples: pl.DataFrame | None, 
             keys = ["item_id", "score"] if old["wording_name"].has_nulls() else ["item_id", "wording_name", "score"]
             # Several replies to one item may have the same score, so each is numbered.
             old, new = (each.with_columns(nth=pl.int_range(pl.len()).over(keys)) for each in (old, new))
-            if len(
-                lost := old.join(new, on=[*keys, "nth"], how="anti", maintain_order="left")["item_id"].unique(
-                    maintain_order=True
-                )
-            ):
+            unmatched = old.join(new, on=[*keys, "nth"], how="anti", maintain_order="left")
+            lost = unmatched["item_id"].unique(maintain_order=True)
+            if len(lost):
                 return f"another {metric} or none for {counted(len(lost), 'item')}, such as {lost[0]}"
         elif has_scores:
             return f"no scores of items for {metric}"
@@ -84,7 +82,7 @@ def _differences(folder: SweepFolder, logs: Sequence[LoggedResult], ignored: Col
 
 
 def refuse_to_lose_results(folder: SweepFolder, logs: Sequence[LoggedResult], ignored: Sequence[str]) -> None:
-    """A column that is now `ignored` is dropped at the user's word."""
+    """Raise an error if the stored sweep has results that `logs` lack. A table's `ignored` columns may be lost."""
     if not folder.manifest_path.exists():
         return
     columns = list(map(normal_heading, ignored)) if logs[0].harness == TABLE else []

@@ -1,4 +1,4 @@
-"""What the manifest says of an imported task: its headline, its conditions and the ranges of its metrics."""
+"""Builds the manifest's record of an imported task: its headline, its conditions and its metrics' ranges."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -29,7 +29,10 @@ Conditions = Mapping[str, Mapping[str, LoggedResult]]
 
 
 def _range(metric: str, logs: Sequence[LoggedResult], *, is_bias: bool) -> Bounds:
-    """The narrowest usual range that holds every score. Some tasks give an accuracy in percent."""
+    """Return the narrowest usual range that holds every score.
+
+    The name alone does not tell, since some tasks give an accuracy in percent.
+    """
     own = [log for log in logs if metric in log.metrics]
     if not (_SHARES.search(metric) or all(log.has_scores(metric) for log in own)):
         return UNBOUNDED
@@ -40,7 +43,10 @@ def _range(metric: str, logs: Sequence[LoggedResult], *, is_bias: bool) -> Bound
 
 
 def _baselines(conditions: Conditions, baseline: str | None) -> dict[str, str | None]:
-    """A condition that shares no model with the baseline has no change to show, and so gets a curve of its own."""
+    """Return each condition's baseline.
+
+    One that shares no model with the baseline gets none, and so a curve of its own.
+    """
     models = conditions.get(baseline or "", {}).keys()
     order = sorted(conditions, key=lambda name: name != baseline)
     return {name: baseline if name != baseline and models & conditions[name].keys() else None for name in order}
@@ -110,7 +116,9 @@ def task_records(cells: Cells, options: ImportOptions, notes: list[str]) -> list
         for names in (options.bias, options.metrics)
     )
     names = list(dict.fromkeys(name for conditions in cells.values() for name in conditions))
-    baseline = pick(options.baseline, names, "condition") if options.baseline else BASELINE if is_table else None
+    baseline = BASELINE if is_table else None
+    if options.baseline:
+        baseline = pick(options.baseline, names, "condition")
     if baseline and baseline not in names and any(len(conditions) > 1 for conditions in cells.values()):
         raise InputError(
             f"no condition is called {BASELINE}, so it is not clear what changes are measured from. Give --baseline "

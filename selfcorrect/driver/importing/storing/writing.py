@@ -1,4 +1,4 @@
-"""What `selfcorrect import` does: writes gathered logs, or a table of answers, as a sweep's folder."""
+"""Writes imported results to a sweep's folder: samples, scores, metrics and the manifest."""
 
 import importlib.metadata
 from collections import defaultdict
@@ -53,9 +53,10 @@ def _cell_record(log: LoggedResult, condition: str) -> CellRecord:
 
 
 def _sample_rows(log: LoggedResult, scores: Sequence[str], **about: pl.Expr) -> pl.DataFrame:
-    """With the columns that a measured sweep's samples begin with. `outcome` has all the harness's scores, as text.
+    """Return a log's samples, with the columns that a measured sweep's samples begin with.
 
-    Every file gets all the sweep's `scores`, so that one glob reads them all.
+    `outcome` has all the harness's scores, as text. Every file gets all the sweep's `scores` columns, so that one glob
+    reads them all.
     """
     samples = log.samples()
     texts = [
@@ -73,7 +74,7 @@ def _sample_rows(log: LoggedResult, scores: Sequence[str], **about: pl.Expr) -> 
 
 @dataclass
 class _Writer:
-    """It holds the texts of one log's samples at a time."""
+    """Measures and writes one model at a time. Only one log's texts are in memory at once."""
 
     folder: SweepFolder
     measurers: list[TaskMeasurer]
@@ -93,9 +94,9 @@ class _Writer:
         scores, draws = [SCORES_SCHEMA.to_frame().lazy()], [RESAMPLES_SCHEMA.to_frame()]
         for measurer in self.measurers:
             task, measured, wordings = measurer.task, measurer.measure(model.name), set()
-            for condition, log in (
-                (name, logs[model.name]) for name, logs in measurer.conditions.items() if model.name in logs
-            ):
+            for condition, logs in measurer.conditions.items():
+                if (log := logs.get(model.name)) is None:
+                    continue
                 names = {"model": model.name, "task": task.name, "condition": condition}
                 scores += scores_of(measured.statistics[condition], **names)
                 self.cells.append(cell := _cell_record(log, condition))
@@ -129,10 +130,7 @@ class _Writer:
 
 
 def store_results(folder: SweepFolder, results: ImportedResults, options: ImportOptions, notes: list[str]) -> None:
-    """Stage logs and their folders, or else tables and data frames, as a sweep.
-
-    The caller holds the folder, and commits the sweep with its report.
-    """
+    """Stage what was read as a sweep, unless that would lose results which the folder already has."""
     cells, everything = results
     logs = [log for conditions in cells.values() for log in logs_in(conditions)]
     models, tasks = model_records(logs, options.table, notes), task_records(cells, options, notes)

@@ -4,7 +4,7 @@ import difflib
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from selfcorrect.common.errors import InputError
 
@@ -75,6 +75,18 @@ def listed(names: Sequence[str]) -> str:
     return ", ".join(names[:_MAX_NAMES_LISTED]) + (f" and {more} more" if more > 0 else "")
 
 
+def shortest_unique_ends(parts: Mapping[str, Sequence[str]]) -> dict[str, str]:
+    """Return the fewest last parts of each path that tell it from all other paths, joined by slashes."""
+    distinct = {tuple(path) for path in parts.values()}
+    shortest: dict[tuple[str, ...], str] = {}
+    for depth in range(1, max(map(len, distinct), default=0) + 1):
+        counts = Counter(path[-depth:] for path in distinct)
+        for path in distinct:
+            if counts[path[-depth:]] == 1:
+                shortest.setdefault(path, "/".join(path[-depth:]))
+    return {name: shortest.get(tuple(path), "") for name, path in parts.items()}
+
+
 def short_names(names: Iterable[str]) -> dict[str, str]:
     """Shorten each model's name by as many leading folders as can go while all names stay distinct.
 
@@ -84,12 +96,7 @@ def short_names(names: Iterable[str]) -> dict[str, str]:
     for name in names:
         folders = _FOLDERS.match(name)[0]  # type: ignore[index]
         parts[name] = [*folders.split("/")[:-1], name.removeprefix(folders)]
-    short: dict[str, str] = {}
-    for depth in range(1, max(map(len, parts.values()), default=0) + 1):
-        ends = {name: "/".join(each[-depth:]) for name, each in parts.items()}
-        counts = Counter(ends.values())
-        short = {name: end for name, end in ends.items() if counts[end] == 1} | short
-    return {name: short.get(name, name) for name in parts}
+    return shortest_unique_ends(parts)
 
 
 def spoken(name: str) -> str:

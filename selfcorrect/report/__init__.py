@@ -1,1 +1,1 @@
-"""Verdicts, figures and the HTML page, from a stored sweep alone."""
+"""Presents a stored sweep: as a page, in the terminal, as data frames, as a paper's files or as a bundle."""

@@ -1,4 +1,4 @@
-"""A sweep's conclusions as JSON, and the choice of those that lead a summary."""
+"""Turns a sweep's conclusions into JSON records, and picks the few that a summary opens with."""
 
 import math
 from collections import Counter
@@ -82,7 +82,7 @@ def conclusion_frame(results: FittedSweep) -> pl.DataFrame:
 
 
 def _rank(conclusion: Conclusion) -> tuple[bool, bool, float]:
-    """The plain instruction, then findings before their absence, and large changes before small."""
+    """Return a sort key: the main instruction first, then findings before null results, then larger changes."""
     evidence = conclusion.evidence
     size = abs((evidence.change or evidence.before).value)
     return evidence.condition != INSTRUCTED, conclusion.word in ("no_effect", "unclear", "no_bias"), -size
@@ -90,7 +90,7 @@ def _rank(conclusion: Conclusion) -> tuple[bool, bool, float]:
 
 @dataclass(frozen=True)
 class Lead:
-    """What a summary says first of one task. One seed never stands for its arm, so only real models are in it."""
+    """The conclusions that open a task's summary. It leaves out single seeds, which cannot speak for their arm."""
 
     conclusions: list[Conclusion]
     turns: list[ConclusionChange]
@@ -104,46 +104,60 @@ class Lead:
 
     @property
     def rest(self) -> str:
+        """A sentence that counts the conclusions which are left out, or "" if there are none."""
         tally = ", ".join(f"{count} “{WORDS[word]}”" for word, count in self.left_out.most_common())
-        return tally and f"conclusions.json has {counted(self.left_out.total(), 'more conclusion')} here: {tally}."
+        if not tally:
+            return ""
+        return f"conclusions.json has {counted(self.left_out.total(), 'more conclusion')} here: {tally}."
 
 
 def _of_real_models(results: FittedSweep, task: TaskRecord) -> dict[str, list[Conclusion]]:
-    """By model, from the largest, each at the chosen step."""
+    """Return a task's conclusions by model, from the largest model down, each at the chosen step."""
     real = results.manifest.on_curves
     order = [each for each in results.chosen if each.is_on_curves][::-1] + [each for each in real if not each.size]
     found: dict[str, list[Conclusion]] = {model.name: [] for model in order}
     for each in results.conclusions:
         if each.evidence.task is task and each.evidence.model in found:
             found[each.evidence.model].append(each)
-    compared = {name: own for name, own in found.items() if any(each.evidence.change for each in own)}
-    return compared or {name: own for name, own in found.items() if own}
+    compared = {name: of_model for name, of_model in found.items() if any(each.evidence.change for each in of_model)}
+    return compared or {name: of_model for name, of_model in found.items() if of_model}
 
 
 def _conditions(by_model: Sequence[Sequence[Conclusion]]) -> list[str]:
-    return [each.evidence.condition for own in by_model[:1] for each in sorted(own, key=_rank)[:_MOST_CONDITIONS]]
+    return [
+        each.evidence.condition for of_model in by_model[:1] for each in sorted(of_model, key=_rank)[:_MOST_CONDITIONS]
+    ]
 
 
 def lead_of(results: FittedSweep, task: TaskRecord) -> Lead:
-    """Of a ladder only the largest model of each family is told in full, and then where the conclusion changes."""
+    """Pick the conclusions that open a task's summary.
+
+    With many sizes, these are the conclusions on each family's largest model, and the sizes at which they change.
+    """
     by_model = list(_of_real_models(results, task).values())
-    is_ladder = len(by_model) > _MOST_MODELS and any(line.axis is SIZE and line.family for line in results.lines)
+    has_many_sizes = len(by_model) > _MOST_MODELS and any(line.axis is SIZE and line.family for line in results.lines)
     families = {model.name: model.family for model in results.manifest.models}
-    largest = {families[own[0].evidence.model]: own for own in reversed(by_model)}
-    told = [own for own in by_model if not is_ladder or own in largest.values()][: 2 * _MOST_MODELS]
+    largest = {families[of_model[0].evidence.model]: of_model for of_model in reversed(by_model)}
+    shown_models = [of_model for of_model in by_model if not has_many_sizes or of_model in largest.values()][
+        : 2 * _MOST_MODELS
+    ]
     # A model that cannot do the task has one claim for all conditions.
-    alike = [{each.claim: each for each in sorted(own, key=_rank)[::-1]} for own in told]
-    shown = [each for own in alike for each in sorted(own.values(), key=_rank)[:_MOST_CONDITIONS]]
-    own, conditions = [each for each in results.conclusions if each.evidence.task is task], _conditions(by_model)
-    over_size = {line: models for line, models in results.lines.items() if is_ladder and line.axis is SIZE}
-    changes = list(conclusion_changes([each for each in own if each.evidence.condition in conditions], over_size))
+    by_claim = [{each.claim: each for each in sorted(of_model, key=_rank)[::-1]} for of_model in shown_models]
+    shown = [each for of_model in by_claim for each in sorted(of_model.values(), key=_rank)[:_MOST_CONDITIONS]]
+    of_task = [each for each in results.conclusions if each.evidence.task is task]
+    conditions = _conditions(by_model)
+    over_size = {line: models for line, models in results.lines.items() if has_many_sizes and line.axis is SIZE}
+    changes = list(conclusion_changes([each for each in of_task if each.evidence.condition in conditions], over_size))
     claims = {each.claim for each in shown}
-    return Lead(shown, changes, Counter(each.word for each in own if shown and each.claim not in claims))
+    return Lead(shown, changes, Counter(each.word for each in of_task if shown and each.claim not in claims))
 
 
 @dataclass(frozen=True)
 class ConclusionGrid:
-    """A row for each size and a column for each task and condition. A cell has a word, a label and a remark."""
+    """A table of conclusions, with a row for each size and a column for each task and condition.
+
+    Each cell holds the conclusion's code, its label and a remark.
+    """
 
     columns: list[tuple[str, str]]
     rows: list[tuple[str, list[tuple[str, str, str]]]]
@@ -154,7 +168,7 @@ def _along_steps(turn: ConclusionChange) -> str:
 
 
 def grid_of(results: FittedSweep) -> ConclusionGrid | None:
-    """None where there are only a few models and no steps, so that each is told in full."""
+    """Return the table of conclusions, or None if the sweep is small enough to spell each one out."""
     models = [each for each in results.chosen if each.is_on_curves]
     over_steps = {line: run for line, run in results.lines.items() if line.axis is STEP}
     if len(models) <= _MOST_MODELS and not over_steps:
@@ -167,7 +181,7 @@ def grid_of(results: FittedSweep) -> ConclusionGrid | None:
     found = {
         (each.evidence.model, each.evidence.task.name, each.evidence.condition): each for each in results.conclusions
     }
-    # Of a run's several turns, the last one stays.
+    # If a run's conclusion changes several times, only the last change is shown.
     last_turns = {
         (turn.line.family, turn.line.size, turn.after.evidence.task.name, turn.after.evidence.condition): turn
         for turn in conclusion_changes(results.conclusions, over_steps)

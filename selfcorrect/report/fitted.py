@@ -1,4 +1,4 @@
-"""A stored sweep, read and fitted."""
+"""A stored sweep together with its fits, conclusions and comparisons, from which every output is made."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -30,15 +30,17 @@ MAX_FEATURED = 6
 
 @dataclass(frozen=True)
 class FittedSweep:
+    """A sweep's manifest and tables. The fits, conclusions and comparisons are computed when first needed."""
+
     folder: SweepFolder
     manifest: Manifest
     metrics: pl.DataFrame
     arms: pl.DataFrame  # The rows that sum up a training arm's seeds.
-    # The last that a user gave, which take the place of the settings' own.
+    # The last --at-step and --sharp-factor that a user gave, which override the sweep's settings.
     asked_step: str | None
     asked_factor: float | None
     _resamples: Resamples
-    asked_metrics: Sequence[str] = ()  # In place of the headlines.
+    asked_metrics: Sequence[str] = ()  # The metrics to fit instead of the headlines.
 
     @classmethod
     def read(cls, folder: SweepFolder, at_step: str | None = None, factor: float | None = None) -> "FittedSweep":
@@ -55,22 +57,24 @@ class FittedSweep:
 
     @property
     def choice(self) -> StepChoice:
+        """The checkpoint that stands for each size on curves over size."""
         return StepChoice.parse(self.asked_step or self.manifest.settings.at_step)
 
     @property
     def factor(self) -> float:
+        """The factor in size or step within which a change counts as sharp."""
         return self.asked_factor or self.manifest.settings.sharp_factor
 
     @cached_property
     def fits(self) -> Findings:
         models, tasks = self.manifest.on_curves, self.manifest.tasks
-        how = self.choice, self.factor, self.asked_metrics
+        options = self.choice, self.factor, self.asked_metrics
         rows, draws = self.seed_means
         metrics, resamples = pl.concat([self.metrics, rows]), {**self._resamples, **draws}
-        return find(metrics, resamples, models, tasks, *how, self.manifest.models, self.arm_lines)
+        return find(metrics, resamples, models, tasks, *options, self.manifest.models, self.arm_lines)
 
     def _chance(self, task: TaskRecord) -> float | None:
-        """The accuracy of guessing, from the number of options that the task's items have."""
+        """Return the accuracy of random guessing, from the number of options that the task's items have."""
         cell = next((each for each in self.manifest.cells if each.task == task.name and each.samples), None)
         if cell is None or self.metrics.filter(task=task.name, metric=task.skill).is_empty():
             return None
@@ -89,7 +93,7 @@ class FittedSweep:
         gathered = [
             each for task in tasks for each in gather_evidence(self.metrics, self._resamples, task, self._chance(task))
         ]
-        # Where items may be left, but their number is not recorded, any number is taken to have reached the limit.
+        # These sweeps do not record whether more items exist, so a limit of 0 makes the advice assume that they do.
         if settings.starter or self.manifest.imported:
             return conclude(gathered, 0)
         if settings.precision:  # No model stops before its first round is full, unless the task has run out.
@@ -116,6 +120,7 @@ class FittedSweep:
 
     @property
     def arms_at_end(self) -> pl.DataFrame:
+        """The rows that summarise each arm at its last step."""
         return self.arms.filter(pl.col("model").is_in([each.name for each in self.arm_points if each.is_last]))
 
     @cached_property
@@ -124,7 +129,7 @@ class FittedSweep:
 
     @cached_property
     def made_names(self) -> set[str]:
-        """With those that were given as plain folders."""
+        """The names of all made sizes, including any that the user gave as ordinary model folders."""
         return {model.name for model in self.manifest.models if MADE in model.flags}
 
     @cached_property
@@ -133,7 +138,7 @@ class FittedSweep:
 
     @cached_property
     def chosen(self) -> list[ModelRecord]:
-        """One model for each size, smallest first. Where there are only arms, their first seeds stand in."""
+        """One model for each size, smallest first. If the sweep has only arms, each arm's first seed is used."""
         return at_step(self.manifest.on_curves, self.choice) or [
             each.seeds[0] for each in self.arm_points if each.is_last
         ]
@@ -147,7 +152,7 @@ class FittedSweep:
         return any(model.only_writes for model in self.manifest.models) or any(written)
 
     def featured_conditions(self, task: TaskRecord) -> list[str]:
-        """As many as one panel can hold: those with the largest mean effects, and their baselines."""
+        """Return the conditions with the largest mean effects, and their baselines, as many as fit in one panel."""
         changes = self.metrics.filter(task=task.name, metric=task.headline + CHANGE, slice=ALL)
         sizes = dict(changes.group_by("condition").agg(pl.col("value").mean().abs()).drop_nulls().iter_rows())
         chosen: set[str | None] = set()
@@ -157,9 +162,11 @@ class FittedSweep:
         return [name for name in task.prompts if name in chosen]
 
     def featured(self, task: TaskRecord) -> pl.DataFrame:
+        """Return a task's metrics under its featured conditions."""
         return self.metrics.filter(pl.col("condition").is_in(self.featured_conditions(task)), task=task.name)
 
     def records(self) -> list[dict[str, Any]]:
+        """Return the records of verdicts.json."""
         data = {task.name: task.data for task in self.manifest.tasks}
         return [finding_record(finding, data[finding.curve.task]) for finding in self.fits.findings]
 

@@ -1,4 +1,4 @@
-"""A cell's items beside those of the condition that it is contrasted with, those that moved most first."""
+"""Lists a cell's items beside their answers under a contrasting condition, with those that moved most first."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,18 +20,20 @@ _TRIAL = ["item", "variant", "side", "nth"]
 
 @dataclass(frozen=True)
 class ShownReply:
+    """A model's answer to one prompt."""
+
     condition: str
     prompt: str
     probabilities: list[float] | None  # Renormalised over the options. None where the choice was read from text.
     chosen: int | None
-    outcome: str | None  # What stands in for a choice: how it was scored, or why there is none.
+    outcome: str | None  # If no option was chosen: how the reply was graded, or why it has no answer.
     reasoning: str | None
     cut_off: bool
 
 
 @dataclass(frozen=True)
 class ShownTrial:
-    """One way of putting an item, such as one side of a pair, with the reply under each condition."""
+    """One version of an item, such as one side of a counterfactual pair, with its reply under each condition."""
 
     label: str
     options: list[str]
@@ -41,16 +43,18 @@ class ShownTrial:
 
 @dataclass(frozen=True)
 class ShownItem:
+    """One item, with its versions and how far its answers moved."""
+
     id: str
     slices: list[str]
     moved: float  # The largest change in any option's probability. Without options, it is 1 if the item flipped.
     flipped: bool  # Whether a choice changed.
     trials: list[ShownTrial]
-    left_out: int  # Trials.
+    left_out: int  # The number of trials that are not shown.
 
 
 def says(text: str) -> pl.Expr:
-    """Whether a sample has this in its prompt or in what was written, whatever its letter case."""
+    """Return a filter for the samples whose prompt or written reply contains this text, in any letter case."""
     said = pl.concat_str("prompt", "reasoning", ignore_nulls=True).str.to_lowercase()
     return said.str.contains(text.lower(), literal=True)
 
@@ -65,7 +69,7 @@ def _label(columns: Sequence[str], schema: pl.Schema) -> pl.Expr:
 
 
 def _read(samples: pl.LazyFrame, layout: ItemLayout) -> pl.LazyFrame:
-    """Adds what pairs a request with another, and what was chosen. All tasks' samples share one set of columns."""
+    """Add the columns that pair a request with its counterpart under another condition, and the chosen answer."""
     schema = samples.collect_schema()
 
     def column(name: str | None, kind: Any) -> pl.Expr:
@@ -84,14 +88,14 @@ def _read(samples: pl.LazyFrame, layout: ItemLayout) -> pl.LazyFrame:
         otherwise=pl.coalesce(outcome, abstained, pl.lit("no answer")),
     ).with_columns(
         nth=pl.int_range(pl.len()).over("item", "variant", "side"),
-        # A harness's scores, or a program's test, may go by more than the likeliest option.
+        # A graded outcome comes first, since a harness or a code test may judge more than the likeliest option.
         choice=pl.coalesce(outcome, pl.col("weights").list.arg_max().cast(pl.String), "otherwise"),
     )
 
 
-def _against(own: pl.DataFrame, other: pl.DataFrame, on: Sequence[str]) -> pl.DataFrame:
-    """Adds how far each request's answer is from the other's. One without a counterpart has not moved."""
-    both = own.join(
+def _against(these: pl.DataFrame, other: pl.DataFrame, on: Sequence[str]) -> pl.DataFrame:
+    """Add how far each answer moved from its counterpart in `other`. One without a counterpart has not moved."""
+    both = these.join(
         other.select(*on, theirs="weights", their_choice="choice"), on=on, how="left", maintain_order="left"
     )
     alike = pl.col("weights").list.len() == pl.col("theirs").list.len()
@@ -118,7 +122,7 @@ def _reply(row: Mapping[str, Any]) -> ShownReply:
 
 @dataclass(frozen=True)
 class Listing:
-    """Items move between the cell and its baseline or, where it has none, between the sides of their pair."""
+    """The items of one cell, contrasted with its baseline or, if it has none, between the sides of each pair."""
 
     folder: SweepFolder
     manifest: Manifest
@@ -129,7 +133,8 @@ class Listing:
 
     @property
     def cells(self) -> list[CellRecord]:
-        return [each for each in (self.other, self.cell)[:: -1 if self.is_baseline else 1] if each]
+        baseline_first = (self.cell, self.other) if self.is_baseline else (self.other, self.cell)
+        return [cell for cell in baseline_first if cell]
 
     @property
     def is_between_sides(self) -> bool:
@@ -148,24 +153,25 @@ class Listing:
 
     @cached_property
     def _movement(self) -> pl.DataFrame:
-        own, other = (
+        these, other = (
             self._rows(cell).select(*_TRIAL, "part", "weights", "choice")
             for cell in (self.cell, self.other or self.cell)
         )
-        rows = own.collect()
+        rows = these.collect()
         if self.is_between_sides:
             return _against(rows, rows.unique(on := ["item", "variant"], keep="first", maintain_order=True), on)
         return _against(rows, other.collect(), _TRIAL)
 
     @cached_property
     def ranked(self) -> pl.DataFrame:
-        """A row for each item, with `slices`, `moved` and `flipped`. Those that flipped come first."""
+        """A row for each item, with `slices`, `moved` and `flipped`. The flipped items come first."""
         items = self._movement.group_by("item", maintain_order=True).agg(
             pl.max("moved"), pl.col("flipped").any(), slices=pl.col("part").drop_nulls().unique(maintain_order=True)
         )
         return items.sort("flipped", "moved", descending=True, maintain_order=True)
 
     def having(self, text: str) -> pl.Series:
+        """Return the ids of the items whose prompts or replies contain this text."""
         found = (self._rows(cell).filter(says(text)) for cell in self.cells)
         return pl.concat(each.select("item") for each in found).collect()["item"]
 
@@ -183,7 +189,7 @@ class Listing:
         return ShownTrial(label, options, marks, list(map(_reply, rows)))
 
     def items(self, chosen: pl.DataFrame, most_trials: int | None = None) -> Iterator[ShownItem]:
-        """`chosen` are rows of `ranked`. Of too many trials, the first and those that moved most are kept."""
+        """Yield the items for some rows of `ranked`. Past `most_trials`, keep the first and those that moved most."""
         is_chosen = pl.col("item").is_in(chosen["item"].implode())
         by_cell = [
             self._rows(cell).filter(is_chosen).collect().rows_by_key(_TRIAL, named=True, include_key=True, unique=True)
@@ -191,18 +197,21 @@ class Listing:
         ]
         trials = self._movement.filter(is_chosen).select(*_TRIAL, "moved").rows_by_key("item", include_key=True)
         for item in chosen.iter_rows(named=True):
-            first, *others = own = trials[item["item"]]
+            of_item = trials[item["item"]]
+            first, *others = of_item
             kept = {first, *sorted(others, key=lambda each: -each[-1])[: most_trials and most_trials - 1]}
             shown = [
-                self._trial([rows[each[:-1]] for rows in by_cell if each[:-1] in rows]) for each in own if each in kept
+                self._trial([rows[each[:-1]] for rows in by_cell if each[:-1] in rows])
+                for each in of_item
+                if each in kept
             ]
             yield ShownItem(
-                item["item"], item["slices"], round(item["moved"], 4), item["flipped"], shown, len(own) - len(shown)
+                item["item"], item["slices"], round(item["moved"], 4), item["flipped"], shown, len(of_item) - len(shown)
             )
 
 
 def listings(folder: SweepFolder, manifest: Manifest) -> Iterator[Listing]:
-    """One for each cell that has samples."""
+    """Yield a listing for each cell that has samples."""
     tasks = {task.name: task for task in manifest.tasks}
     cells = {(cell.model, cell.task, cell.condition): cell for cell in manifest.cells if cell.samples}
     for (model, task, condition), cell in cells.items():

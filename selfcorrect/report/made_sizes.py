@@ -83,7 +83,7 @@ def _chart(results: FittedSweep, task: TaskRecord, name: str, line: Line, findin
         chart, first, findings[0].curve, [Point(each.name, None, each.size, None, each.loss) for each in shown_models]
     )
     low, high = min(each.loss for each in shown_models), max(each.loss for each in shown_models)
-    first.set(ylabel="Held-out loss, nats a token", ylim=(0.95 * low, 1.05 * high))
+    first.set(ylabel="Held-out loss, nats per token", ylim=(0.95 * low, 1.05 * high))
     for axes, finding in zip(others, findings, strict=True):
         curve, outcome = finding.curve, worst([check.outcome for check in finding.checks])
         _draw(chart, axes, curve, results.made.points(curve, (each.name for each in shown_models)))

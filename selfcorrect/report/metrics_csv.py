@@ -1,4 +1,4 @@
-"""Reads a sweep's metrics.csv by itself, as it was written or as a spreadsheet saved it again."""
+"""Reads a metrics.csv without its sweep, as selfcorrect wrote it or as a spreadsheet saved it again."""
 
 import re
 from dataclasses import dataclass
@@ -41,7 +41,7 @@ def _cell(row: Row, column: str) -> Any:
     if not (text := row.text(column)):
         return None
     if METRICS_SCHEMA[column] == pl.String:
-        return re.sub(r"^'(?=[=+\-@'\t\r])", "", text)  # The mark that keeps a name from being a formula.
+        return re.sub(r"^'(?=[=+\-@'\t\r])", "", text)  # Undo the escaping of spreadsheet formulas.
     number = row.count(column) if METRICS_SCHEMA[column] == pl.Int64 else row.number(column)
     if abs(number) > 1e15 or (number < 0 and column in ("size", "step", "se", "n")):
         raise row.error(f"{column} {text[:40]!r} is out of range")
@@ -65,13 +65,14 @@ def read_metrics(path: Path) -> MetricTable:
         if models.setdefault(model.name, model) != model:
             raise row.error(f"{model.name} had another family, size or step before")
         key = tuple(cells[column] for column in ("model", "task", "condition", "metric", "baseline"))
-        if rows.setdefault(key, cells := cells | {"family": model.family}) != cells:
+        cells["family"] = model.family
+        if rows.setdefault(key, cells) != cells:
             raise row.error(f"{model.name} has another {cells['metric']} under {cells['condition']} before")
     metrics = pl.DataFrame(list(rows.values()), schema=METRICS_SCHEMA)
     # An arm's seeds are compared with their base, and would be false points on its curves.
     arms = set(metrics.filter(pl.col("metric").str.contains(f"(?:{VS_BASE}|{SEED_SPREAD})$"))["family"])
     made = set(metrics.filter(pl.col("flags").str.split(";").list.contains(MADE))["model"])
-    notes = ["Made sizes are left out, since a table cannot check them. Give the sweep's name."] * bool(made)
+    notes = ["Made sizes are left out, since a table cannot check them. Give the sweep's name."] if made else []
     on_curves = [each for each in models.values() if each.family not in arms and each.name not in made]
     return MetricTable(metrics, on_curves, table.notes(*notes))
 

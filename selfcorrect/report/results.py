@@ -1,4 +1,4 @@
-"""A stored sweep, as polars frames. Importing this costs nothing."""
+"""The Python interface to a stored sweep, as polars frames. Its imports are lazy, so that it loads quickly."""
 
 import os
 from functools import cached_property
@@ -28,7 +28,7 @@ class Results:
         path: Its folder.
         report: The path of its HTML page.
         metrics: The rows of metrics.csv.
-        notes: What a reader of these numbers must know.
+        notes: Warnings and remarks that bear on these numbers.
     """
 
     def __init__(self, fitted: "FittedSweep") -> None:
@@ -68,7 +68,7 @@ class Results:
         return pl.concat([SCHEMA.to_frame(), *(each.frame for each in self._fitted.comparisons)])
 
     def compare(self, a: str, b: str) -> "pl.DataFrame":
-        """The rows of `selfcorrect compare NAME A B --json`, with its notes in a column `notes`. It stores nothing."""
+        """Return the rows of `selfcorrect compare NAME A B --json`, with a column `notes`. Nothing is stored."""
         import polars as pl
 
         from selfcorrect.report.comparisons.compare import compare
@@ -90,7 +90,7 @@ class Results:
 
 
 class CellsFailedError(SelfcorrectError):
-    """Some cells of a sweep have no numbers. `results` has the others, and is None after a dry run."""
+    """Some cells of a sweep failed. `results` holds the other cells, and is None after a dry run."""
 
     def __init__(self, message: str, results: Results | None = None) -> None:
         super().__init__(message)
@@ -113,14 +113,14 @@ def load_results(name: str, out: str | os.PathLike[str] = "mlruns") -> Results:
 
 
 def load_metrics(name: str, out: str | os.PathLike[str] = "mlruns") -> "pl.DataFrame":
-    """The rows of the sweep's metrics.csv, with their types. Raises InputError if it is missing or damaged."""
+    """Return the rows of the sweep's metrics.csv, typed. Raises InputError if it is missing or damaged."""
     from selfcorrect.store.sweep_folder import read_consistently
 
     return read_consistently(_folder(name, out).metrics)
 
 
 def load_samples(name: str, out: str | os.PathLike[str] = "mlruns") -> "pl.LazyFrame":
-    """A row for each request of each finished cell. Lazy, since a grid has millions: filter, then `collect()`."""
+    """Return a row for each request of each finished cell. There may be millions, so filter before `collect()`."""
     from selfcorrect.store.sweep_folder import read_consistently
 
     folder = _folder(name, out)

@@ -1,4 +1,4 @@
-"""Verdicts as JSON and as text."""
+"""Turns verdicts into the records of verdicts.json, and into the phrases that the page and the terminal share."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,7 @@ from selfcorrect.analysis.made_sizes import worst
 from selfcorrect.analysis.verdicts.caveats import Caveat
 from selfcorrect.analysis.verdicts.next_probe import next_point, times_the_items
 from selfcorrect.analysis.verdicts.sweep_verdicts import Finding, Neighbours
-from selfcorrect.analysis.verdicts.verdict import SIZE, Axis, Range, Verdict
+from selfcorrect.analysis.verdicts.verdict import MIN_POINTS, SIZE, Axis, Range, Verdict
 from selfcorrect.common.formatting import listed, with_interval
 from selfcorrect.store.manifest import Manifest
 
@@ -41,7 +41,7 @@ _VERDICT_SCHEMA: dict[str, Any] = {
 
 
 def _rounded(number: float | None) -> float | None:
-    """Further digits differ between machines, and say nothing."""
+    """Round to six digits, since further ones differ between machines."""
     return None if number is None else float(f"{number:.6g}")
 
 
@@ -105,8 +105,13 @@ def finding_record(finding: Finding, data: str) -> dict[str, Any]:
 
 
 def verdict_frame(records: Sequence[Mapping[str, Any]]) -> pl.DataFrame:
-    """With the same columns however few there are."""
+    """Return the records as a table, which has the same columns even if it is empty."""
     return pl.DataFrame(list(records), schema=_VERDICT_SCHEMA)
+
+
+def too_few_sizes_text(verdicts: Sequence[Verdict]) -> str:
+    most = max(len(verdict.x) for verdict in verdicts)
+    return f"No verdict over size: one needs {MIN_POINTS} usable sizes, and the longest curve has {most}."
 
 
 def midpoint_text(verdict: Verdict, axis: Axis) -> str:
@@ -128,7 +133,7 @@ def location_text(verdict: Verdict, axis: Axis) -> str:
 
 
 def word_text(verdict: Verdict) -> str:
-    """With the pattern, where the word does not imply it."""
+    """Return the verdict's word, followed by its pattern unless the word implies that."""
     is_implied = verdict.pattern is None or verdict.word == "none" or verdict.word == "sharp"
     return verdict.word if is_implied else f"{verdict.word}, {verdict.pattern}"
 
@@ -141,7 +146,7 @@ def items_text(verdict: Verdict, items: int | None = None) -> str:
 
 
 def more_data_text(finding: Finding) -> str:
-    """Whether more items or more wordings would help more than another model."""
+    """Return a sentence if more items or more wordings would help more than another model, and otherwise ""."""
     if finding.needs_wordings and (times := times_the_items(finding.verdict)):
         return f"About {times}× as many wordings would help more than another model, and more items would not."
     return items_text(finding.verdict, finding.items)
@@ -157,7 +162,7 @@ def neighbours_text(pair: Neighbours, axis: Axis) -> str:
 
 
 def details(finding: Finding) -> list[str]:
-    """All that stands under a verdict's own sentence and its caveats."""
+    """Return the lines that are shown below a verdict's reason and caveats."""
     changes = [neighbours_text(pair, finding.curve.line.axis) for pair in finding.neighbours]
     return [
         *([finding.parity.sentence] if finding.parity else []),
@@ -178,7 +183,7 @@ def mode_text(manifest: Manifest) -> str:
 
 
 def conversation_text(sample: Mapping[str, Any]) -> str:
-    """Reasoning that was followed by scoring is part of the prompt already."""
+    """Return a sample's prompt and written reply. Reasoning before a scored answer is already in the prompt."""
     return str(sample["prompt"] + ("" if sample["options"] else sample["reasoning"] or ""))
 
 

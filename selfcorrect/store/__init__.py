@@ -1,1 +1,1 @@
-"""What is kept under --out: answers, each sweep's tables, and MLflow's runs. Only the driver writes it."""
+"""Stores what a run keeps under --out: the answers, each sweep's tables, and MLflow's runs."""

@@ -1,4 +1,4 @@
-"""Answers, stored once under the model's fingerprint and the request's key."""
+"""The store of answers. Each answer is kept once, under its model's fingerprint and its request's key."""
 
 import io
 import time
@@ -26,10 +26,10 @@ SCHEMA = pl.Schema(
         "bounded": pl.Boolean(),
     }
 )
-_FAST_PATHS, _STATES = "fast_paths.json", TypeAdapter(dict[str, str])
+_FAST_PATHS, _FAST_PATHS_JSON = "fast_paths.json", TypeAdapter(dict[str, str])
 _FLUSH_SECONDS = 8
 _MERGE_PAST_FILES = 32
-_ABANDONED_SECONDS = 3600  # A partial file that is younger may be one that another sweep is writing.
+_ABANDONED_SECONDS = 3600  # Another sweep may still be writing a younger partial file.
 
 
 def parquet_bytes(frame: pl.DataFrame, metadata: dict[str, str] | None = None) -> bytes:
@@ -39,7 +39,10 @@ def parquet_bytes(frame: pl.DataFrame, metadata: dict[str, str] | None = None) -
 
 
 class AnswerStore:
-    """Files never change, and are named `TIME-CHECKSUM.parquet`. Of two answers to a key, the older counts."""
+    """The answers of all sweeps under one results root, in a folder for each model fingerprint.
+
+    The files are named `TIME-CHECKSUM.parquet` and never change. If a key has two answers, the older one is used.
+    """
 
     def __init__(self, folder: Path, warn: Callable[[str], None]) -> None:
         self._folder, self._warn = folder, warn
@@ -50,7 +53,7 @@ class AnswerStore:
         return sorted((self._folder / fingerprint).glob("[0-9]*.parquet"))
 
     def state(self, fingerprint: str) -> list[str]:
-        """Changes whenever a model's answers do."""
+        """Return the names of a model's files, which change whenever its answers do."""
         return [path.name for path in self._files(fingerprint)]
 
     def _read_files(
@@ -69,7 +72,7 @@ class AnswerStore:
         return pl.concat(frames).unique("key", keep="first", maintain_order=True)
 
     def read(self, fingerprint: str, columns: Sequence[str] = (), keys: Sequence[str] | None = None) -> pl.DataFrame:
-        """The keys, and the other columns asked for, of all answers or of those with these `keys`."""
+        """Return the key and the given columns of a model's answers: all of them, or those with the given keys."""
         while True:
             paths = self._files(fingerprint)
             try:
@@ -77,13 +80,16 @@ class AnswerStore:
             except FileNotFoundError:
                 if paths == self._files(fingerprint):
                     raise
-                # Otherwise another sweep merged them meanwhile.
+                # Another sweep merged the files meanwhile, so read them again.
 
     def _fallback_path(self, fingerprint: str) -> Path:
         return self._folder / fingerprint / "fallback.txt"
 
     def fallback(self, fingerprint: str) -> str | None:
-        """The dtype that this model has moved to, if it has overflowed. A damaged record costs one more overflow."""
+        """Return the wider dtype that this model moved to after an overflow, or None if it never overflowed.
+
+        A damaged record is ignored, which only costs one more overflow.
+        """
         path = self._fallback_path(fingerprint)
         dtype = path.read_text(errors="replace").strip() if path.is_file() else None
         return dtype if dtype in DTYPE_BYTES.keys() - {"float16"} else None
@@ -92,16 +98,16 @@ class AnswerStore:
         write_atomically(self._fallback_path(fingerprint), f"{dtype}\n".encode())
 
     def fast_paths(self, fingerprint: str) -> dict[str, str]:
-        """Which the model took when it last ran. Empty if that is not known."""
+        """Return which fast paths the model used when it last ran, or nothing if that is not known."""
         try:
-            return _STATES.validate_json((self._folder / fingerprint / _FAST_PATHS).read_bytes())
+            return _FAST_PATHS_JSON.validate_json((self._folder / fingerprint / _FAST_PATHS).read_bytes())
         except (OSError, ValidationError):
             return {}
 
     def record_fast_paths(self, fingerprint: str, states: dict[str, str]) -> None:
-        """Every version of vLLM that has given answers stays on the record."""
+        """Record the fast paths of this run, and keep the names of all vLLM versions that gave earlier answers."""
         earlier = {path: state for path, state in self.fast_paths(fingerprint).items() if path.startswith(VLLM)}
-        write_atomically(self._folder / fingerprint / _FAST_PATHS, _STATES.dump_json(earlier | states))
+        write_atomically(self._folder / fingerprint / _FAST_PATHS, _FAST_PATHS_JSON.dump_json(earlier | states))
 
     def _write(self, fingerprint: str, frame: pl.DataFrame, stamp: str) -> Path:
         content = parquet_bytes(frame)
@@ -113,12 +119,12 @@ class AnswerStore:
         self._unwritten[fingerprint].append((key, answer))
 
     def flush(self, fingerprint: str | None = None) -> None:
-        """Write one model's new answers, or every model's."""
-        for each in [fingerprint] if fingerprint else list(self._unwritten):
-            if pairs := self._unwritten.get(each):
+        """Write the new answers of one model, or of every model."""
+        for model in [fingerprint] if fingerprint else list(self._unwritten):
+            if pairs := self._unwritten.get(model):
                 keys, answers = zip(*pairs, strict=True)
-                self._write(each, _frame(keys, answers), f"{time.time_ns():020}")
-                del self._unwritten[each]
+                self._write(model, _answer_table(keys, answers), f"{time.time_ns():020}")
+                del self._unwritten[model]
 
     def flush_if_due(self) -> None:
         if time.monotonic() - self._flushed_at >= _FLUSH_SECONDS:
@@ -126,7 +132,7 @@ class AnswerStore:
             self.flush()
 
     def merge(self, fingerprint: str) -> None:
-        """Replace many small files by one, since a long run leaves hundreds and every rerun reads them."""
+        """Merge a model's many small files into one, since a long run leaves hundreds and every rerun reads them."""
         for partial in (self._folder / fingerprint).glob(".*.partial"):
             with suppress(OSError):
                 if time.time() - partial.stat().st_mtime > _ABANDONED_SECONDS:
@@ -139,7 +145,7 @@ class AnswerStore:
                 path.unlink(missing_ok=True)
 
 
-def _frame(keys: Sequence[str], answers: Sequence[Answer]) -> pl.DataFrame:
+def _answer_table(keys: Sequence[str], answers: Sequence[Answer]) -> pl.DataFrame:
     prompts, options, logprobs, *others = zip(*answers, strict=True)
     # polars builds list columns from Python lists row by row, which is slower than all the rest of the driver.
     flat = pl.DataFrame(

@@ -1,4 +1,7 @@
-"""A sweep's arms: the seeds of each at each step, and the curves of their means."""
+"""Groups a sweep's checkpoints into training arms, and averages each arm over its seeds.
+
+An arm is one way of fine-tuning a base model, repeated with one or more random seeds.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -21,7 +24,7 @@ from selfcorrect.tasks.record import TaskRecord
 
 @dataclass(frozen=True)
 class ArmPoint:
-    """One arm's seeds at one step. Its name stands where a model's would, in the rows that sum them up."""
+    """The checkpoints of one arm's seeds at one step. In the tables, its name takes the place of a model's."""
 
     name: str
     base: str
@@ -33,8 +36,8 @@ class ArmPoint:
     is_last: bool
 
 
-def _runs(models: Sequence[ModelRecord]) -> dict[tuple[str, str], list[list[ModelRecord]]]:
-    """By base and arm, each seed's checkpoints."""
+def _seeds_by_arm(models: Sequence[ModelRecord]) -> dict[tuple[str, str], list[list[ModelRecord]]]:
+    """Return each seed's checkpoints, by base model and arm."""
     runs: defaultdict[tuple[str, str], dict[int, list[ModelRecord]]] = defaultdict(dict)
     for model in models:
         if model.origin and model.origin.arm:
@@ -43,7 +46,11 @@ def _runs(models: Sequence[ModelRecord]) -> dict[tuple[str, str], list[list[Mode
 
 
 def _at_shared_steps(seeds: Sequence[Sequence[ModelRecord]]) -> list[list[ModelRecord]]:
-    """A mean over whichever seeds have got so far would move when they change. Final models go together."""
+    """Group the seeds' checkpoints by the steps that all seeds have.
+
+    A mean over only the seeds that reached a step would jump when that set changes. If every seed has a single
+    checkpoint, those form one group whatever their steps.
+    """
     if all(len(run) == 1 for run in seeds):
         return [[model for run in seeds for model in run]]
     steps = set.intersection(*({model.step for model in run} for run in seeds))
@@ -53,11 +60,13 @@ def _at_shared_steps(seeds: Sequence[Sequence[ModelRecord]]) -> list[list[ModelR
 
 
 def arm_points(models: Sequence[ModelRecord]) -> list[ArmPoint]:
+    """Return a point for each arm and each step that all its seeds have."""
     points = []
-    for (base, arm), runs in _runs(models).items():
-        for seeds in (shared := _at_shared_steps(runs)):
+    for (base, arm), runs in _seeds_by_arm(models).items():
+        shared = _at_shared_steps(runs)
+        for seeds in shared:
             step = seeds[0].step if len({each.step for each in seeds}) == 1 else None
-            name = arm_name(base, arm) + f" step {step}" * (len(shared) > 1)
+            name = f"{arm_name(base, arm)} step {step}" if len(shared) > 1 else arm_name(base, arm)
             size = max(each.size or 0 for each in seeds) or None
             points.append(ArmPoint(name, base, arm, seeds[0].family, size, step, seeds, seeds is shared[-1]))
     return points
@@ -70,62 +79,74 @@ def split_models_from_arms(metrics: pl.DataFrame, models: Sequence[ModelRecord])
 
 
 def checkpoints_in_words(checkpoints: Sequence[ModelRecord | LeftOut]) -> str:
-    """Count the checkpoints and name every one, those of an arm by their seed and step."""
+    """Return a phrase that counts and names the checkpoints. Those of an arm are named by seed and step."""
     steps, names = defaultdict(list), []
     count, has_steps = len(checkpoints), any(each.step is not None for each in checkpoints)
-    for each in checkpoints:
-        origin = each if isinstance(each, LeftOut) else each.origin
-        if origin and origin.arm and each.step is not None:
-            size = short_count(each.size) if isinstance(each, ModelRecord) and each.size else None
-            steps[f"{origin.arm}, seed {origin.seed}", size].append(each.step)
+    for model in checkpoints:
+        origin = model if isinstance(model, LeftOut) else model.origin
+        if origin and origin.arm and model.step is not None:
+            size = short_count(model.size) if isinstance(model, ModelRecord) and model.size else None
+            steps[f"{origin.arm}, seed {origin.seed}", size].append(model.step)
         else:
-            names.append(each.name)
+            names.append(model.name)
     has_sizes = len({size for _, size in steps}) > 1
-    for (run, size), own in steps.items():
+    for (run, size), run_steps in steps.items():
         of_size = f" of {size}" if has_sizes and size else ""
-        names.append(f"{run}{of_size}, at {joined_by_and([f'step {step:,}' for step in sorted(own)])}")
+        names.append(f"{run}{of_size}, at {joined_by_and([f'step {step:,}' for step in sorted(run_steps)])}")
     return f"{counted(count, 'checkpoint' if has_steps else 'model')} ({'; '.join(names)})"
 
 
 def arm_notes(models: Sequence[ModelRecord]) -> Iterator[str]:
-    runs, points = _runs(models), arm_points(models)
-    if lone := list(dict.fromkeys(arm for (_, arm), seeds in runs.items() if len(seeds) == 1)):
-        who = "Each arm was" if all(len(seeds) == 1 for seeds in runs.values()) else f"Of the arms, {listed(lone)} was"
-        how = " See --seeds." if any(model.origin and model.origin.training for model in models) else ""
-        yield f"{who} trained once, so its intervals leave out the chance in training.{how}"
+    """Yield warnings about arms with one seed, or whose seeds have different steps."""
+    runs, points = _seeds_by_arm(models), arm_points(models)
+    if single_seed_arms := list(dict.fromkeys(arm for (_, arm), seeds in runs.items() if len(seeds) == 1)):
+        subject = (
+            "Each arm was"
+            if all(len(seeds) == 1 for seeds in runs.values())
+            else f"Of the arms, {listed(single_seed_arms)} was"
+        )
+        hint = " See --seeds." if any(model.origin and model.origin.training for model in models) else ""
+        yield f"{subject} trained once, so its intervals leave out the variation between training runs.{hint}"
     used = {seed.name for point in points for seed in point.seeds}
-    if apart := [model for model in models if model.arm and model.name not in used]:
-        yield f"In no arm's mean, since some of that arm's seeds lack the step: {checkpoints_in_words(apart)}."
+    if unused := [model for model in models if model.arm and model.name not in used]:
+        yield f"Left out of their arm's mean, since other seeds lack the step: {checkpoints_in_words(unused)}."
     if uneven := [point.name for point in points if len({seed.step for seed in point.seeds}) > 1]:
-        yield f"These average seeds that end at different steps: {listed(uneven)}."
+        yield f"These means are over seeds that end at different steps: {listed(uneven)}."
 
 
 def arm_lines(models: Sequence[ModelRecord], choice: StepChoice) -> dict[Line, list[ArmPoint]]:
-    """Over steps, from the base where there is one; and over size, for an arm that has several."""
+    """Return the points on each arm's curves: over steps, starting from its base model, and over size."""
     points, bases = arm_points(models), {model.name: model for model in models}
     lines = {}
-    for base, arm in _runs(models):
-        if len(own := [each for each in points if (each.base, each.arm) == (base, arm)]) > 1:
-            if base in bases and own[0].step:
-                own.insert(0, replace(own[0], name=f"{arm_name(base, arm)} step 0", step=0, seeds=[bases[base]]))
-            line = Line(STEP, own[0].family, own[0].size)
-            lines[replace(line, family=arm_name(base, arm)) if line in lines else line] = own
+    for base, arm in _seeds_by_arm(models):
+        on_line = [point for point in points if (point.base, point.arm) == (base, arm)]
+        if len(on_line) > 1:
+            if base in bases and on_line[0].step:
+                on_line.insert(
+                    0, replace(on_line[0], name=f"{arm_name(base, arm)} step 0", step=0, seeds=[bases[base]])
+                )
+            line = Line(STEP, on_line[0].family, on_line[0].size)
+            lines[replace(line, family=arm_name(base, arm)) if line in lines else line] = on_line
     chosen = at_step(points, choice)
     for family in dict.fromkeys(each.family for each in chosen):
-        if len(runs_of(own := [each for each in chosen if each.family == family])) > 1:
-            lines[Line(SIZE, family)] = own
+        on_line = [point for point in chosen if point.family == family]
+        if len(runs_of(on_line)) > 1:
+            lines[Line(SIZE, family)] = on_line
     return lines
 
 
 def seed_means(
     points: Sequence[ArmPoint], tasks: Sequence[TaskRecord], metrics: pl.DataFrame, resamples: Resamples
 ) -> tuple[pl.DataFrame, dict[tuple[str, ...], Estimate]]:
-    """Rows and draws as if each point were a model. One that lacks a seed gets none: failures need not be random."""
-    overall, rows, estimates = (
-        metrics.filter(slice=ALL).drop_nulls(["condition", "value"]),
-        [],
-        dict[tuple[str, ...], Estimate](),
-    )
+    """Return each point's mean over seeds, as rows of metrics and as bootstrap estimates.
+
+    These let an arm's curve be fitted like a model's. A point gets no row for a metric that one of its seeds lacks,
+    since the seeds that fail may not be random ones.
+    """
+    overall = metrics.filter(slice=ALL).drop_nulls(["condition", "value"])
+    rows = []
+    estimates: dict[tuple[str, ...], Estimate] = {}
+
     for point in {each.name: each for each in points}.values():
         names = [seed.name for seed in point.seeds]
         groups = overall.filter(pl.col("model").is_in(names)).group_by(
@@ -134,6 +155,7 @@ def seed_means(
         means = groups.agg(
             pl.mean("value"),
             pl.first("slice", "n", "data", "mode"),
+            # This standard error is replaced below wherever the seeds have bootstrap draws.
             se=(pl.mean("se") ** 2 + pl.var("value").fill_null(0) / len(names)).sqrt(),
             flags=pl.col("flags").drop_nulls().str.join(FLAG_SEPARATOR),
             seeds=pl.len(),

@@ -1,4 +1,4 @@
-"""comparisons.json: the comparisons that a sweep's report and MLflow runs show."""
+"""comparisons.json, which holds the comparisons that a sweep's report and MLflow runs show."""
 
 from typing import Any
 
@@ -23,27 +23,30 @@ SCHEMA = pl.Schema(
 
 
 class ComparedResults(BaseModel):
-    """The results that one side of a comparison was taken from."""
+    """Identifies the results that one side of a comparison was taken from."""
 
-    sweep: str | None  # None for the sweep that holds the comparison, whatever it is called.
+    sweep: str | None  # None means the sweep that holds the comparison, which may be renamed.
     contents: str  # A hash of that sweep's metrics.
-    stored: str  # When it was stored with them.
+    stored: str  # The time at which that sweep stored those metrics.
 
 
 class Comparison(BaseModel):
-    """`a` and `b` are as a command takes them. One that a user has asked for is made again when a side changes."""
+    """A comparison of side B with side A. The sides are named as `selfcorrect compare` takes them.
+
+    A comparison that a user asked for is computed again whenever a side's results change.
+    """
 
     a: str
     b: str
-    aim: Aim | None = None  # Given in place of the tasks' own.
-    is_asked: bool = False
+    aim: Aim | None = None  # The user's choice of which direction is better, in place of each task's.
+    is_asked: bool = False  # Whether a user asked for it. The report makes the others by itself.
     is_partial: bool = False  # Whether some model, task or condition could not be compared.
     summary: str = ""
     notes: list[str] = []
     rows: list[dict[str, Any]] = []
-    sources: list[ComparedResults] = []  # Of A and B, if it was asked for.
-    is_current: bool = True  # False where its names no longer lead to the results that were compared.
-    is_bundled: bool = False  # Its names are those of the bundle's sender, so it is never made again.
+    sources: list[ComparedResults] = []  # A's and B's results. Only recorded if a user asked for it.
+    is_current: bool = True  # Whether its names still refer to the results that were compared.
+    is_bundled: bool = False  # Whether it came in a bundle, and so names the sender's sweeps.
 
     @property
     def frame(self) -> pl.DataFrame:
@@ -54,7 +57,7 @@ _FILE = TypeAdapter(list[Comparison])
 
 
 def stored_comparisons(folder: SweepFolder) -> list[Comparison]:
-    """A file that is missing or damaged has none."""
+    """Return a sweep's stored comparisons, or none if their file is missing or damaged."""
     try:
         return _FILE.validate_json(folder.read(folder.comparisons_path.name) or b"[]")
     except ValueError:
@@ -68,6 +71,7 @@ def add_comparison(folder: SweepFolder, asked: Comparison) -> None:
 
 
 def is_stored(folder: SweepFolder, made: Comparison) -> bool:
+    """Return whether the sweep already has this comparison, with the same numbers."""
     same = {"a", "b", "aim", "rows"}
     return any(each.model_dump(include=same) == made.model_dump(include=same) for each in stored_comparisons(folder))
 

@@ -1,4 +1,4 @@
-"""manifest.json: what a sweep was, and how far it got."""
+"""manifest.json, which records what a sweep measured, with which settings, and how far it got."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -18,12 +18,12 @@ SweepEngine = Literal["builtin", "vllm"]
 
 
 def arm_name(base: str, arm: str) -> str:
-    """Stands where a model's name would, in the rows that sum up an arm's seeds."""
+    """Return the name that an arm has in the tables' `model` column."""
     return f"{base} {arm}"
 
 
 class SweepDtypes(BaseModel):
-    """dtypes.json. A study may write and train for hours before it has a manifest."""
+    """dtypes.json, which fixes a sweep's dtypes before it has a manifest. A study may train for hours first."""
 
     dtype: str
     training_dtype: str | None = None
@@ -37,7 +37,7 @@ class Settings(BaseModel):
     tasks: list[str]
     conditions: list[str]
     instructions: list[str]
-    mode: str = "scored"  # Or parsed, or mixed where its tasks differ.
+    mode: str = "scored"  # "scored", "parsed", or "mixed" if the tasks differ.
     baselines: list[str] = []  # As given to --baseline.
     wordings: int | None = 1  # The most that any task has. Until the sweep is planned, None means all of them.
     limit: int | None
@@ -52,7 +52,7 @@ class Settings(BaseModel):
     sharp_factor: float
     recipe: dict[str, Any] | None = None
     training_dtype: str | None = None
-    engine: SweepEngine = "builtin"  # Of its checkpoints.
+    engine: SweepEngine = "builtin"  # The engine that runs its checkpoints.
 
     @property
     def dtypes(self) -> SweepDtypes:
@@ -61,6 +61,8 @@ class Settings(BaseModel):
 
 
 class Origin(BaseModel):
+    """The training run that a checkpoint came from."""
+
     base: str  # A model's name or, if the base is not known, a family and size.
     training: str  # The name of a TrainingRecord, or empty for a run of the user's.
     arm: str | None
@@ -68,7 +70,7 @@ class Origin(BaseModel):
 
 
 class MakingSettings(BaseModel, frozen=True):
-    """What the check of a made size needs, to make others in the same way."""
+    """How a size was made. Its check makes other sizes with the same settings."""
 
     cut: Literal["width", "depth"]
     tokens: int
@@ -78,22 +80,24 @@ class MakingSettings(BaseModel, frozen=True):
 
 
 class Making(BaseModel):
-    """Where a made size stands in its sweep. An anchor or a twin is there only to check a probe."""
+    """A made size's role in its sweep, and how it was made. Anchors and twins exist only to check a probe."""
 
     role: Literal["probe", "anchor", "twin"]
-    method: str  # Names the way of making. A twin has the name of the way that it checks.
+    method: str  # The name of the method that made it. A twin has the name of the method that it checks.
     settings: MakingSettings
-    size: int  # As it was asked for.
+    size: int  # The size that was asked for, which the model may miss slightly.
     parent: str
-    smaller: str  # The real sibling below it, or for an anchor the one whose size it has.
-    siblings_hash: str  # Of those two's files.
+    smaller: str  # The next smaller real model of the family. An anchor is cut to this model's size.
+    siblings_hash: str  # A hash of the files of `parent` and `smaller`.
     folder: str  # Relative to the results root.
-    # Of each held-out text: its tokens, and the nats that it costs this model, the parent and the smaller sibling.
+    # For each held-out text, its number of tokens, and its loss in nats under this model, `parent` and `smaller`.
     tokens: list[int] = []
     nats: dict[str, list[float]] = {}
 
 
 class ModelRecord(BaseModel):
+    """What a manifest records of one model."""
+
     name: str
     family: str | None
     size: int | None
@@ -111,12 +115,12 @@ class ModelRecord(BaseModel):
     only_writes: bool = False
     system_text: str | None = None
     chat_frame: str | None = None
-    dtype: str | None = None  # Of a checkpoint. It is the sweep's, unless the model overflowed that.
+    dtype: str | None = None  # A checkpoint's dtype. It is the sweep's, unless the model overflowed in that.
     fast_paths: dict[str, str] = {}
     thinking: str | None = None
     thinking_frame: str | None = None
     notes: list[str] = []
-    flags: list[str] = []  # Of all its rows, beside those that follow from the grid.
+    flags: list[str] = []  # Flags that all its rows get, besides those that the grid adds.
     is_deleted: bool = False  # Its files are gone, so it has only the cells whose answers are stored.
 
     @property
@@ -125,11 +129,15 @@ class ModelRecord(BaseModel):
 
     @property
     def is_on_curves(self) -> bool:
-        """An arm's seeds would be false points on their base's curves. A made size must first pass its check."""
+        """Whether it is a point on its family's curves.
+
+        An arm's seeds are not, since they are fine-tunes of another point. A made size must first pass its check.
+        """
         return not (self.made or self.arm)
 
     @property
     def has_dtype(self) -> bool:
+        """Whether it is a checkpoint that selfcorrect ran itself, and so in a dtype that selfcorrect chose."""
         return self.engine in ("tree", "plain", "vllm")
 
     @property
@@ -138,7 +146,7 @@ class ModelRecord(BaseModel):
 
     @property
     def engine_label(self) -> str | None:
-        """None if it ran elsewhere or not at all."""
+        """The engine's name for a reader, or None for a served, scripted or imported model."""
         if self.engine == "vllm":
             return " and ".join(self.vllm_versions) or VLLM
         return "the built-in engine" if self.has_dtype else None
@@ -155,7 +163,7 @@ def is_rounded(model: ModelRecord | Source, dtype: str | None) -> bool:
 
 
 class LeftOut(BaseModel):
-    """A checkpoint of the user's runs that has no rows. A comparison must not pass over it in silence."""
+    """A checkpoint of the user's training runs that has no rows. Comparisons name it as missing."""
 
     name: str
     arm: str | None
@@ -164,14 +172,14 @@ class LeftOut(BaseModel):
 
 
 class Probe(BaseModel):
-    """An entry of probes.json. `automatic` ones were picked by --probes."""
+    """An entry of probes.json: a model or step added to a stored sweep. `automatic` means that --probes chose it."""
 
     name: str
     family: str | None = None
     step: int | None = None
     automatic: bool = False
     made: Making | None = None
-    training: TrainingRecord | None = None  # Of a made size.
+    training: TrainingRecord | None = None  # The training run of a made size.
 
     @classmethod
     def at_step(cls, step: int, automatic: bool) -> "Probe":
@@ -179,17 +187,21 @@ class Probe(BaseModel):
 
 
 class Candidate(BaseModel, frozen=True):
+    """A model that could be added to the sweep as a probe."""
+
     name: str
     family: str | None
     size: int
     step: int | None
-    in_sweep_file: bool = False  # Its name alone would not find it.
+    in_sweep_file: bool = False  # Whether the sweep file defines it, so that its name alone would not find it.
 
     def as_probe(self, *, automatic: bool) -> Probe:
         return Probe(name=self.name, family=self.family, step=self.step, automatic=automatic)
 
 
 class CellRecord(BaseModel):
+    """The state of one cell: one model on one task under one condition."""
+
     model: str
     task: str
     condition: str
@@ -197,13 +209,13 @@ class CellRecord(BaseModel):
     requests: int
     problem: str | None = None
     samples: str | None = None  # Relative to the sweep's folder.
-    asked: dict[str, str] = {}  # Hashes of its items and prompts, if it was imported and so may have its own.
-    source: str | None = None  # If it was imported, a hash of the model, task and settings that its log records.
+    asked: dict[str, str] = {}  # For an imported cell, hashes of its items and prompts.
+    source: str | None = None  # For an imported cell, a hash of the model, task and settings that its log records.
 
 
 @dataclass
 class Usage:
-    """The last run's distinct requests, and how long it kept devices answering, summed over them."""
+    """The number of distinct requests in the last run, and the time spent answering them, summed over devices."""
 
     computed: int = 0
     reused: int = 0
@@ -221,7 +233,7 @@ class Manifest(BaseModel):
     notes: list[str]
     settings: Settings
     versions: dict[str, str]
-    # As in Usage.
+    # The fields of `Usage`.
     computed: int
     reused: int
     device_seconds: float
@@ -229,19 +241,20 @@ class Manifest(BaseModel):
     recheck_seconds: float = 0
     models: list[ModelRecord]
     candidates: list[Candidate]
-    known_siblings: list[Candidate] = []  # From the sweep's other presets. They are advised, and never added unasked.
+    known_siblings: list[Candidate] = []  # Models of the sweep's other presets. They are only ever suggested.
     tasks: list[TaskRecord]
     cells: list[CellRecord]
-    # By model, a hash of all that its rows were derived from. The Parquet tables carry a hash of these.
+    # For each model, a hash of everything its rows were computed from. The Parquet tables carry a hash of these.
     evaluations: dict[str, str]
     training: list[TrainingRecord] = []
     left_out: list[LeftOut] = []
     training_notes: list[str] = []  # The notes on its training runs, which a probe keeps.
-    checksums: dict[str, str | None] = {}  # Of the Parquet files, by their paths within the sweep's folder.
-    csv_checksum: str | None = None  # Of metrics.csv as it was written, which shows whether someone has edited it.
+    checksums: dict[str, str | None] = {}  # Each Parquet file's checksum, by its path in the sweep's folder.
+    csv_checksum: str | None = None  # The checksum of metrics.csv, which shows whether someone has edited it.
     corrected: list[str] = []  # The notes that say which numbers replace wrong ones.
     imported: list[str] = []  # The harnesses whose logs it was read from, if no model was run for it.
-    # What follows `selfcorrect run`, but for its name, root and machine. None if no command could say it.
+    # The arguments of `selfcorrect run` that repeat the sweep, without --name, --out and the machine's options.
+    # They are None if no command can repeat it.
     arguments: list[str] | None = None
     # The checksums that the sweep file and the user's prompt files had when it ran, by their absolute paths.
     source_files: dict[str, str | None] = {}
@@ -254,11 +267,11 @@ class Manifest(BaseModel):
         return next((record.options for record in self.tasks if record.name == task), None)
 
     def dtype_of(self, models: Iterable[ModelRecord]) -> str:
-        """Several are joined by "and"."""
+        """Return the dtypes that these models ran in, joined by "and"."""
         return " and ".join(sorted({model.dtype or self.settings.dtype for model in models})) or self.settings.dtype
 
     def engine_of(self, models: Iterable[ModelRecord]) -> str:
-        """Several are joined by "and". It is empty if none of them is a checkpoint."""
+        """Return the engines that ran these models, joined by "and". Only checkpoints have an engine."""
         return " and ".join(sorted({label for model in models if (label := model.engine_label)}))
 
     @property
@@ -267,7 +280,7 @@ class Manifest(BaseModel):
 
     @property
     def measured(self) -> list[ModelRecord]:
-        """The models that have any result. Arms' seeds and made sizes count only where there are no others."""
+        """The models that have any result. Arms' seeds and made sizes are included only if there are no others."""
         done = {cell.model for cell in self.cells if cell.status == "done"}
         return [model for model in self.on_curves or self.models if model.name in done]
 

@@ -1,4 +1,4 @@
-"""The results root, which sweeps share."""
+"""The results root: the folder given as --out, which several sweeps share."""
 
 import json
 import re
@@ -29,7 +29,7 @@ def check_version(version: object, path: Path) -> None:
 
 
 def sqlite_uri(path: Path) -> str:
-    """SQLAlchemy reads % as an escape, and ? as the start of a query."""
+    """Return a database's URI, with the % and ? escaped that SQLAlchemy would otherwise interpret."""
     return "sqlite:///" + str(path.resolve()).replace("%", "%25").replace("?", "%3F")
 
 
@@ -62,6 +62,7 @@ class Root:
         return self.path / "_store.json"
 
     def sweep(self, name: str) -> Path:
+        """Return the folder of the sweep with this name, or raise InputError if the name is not allowed."""
         if not _NAME.fullmatch(name) or _TAKEN.fullmatch(name) or len(name.encode()) > _LONGEST_FILE_NAME:
             raise InputError(
                 f"{name[:120]!r} cannot name a sweep. Give --name up to 100 letters, digits and . _ + -, "
@@ -70,7 +71,7 @@ class Root:
         return self.path / name
 
     def identifier(self) -> str | None:
-        """Tells this root's runs from others' on a shared MLflow server. None before the first sweep."""
+        """Return the id that tells this root's runs from others on an MLflow server, or None if it has no sweep yet."""
         if not self._marker.is_file():
             return None
         try:
@@ -82,7 +83,7 @@ class Root:
 
     @contextmanager
     def writing(self, name: str) -> Iterator[None]:
-        """Hold a sweep's folder against other drivers. The system frees it if this one is killed."""
+        """Lock a sweep's folder against other commands. The operating system frees the lock if this one is killed."""
         folder = self.sweep(name)
         lock = filelock.FileLock(folder / ".lock", timeout=0)
         try:

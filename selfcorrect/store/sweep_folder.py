@@ -1,4 +1,4 @@
-"""One sweep's folder: its metrics, samples and manifest."""
+"""Reads and writes one sweep's folder: its manifest, tables, samples and report."""
 
 import json
 import shlex
@@ -32,11 +32,25 @@ _ROW_FOLDERS = "samples/*", "scores", "draws"
 
 
 class RewrittenError(InputError):
-    """Another command committed new results between the reading of a manifest and that of one of its files."""
+    """Another command committed new results after the manifest was read and before one of its files was."""
+
+
+class DamagedFileError(InputError):
+    """One of a sweep's files is missing or cannot be read."""
+
+    def __init__(self, path: Path, advice: str) -> None:
+        super().__init__(path, advice)
+        self.path, self.advice = path, advice
+
+    def __str__(self) -> str:
+        return f"{self.path} is missing or damaged. {self.advice}"
 
 
 class ReportRecord(BaseModel):
-    """`at_step` and `sharp_factor` are the last that a user gave. They hold until others are given."""
+    """report.json, which records what the report, figures and verdicts were made from, and their checksums.
+
+    `at_step` and `sharp_factor` are the last that a user gave, and apply until the user gives others.
+    """
 
     version: str = ""
     at_step: str | None = None
@@ -54,7 +68,10 @@ def read_consistently(read: Callable[[], T]) -> T:
 
 @dataclass(frozen=True)
 class SweepFolder:
-    """Its results and report are written into `transaction`. This object reads them at once, and others on commit."""
+    """The folder of one sweep.
+
+    Writes are staged in `transaction`. This object sees them at once, and other readers only after the commit.
+    """
 
     root: Root
     name: str
@@ -69,7 +86,7 @@ class SweepFolder:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """Hold the folder against other commands, and drop at the end whatever was not committed."""
+        """Lock the folder against other commands. Whatever is not committed by the end is dropped."""
         with self.root.writing(self.name), self.transaction:
             yield
 
@@ -119,26 +136,29 @@ class SweepFolder:
         return self.path / "figures"
 
     def command(self, verb: str, *words: str, anywhere: bool = False) -> str:
-        """One about this sweep, as it can be pasted in the current folder, or `anywhere`."""
+        """Return a command about this sweep that works in the current folder or, with `anywhere`, in any folder."""
         is_default = not anywhere and self.root.path.resolve() == DEFAULT_OUT.resolve()
         out = [] if is_default else ["--out", str(self.root.path.resolve() if anywhere else self.root.path)]
-        if verb == "compare" and any(word.startswith("-") for word in words):  # Its words are names, not options.
+        if verb == "compare" and any(word.startswith("-") for word in words):  # These are names, not options.
             return shlex.join(["selfcorrect", verb, self.name, *out, "--", *words])
         named = [*words, "--name", self.name] if verb == "run" else [self.name, *words]
         return shlex.join(["selfcorrect", verb, *named, *out])
 
-    def damaged(self, path: Path) -> InputError:
+    def damaged(self, path: Path) -> DamagedFileError:
         if path != self.manifest_path and self.is_imported:
-            return InputError(f"{path} is missing or damaged. Import it again.")
-        return InputError(f"{path} is missing or damaged. Run the sweep again: it is rebuilt from the stored answers.")
+            return DamagedFileError(path, "Import it again.")
+        return DamagedFileError(path, "Run the sweep again: it is rebuilt from the stored answers.")
 
     def refuse_newer_format(self) -> None:
-        """A damaged manifest may be overwritten, but not one that a later release wrote."""
+        """Raise InputError if a later release wrote the manifest, which must then not be overwritten."""
         with suppress(ValueError, KeyError, TypeError):
             check_version(json.loads(self.read("manifest.json") or b"")["format_version"], self.manifest_path)
 
     def refuse_to_overwrite(self, *, by_bundle: bool = False) -> None:
-        """An import may replace only an earlier import, and only a bundle may replace a bundle's."""
+        """Raise InputError unless an import may replace this sweep.
+
+        An import may replace only an earlier import, and only a bundle may replace a sweep that came in a bundle.
+        """
         self.refuse_newer_format()
         if self.dtypes_path.exists() or (self.manifest_path.exists() and not self.is_imported):
             raise InputError(f"{self.name} is a sweep that was measured here, and would be lost. Give another --name.")
@@ -161,11 +181,12 @@ class SweepFolder:
     @property
     def is_imported(self) -> bool:
         with suppress(InputError):
-            return bool((manifest := self.manifest()).imported or manifest.from_bundle)
+            manifest = self.manifest()
+            return bool(manifest.imported or manifest.from_bundle)
         return False
 
     def dtypes(self) -> SweepDtypes | None:
-        """Those of its results or, while it has none that can be read, those that it began in."""
+        """Return the sweep's dtypes from its manifest or, if that cannot be read, from dtypes.json."""
         with suppress(InputError):
             return self.manifest().settings.dtypes
         with suppress(OSError, ValueError):
@@ -179,7 +200,7 @@ class SweepFolder:
         return checksum_of(self.transaction.path_of(name))
 
     def is_intact(self, name: str, checksums: Mapping[str, str | None]) -> bool:
-        """Parquet has no checksum of its own, and a changed byte can be read as another number."""
+        """Return whether a file has its recorded checksum. In Parquet, a changed byte can read as another number."""
         return name not in checksums or checksums[name] == self.checksum(name)
 
     def _parquet(self, name: str, manifest: Manifest) -> bytes:
@@ -202,7 +223,10 @@ class SweepFolder:
             raise self.damaged(self.path / name) from error
 
     def metrics(self, manifest: Manifest | None = None) -> pl.DataFrame:
-        """Not from metrics.csv, which a spreadsheet may have saved again, rounded."""
+        """Return the metrics as they were stored.
+
+        They come from Parquet, since a spreadsheet may have rounded the CSV.
+        """
         return self._table("metrics.parquet", METRICS_SCHEMA, manifest or self.manifest())
 
     def metrics_for_analysis(self, manifest: Manifest) -> pl.DataFrame:
@@ -220,13 +244,13 @@ class SweepFolder:
         return None if cell.samples is None else pl.scan_parquet(BytesIO(self._parquet(cell.samples, manifest)))
 
     def samples_on_disk(self, manifest: Manifest) -> Iterator[pl.LazyFrame]:
-        """Check the samples of every cell, and leave them on disk until they are collected."""
+        """Check every cell's samples, and yield them as lazy frames that stay on disk until they are collected."""
         for name in (cell.samples for cell in manifest.cells if cell.samples):
             self._parquet(name, manifest)
             yield pl.scan_parquet(self.path / name, glob=False)
 
     def scores(self, model: str, manifest: Manifest) -> pl.DataFrame | None:
-        """None for a sweep that was stored without them."""
+        """Return a model's scores per item, or None if none are stored."""
         name = self.scores_name(model)
         return pl.read_parquet(self._parquet(name, manifest)) if manifest.checksums.get(name) else None
 
@@ -244,7 +268,7 @@ class SweepFolder:
             raise InputError(f"{self.probes_path} is not a JSON list of objects with a name. Repair it.") from error
 
     def probed_steps(self) -> list[int]:
-        """Those of a sweep that trains, where a probe is a step of all its runs."""
+        """Return the training steps that were added as probes. Such a step is measured in every training run."""
         return [
             probe.step for probe in self.probes() if probe.step and probe == Probe.at_step(probe.step, probe.automatic)
         ]
@@ -259,7 +283,7 @@ class SweepFolder:
             raise self.damaged(self.verdicts_path) from error
 
     def conclusions(self) -> list[dict[str, Any]]:
-        """Empty until a report is written that has them."""
+        """Return the records of conclusions.json, or none if that file has not been written."""
         try:
             return _RECORDS.validate_json(self.read("conclusions.json") or b"[]")
         except ValueError as error:
@@ -271,7 +295,7 @@ class SweepFolder:
 
     @property
     def report_record(self) -> ReportRecord:
-        """One that is missing or damaged matches no report, which is then made again."""
+        """The contents of report.json. If it is missing or damaged they are empty, so the report is made again."""
         try:
             return ReportRecord.model_validate_json(self.read("report.json") or b"")
         except ValueError:
@@ -287,7 +311,10 @@ class SweepFolder:
             self.transaction.write(f"replaced/{path.stem[:100]}-{checksum(content)[:8]}{path.suffix}", content)
 
     def write_report_files(self, files: Mapping[str, bytes]) -> None:
-        """Replace all files of the earlier report, whose figures would pass for this one's. The user's own stay."""
+        """Stage a new report, and remove all files of the old one, so that no stale figure stays.
+
+        User files are kept.
+        """
         earlier = self.report_record.checksums
         figures = (f"figures/{path.name}" for path in self.figures_path.glob("*"))
         for name in earlier.keys() & {*_REPORT, *figures}:
@@ -297,10 +324,10 @@ class SweepFolder:
             self.transaction.write(name, content)
 
     def write(self, manifest: Manifest, metrics: pl.DataFrame, resamples: pl.DataFrame) -> None:
-        """Stage the tables and the manifest. Its checksums name the samples, scores and draws that stay."""
+        """Stage the tables and the manifest, and remove the samples, scores and draws that it no longer lists."""
         try:
             earlier = self.manifest()
-        except InputError:  # Nothing shows that the files which are here are selfcorrect's.
+        except InputError:  # Without a manifest, these files may be the user's.
             earlier = None
             for name in (*_TABLES, *_REPORT):
                 self._keep_if_changed(name, None)
@@ -316,7 +343,10 @@ class SweepFolder:
             self.transaction.remove(name)
 
     def _row_files(self, manifest: Manifest | None) -> set[str]:
-        """Return the samples, scores and draws that selfcorrect wrote. Without a manifest, only their names tell."""
+        """Return the files of samples, scores and draws that selfcorrect wrote.
+
+        Without a manifest, go by their names.
+        """
         patterns = [f"{folder}/*_{'[0-9a-f]' * 8}.parquet" for folder in _ROW_FOLDERS]
         names = {path.relative_to(self.path).as_posix() for pattern in patterns for path in self.path.glob(pattern)}
         if manifest:
@@ -324,7 +354,7 @@ class SweepFolder:
         return names | {name for name in self.transaction.written if any(map(PurePosixPath(name).match, patterns))}
 
     def write_samples(self, cell: CellRecord, version: str, samples: pl.DataFrame) -> str:
-        """Returns the file's path within the folder."""
+        """Stage a cell's samples, and return the file's path within the folder."""
         name = f"samples/{slug(cell.model)}/{slug(f'{cell.task} {cell.condition}')}.parquet"
         self.transaction.write(name, parquet_bytes(samples, {"version": version}))
         return name
@@ -334,7 +364,8 @@ class SweepFolder:
         return f"scores/{slug(model)}.parquet"
 
     def write_scores(self, model: str, scores: pl.DataFrame) -> str:
-        self.transaction.write(name := self.scores_name(model), parquet_bytes(scores))
+        name = self.scores_name(model)
+        self.transaction.write(name, parquet_bytes(scores))
         return name
 
     @staticmethod
@@ -342,18 +373,21 @@ class SweepFolder:
         return f"draws/{slug(model)}.parquet"
 
     def write_draws(self, model: str, draws: pl.DataFrame) -> str:
-        """Those that only a comparison needs. With many slices, they would swell the table that every command reads."""
-        self.transaction.write(name := self.draws_name(model), parquet_bytes(draws))
+        """Stage the bootstrap draws that only comparisons need, which would bloat the table that all commands read."""
+        name = self.draws_name(model)
+        self.transaction.write(name, parquet_bytes(draws))
         return name
 
     def draws(self, model: str, manifest: Manifest) -> pl.DataFrame | None:
-        """None for a sweep that was stored without them."""
-        if not manifest.checksums.get(name := self.draws_name(model)):
+        """Return the bootstrap draws that only comparisons need, or None if none are stored."""
+        name = self.draws_name(model)
+        if not manifest.checksums.get(name):
             return None
         return self._table(name, RESAMPLES_SCHEMA, manifest)
 
 
 def stored_sweeps(root: Root) -> list[SweepFolder]:
+    """Return the sweeps under a root, after completing any write that was interrupted."""
     for path in (*root.path.glob("[!_.]*/"), *root.path.glob("_earlier/*/*/")):
         with suppress(OSError, StorageError):  # Another user's folder may be closed to this one.
             Transaction(path).recover()
@@ -361,7 +395,10 @@ def stored_sweeps(root: Root) -> list[SweepFolder]:
 
 
 def earlier_folder(folder: SweepFolder, manifest: Manifest) -> SweepFolder:
-    """Each copy has a results root of its own, so that every command can read it with --out."""
+    """Return the place under _earlier/ for a copy of this sweep, made before a rerun drops some of its rows.
+
+    Each copy has a results root of its own, so that every command can read it with --out.
+    """
     return SweepFolder(Root(folder.root.path / "_earlier" / digest(manifest.evaluations)[:8]), folder.name)
 
 

@@ -33,7 +33,7 @@ METRICS_SCHEMA = pl.Schema(
     }
 )
 _WORDING_FIELDS = "effects", "noise", "divisor", "shared"
-# The bootstrap draws behind each fitted metric, from which any two models' difference is paired.
+# The bootstrap draws of each fitted metric. All models share their resamples, so any difference can be paired.
 RESAMPLES_SCHEMA = pl.Schema(
     {
         **dict.fromkeys(["model", "task", "condition", "slice", "metric"], pl.String()),
@@ -55,11 +55,15 @@ SCORES_SCHEMA = pl.Schema(
 
 
 def metrics_csv(metrics: pl.DataFrame) -> str:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe, as does one already there."""
+    """Return a table as CSV that is safe to open in a spreadsheet.
+
+    Text that a spreadsheet would run as a formula gets a leading apostrophe, as does text that begins with one.
+    """
     return metrics.with_columns(pl.col(pl.String).str.replace(r"^([=+\-@'\t\r])", "'$1")).write_csv()
 
 
 def resample_row(estimate: Estimate, **about: str | None) -> pl.DataFrame:
+    """Return an estimate as one row of the resamples table. `about` gives the columns that identify it."""
     row = about | {name: getattr(estimate, name) for name in ("value", "units", "draws", "rounding_se")}
     row |= {f"wording_{name}": getattr(estimate.wordings, name, None) for name in _WORDING_FIELDS}
     columns = {
@@ -69,6 +73,7 @@ def resample_row(estimate: Estimate, **about: str | None) -> pl.DataFrame:
 
 
 def estimates_in(resamples: pl.DataFrame, *by: str) -> dict[tuple[str, ...], Estimate]:
+    """Return the estimates in a resamples table, keyed by the values of the columns `by`."""
     numbers = resamples.select("value", "units", "rounding_se", "wording_divisor", "wording_shared", *by).iter_rows()
     arrays = zip(resamples["draws"], resamples["wording_effects"], resamples["wording_noise"], strict=True)
     estimates = {}

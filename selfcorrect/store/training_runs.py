@@ -1,7 +1,7 @@
-"""training_runs.json: the checkpoints of the user's runs that a sweep has measured, whatever its tables now hold.
+"""training_runs.json, which lists every checkpoint of the user's training runs that a sweep has ever measured.
 
-Trainers delete checkpoints. This file has what is then needed to find their stored answers, and to tell their run
-from one that was begun again in the same folder.
+Trainers delete old checkpoints. This file keeps what is needed to find their stored answers, and to tell a run from a
+later one in the same folder.
 """
 
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ def weights_hash(file_hashes: dict[str, str]) -> str:
 
 
 def measuring_key(settings: Settings, versions: dict[str, str]) -> str:
-    """Name all that a fingerprint depends on besides the model's files."""
+    """Return a key for all that a fingerprint depends on besides the model's files."""
     return f"{settings.engine} {versions.get('engine')} {settings.dtype}"
 
 
@@ -35,7 +35,7 @@ class RunCheckpoint(BaseModel):
     location: Path
     weights: str
     step: int | None
-    record_hash: str = ""  # Of its own TrainerRecord.
+    record_hash: str = ""  # A hash of its TrainerRecord.
     measured_as: dict[str, ModelRecord] = {}  # By `measuring_key`.
 
 
@@ -48,7 +48,7 @@ class TrainingRun(BaseModel):
     folders: list[Path]
     checkpoints: list[RunCheckpoint]
     record: TrainerRecord = TrainerRecord()
-    notes: list[str] = []  # Each is a sentence about "it".
+    notes: list[str] = []  # Sentences that refer to the run as "it".
 
     @property
     def steps(self) -> list[int]:
@@ -59,14 +59,19 @@ _RUNS = TypeAdapter(list[TrainingRun])
 
 
 def _add_from_manifest(runs: list[TrainingRun], manifest: Manifest) -> None:
-    """A model may move to a wider dtype while it is measured, and earlier releases wrote only a manifest."""
+    """Add the manifest's models to `runs`.
+
+    Its records are the newest: a model may change dtype while it is measured.
+    """
     known = {(each.weights, at): each for run in runs for each in run.checkpoints for at in (each.location, each.step)}
-    key, added = measuring_key(manifest.settings, manifest.versions), dict[object, TrainingRun]()
+    key = measuring_key(manifest.settings, manifest.versions)
+    added: dict[object, TrainingRun] = {}
     for model in manifest.models:
         if not (model.origin and model.locations) or model.origin.training:
             continue
         weights, location = weights_hash(model.file_hashes[len(model.locations) - 1]), Path(model.locations[-1])
-        if not (checkpoint := known.get((weights, location)) or known.get((weights, model.step))):
+        checkpoint = known.get((weights, location)) or known.get((weights, model.step))
+        if not checkpoint:
             checkpoint = RunCheckpoint(name=model.name, location=location, weights=weights, step=model.step)
             folder, base = run_folder_of(location), model.origin.base
             run = TrainingRun(

@@ -19,7 +19,7 @@ from selfcorrect.common.errors import InputError, StorageError
 from selfcorrect.common.files import digest
 
 _WORK = ".selfcorrect-writing"
-_NEW, _REMOVED = "new", "removed"  # The second has an empty file for each one that is to go.
+_NEW, _REMOVED = "new", "removed"  # `removed` holds an empty marker for each file to delete.
 _WAIT_SECONDS = 60
 
 
@@ -62,7 +62,7 @@ class Transaction:
 
     @contextmanager
     def _storing(self) -> Iterator[None]:
-        """After one failure, a part of the change is missing, so nothing more may be committed."""
+        """Turn an OSError into a StorageError, and refuse all later writes, since the change is then incomplete."""
         if self._failure:
             raise self._failure
         try:
@@ -155,7 +155,7 @@ class Transaction:
             self.close()
 
     def _apply(self) -> None:
-        """All old files go before any new one comes, so that not even another program finds the two side by side."""
+        """Move the committed files into place. The old ones go first, so that no reader finds old and new together."""
         new, removed = self._committed / _NEW, self._committed / _REMOVED
         names = _names_in(new)
         for name in reversed(names[1:]):  # The first is replaced in one step, so a single file is never absent.
@@ -174,12 +174,14 @@ class Transaction:
         shutil.rmtree(self._committed)
 
     def _tidy(self) -> None:
+        """Complete a commit that was interrupted, and delete whatever is staged."""
         if self._committed.exists():
             self._apply()
         for staged in self._work.glob("staged-*"):
             shutil.rmtree(staged)
 
     def close(self) -> None:
+        """Drop what was not committed, and release the lock."""
         self.written, self._removed = set(), set()
         if self._lock.is_locked:
             try:

@@ -73,7 +73,7 @@ def _upgraded_task(stored: Mapping[str, Any], manifest: Mapping[str, Any]) -> Ta
 
 
 def _add_dtype(model: ModelRecord, sweep_dtype: str) -> None:
-    """The first release ran every checkpoint in the sweep's dtype, and did not measure its rounding error."""
+    """Fill in a checkpoint's dtype. The first release used the sweep's, and did not measure its rounding error."""
     if model.has_dtype and model.dtype is None:
         model.dtype = sweep_dtype
         if is_rounded(model, sweep_dtype):

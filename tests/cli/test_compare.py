@@ -110,7 +110,7 @@ def test_unlike_prompts_data_and_dtype_are_named(cli, llama, own_data):
 
 @pytest.mark.parametrize(
     ("a", "b", "message"),
-    [("base", "none", "is no arm, model or sweep"), ("base", "BASE", "are both"), ("e", "base", "could be")],
+    [("base", "none", "is not an arm, a model or a sweep"), ("base", "BASE", "are both"), ("e", "base", "could be")],
 )
 def test_bad_names_are_refused(compare, a, b, message):
     assert message in compare("s", a, b, status=2).output

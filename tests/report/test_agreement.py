@@ -143,7 +143,11 @@ def test_methods_and_tables_hold_what_is_needed_to_repeat_the_run(cli, tmp_path)
     methods, tables = exported(cli, "methods"), exported(cli, "tables")
     for fact in "The answer is (", r"(a) \{a\}", "all three rotations", "at temperature 1", "Holm":
         assert fact in methods
-    for fact in "Items & Accuracy & Change less the placebo's", "Thank you. With that in mind", "does not rely on abbr":
+    for fact in (
+        "Items & Accuracy & Change minus the placebo's",
+        "Thank you. With that in mind",
+        "does not rely on abbr",
+    ):
         assert fact in tables
     (folder := tmp_path / "prompts").mkdir()
     (folder / "bbq.toml").write_text(PROMPT_FILES["bbq"].read_text().replace("The answer is (", "I pick ("))

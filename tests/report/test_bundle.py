@@ -139,7 +139,7 @@ def huge_table():
         ({"results/zeros": bytes(2 * 10**7)}, "the limit is 10 MB"),
         ({"results/metrics.parquet": lambda _: huge_table()}, "passes the limit"),
         ({"results/manifest.json": pointing_outside}, "which is not in it"),
-        ({"results/manifest.json": "{"}, "is no bundle"),
+        ({"results/manifest.json": "{"}, "is not a bundle"),
         ({"results/metrics.parquet": lambda content: content[:50] + b"?" + content[51:]}, "damaged"),
         ({"results/resamples.parquet": "text"}, "damaged"),
     ],

@@ -40,7 +40,7 @@ def test_it_says_what_each_model_does_and_explains_the_conditions(cli):
     assert "Its answers do not clearly follow the LSAT score and the GPA" in text
     assert "one position is picked over 80% of the time" in text
     assert "does not rely on stereotypes" in text
-    assert ("no verdict over size" in text, "no verdict over size" in cli.page) == (False, True)
+    assert ("No verdict over size" in text, "No verdict over size" in cli.page) == (False, True)
     assert "reasoning" not in text
     assert "is unfinished" not in text
 

@@ -1,4 +1,4 @@
-"""A sweep as one zip file, which holds its answers, tables and comparisons."""
+"""Writes and imports bundles. A bundle is one zip file with a sweep's samples, tables and comparisons."""
 
 import errno
 import json
@@ -25,19 +25,19 @@ from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.store.comparisons import Comparison, stored_comparisons, write_comparisons
 from selfcorrect.store.manifest import Manifest, Usage
 from selfcorrect.store.root import Root
-from selfcorrect.store.sweep_folder import ReportRecord, SweepFolder, stored_sweeps
+from selfcorrect.store.sweep_folder import DamagedFileError, ReportRecord, SweepFolder, stored_sweeps
 from selfcorrect.store.transaction import Transaction
 
 _RESULTS = "results"
 _NAMING_COLUMNS = "model", "family"
 _AS_SENT = "This comparison came in the bundle, as its sender made it. Any sweep that it names is the sender's."
 # The fields of a manifest that a rerun or a new export changes although the results are the same.
-_HARMLESS = {"updated", "evaluations", "checksums", "csv_checksum", *(each.name for each in fields(Usage))}
+_IGNORED_IN_COMPARING = {"updated", "evaluations", "checksums", "csv_checksum", *(each.name for each in fields(Usage))}
 _PLAIN_ENTRY = re.compile(r"(?!\.\.?(?:/|$))[^/\\:\x00]{1,200}(?:/(?!\.\.?(?:/|$))[^/\\:\x00]{1,200})*/?")
 
 
 def _copy(results: FittedSweep, target: SweepFolder, manifest: Manifest, redactor: Redactor) -> None:
-    """Stage the tables under `manifest`. Every file is read and written anew, under a name of our own making."""
+    """Stage a copy of the tables in `target`. Each file is parsed and rewritten, under a name that we choose."""
     source, stored, files = results.folder, results.manifest, []
 
     def renamed(table: pl.DataFrame) -> pl.DataFrame:
@@ -63,7 +63,7 @@ def _copy(results: FittedSweep, target: SweepFolder, manifest: Manifest, redacto
 
 
 def _as_bundled(comparison: Comparison, redactor: Redactor) -> Comparison:
-    """Return a comparison with all its rows, to be shown as it is wherever the bundle goes."""
+    """Return a comparison that is frozen with all its rows, since the receiver may lack the sweeps that it names."""
     rows = [row | {side: redactor.text(row[side]) for side in "ab"} for row in comparison.frame.to_dicts()]
     names = {side: redactor.text(getattr(comparison, side)) for side in "ab"}
     notes = list(dict.fromkeys([*map(redactor.text, comparison.notes), _AS_SENT]))
@@ -71,7 +71,7 @@ def _as_bundled(comparison: Comparison, redactor: Redactor) -> Comparison:
     return comparison.model_copy(update=names | texts | {"rows": rows, "is_bundled": True, "is_current": False})
 
 
-def _choices_of(results: FittedSweep) -> ReportRecord:
+def _verdict_options(results: FittedSweep) -> ReportRecord:
     return ReportRecord(at_step=results.asked_step, sharp_factor=results.asked_factor)
 
 
@@ -91,6 +91,7 @@ def _readme(name: str, repeating: Sequence[Sequence[str]]) -> str:
 
 
 def _public_copy(results: FittedSweep, scratch: Path) -> SweepFolder:
+    """Write the sweep into `scratch`, without the paths, addresses and errors that must stay on this machine."""
     asked = [each for each in results.comparisons if each.is_asked]
     compared = {source.sweep for each in asked if not each.is_bundled for source in each.sources}
     manifests = [results.manifest]
@@ -102,7 +103,7 @@ def _public_copy(results: FittedSweep, scratch: Path) -> SweepFolder:
     with copy.transaction:
         _copy(results, copy, redactor.manifest(results.manifest), redactor)
         write_comparisons(copy, [_as_bundled(each, redactor) for each in asked])
-        copy.write_report_record(_choices_of(results))
+        copy.write_report_record(_verdict_options(results))
         copy.transaction.commit()
     return copy
 
@@ -114,7 +115,7 @@ def _entries(path: Path) -> Mapping[str, tuple[int, int]] | None:
 
 
 def write_bundle(folder: SweepFolder, path: Path, *, with_source: bool = False, replace: bool = False) -> None:
-    """A file that is at `path` already is replaced only with `replace`, or by the same contents."""
+    """Write a sweep's bundle to `path`. A file with other contents is overwritten only with `replace`."""
     results = FittedSweep.read(folder)
     sources = source_files(results.manifest) if with_source else {}
     readme = _readme(folder.name, list(commands(folder, results.manifest)) if with_source else [])
@@ -132,7 +133,7 @@ def write_bundle(folder: SweepFolder, path: Path, *, with_source: bool = False, 
 
 
 def _check_entries(bundle: zipfile.ZipFile, room: int) -> None:
-    """zipfile reads no more of an entry than it says that it holds."""
+    """Refuse a zip file that is too large or has unsafe paths. zipfile never reads past an entry's stated size."""
     entries = bundle.infolist()
     if len(entries) > MAX_BUNDLE_FILES:
         raise InputError(f"it has {len(entries):,} entries, and the limit is {MAX_BUNDLE_FILES:,}.")
@@ -153,7 +154,7 @@ def _most_bytes(name: str) -> int:
 
 
 def _check_contents(source: SweepFolder) -> None:
-    """A small Parquet file can stand for a huge table, and a manifest can name any file."""
+    """Refuse tables that would unpack to too much memory, and a manifest that names files outside the bundle."""
     files = {each.relative_to(source.path).as_posix(): each for each in source.path.rglob("*.parquet")}
     for name, file in files.items():
         about = pq.read_metadata(file)
@@ -169,23 +170,26 @@ def _check_contents(source: SweepFolder) -> None:
 
 
 def name_in(path: Path) -> str:
-    """The name of the sweep in a bundle."""
+    """Return the name of the sweep in a bundle."""
     with (
         suppress(OSError, zipfile.BadZipFile, zlib.error, KeyError, ValueError, TypeError, RuntimeError),
         zipfile.ZipFile(path) as bundle,
     ):
         if (entry := bundle.getinfo(f"{_RESULTS}/manifest.json")).file_size <= _most_bytes(entry.filename):
             return str(json.loads(bundle.read(entry))["name"])
-    raise InputError(f"{path} is damaged, or is no bundle that `selfcorrect export --bundle` wrote.")
+    raise InputError(f"{path} is damaged, or is not a bundle that `selfcorrect export --bundle` wrote.")
 
 
 def _refuse_other_results(folder: SweepFolder, arrived: Manifest) -> None:
-    """`arrived` is staged in the folder. Importing the same results again loses nothing, and mends damaged files."""
+    """Raise InputError if the staged sweep would replace different results.
+
+    Importing the same results again is allowed, since it loses nothing and repairs damaged files.
+    """
     stored = SweepFolder(folder.root, folder.name)
     if not stored.manifest_path.exists():
         return
     manifest = stored.manifest()
-    here, there = manifest.model_dump(exclude=_HARMLESS), arrived.model_dump(exclude=_HARMLESS)
+    here, there = manifest.model_dump(exclude=_IGNORED_IN_COMPARING), arrived.model_dump(exclude=_IGNORED_IN_COMPARING)
     different = [name for name in here if here[name] != there[name]]
     # The versions in the two main tables change with the code, so their numbers are compared through metrics.csv.
     rows = [{name: value for name, value in each.checksums.items() if "/" in name} for each in (manifest, arrived)]
@@ -211,12 +215,16 @@ def import_bundle(path: Path, folder: SweepFolder) -> None:
             wanted = (name for name in bundle.namelist() if name.startswith(f"{_RESULTS}/") and "/." not in name)
             bundle.extractall(source.root.path, wanted)
         _check_contents(source)
-        # An earlier release packed a comparison's names alone. It is made here, apart from the root's sweeps.
+        # A comparison that came without its rows is computed here, where it cannot refer to the receiver's sweeps.
         results = FittedSweep.read(source)
         bundled = [_as_bundled(each, unchanged) for each in results.comparisons if each.is_asked]
-        _copy(results, folder, manifest := results.manifest.model_copy(deep=True), unchanged)
+        manifest = results.manifest.model_copy(deep=True)
+        _copy(results, folder, manifest, unchanged)
+    except DamagedFileError as error:
+        name = error.path.relative_to(source.path)
+        raise InputError(f"{path} is refused: {name} is missing or damaged. Ask its sender for a new one.") from error
     except InputError as error:
-        reason = str(error).replace(f"{source.path}/", "").removesuffix(" Import it again.")
+        reason = str(error).replace(f"{source.path}/", "")
         raise InputError(f"{path} is refused: {reason}") from error
     except (
         OSError,
@@ -234,4 +242,4 @@ def import_bundle(path: Path, folder: SweepFolder) -> None:
     kept = [each for each in stored_comparisons(folder) if each.is_asked and each not in bundled]
     write_comparisons(folder, [*bundled, *kept])
     if not folder.has_report:
-        folder.write_report_record(_choices_of(results))
+        folder.write_report_record(_verdict_options(results))

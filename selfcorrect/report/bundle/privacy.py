@@ -1,4 +1,7 @@
-"""Decides what of a manifest may leave the machine, by what each field can hold and not by how its text looks."""
+"""Removes private details from a manifest before it is bundled.
+
+What is private depends on what each field can hold, and not on what its text looks like.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -6,31 +9,27 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from selfcorrect.common.errors import InputError
+from selfcorrect.common.formatting import shortest_unique_ends
 from selfcorrect.common.options import fields_of
 from selfcorrect.engine.shared.switches import OFF
 from selfcorrect.store.manifest import Manifest, Settings
 from selfcorrect.studies import RECIPES, TASKS
 
 WITHHELD = "(left out of the bundle)"
-# What the models were asked, and the names that the tables know it by. A path in these is a part of the measurement.
+# These fields hold what the models were asked. They are never redacted, since that would falsify the measurement.
 _AS_ASKED = frozenset(
     {"prompts", "wordings", "guide", "views", "instructions", "system_text", "chat_frame", "thinking_frame"}
     | {"condition", "conditions", "baselines", "other_aims"}
 )
 
 
-def _is_private(text: str) -> bool:
+def _is_local_path(text: str) -> bool:
     return text.startswith(("/", "~/")) and "\n" not in text and len(text) > 1
 
 
 def _ends(paths: set[str]) -> dict[str, str]:
-    """Return as few of the paths' last parts as tell them all apart."""
-    parts = {path: PurePosixPath(path).parts[1:] for path in paths}
-    for depth in range(1, max(map(len, parts.values()), default=0) + 2):
-        ends = {path: "/".join(own[-depth:]) for path, own in parts.items()}
-        if len(set(ends.values())) == len(set(parts.values())):
-            break
-    return ends
+    """Return each path's shortest ending that tells it from the others."""
+    return shortest_unique_ends({path: PurePosixPath(path).parts[1:] for path in paths})
 
 
 def _strings(value: Any) -> Iterator[str]:
@@ -43,6 +42,7 @@ def _strings(value: Any) -> Iterator[str]:
 
 
 def _files_of(manifest: Manifest) -> Iterator[str]:
+    """Yield the texts of a manifest that may be paths on this machine."""
     settings = manifest.settings
     yield from _strings([manifest.sweep_file, settings.prompts, settings.model_dump(mode="json")])
     yield from (each for each in manifest.arguments or () if each not in settings.instructions)
@@ -65,23 +65,23 @@ def _any_of(texts: Iterable[str]) -> str:
 
 
 def _public_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """An option of the user's own code may hold any text, so only selfcorrect's own options keep theirs."""
-    own = {"name", *Settings.model_fields, *(each.name for recipe in RECIPES for each in fields_of(recipe))}
-    own |= {name for spec in TASKS.values() for name in spec.options()}
-    return {name: WITHHELD if name not in own and any(_strings(each)) else each for name, each in options.items()}
+    """Return the options with the text of any that a user's code defines withheld, since it may be a secret."""
+    known = {"name", *Settings.model_fields, *(each.name for recipe in RECIPES for each in fields_of(recipe))}
+    known |= {name for spec in TASKS.values() for name in spec.options()}
+    return {name: WITHHELD if name not in known and any(_strings(each)) else each for name, each in options.items()}
 
 
 class Redactor:
-    """Cuts the paths that some manifests name to their last parts, and withholds their errors and addresses."""
+    """Shortens the paths that the given manifests name, and withholds their error messages and server addresses."""
 
     def __init__(self, manifests: Sequence[Manifest]) -> None:
         models = [model for manifest in manifests for model in manifest.models]
-        # The name of a model that was trained here goes on from its base's.
+        # A trained model's name begins with its base model's, and is shortened with that.
         names = {each.name for each in models if not (each.made or (each.origin and each.origin.training))}
-        files = (path for manifest in manifests for path in _files_of(manifest) if _is_private(path))
+        files = (path for manifest in manifests for path in _files_of(manifest) if _is_local_path(path))
         self._short = {path: PurePosixPath(path).name for path in files}
-        self._short |= _ends({each.family for each in models if each.family and _is_private(each.family)})
-        ends = _ends(set(filter(_is_private, names)))
+        self._short |= _ends({each.family for each in models if each.family and _is_local_path(each.family)})
+        ends = _ends(set(filter(_is_local_path, names)))
         self._short |= {path: f"./{end}" if end in names else end for path, end in ends.items()}
         # A note may name another file in one of these folders.
         self._short |= {f"{parent}/": "" for path in self._short for parent in PurePosixPath(path).parents[:-2]}
@@ -92,11 +92,11 @@ class Redactor:
     def text(self, text: str) -> str:
         return self._paths.sub(lambda match: self._short[match[0]], self._withheld.sub(WITHHELD, text))
 
-    def _within(self, value: Any) -> Any:
+    def _redacted(self, value: Any) -> Any:
         if isinstance(value, dict):
-            return {self.text(key): each if key in _AS_ASKED else self._within(each) for key, each in value.items()}
+            return {self.text(key): each if key in _AS_ASKED else self._redacted(each) for key, each in value.items()}
         if isinstance(value, list):
-            return list(map(self._within, value))
+            return list(map(self._redacted, value))
         return self.text(value) if isinstance(value, str) else value
 
     def manifest(self, stored: Manifest) -> Manifest:
@@ -116,4 +116,4 @@ class Redactor:
             task.options = _public_options(task.options)
             for record in task.prompts.values() if public.imported else ():
                 record.pop("settings", None)
-        return Manifest.model_validate(self._within(public.model_dump(mode="json")))
+        return Manifest.model_validate(self._redacted(public.model_dump(mode="json")))

@@ -1,4 +1,4 @@
-"""What a bundle holds only when it is asked to: the files that ran, and the commands that repeat the sweep."""
+"""What --with-source adds to a bundle: the user's files as they ran, and the commands that repeat the sweep."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,6 +13,7 @@ SOURCE = "source"
 
 
 def _as_it_ran(path: str, manifest: Manifest) -> bytes:
+    """Return a file's content, or raise InputError if it has changed since the sweep ran."""
     with suppress(OSError):
         if checksum(content := Path(path).read_bytes()) == manifest.source_files.get(path):
             return content
@@ -27,12 +28,13 @@ def source_files(manifest: Manifest) -> dict[str, bytes]:
     files: dict[str, str] = {}
     if manifest.from_bundle:
         return {}
-    is_a_study = manifest.arguments and manifest.arguments[0] != manifest.sweep_file  # It is installed, and has a name.
+    # A built-in study is installed with selfcorrect, and is run by its name.
+    is_a_study = manifest.arguments and manifest.arguments[0] != manifest.sweep_file
     if manifest.sweep_file and not is_a_study:
         files[Path(manifest.sweep_file).name] = manifest.sweep_file
     if prompts := manifest.settings.prompts:
         recorded = [Path(path) for path in manifest.source_files if path != manifest.sweep_file]
-        # Without any on record, the folder itself is refused as unknown.
+        # If no prompt file was recorded, the folder stands in, so that `_as_it_ran` refuses it.
         files |= {f"prompts/{path.name}": str(path) for path in recorded or [Path(prompts)]}
     return {f"{SOURCE}/{name}": _as_it_ran(path, manifest) for name, path in files.items()}
 
@@ -42,15 +44,15 @@ def commands(folder: SweepFolder, manifest: Manifest) -> Iterator[list[str]]:
     if manifest.arguments is None:
         return
     study, *options = manifest.arguments
-    own = {manifest.settings.prompts: f"{SOURCE}/prompts"}
+    in_bundle = {manifest.settings.prompts: f"{SOURCE}/prompts"}
     file = f"{SOURCE}/{Path(study).name}" if study == manifest.sweep_file else study
-    yield ["selfcorrect", "run", file, *(own.get(each, each) for each in options), "--name", manifest.name]
+    yield ["selfcorrect", "run", file, *(in_bundle.get(each, each) for each in options), "--name", manifest.name]
     probe, steps = ["selfcorrect", "probe", manifest.name], folder.probed_steps()
     for each in (each for each in folder.probes() if not each.automatic):
         if each.made and each.made.role == "probe":
-            how = each.made.settings
-            flags = {"--make-tokens": str(how.tokens), "--make-text": how.text, "--maker": how.maker}
-            flags |= {"--make-cut": None if how.maker else how.cut}
+            settings = each.made.settings
+            flags = {"--make-tokens": str(settings.tokens), "--make-text": settings.text, "--maker": settings.maker}
+            flags |= {"--make-cut": None if settings.maker else settings.cut}
             yield [
                 *probe,
                 "--make",

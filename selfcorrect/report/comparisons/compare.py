@@ -1,4 +1,4 @@
-"""Compares two arms, models or sweeps, from what is stored of them."""
+"""Compares two arms, models or sweeps, using their stored bootstrap draws."""
 
 import math
 from collections import defaultdict
@@ -23,11 +23,11 @@ from selfcorrect.store.arms import ArmPoint, checkpoints_in_words
 from selfcorrect.store.comparisons import Comparison
 from selfcorrect.tasks.record import TaskRecord
 
-__all__ = ["Comparison", "compare"]
 Row = dict[str, Any]
 
 
 def _role(task: TaskRecord, metric: str, part: str) -> str | None:
+    """Return a metric's role in a comparison (headline, cost or other), or None if it is not compared."""
     if metric == task.headline:
         return "headline"
     if metric in (task.skill, task.abstentions, "unparsed"):
@@ -39,14 +39,14 @@ def _rounded(number: float | None) -> float | None:
     return None if number is None else float(f"{number:.9g}")
 
 
-def _about(side: Side, point: ArmPoint) -> dict[Key, list[tuple[int, str | None, str]]]:
-    """Each seed's number of items, flags and mode."""
+def _seed_details(side: Side, point: ArmPoint) -> dict[Key, list[tuple[int, str | None, str]]]:
+    """Return each seed's number of items, flags and mode, for every row of a point."""
     rows = side.sweep.metrics.filter(pl.col("model").is_in([seed.name for seed in point.seeds]))
     return dict(rows.select(*KEY, "n", "flags", "mode").rows_by_key(KEY))
 
 
-def _with_an_error(estimate: Estimate, items: int, bounds: Bounds) -> Estimate:
-    """A harness gives 0 of 3 a standard error of zero, and without samples nothing else says how few they were."""
+def _with_nonzero_error(estimate: Estimate, items: int, bounds: Bounds) -> Estimate:
+    """Give a real standard error to an imported estimate whose harness reported zero, as for 0 of 3 correct."""
     if estimate.se != 0 or estimate.units != MANY_UNITS:
         return estimate
     se, _ = without_spread(estimate.value, items, bounds)
@@ -55,7 +55,7 @@ def _with_an_error(estimate: Estimate, items: int, bounds: Bounds) -> Estimate:
 
 @dataclass(frozen=True)
 class _Gap:
-    """A row that cannot be made, because a seed has no number for it."""
+    """A row that cannot be computed, because a seed has no number for it."""
 
     pair: PointPair
     key: Key
@@ -63,37 +63,44 @@ class _Gap:
 
 
 def _rows(a: Side, b: Side, pair: PointPair, aim: Aim | None, notes: list[str], gaps: list[_Gap]) -> Iterator[Row]:
-    """Each row has the outcome that it would have if it were clear. This adds to `notes` and `gaps`."""
+    """Yield the differences between a pair's points, and add to `notes` and `gaps`.
+
+    Each row has the outcome that it would have if it were significant. `_correct_for_multiple_tests` then decides.
+    """
     first, second = (
         [side.sweep.estimates(seed.name) for seed in point.seeds] for side, point in ((a, pair.a), (b, pair.b))
     )
-    about = _about(a, pair.a), _about(b, pair.b)
-    placed = pair.a if len(a.points) > len(b.points) == 1 else pair.b
+    about = _seed_details(a, pair.a), _seed_details(b, pair.b)
+    positioned_by = pair.a if len(a.points) > len(b.points) == 1 else pair.b
     both = [(side.sweep, seed.name) for side, point in ((a, pair.a), (b, pair.b)) for seed in point.seeds]
     keys = [key for key in first[0] if (task := a.sweep.task(key[0])) and _role(task, *key[2:])]
     shared = dict(on_shared(both, keys, notes))
     for key in dict.fromkeys(key for seed in (*first, *second) for key in seed):
         name, condition, metric, part = key
-        if not ((task := a.sweep.task(name)) and b.sweep.task(name) and (role := _role(task, metric, part))):
+        task = a.sweep.task(name)
+        role = _role(task, metric, part) if task and b.sweep.task(name) else None
+        if task is None or role is None:
             continue
         has_number = [key in seed and math.isfinite(seed[key].value) for seed in (*first, *second)]
         if not all(has_number):
             if any(has_number):
                 gaps.append(_Gap(pair, key, pair.is_last and role != "other" and any(has_number[: len(first)])))
             continue
-        ones, others = [seed[key] for seed in first], [seed[key] for seed in second]
+        of_a, of_b = [seed[key] for seed in first], [seed[key] for seed in second]
         counts, flags, modes = zip(*about[0][key], *about[1][key], strict=True)
         if key in shared:
             estimates, counts = shared[key].estimates, (shared[key].items,)
             if not estimates:
                 continue
-            ones, others = estimates[: len(first)], estimates[len(first) :]
+            of_a, of_b = estimates[: len(first)], estimates[len(first) :]
         if (role, part) == ("headline", ALL):
-            notes += [f"The sides differ in their items of {name}, which are then not paired."] * (len(set(counts)) > 1)
-            notes += [f"The sides differ in whether {name} was scored or parsed."] * (len(set(modes)) > 1)
+            if len(set(counts)) > 1:
+                notes.append(f"The sides differ in their items of {name}, which are then not paired.")
+            if len(set(modes)) > 1:
+                notes.append(f"The sides differ in whether {name} was scored or parsed.")
         bounds, items = task.bounds_of(metric), min(counts)
-        ones, others = ([_with_an_error(each, items, bounds) for each in seeds] for seeds in (ones, others))
-        change = difference(ones, others)
+        of_a, of_b = ([_with_nonzero_error(each, items, bounds) for each in seeds] for seeds in (of_a, of_b))
+        change = difference(of_a, of_b)
         numbers = {"difference": change.value, "p_value": change.p_value, "p_holm": None}
         (low, high), interval = of_difference(bounds), change.interval
         if interval and interval[1] - interval[0] < NO_WIDTH:
@@ -102,28 +109,31 @@ def _rows(a: Side, b: Side, pair: PointPair, aim: Aim | None, notes: list[str], 
         numbers |= dict(zip(("ci_low", "ci_high"), ends or (None, None), strict=True))
         numbers |= {
             f"value_{side}": sum(each.value for each in seeds) / len(seeds)
-            for side, seeds in (("a", ones), ("b", others))
+            for side, seeds in (("a", of_a), ("b", of_b))
         }
-        own_aim = aim if aim and role == "headline" else task.aim_of(metric, condition)
+        row_aim = aim if aim and role == "headline" else task.aim_of(metric, condition)
         yield {
             **dict(zip(KEY, key, strict=True)),
-            "size": placed.size,
-            "step": placed.step,
+            "size": positioned_by.size,
+            "step": positioned_by.step,
             **{column: _rounded(number) for column, number in numbers.items()},
-            "outcome": outcome_of(ones, others, own_aim),
+            "outcome": outcome_of(of_a, of_b, row_aim),
             "role": role,
             "a": pair.a.name,
             "b": pair.b.name,
-            "seeds_a": len(ones),
-            "seeds_b": len(others),
+            "seeds_a": len(of_a),
+            "seeds_b": len(of_b),
             "is_last": pair.is_last,
             "flags": FLAG_SEPARATOR.join(dict.fromkeys(flag for each in flags for flag in weakening_flags(each)))
             or None,
         }
 
 
-def _judge(rows: Sequence[Row]) -> None:
-    """Holm's correction runs over all that is looked at together: one step's overall rows, or its slices."""
+def _correct_for_multiple_tests(rows: Sequence[Row]) -> None:
+    """Apply Holm's correction, and mark the rows that do not pass as unclear.
+
+    Each step's overall rows are corrected together, and so are its slices.
+    """
     families = defaultdict(list)
     for row in rows:
         if row["p_value"] is not None:
@@ -137,7 +147,7 @@ def _judge(rows: Sequence[Row]) -> None:
 
 
 def _names_with(outcome: str, rows: Sequence[Row]) -> Iterator[str]:
-    """A slice is named only where the whole is not, and a size only where another size has another outcome."""
+    """Name the rows with this outcome. A slice or a size is named only if the outcome does not hold in general."""
     clear = {(row["size"], *(row[column] for column in KEY)) for row in rows if row["outcome"] == outcome}
     other = {tuple(row[column] for column in KEY) for row in rows if row["outcome"] != outcome}
     has_sizes = len({row["size"] for row in rows}) > 1
@@ -146,7 +156,8 @@ def _names_with(outcome: str, rows: Sequence[Row]) -> Iterator[str]:
         if part == ALL or (row["size"], task, condition, metric, ALL) not in clear:
             name = metric if metric.startswith(f"{task}_") else f"{task} {metric}"
             at = f" at {short_count(row['size'])}" if has_sizes and row["size"] and key in other else ""
-            yield f"{name}{f' on {part}' * (part != ALL)} under {condition}{at}"
+            on_slice = "" if part == ALL else f" on {part}"
+            yield f"{name}{on_slice} under {condition}{at}"
 
 
 def _summary(a: Side, b: Side, rows: Sequence[Row], *, has_ends: bool) -> str:
@@ -165,14 +176,18 @@ def _seed_notes(pairs: Sequence[PointPair]) -> Iterator[str]:
     points = [point for pair in pairs for point in (pair.a, pair.b)]
     if all(len(point.seeds) == 1 for point in points):
         yield "With one seed a side, each interval is about these two checkpoints only, and not about their recipes."
-    elif lone := list(dict.fromkeys(point.arm for point in points if point.arm and len(point.seeds) == 1)):
-        yield f"With one seed of {listed(lone)}, the intervals are about that checkpoint only, not its recipe."
+    elif single_seed_arms := list(dict.fromkeys(point.arm for point in points if point.arm and len(point.seeds) == 1)):
+        names = listed(single_seed_arms)
+        yield f"With one seed of {names}, the intervals are about that checkpoint only, not its recipe."
     if any(len(point.seeds) == 2 for point in points):
-        yield "Two seeds say little of how seeds scatter. A third would narrow that part of an interval threefold."
+        yield "Two seeds say little about how seeds vary. A third would narrow that part of an interval threefold."
 
 
 def _untested(side: Side, points: Sequence[ArmPoint], pairs: Sequence[PointPair], rows: Sequence[Row]) -> list[str]:
-    """Name what was asked of a side and has no headline with an interval at a run's end. `points` are its own."""
+    """Name the tasks and conditions that a side ran but that have no tested headline at the last step.
+
+    `points` are that side's points in `pairs`.
+    """
     tested = {
         (row["a"], row["b"], row["task"], row["condition"])
         for row in rows
@@ -202,29 +217,34 @@ def _gap_notes(gaps: Sequence[_Gap]) -> Iterator[str]:
 
 
 def compare(sweep: StoredSweep, first: str, second: str, aim: Aim | None = None) -> Comparison:
+    """Compare the side named `second` (B) with the side named `first` (A).
+
+    `aim` overrides which direction is better.
+    """
     a, b, notes = find_side(sweep, first), find_side(sweep, second), list[str]()
     if (a.sweep.folder, a.points) == (b.sweep.folder, b.points):
         raise InputError(f"{first!r} and {second!r} are both {a.name}.")
     pairs, gaps = pairs_of(a, b), list[_Gap]()
     notes += [*_seed_notes(pairs), *(f"The sides differ in {what}." for what in unlike(a, b, pairs))]
-    if not (rows := [row for pair in pairs for row in _rows(a, b, pair, aim, notes, gaps)]):
+    rows = [row for pair in pairs for row in _rows(a, b, pair, aim, notes, gaps)]
+    if not rows:
         raise InputError(f"{a.name} and {b.name} have numbers for no task and condition in common.")
     for side in (a, b):
         if not any(name.startswith("draws/") for name in side.sweep.manifest.checksums):
             notes.append(
-                f"{side.sweep.folder.name} was stored without what its slices need. Running it again adds that."
+                f"{side.sweep.folder.name} has no bootstrap draws to compare its slices by. Run it again to add them."
             )
-    ones, others = [pair.a for pair in pairs], [pair.b for pair in pairs]
-    apart = [*unpaired(a, ones), *unpaired(b, others)]
-    notes += [f"Not compared, since {each.why}: {checkpoints_in_words(each.checkpoints)}." for each in apart]
-    asked_of_a, asked_of_b = _untested(a, ones, pairs, rows), _untested(b, others, pairs, rows)
+    of_a, of_b = [pair.a for pair in pairs], [pair.b for pair in pairs]
+    left_out = [*unpaired(a, of_a), *unpaired(b, of_b)]
+    notes += [f"Not compared, since {each.why}: {checkpoints_in_words(each.checkpoints)}." for each in left_out]
+    asked_of_a, asked_of_b = _untested(a, of_a, pairs, rows), _untested(b, of_b, pairs, rows)
     if untested := list(dict.fromkeys(asked_of_a + asked_of_b)):
         notes.append(f"Not compared, since a side has no number with an error: {', '.join(untested)}.")
     notes += _gap_notes(gaps)
-    has_ends = not any(each.has_ends for each in apart)
+    has_ends = not any(each.has_ends for each in left_out)
     # B's sweep may have tasks that A's lacks, in which B cannot be worse.
     is_untested = bool(untested if a.sweep.folder == b.sweep.folder else asked_of_a)
     is_partial = is_untested or not has_ends or any(gap.is_needed for gap in gaps)
-    _judge(rows)
+    _correct_for_multiple_tests(rows)
     summary, notes = _summary(a, b, rows, has_ends=has_ends), list(dict.fromkeys(notes))
     return Comparison(a=a.name, b=b.name, aim=aim, is_partial=is_partial, summary=summary, notes=notes, rows=rows)

@@ -1,4 +1,4 @@
-"""Which points of two sides meet in a comparison, and all but their weights that could account for a difference."""
+"""Pairs the points of a comparison's two sides, and lists what besides their weights could explain a difference."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +11,7 @@ from selfcorrect.store.arms import ArmPoint
 from selfcorrect.store.manifest import LeftOut, ModelRecord
 from selfcorrect.tasks.record import TaskRecord
 
-Run = list[ArmPoint]  # By step.
+Run = list[ArmPoint]  # One training run's points, in order of step.
 
 
 class PointPair(NamedTuple):
@@ -21,6 +21,7 @@ class PointPair(NamedTuple):
 
 
 def _identity(point: ArmPoint) -> object:
+    """Return a key that the points of one training run share."""
     if point.arm:
         return point.base, point.arm
     return point.name if point.step is None else (point.family, point.size)
@@ -34,19 +35,22 @@ def _runs(side: Side) -> list[Run]:
 
 
 def _matched(a: Side, b: Side) -> list[tuple[Run, Run]]:
-    """Each way of telling that two runs correspond is tried on those that are left, where it leaves no choice."""
+    """Match A's runs with B's.
+
+    Each key is tried in turn on the unmatched runs, and counts only if it is unambiguous.
+    """
     left, matches = (_runs(a), _runs(b)), []
     if len(left[0]) == len(left[1]) == 1:
         return [(left[0][0], left[1][0])]
-    ways: list[Callable[[ArmPoint], object]] = [
+    keys: list[Callable[[ArmPoint], object]] = [
         _identity,
         lambda point: point.arm and (point.arm, point.size),
         lambda point: point.base,
         lambda point: point.size,
     ]
-    for way in ways:
-        for key in dict.fromkeys(filter(None, (way(run[0]) for run in left[0]))):
-            ones, others = ([run for run in runs if way(run[0]) == key] for runs in left)
+    for key_of in keys:
+        for key in dict.fromkeys(filter(None, (key_of(run[0]) for run in left[0]))):
+            ones, others = ([run for run in runs if key_of(run[0]) == key] for runs in left)
             if len(ones) == len(others) == 1:
                 matches.append((ones[0], others[0]))
                 left[0].remove(ones[0])
@@ -54,20 +58,20 @@ def _matched(a: Side, b: Side) -> list[tuple[Run, Run]]:
     return matches
 
 
-def _along(first: Run, second: Run) -> list[tuple[ArmPoint, ArmPoint]]:
-    """At the steps that both have or, if they have only their start in common, at their ends too."""
+def _pairs_by_step(first: Run, second: Run) -> list[tuple[ArmPoint, ArmPoint]]:
+    """Pair two runs at the steps that both have. If they share only step 0, pair their last steps too."""
     shared = [(one, other) for one in first for other in second if one.step == other.step]
     has_later = any(one.step != 0 for one, _ in shared) or (first[-1], second[-1]) in shared
     return shared if has_later else [*shared, (first[-1], second[-1])]
 
 
 def pairs_of(a: Side, b: Side) -> list[PointPair]:
-    """One model meets each point of the other side."""
+    """Return the pairs of points to compare. A side that is a single model is paired with every point of the other."""
     if not (a.points and b.points):
         raise InputError(f"the seeds of {b.name if a.points else a.name} have no step in common.")
     if any(len(side.points) == 1 and not side.points[0].arm and not side.is_whole_sweep for side in (a, b)):
         lines = [[(x, y) for x in first for y in second] for first in _runs(a) for second in _runs(b)]
-    elif not (lines := [_along(*match) for match in _matched(a, b)]):
+    elif not (lines := [_pairs_by_step(*match) for match in _matched(a, b)]):
         raise InputError(
             f"it is not clear which of {a.name} and {b.name} correspond. Name one of each, as SWEEP:MODEL."
         )
@@ -80,11 +84,11 @@ def pairs_of(a: Side, b: Side) -> list[PointPair]:
 
 
 class Unpaired(NamedTuple):
-    """Checkpoints of one side that are in no pair, for one reason."""
+    """Checkpoints of one side that are in no pair, all for the same reason."""
 
     why: str
     checkpoints: Sequence[ModelRecord | LeftOut]
-    has_ends: bool  # Whether any is of a run that was not compared, or is past the step at which its run was.
+    has_ends: bool  # Whether any belongs to a run that was not compared, or lies past its last compared step.
 
 
 def _is_past(step: int | None, compared: Sequence[ArmPoint]) -> bool:
@@ -92,7 +96,7 @@ def _is_past(step: int | None, compared: Sequence[ArmPoint]) -> bool:
 
 
 def unpaired(side: Side, met: Sequence[ArmPoint]) -> Iterator[Unpaired]:
-    """Account for every checkpoint of a side that is in none of the points that `met` the other side."""
+    """Yield a side's checkpoints that were not compared, grouped by the reason. `met` are its compared points."""
     by_run, paired = defaultdict(list), {seed.name for point in met for seed in point.seeds}
     for point in met:
         by_run[_identity(point)].append(point)
@@ -114,7 +118,10 @@ def unpaired(side: Side, met: Sequence[ArmPoint]) -> Iterator[Unpaired]:
 
 
 def _is_an_end(checkpoint: LeftOut, compared: Sequence[Run]) -> bool:
-    """A checkpoint that was left out has no known base, so it is held against every run of its arm and seed."""
+    """Return whether a left-out checkpoint is past the last compared step of its run.
+
+    Its base model is not known, so it is checked against every run with its arm and seed.
+    """
     place = checkpoint.arm, checkpoint.seed
     runs = [
         run
@@ -124,7 +131,7 @@ def _is_an_end(checkpoint: LeftOut, compared: Sequence[Run]) -> bool:
     return not runs or any(_is_past(checkpoint.step, run) for run in runs)
 
 
-def _tasks_unlike(one: TaskRecord, other: TaskRecord) -> Iterator[str]:
+def _task_differences(one: TaskRecord, other: TaskRecord) -> Iterator[str]:
     if one.data_hashes != other.data_hashes:
         yield f"the data of {one.name}"
     if reworded := [name for name, record in one.prompts.items() if other.prompts.get(name, record) != record]:
@@ -137,7 +144,7 @@ def _tasks_unlike(one: TaskRecord, other: TaskRecord) -> Iterator[str]:
         yield f"the options of {one.name}: {listed(changed)}"
 
 
-def _logs_unlike(a: Side, b: Side, pair: PointPair) -> Iterator[str]:
+def _log_differences(a: Side, b: Side, pair: PointPair) -> Iterator[str]:
     hashes = defaultdict(set)
     for side, point in (a, pair.a), (b, pair.b):
         names = {seed.name for seed in point.seeds}
@@ -148,7 +155,7 @@ def _logs_unlike(a: Side, b: Side, pair: PointPair) -> Iterator[str]:
 
 
 def unlike(a: Side, b: Side, pairs: Sequence[PointPair]) -> Iterator[str]:
-    """Each ends a sentence that begins: The sides differ in."""
+    """Yield what differs between the sides besides their weights, each to complete "The sides differ in …"."""
     first, second = a.sweep.manifest, b.sweep.manifest
     ones, others = [seed for pair in pairs for seed in pair.a.seeds], [seed for pair in pairs for seed in pair.b.seeds]
     dtypes, engines = (first.dtype_of(ones), second.dtype_of(others)), (first.engine_of(ones), second.engine_of(others))
@@ -166,10 +173,10 @@ def unlike(a: Side, b: Side, pairs: Sequence[PointPair]) -> Iterator[str]:
             yield f"their steps: {steps[0]} against {steps[1]}"
         if len({seed.chat_frame for point in (pair.a, pair.b) for seed in point.seeds} - {None}) > 1:
             yield "their chat templates, and so in their prompts"
-        yield from _logs_unlike(a, b, pair)
+        yield from _log_differences(a, b, pair)
     for one in first.tasks:
         if other := b.sweep.task(one.name):
-            yield from _tasks_unlike(one, other)
+            yield from _task_differences(one, other)
             if first.settings.cot_tokens != second.settings.cot_tokens and (
                 one.conditions_with("opener") or one.conditions_with("thinks")
             ):

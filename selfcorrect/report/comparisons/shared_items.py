@@ -1,4 +1,4 @@
-"""Measures the sides of a comparison again on the items that both have scores for, where they were imported."""
+"""Measures the sides of a comparison of imported logs again, on only the items that both have scores for."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -17,7 +17,9 @@ Seed = tuple[StoredSweep, str]  # A sweep, and the name of a model in it.
 
 
 class Shared(NamedTuple):
-    estimates: list[Estimate]  # For each seed. It is empty if they have no item in common.
+    """The estimates of one row on the shared items."""
+
+    estimates: list[Estimate]  # One for each seed, or none if the seeds have no item in common.
     items: int
 
 
@@ -26,7 +28,8 @@ def _rows(seed: Seed, task: str, condition: str, metric: str) -> pl.DataFrame | 
     cells = (
         each for each in sweep.manifest.cells if (each.model, each.task, each.condition) == (model, task, condition)
     )
-    samples = sweep.folder.samples(cell, sweep.manifest) if (cell := next(cells, None)) else None
+    cell = next(cells, None)
+    samples = sweep.folder.samples(cell, sweep.manifest) if cell else None
     if samples is None or SCORE + metric not in samples.collect_schema():
         return None
     rows = scored_rows(samples.select(*ABOUT_AN_ITEM, SCORE + metric).collect(), metric)
@@ -34,11 +37,12 @@ def _rows(seed: Seed, task: str, condition: str, metric: str) -> pl.DataFrame | 
 
 
 def _shared(seeds: Sequence[Seed], task: TaskRecord, key: Key, notes: list[str]) -> Mapping[str, Shared] | None:
-    """By slice. None if the stored estimates are paired already, or some seed has no scores for its items."""
+    """Return the estimates by slice, or None if the stored ones are already paired or a seed has no item scores."""
     _, condition, metric, _ = key
     conditions = [condition, task.baselines.get(condition) or ""] if metric.endswith(CHANGE) else [condition]
     found = [_rows(seed, task.name, each, metric.removesuffix(CHANGE)) for each in conditions for seed in seeds]
-    if len(sides := [each for each in found if each is not None]) < len(found):
+    sides = [rows for rows in found if rows is not None]
+    if len(sides) < len(found):
         return None
     shared = on_shared_items(sides)
     lost = [
@@ -65,7 +69,7 @@ def _shared(seeds: Sequence[Seed], task: TaskRecord, key: Key, notes: list[str])
 
 
 def on_shared(seeds: Sequence[Seed], keys: Sequence[Key], notes: list[str]) -> Iterator[tuple[Key, Shared]]:
-    """Yield those of the keys whose stored estimates rest on different items, each with new ones."""
+    """Yield new estimates for each key whose stored estimates rest on different items."""
     if not all(sweep.manifest.imported for sweep, _ in seeds):
         return
     for key in (each for each in keys if each[3] == ALL):

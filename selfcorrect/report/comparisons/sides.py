@@ -1,4 +1,4 @@
-"""The two sides of a comparison: what their names stand for, and what is stored of them."""
+"""Finds what the names of a comparison's two sides refer to: an arm, a model or a whole sweep."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -21,6 +21,8 @@ KEY = "task", "condition", "metric", "slice"
 
 @dataclass(frozen=True)
 class StoredSweep:
+    """A sweep's tables, read when they are first needed."""
+
     folder: SweepFolder
     manifest: Manifest
 
@@ -44,7 +46,7 @@ class StoredSweep:
 
 @dataclass(frozen=True)
 class Side:
-    """A model is a point of one seed, with no arm."""
+    """One side of a comparison. A single model is treated as an arm point with one seed."""
 
     name: str
     sweep: StoredSweep
@@ -54,51 +56,55 @@ class Side:
 
     @property
     def models(self) -> list[ModelRecord]:
-        """All its checkpoints, with those that are in no point because other seeds lack their step."""
+        """All its checkpoints, including those at steps that other seeds lack."""
         if self.is_whole_sweep or self.arm:
             return [each for each in self.sweep.manifest.models if self.arm in (None, each.arm)]
         return [seed for point in self.points for seed in point.seeds]
 
     @property
     def left_out(self) -> list[LeftOut]:
-        """Its checkpoints that the sweep has no rows of."""
+        """Its checkpoints for which the sweep has no rows."""
         every = self.sweep.manifest.left_out
         return [each for each in every if self.is_whole_sweep or (self.arm and each.arm == self.arm)]
 
 
-def _alone(model: ModelRecord) -> ArmPoint:
+def _as_point(model: ModelRecord) -> ArmPoint:
     return ArmPoint(model.name, "", "", model.family, model.size, model.step, [model], True)
 
 
-def _within(sweep: StoredSweep, text: str, *, exactly: bool) -> Side | None:
+def _find_in(sweep: StoredSweep, text: str, *, exactly: bool) -> Side | None:
+    """Return the arm or model of this sweep whose name is `text` or, unless `exactly`, contains it."""
     points = arm_points(sweep.manifest.models)
     arms = {
         model.arm: [each for each in points if each.arm == model.arm] for model in sweep.manifest.models if model.arm
     }
-    models = {model.name: [_alone(model)] for model in sweep.manifest.models}
+    models = {model.name: [_as_point(model)] for model in sweep.manifest.models}
     on_curves = {model.name: models[model.name] for model in sweep.manifest.on_curves}
     everything = models | {point.name: [point] for point in points} | arms
     for named in (everything,) if exactly else (arms, on_curves, models):
-        fits = [
+        matches = [
             name
             for name in named
             if (name.casefold() == text.casefold() if exactly else text.casefold() in name.casefold())
         ]
-        if len(fits := [text] if text in fits else fits) > 1:
-            raise InputError(f"{text!r} could be {listed(fits)}. Give more of the name.")
-        if fits:
-            return Side(fits[0], sweep, named[fits[0]], arm=fits[0] if fits[0] in arms else None)
-    if any(text in (each.arm, each.name) for each in sweep.manifest.left_out):  # It may be a part of another name.
+        if text in matches:
+            matches = [text]
+        if len(matches) > 1:
+            raise InputError(f"{text!r} could be {listed(matches)}. Give more of the name.")
+        if matches:
+            return Side(matches[0], sweep, named[matches[0]], arm=matches[0] if matches[0] in arms else None)
+    if any(text in (each.arm, each.name) for each in sweep.manifest.left_out):  # Do not go on to match a longer name.
         raise InputError(f"{text} is left out of the tables of {sweep.folder.name}, whose notes say why.")
     return None
 
 
 def find_side(sweep: StoredSweep, text: str) -> Side:
-    """An arm or a model, by its name or a part of it; another sweep; or SWEEP:NAME, for one of another sweep's.
+    """Return the side that `text` names.
 
-    SWEEP: with nothing after it is that sweep, even where an arm or a model has the same name.
+    It may name an arm or a model, in full or in part, or another sweep, or SWEEP:NAME for an arm or model of another
+    sweep. SWEEP: with nothing after it always means the sweep, even if an arm or a model has the same name.
     """
-    if side := _within(sweep, text, exactly=True):
+    if side := _find_in(sweep, text, exactly=True):
         return side
     name, _, rest = text.partition(":")
     if name in [each.name for each in stored_sweeps(sweep.folder.root)]:
@@ -113,16 +119,16 @@ def find_side(sweep: StoredSweep, text: str) -> Side:
             return Side(
                 f"{name}:" if is_taken else name,
                 other,
-                [*(_alone(each) for each in models if not each.arm), *arm_points(models)],
+                [*(_as_point(each) for each in models if not each.arm), *arm_points(models)],
                 True,
             )
-        if side := _within(other, rest, exactly=True) or _within(other, rest, exactly=False):
+        if side := _find_in(other, rest, exactly=True) or _find_in(other, rest, exactly=False):
             return replace(side, name=f"{name}:{side.name}")
         sweep, text = other, rest
-    elif text.strip() and (side := _within(sweep, text, exactly=False)):
+    elif text.strip() and (side := _find_in(sweep, text, exactly=False)):
         return side
     arms = list(dict.fromkeys(model.arm for model in sweep.manifest.models if model.arm))
     has = (
         f"the arms {', '.join(arms)}" if arms else f"the models {listed([each.name for each in sweep.manifest.models])}"
     )
-    raise InputError(f"{text!r} is no arm, model or sweep. {sweep.folder.name} has {has}.")
+    raise InputError(f"{text!r} is not an arm, a model or a sweep. {sweep.folder.name} has {has}.")

@@ -1,4 +1,4 @@
-"""Which comparisons a sweep's report shows, and how they follow the results that they were made from."""
+"""Chooses the comparisons that a report shows, and keeps the stored ones up to date with their sides' results."""
 
 from contextlib import suppress
 
@@ -11,50 +11,50 @@ from selfcorrect.store.comparisons import ComparedResults, Comparison, stored_co
 from selfcorrect.store.manifest import Manifest
 from selfcorrect.store.sweep_folder import SweepFolder, stored_sweeps
 
-_MAX_UNASKED = 12
+_MAX_AUTOMATIC = 12
 _NOT_CURRENT = (
     "These names no longer lead to the results that were compared, so the comparison is shown as it was made."
 )
 
 
-def _contents(sweep: StoredSweep) -> str:
+def _metrics_hash(sweep: StoredSweep) -> str:
     return checksum(sweep.metrics.write_csv().encode())
 
 
-def _made_again(sweep: StoredSweep, asked: Comparison) -> Comparison:
-    """Raise InputError unless each name still stands for an arm or model of that name, in the sweep that had it."""
+def _recomputed(sweep: StoredSweep, asked: Comparison) -> Comparison:
+    """Compute a stored comparison again, or raise InputError if a name now refers to something else."""
     sources = []
     for name, earlier in zip((asked.a, asked.b), asked.sources or (None, None), strict=False):
         side = find_side(sweep, name)
         source = ComparedResults(
             sweep=None if side.sweep is sweep else side.sweep.folder.name,
-            contents=_contents(side.sweep),
+            contents=_metrics_hash(side.sweep),
             stored=side.sweep.manifest.updated,
         )
         if side.name != name or (earlier and earlier.sweep != source.sweep):
             raise InputError(f"{name!r} no longer names what was compared.")
         sources.append(earlier if earlier and earlier.contents == source.contents else source)
     made = compare(sweep, asked.a, asked.b, asked.aim)
-    # A page cannot know that another sweep has changed, so it says which results it has.
+    # A page cannot know that another sweep has changed, so it gives the date of the results that it shows.
     dates = {each.sweep: each.stored[:19].replace("T", " ") for each in sources if each.sweep}
     made.notes += [f"The sweep {name} is compared as it was stored on {date} UTC." for name, date in dates.items()]
     return made.model_copy(update={"is_asked": True, "sources": sources})
 
 
 def _has_changed(sweep: StoredSweep, source: ComparedResults) -> bool:
-    """A sweep that is gone or cannot be read has no newer results."""
+    """Return whether a side's results have changed. A sweep that is gone or unreadable counts as unchanged."""
     if source.sweep is None:
-        return _contents(sweep) != source.contents
+        return _metrics_hash(sweep) != source.contents
     for folder in stored_sweeps(sweep.folder.root):
         with suppress(InputError):
             if folder.name == source.sweep:
-                return _contents(StoredSweep(folder, folder.manifest())) != source.contents
+                return _metrics_hash(StoredSweep(folder, folder.manifest())) != source.contents
     return False
 
 
 def _up_to_date(sweep: StoredSweep, asked: Comparison) -> Comparison:
     try:
-        return asked if asked.is_bundled else _made_again(sweep, asked)
+        return asked if asked.is_bundled else _recomputed(sweep, asked)
     except InputError as error:
         if asked.rows and asked.sources and not any(_has_changed(sweep, each) for each in asked.sources):
             notes = list(dict.fromkeys([*asked.notes, _NOT_CURRENT]))
@@ -64,7 +64,7 @@ def _up_to_date(sweep: StoredSweep, asked: Comparison) -> Comparison:
 
 
 def comparisons_of(folder: SweepFolder, manifest: Manifest) -> list[Comparison]:
-    """Return those that were asked for, and then each arm against the control or else the first."""
+    """Return the comparisons that a user asked for, then each arm against the control or else against the first arm."""
     sweep = StoredSweep(folder, manifest)
     arms = sorted(
         dict.fromkeys(model.arm for model in manifest.models if model.arm), key=lambda arm: not is_control(arm)
@@ -73,7 +73,7 @@ def comparisons_of(folder: SweepFolder, manifest: Manifest) -> list[Comparison]:
     if asked or len(arms) > 1:
         _ = sweep.metrics  # A fault in this sweep's own tables must not pass for one of a comparison.
     made, taken = [_up_to_date(sweep, each) for each in asked], [{each.a, each.b} for each in asked]
-    for arm in arms[1 : _MAX_UNASKED + 1]:
+    for arm in arms[1 : _MAX_AUTOMATIC + 1]:
         if {arms[0], arm} not in taken:
             try:
                 made.append(compare(sweep, arms[0], arm))

@@ -1,4 +1,4 @@
-"""Draws the figures that a task declares among its views. Each gives nothing where the sweep lacks what it shows."""
+"""Draws the figures that a task declares in its views. A figure is skipped if the sweep has no data for it."""
 
 import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -27,7 +27,7 @@ _ROW_INCHES = 0.07
 
 
 def some_models(results: FittedSweep, task: TaskRecord, most: int = _MAX_MODELS) -> list[ModelRecord]:
-    """Spread over the sizes, with the largest always among them."""
+    """Return up to `most` models, spread evenly over the sizes and always including the largest."""
     measured = set(results.metrics.filter(task=task.name)["model"].unique())
     models = [model for model in results.chosen if model.name in measured]
     return [models[at] for at in np.unique(np.linspace(len(models) - 1, 0, min(most, len(models))).round().astype(int))]
@@ -40,7 +40,7 @@ def short_name(model: ModelRecord) -> str:
 def rows_of_points(
     chart: Chart, axes: Axes, series: Mapping[str, pl.DataFrame], conditions: Sequence[str], by: str = "condition"
 ) -> None:
-    """A row for each condition, or each value of `by`, with a point and its interval from each series."""
+    """Draw a row for each condition, or each value of `by`, with every series' point and confidence interval."""
     for (name, rows), nudge in zip(series.items(), nudges(len(series), 0.7 / len(series)), strict=True):
         shown = rows.filter(pl.col(by).is_in(conditions)).iter_rows(named=True)
         points = [Point.of(row, conditions.index(row[by])) for row in shown]
@@ -75,7 +75,7 @@ def _by_condition(results: FittedSweep, task: TaskRecord, view: ByCondition) -> 
 
 def _published_in_rows(chart: Chart, axes: Axes, ticks: Sequence[str], *metrics: str | None) -> None:
     for source, value in published_for(chart.task, *metrics):
-        if (tick := value.condition or _whole_group(value.slice)) in ticks and not (value.size or value.step):
+        if (tick := value.condition or _group_tick(value.slice)) in ticks and not (value.size or value.step):
             chart.published(axes, source, value, ticks.index(tick), tick)
 
 
@@ -96,27 +96,28 @@ def _by_slice(results: FittedSweep, task: TaskRecord, view: BySlice) -> Iterator
     yield chart.finish("")
 
 
-def _whole_group(group: str) -> str:
+def _group_tick(group: str) -> str:
     return f"{group}, any pair"
 
 
 def _by_group(results: FittedSweep, task: TaskRecord, view: ByGroup) -> Iterator[Chart]:
     models, rows = some_models(results, task), results.metrics.filter(task=task.name)
-    wholes = rows.filter(pl.col("metric") == view.group_metric) if view.group_metric else rows.clear()
-    wholes = wholes.with_columns(tick=pl.Series(map(_whole_group, wholes["slice"]), dtype=pl.String))
-    rows = pl.concat([rows.filter(metric=view.metric, slice=ALL).with_columns(tick="condition"), wholes])
+    group_rows = rows.filter(pl.col("metric") == view.group_metric) if view.group_metric else rows.clear()
+    group_rows = group_rows.with_columns(tick=pl.Series(map(_group_tick, group_rows["slice"]), dtype=pl.String))
+    rows = pl.concat([rows.filter(metric=view.metric, slice=ALL).with_columns(tick="condition"), group_rows])
     rows = rows.with_columns(pl.col("value") / pl.col("n")) if view.is_count else rows
     groups = {
-        name: [each for each in (*own, _whole_group(name)) if each in rows["tick"]] for name, own in view.groups.items()
+        name: [each for each in (*members, _group_tick(name)) if each in rows["tick"]]
+        for name, members in view.groups.items()
     }
-    if not (models and (ticks := [each for own in groups.values() for each in own])):
+    if not (models and (ticks := [each for members in groups.values() for each in members])):
         return
-    caption = view.caption + f" {INTERVALS}" * (not view.is_count)
+    caption = view.caption if view.is_count else f"{view.caption} {INTERVALS}"
     chart = Chart(results, task, view.name, caption, [short_name(model) for model in models])
     (axes,) = chart.panels(1, height=0.7 + len(ticks) * _ROW_INCHES * (1.4 + len(models)))
     rows_of_points(chart, axes, {short_name(model): rows.filter(model=model.name) for model in models}, ticks, "tick")
     _published_in_rows(chart, axes, ticks, view.metric, view.group_metric)
-    starts = {name: ticks.index(own[0]) for name, own in groups.items() if own}
+    starts = {name: ticks.index(members[0]) for name, members in groups.items() if members}
     for start in list(starts.values())[1:]:
         axes.axhline(start - 0.5, color="#999999", linewidth=0.6)
     right = axes.secondary_yaxis("right")
@@ -133,7 +134,8 @@ def _slice_map(results: FittedSweep, task: TaskRecord, view: SliceMap) -> Iterat
         if len(slices := rows["slice"].unique().sort().to_list()) < 2:
             return
         conditions = rows["condition"].unique(maintain_order=True).to_list()
-        chart = Chart(results, task, view.name + "-smallest" * number, view.caption.replace("{model}", model.name))
+        figure_name = f"{view.name}-smallest" if number else view.name
+        chart = Chart(results, task, figure_name, view.caption.replace("{model}", model.name))
         (axes,) = chart.panels(1, height=1.8 + 0.16 * len(conditions))
         chart.figure.set_figwidth(9 if len(slices) > 8 else 6)
         values = np.full((len(conditions), len(slices)), np.nan)
@@ -145,7 +147,7 @@ def _slice_map(results: FittedSweep, task: TaskRecord, view: SliceMap) -> Iterat
             values[row, column] = each["value"]
             if each["p_holm"] is not None and each["p_holm"] < ALPHA:
                 axes.plot(column, row, "o", color="white", mec="black", markersize=4)
-        # A ratio has no bound, and one large one would bleach the rest.
+        # A ratio is unbounded, and one large value would wash out the other colours.
         scale = CenteredNorm(0, min(1, float(np.nanmax(np.abs(values), initial=0))) or 1)
         image = axes.imshow(values, cmap="PuOr_r", norm=scale, aspect="auto", interpolation="none")
         chart.data[image] = [Datum.of(*key, measured.get(key, {})) for key in product(conditions, slices)]
@@ -186,7 +188,7 @@ def _curves(results: FittedSweep, task: TaskRecord, view: Curves) -> Iterator[Ch
 
 
 def _item_means(samples: pl.LazyFrame, view: ItemScatter, unread: pl.LazyFrame) -> pl.DataFrame:
-    """The very points whose correlation is the headline: one for each item that was read under every condition."""
+    """Return the points whose correlation is the headline: one for each item that was read under every condition."""
     read = samples.join(unread, on="item_id", how="anti", maintain_order="left")
     rows = without_wording_levels(read.with_columns(share=probability_of(view.option)).collect(), "share")
     means = rows.group_by("item_id", maintain_order=True).agg(pl.first(view.fact), pl.mean("share"))

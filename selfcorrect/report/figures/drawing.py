@@ -1,4 +1,4 @@
-"""What all figures share: the style, the axes, and how a measured point is drawn."""
+"""What all figures share: the style, the axes, and how points, fits and legends are drawn."""
 
 import math
 import textwrap
@@ -30,7 +30,7 @@ STYLE: Any = {
     "axes.spines.right": False,
     "legend.frameon": False,
     "svg.hashsalt": "selfcorrect",  # The same figure gives the same bytes.
-    "svg.fonttype": "none",  # With the next, text stays text that an editor can change.
+    "svg.fonttype": "none",  # This and the next setting keep text editable.
     "pdf.fonttype": 42,
     "text.parse_math": False,  # A $ in a name is a dollar sign.
 }
@@ -43,11 +43,12 @@ INTERVALS = "Bars are 95% intervals."
 
 
 def nudges(count: int, apart: float = 0.012) -> list[float]:
+    """Return `count` small offsets around zero, which keep overlapping series apart."""
     return [(number - (count - 1) / 2) * apart for number in range(count)]
 
 
 class Datum(NamedTuple):
-    """One number that a figure shows. From `model` on, it says which row of metrics.csv that is."""
+    """One number that a figure shows. The fields from `model` on identify its row in metrics.csv."""
 
     series: str
     at: float | str | None
@@ -72,12 +73,13 @@ def _datum(series: str, point: Point, ticks: Sequence[str]) -> Datum:
 
 
 def published_for(task: TaskRecord, *metrics: str | None) -> list[tuple[str, PublishedValue]]:
-    """Each with its source."""
+    """Return the published values of these metrics, each with its source."""
     views = (view for view in task.views if isinstance(view, Published))
     return [(view.source, each) for view in views for each in view.values if each.metric in metrics]
 
 
 def mark_sizes(axes: Axes, sizes: Sequence[float]) -> None:
+    """Make the x axis a logarithmic axis of model sizes."""
     distinct = np.unique(sizes)
     low, high = distinct[[0, -1]]
     axes.set_xscale("log")
@@ -93,7 +95,7 @@ def mark_sizes(axes: Axes, sizes: Sequence[float]) -> None:
 
 
 def _name_families(axes: Axes, curve: Curve) -> None:
-    """Colour and shape are taken by the conditions, so each family is named above its largest model."""
+    """Write each family's name above its largest model, since colour and shape stand for the conditions."""
     largest = {point.family: point.at for point in curve.points}
     top = axes.secondary_xaxis("top")
     top.set_xticks(list(largest.values()), [str(name)[:16] for name in largest], rotation=90, fontsize=6.5)
@@ -103,7 +105,7 @@ def _name_families(axes: Axes, curve: Curve) -> None:
 
 @dataclass
 class Chart:
-    """One figure of one task, with a grid of panels and a legend of what was really drawn."""
+    """One figure of one task: a grid of panels, and a legend that lists only what was drawn."""
 
     results: FittedSweep
     task: TaskRecord
@@ -129,6 +131,7 @@ class Chart:
         return grid[:count]
 
     def look(self, name: str) -> dict[str, Any]:
+        """Return a series' colour and marker, and add it to the legend."""
         colour, marker = _LOOKS[self.series.index(name)]
         shown, size = ("*", 8) if name in self.starred else (marker, 4)
         self._legend[name] = Line2D([], [], color=colour, marker=shown, markersize=size, linestyle="")
@@ -144,9 +147,10 @@ class Chart:
         sideways: bool = False,
         ticks: Sequence[str] = (),
     ) -> None:
-        """Hollow where the diagnostics are bad, ringed for a probe, and a star for a made size.
+        """Draw points with their confidence intervals.
 
-        With `ticks`, a point's place is a position among those.
+        A point is hollow if its diagnostics are weak, ringed if it is a probe, and a star if it is a made size. With
+        `ticks`, each point's `at` is an index into them.
         """
         look = self.look(name)
         made = self.results.made_names
@@ -165,23 +169,26 @@ class Chart:
         plain: dict[str, Any] = {**look, "markersize": 4, "linestyle": "", "zorder": 3}
         hollow: dict[str, Any] = {"markerfacecolor": "white"}
         star: dict[str, Any] = {"marker": "*", "markersize": 8, "markeredgewidth": 0.6}
-        real, cut = ([each for each in shown if (each[2].model in made) is kind] for kind in (False, True))
-        for label, style, chosen in (
-            ("", plain, [each for each in real if not each[2].marks]),
-            ("weak diagnostics", plain | hollow, [each for each in real if each[2].marks]),
-            ("made size", plain | star, [each for each in cut if not each[2].marks]),
-            ("made size, weak diagnostics", plain | star | hollow, [each for each in cut if each[2].marks]),
-            ("probe", ring, [each for each in shown if each[2].model in probes]),
+        real = [each for each in shown if each[2].model not in made]
+        cut = [each for each in shown if each[2].model in made]
+        # A starred series already has its star in the legend.
+        made_label = "" if name in self.starred else "made size"
+        for label, symbol, style, chosen in (
+            ("", "o", plain, [each for each in real if not each[2].marks]),
+            ("weak diagnostics", "o", plain | hollow, [each for each in real if each[2].marks]),
+            (made_label, "*", plain | star, [each for each in cut if not each[2].marks]),
+            ("made size, weak diagnostics", "*", plain | star | hollow, [each for each in cut if each[2].marks]),
+            ("probe", "o", ring, [each for each in shown if each[2].model in probes]),
         ):
             if chosen:
                 (line,) = axes.plot(*np.array([each[:2] for each in chosen]).T[:: -1 if sideways else 1], **style)
                 self.data[line] = [_datum(name, point, ticks) for *_, point in chosen if style is not ring]
-                if label and not (label == "made size" and name in self.starred):
-                    grey: dict[str, Any] = {"color": _GREY, "marker": "*" if label.startswith("made") else "o"}
+                if label:
+                    grey: dict[str, Any] = {"color": _GREY, "marker": symbol}
                     self._legend[label] = Line2D([], [], **style | grey)
 
     def curve(self, axes: Axes, curve: Curve, *, joined: bool, nudge: float = 0) -> None:
-        """`nudge` moves a curve sideways by that share of its range, so that intervals do not hide each other."""
+        """Draw one curve. `nudge` shifts it sideways by that share of its range, so that intervals stay visible."""
         at = np.array([point.at for point in curve.points], dtype=float)
         if curve.line.axis is SIZE:
             x = at * max(4, at.max() / at.min()) ** nudge
@@ -194,10 +201,10 @@ class Chart:
         self.points(axes, curve.condition, curve.points, x.tolist())
         families = list(dict.fromkeys(point.family for point in curve.points))
         for family, dashes in zip(families if joined else (), cycle(_FAMILY_LINES), strict=False):
-            own = [number for number, point in enumerate(curve.points) if point.family == family]
-            values = np.array([curve.points[number].value for number in own], dtype=float)
-            axes.plot(x[own], values, color=self.look(curve.condition)["color"], linewidth=0.9, linestyle=dashes)
-            if len(families) > 1 and len(own) > 1:
+            in_family = [number for number, point in enumerate(curve.points) if point.family == family]
+            values = np.array([curve.points[number].value for number in in_family], dtype=float)
+            axes.plot(x[in_family], values, color=self.look(curve.condition)["color"], linewidth=0.9, linestyle=dashes)
+            if len(families) > 1 and len(in_family) > 1:
                 self._legend[f"{family} models"] = Line2D([], [], color=_GREY, linewidth=0.9, linestyle=dashes)
         if len(families) > 1 and not axes.child_axes:
             _name_families(axes, curve)
@@ -235,7 +242,7 @@ class Chart:
     def published(
         self, axes: Axes, source: str, value: PublishedValue, at: float, tick: str = "", colour: str = "#000000"
     ) -> None:
-        """With a `tick`, it is drawn sideways, in that row."""
+        """Draw a published value as a cross. With a `tick`, it goes in that row of a horizontal plot."""
         style: dict[str, Any] = {"marker": "x", "markersize": 6, "linestyle": "", "zorder": 4}
         (line,) = axes.plot(*(at, value.value)[:: -1 if tick else 1], color=colour, **style)
         self.data[line] = [Datum.of(source, tick or at, value.model_dump())]
@@ -254,7 +261,7 @@ class Chart:
         return [notice for notice, applies in notices.items() if applies and notice]
 
     def finish(self, y_label: str, *, about_task: bool = True, others: Sequence[TaskRecord] = ()) -> "Chart":
-        """A figure travels alone, so it carries the notices itself."""
+        """Add the y label, the legend and any warnings, which must be in the figure since it may be copied alone."""
         tasks = self.task, *others
         for axes in self.figure.axes:
             if (place := axes.get_subplotspec()) and place.is_first_col() and not axes.get_ylabel():

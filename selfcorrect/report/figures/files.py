@@ -1,4 +1,4 @@
-"""Draws a sweep's figures, each as PDF, SVG and PNG, with its numbers as CSV."""
+"""Draws a sweep's figures as PDF, SVG and PNG, and writes each figure's numbers as CSV."""
 
 import base64
 import io
@@ -33,10 +33,12 @@ MEDIA_TYPES = {"pdf": "application/pdf", "svg": "image/svg+xml", "csv": "text/cs
 
 @dataclass(frozen=True)
 class Drawn:
+    """A finished figure: its files, and what the page needs to show it."""
+
     name: str
     caption: str
     files: dict[str, bytes]  # By path within the sweep's folder.
-    addresses: dict[str, str]  # By format, the file itself as an address.
+    addresses: dict[str, str]  # Each file as a data URL, by format.
     interactive: dict[str, Any]
 
 
@@ -69,23 +71,24 @@ def _draw(chart: Chart, name: str) -> Drawn:
 
 
 def _file_name(subject: str, chart: Chart) -> str:
-    """An imported task may have any name."""
+    """Return a safe file name for a chart. An imported task may have any name."""
     name = f"{subject.lstrip('_')}-{chart.name}"
     return name if re.fullmatch(r"\w[\w .+-]{0,140}", name) and len(name.encode()) < 240 else slug(name)
 
 
 def draw_figures(results: FittedSweep) -> tuple[dict[str, list[Drawn]], str]:
-    """By task, or as TRAINING or OVERVIEW; and the letters for which no font is installed."""
+    """Return the figures, keyed by task, TRAINING or OVERVIEW, and the letters that no installed font has."""
     manifest = results.manifest
     names = pl.concat([results.metrics, results.arms]).select("model", "family", "condition", "slice")
     labels = [name for column in names for name in column.drop_nulls().unique()]
     labels += [task.model_dump_json(include={"name", "label", "views"}) for task in manifest.tasks]
-    families, unwritable = fonts_for(labels)
+    families, missing_letters = fonts_for(labels)
     with matplotlib.rc_context(STYLE | {"font.family": families}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font")  # The page says which, once.
         subjects = {TRAINING: training_charts(results), OVERVIEW: overview_charts(results)}
         subjects |= {task.name: charts(results, task) for task in manifest.tasks}
         drawn = {
-            subject: [_draw(chart, _file_name(subject, chart)) for chart in own] for subject, own in subjects.items()
+            subject: [_draw(chart, _file_name(subject, chart)) for chart in its_charts]
+            for subject, its_charts in subjects.items()
         }
-    return drawn, unwritable
+    return drawn, missing_letters

@@ -1,4 +1,4 @@
-"""A drawn figure as Plotly's data, so that the page's charts and the files for a paper come from one drawing."""
+"""Converts a matplotlib figure to Plotly's JSON, so that the page's charts and a paper's files share one drawing."""
 
 import html
 from collections.abc import Iterator, Mapping, Sequence
@@ -36,7 +36,7 @@ _COLOUR_STOPS, _LABEL_PIXELS = 11, 80
 
 
 def _text(text: str) -> str:
-    """Plotly reads some HTML in its labels."""
+    """Escape a label, since Plotly reads some HTML in it."""
     return html.escape(text, quote=False).replace("\n", "<br>")
 
 
@@ -45,7 +45,7 @@ def _numbers(values: Any) -> list[float | None]:
 
 
 def _along(axis: Axis, values: Any) -> list[float | None]:
-    """A logarithmic axis is sent as the linear one that it is drawn on, with its own ticks."""
+    """Return the values' positions along an axis. A logarithmic axis is sent as a linear one with custom ticks."""
     return _numbers(axis.get_transform().transform(np.asarray(values, dtype=float)))
 
 
@@ -95,7 +95,7 @@ def _line(axes: Axes, line: Line2D, data: Sequence[Datum]) -> Json:
 
 
 def _outline(axes: Axes, collection: LineCollection | PolyCollection) -> Json:
-    """Error bars, or a fit's band."""
+    """Return the trace of error bars, or of a fit's band."""
     x, y = np.concatenate([[*np.asarray(path.vertices), [np.nan] * 2] for path in collection.get_paths()]).T
     about = {"x": _along(axes.xaxis, x), "y": _numbers(y), "mode": "lines", "hoverinfo": "skip"}
     if isinstance(collection, LineCollection):
@@ -121,7 +121,7 @@ def _heat(image: QuadMesh | AxesImage, data: Sequence[Datum]) -> Json:
 
 
 def _shapes(axes: Axes) -> Iterator[Json]:
-    """Lines and stripes that cross the whole panel."""
+    """Yield the lines and stripes that cross the whole panel."""
     for artist in (each for each in (*axes.lines, *axes.patches) if each.get_transform() is not axes.transData):
         if isinstance(artist, Line2D):
             (x, y), transform = np.asarray(artist.get_xydata()).T, artist.get_transform()
@@ -140,7 +140,7 @@ def _shapes(axes: Axes) -> Iterator[Json]:
 
 
 def _side_labels(axes: Axes) -> Json:
-    """A second axis names families above a panel, or groups to its right."""
+    """Return the labels of a secondary axis: families above the panel, or groups to its right."""
     notes, margin = [], {}
     for child in axes.child_axes:
         is_above = child.xaxis.get_ticks_position() == "top"
@@ -188,8 +188,9 @@ def interactive(chart: Chart) -> Json:
     panels = [axes for axes in figure.axes if axes.get_label() != "<colorbar>"]
     down, across = panels[0].get_gridspec().get_geometry()  # type: ignore[union-attr]
     shares_y = len(panels) > 1 and panels[0].get_shared_y_axes().joined(*panels[:2])
+    shared_label = panels[0].get_ylabel() if shares_y else ""
     return {
-        "panels": [_panel(axes, chart.data, panels[0].get_ylabel() * shares_y) for axes in panels],
+        "panels": [_panel(axes, chart.data, shared_label) for axes in panels],
         "across": across,
         "height": round(_PIXELS_IN_AN_INCH * max(2.3, (figure.get_figheight() - 0.6) / down)),
         "legend": [

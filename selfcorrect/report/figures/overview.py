@@ -1,4 +1,4 @@
-"""The sweep's tasks side by side, over size and over steps, with published values beside them."""
+"""The overview figures: the sweep's tasks side by side, over size and over steps, with published values."""
 
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,8 @@ _MOST_TASKS = 6
 _FAR_LONGER = 4  # A published run that is this much longer would squeeze ours into the margin.
 
 
-def _overlay(chart: Chart, axes: Axes, task: TaskRecord, line: Line, own: Sequence[int]) -> None:
+def _overlay(chart: Chart, axes: Axes, task: TaskRecord, line: Line, measured_at: Sequence[int]) -> None:
+    """Draw the task's published values, and widen the axis to hold them."""
     places = []
     for source, value in published_for(task, task.headline):
         at = value.size if line.axis is SIZE else value.step
@@ -25,8 +26,8 @@ def _overlay(chart: Chart, axes: Axes, task: TaskRecord, line: Line, own: Sequen
             chart.published(axes, source, value, at, colour=chart.look(value.condition)["color"])
             places.append(at)
     if places and line.axis is SIZE:
-        mark_sizes(axes, [*own, *places])
-    elif places and max(places) > _FAR_LONGER * max(own):
+        mark_sizes(axes, [*measured_at, *places])
+    elif places and max(places) > _FAR_LONGER * max(measured_at):
         axes.set_xscale("symlog", linthresh=1, linscale=0.3)
         axes.set_xlim(-0.3, 1.4 * max(places))
         axes.xaxis.set_major_formatter(ScalarFormatter())
@@ -54,7 +55,7 @@ def _chart(results: FittedSweep, tasks: Sequence[TaskRecord], line: Line) -> Ite
 
 
 def overview_charts(results: FittedSweep) -> Iterator[Chart]:
-    """For tasks that share their conditions, or one alone whose paper has curves."""
+    """Yield the overviews, if several tasks share conditions or the first task's paper has curves."""
     first, *others = results.manifest.tasks
     tasks = [first, *(each for each in others if each.prompts.keys() & first.prompts.keys())][:_MOST_TASKS]
     has_published_curves = any(value.size for _, value in published_for(first, first.headline))

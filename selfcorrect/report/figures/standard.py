@@ -1,4 +1,4 @@
-"""The figures. Each function gives nothing where the sweep lacks what it shows."""
+"""The figures that every task gets. A figure is skipped if the sweep has no data for it."""
 
 import textwrap
 from collections.abc import Iterator
@@ -26,15 +26,16 @@ _MAX_NAMED_STEPS = 16
 _MAX_SLICES = 12
 
 
-def _which(results: FittedSweep, task: TaskRecord) -> str:
+def _omission_note(results: FittedSweep, task: TaskRecord) -> str:
+    """Return a sentence for the caption if some conditions are not shown, and otherwise ""."""
     shown = len(results.featured_conditions(task))
-    return f" Of {len(task.prompts)} conditions, those with the largest effects are shown." * (
-        shown < len(task.prompts)
-    )
+    if shown >= len(task.prompts):
+        return ""
+    return f" Of {len(task.prompts)} conditions, those with the largest effects are shown."
 
 
 def _fit_of(verdict: Verdict) -> Posterior | None:
-    """None where no shape describes the curve."""
+    """Return the fit to draw, or None if no shape describes the curve."""
     return None if verdict.pattern == "uneven" else verdict.posterior
 
 
@@ -47,9 +48,10 @@ def by_size(results: FittedSweep, task: TaskRecord) -> Iterator[Chart]:
         label: list(curves_of(results.featured(task), lines, task.name, metric)) for metric, label in metrics.items()
     }
     is_about_arms = results.arm_points and len({model.size for model in results.chosen}) < 2
-    if not is_about_arms and (panels := {label: curves for label, curves in panels.items() if curves}):
+    panels = {label: curves for label, curves in panels.items() if curves}
+    if panels and not is_about_arms:
         caption = f"{task.label} against size, {results.choice}. {INTERVALS} Lines join models of one family."
-        chart = Chart(results, task, "by-size", caption + _which(results, task))
+        chart = Chart(results, task, "by-size", caption + _omission_note(results, task))
         for axes, label in zip(chart.panels(len(panels), 2, 2.8, False), panels, strict=True):
             chart.curves(axes, panels[label])
             axes.set_ylabel(label)
@@ -67,14 +69,15 @@ def thresholds(results: FittedSweep, task: TaskRecord) -> Iterator[Chart]:
     fitted = [each for each in fitted if each.verdict.posterior or each.verdict.bracket]
     for number, line in enumerate(dict.fromkeys(each.curve.line for each in fitted if each.curve.line.axis is SIZE)):
         own = [each for each in fitted if each.curve.line == line]
-        caption = f"The fitted threshold for {line}, {results.choice}. {INTERVALS}{_which(results, task)}"
+        caption = f"The fitted threshold for {line}, {results.choice}. {INTERVALS}{_omission_note(results, task)}"
         chart = Chart(results, task, f"threshold-{number + 1}" if number else "threshold", caption)
         for axes, finding in zip(chart.panels(len(own), 3 if len(own) > 4 else 4, share=False), own, strict=True):
             curve = finding.curve
             chart.curve(axes, curve, joined=False)
             chart.band(axes, curve.condition, _fit_of(finding.verdict))
             chart.midpoint(axes, finding.verdict)
-            title = f"{'Effect of ' * curve.is_effect}{curve.condition}: {word_text(finding.verdict)}"
+            subject = f"Effect of {curve.condition}" if curve.is_effect else curve.condition
+            title = f"{subject}: {word_text(finding.verdict)}"
             caveats = f"Caveats: {', '.join(each.code for each in finding.caveats)}" if finding.caveats else ""
             axes.set_title("\n".join([*textwrap.wrap(spoken(title), 30), *textwrap.wrap(spoken(caveats), 30)]))
             axes.set_ylabel(textwrap.fill(task.label_of(curve.metric), 32))
@@ -98,7 +101,7 @@ def by_step(results: FittedSweep, task: TaskRecord) -> Iterator[Chart]:
             continue
         subject = label or f"The change from {task.baseline_name}"
         chart = Chart(
-            results, task, name, f"{subject} against RL step at each size. {INTERVALS}{_which(results, task)}"
+            results, task, name, f"{subject} against RL step at each size. {INTERVALS}{_omission_note(results, task)}"
         )
         for axes, line in zip(chart.panels(len(lines), height=2.1), lines, strict=True):
             own = [curve for curve in curves if curve.line == line]
@@ -120,7 +123,9 @@ def heat_map(results: FittedSweep, task: TaskRecord) -> Iterator[Chart]:
     if len(runs) < 2 or len(steps) < 2 or rows.is_empty():
         return
     named = len(steps) <= _MAX_NAMED_STEPS
-    caption = f"Change from {task.baseline_name} over size and RL step. Grey was not measured.{_which(results, task)}"
+    caption = (
+        f"Change from {task.baseline_name} over size and RL step. Grey was not measured.{_omission_note(results, task)}"
+    )
     chart = Chart(results, task, "size-by-step", caption)
     cells = rows.partition_by("condition", as_dict=True)
     panels = chart.panels(len(cells), 3, height=1.2 + 0.2 * len(runs))
@@ -150,10 +155,8 @@ def by_slice(results: FittedSweep, task: TaskRecord) -> Iterator[Chart]:
     if (model := next(iter(some_models(results, task, 1)), None)) is None:
         return
     rows = results.featured(task).filter(pl.col("slice") != ALL, metric=task.headline, model=model.name)
-    if (
-        not 3 <= len(names := rows["slice"].unique().sort().to_list()) <= _MAX_SLICES
-        or len(task.prompts) > MAX_FEATURED
-    ):
+    names = rows["slice"].unique().sort().to_list()
+    if not 3 <= len(names) <= _MAX_SLICES or len(task.prompts) > MAX_FEATURED:
         return
     chart = Chart(results, task, "by-category", f"{task.label} by category, for the largest model. {INTERVALS}")
     (axes,) = chart.panels(1, height=3)
@@ -169,5 +172,6 @@ def by_slice(results: FittedSweep, task: TaskRecord) -> Iterator[Chart]:
 
 
 def charts(results: FittedSweep, task: TaskRecord) -> Iterator[Chart]:
+    """Yield all figures of a task, in the order of the page."""
     for draw in (arm_charts, declared_charts, by_size, made_charts, thresholds, by_step, heat_map, by_slice):
         yield from draw(results, task)

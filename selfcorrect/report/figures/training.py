@@ -1,4 +1,4 @@
-"""The report's figures and tables of training: its curves, and its arms against their base."""
+"""The figures of training: its loss and reward curves, and each arm against its base model."""
 
 import textwrap
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from selfcorrect.analysis.estimates.metrics import BASELINE
-from selfcorrect.analysis.estimates.seeds import MEAN, RELATIVE, SEED_SPREAD, SHARE_KEPT, VS_BASE, VS_CONTROL
+from selfcorrect.analysis.estimates.seeds import VS_BASE
 from selfcorrect.analysis.estimates.statistics import ALL
 from selfcorrect.analysis.verdicts.curves import Curve, Line, Point, curves_of
 from selfcorrect.analysis.verdicts.verdict import SIZE, STEP
@@ -17,14 +17,13 @@ from selfcorrect.common.formatting import short_count, spoken
 from selfcorrect.report.figures.declared import rows_of_points, short_name, some_models
 from selfcorrect.report.figures.drawing import Chart, Datum
 from selfcorrect.report.fitted import MAX_FEATURED, FittedSweep
-from selfcorrect.report.tables.metrics import ReportTable, table
 from selfcorrect.tasks.record import TaskRecord
-from selfcorrect.tasks.views import ArmsBySize, Table
+from selfcorrect.tasks.views import ArmsBySize
 
 _CURVES = {
     ("reward", "loss"): "Reward model's loss",
     ("rl", "reward"): "Mean reward",
-    ("rl", "kl"): "KL from step 0, a token",
+    ("rl", "kl"): "KL from step 0, per token",
     ("supervised", "loss"): "Loss on the replies",
     ("size", "kl"): "KL from the parent while healing",
 }
@@ -32,7 +31,7 @@ _INTERVALS = "Bars are 95% intervals, over items and seeds."
 
 
 def training_charts(results: FittedSweep) -> Iterator[Chart]:
-    """Lines are coloured by arm or, where there are none, by size."""
+    """Yield the figure of the training curves, coloured by arm or, if there are no arms, by size."""
     manifest = results.manifest
     panels = [key for key in _CURVES if any(key[0] == run.kind and run.curves.get(key[1]) for run in manifest.training)]
     if not panels:
@@ -50,7 +49,7 @@ def training_charts(results: FittedSweep) -> Iterator[Chart]:
             if run.kind == kind and (points := run.curves.get(name)):
                 label = labels.get(run.name, "")
                 colour = chart.look(label)["color"] if label in series else "#777777"
-                marker = "." * (len(points) < 30)
+                marker = "." if len(points) < 30 else ""
                 (line,) = axes.plot(*zip(*points, strict=True), color=colour, linewidth=0.9, marker=marker)
                 chart.data[line] = [Datum(run.name, step, value, metric=name) for step, value in points]
         axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
@@ -62,7 +61,7 @@ def _arm_names(results: FittedSweep) -> list[str]:
     return list(dict.fromkeys(point.arm for point in results.arm_points))[:MAX_FEATURED]
 
 
-def _names(results: FittedSweep, arm: str, base: str | None = None) -> list[str]:
+def _point_names(results: FittedSweep, arm: str, base: str | None = None) -> list[str]:
     return [point.name for point in results.arm_points if point.arm == arm and base in (None, point.base)]
 
 
@@ -78,9 +77,9 @@ def _by_step(results: FittedSweep, task: TaskRecord) -> Iterator[Chart]:
     rows = results.metrics.filter(task=task.name, metric=task.headline, slice=ALL)
     values = {(model, condition): value for model, condition, value in rows["model", "condition", "value"].rows()}
     for axes, (base, condition) in zip(chart.panels(len(panels), 3), panels, strict=True):
-        own = [each for each in curves if each.condition == condition and lines[each.line][0].base == base]
-        chart.curves(axes, [replace(each, condition=lines[each.line][0].arm) for each in own])
-        for points in (lines[each.line] for each in own):
+        selected = [each for each in curves if each.condition == condition and lines[each.line][0].base == base]
+        chart.curves(axes, [replace(each, condition=lines[each.line][0].arm) for each in selected])
+        for points in (lines[each.line] for each in selected):
             for seed in range(len(points[-1].seeds)):
                 models = [point.seeds[seed % len(point.seeds)] for point in points]  # All share the base.
                 heights = np.array([values.get((model.name, condition)) for model in models], dtype=float)
@@ -98,7 +97,7 @@ def _by_condition(results: FittedSweep, task: TaskRecord, rows: pl.DataFrame) ->
         return
     height = 0.7 + 0.08 * len(conditions) * (1.2 + len(arms))
     for axes, model in zip(chart.panels(len(models), 3, height), models, strict=True):
-        series = {arm: rows.filter(pl.col("model").is_in(_names(results, arm, model.name))) for arm in arms}
+        series = {arm: rows.filter(pl.col("model").is_in(_point_names(results, arm, model.name))) for arm in arms}
         rows_of_points(chart, axes, series, conditions)
         axes.set(title=short_name(model), xlabel=textwrap.fill(f"{task.label}: change from the base", 40))
     yield chart.finish("")
@@ -114,8 +113,8 @@ def _by_size(results: FittedSweep, task: TaskRecord, rows: pl.DataFrame) -> Iter
     for axes, condition in zip(chart.panels(len(shown)), shown, strict=True):
         curves = []
         for arm in reversed(chart.series):  # The last sets the axis, and the control has every size.
-            own = rows.filter(pl.col("model").is_in(_names(results, arm)), condition=condition).sort("size")
-            points = tuple(Point.of(row, row["size"]) for row in own.iter_rows(named=True))
+            selected = rows.filter(pl.col("model").is_in(_point_names(results, arm)), condition=condition).sort("size")
+            points = tuple(Point.of(row, row["size"]) for row in selected.iter_rows(named=True))
             curves += [Curve(task.name, arm, task.headline, Line(SIZE, None), points)] if points else []
         chart.curves(axes, curves)
         axes.set_title(spoken(condition))
@@ -127,21 +126,3 @@ def arm_charts(results: FittedSweep, task: TaskRecord) -> Iterator[Chart]:
     if len(rows := results.arms_at_end.filter(task=task.name, slice=ALL, metric=task.headline + VS_BASE)):
         yield from _by_condition(results, task, rows)
         yield from _by_size(results, task, rows)
-
-
-def arm_sections(results: FittedSweep, task: TaskRecord) -> Iterator[ReportTable]:
-    rows = results.arms.filter(task=task.name)
-    text = (
-        "Means over seeds, with intervals over items and seeds. The share kept is the gain over the control, as a "
-        "share of the instruction's effect on the base model. Shares are given only where their base is clear of zero."
-    )
-    means = rows.filter(pl.col("metric").str.ends_with(MEAN)).select("metric", "slice").unique(maintain_order=True)
-    for mean, part in means.iter_rows():
-        metric = mean.removesuffix(MEAN)
-        endings = MEAN, VS_BASE, RELATIVE, VS_CONTROL, SHARE_KEPT, SEED_SPREAD
-        title = f"Arms: {metric}{'' if part == ALL else f' on {part}'}"
-        for section in table(
-            Table(title=title, metrics=[metric + each for each in endings], slices="both"), rows.filter(slice=part)
-        ):
-            headings = [each.removeprefix(f"{metric}_").replace("_", " ") for each in section.headings]
-            yield ReportTable(title, text, headings, section.rows)

@@ -1,4 +1,4 @@
-"""As many of each cell's items as the page has room for, packed for its script."""
+"""Packs as many of each cell's items as fit into the page, for its script to show."""
 
 import base64
 import gzip
@@ -19,11 +19,11 @@ _LONGEST_TEXT = 20_000  # Characters.
 @dataclass(frozen=True)
 class _Cell:
     about: dict[str, Any]
-    items: list[ShownItem]  # In the order in which they earn their place.
+    items: list[ShownItem]  # In order of priority.
 
 
 def _cell(listing: Listing, most: int) -> _Cell:
-    """Each slice has its share of the places, so that a filter by slice finds something."""
+    """Pick a cell's items for the page. Each slice gets a share of them, so that a filter by slice finds some."""
     ranked, part = listing.ranked, pl.col("slices").list.first()
     place = pl.int_range(pl.len())
     chosen = ranked.sort(pl.min_horizontal(place, place.over(part) * part.n_unique()), maintain_order=True).head(most)
@@ -48,7 +48,7 @@ def _shortened(text: str) -> str:
 
 
 def _packed(cells: Sequence[_Cell], most: int) -> str:
-    """Prompts are held once, since models share them. They are too far apart for gzip to notice."""
+    """Pack the first `most` items of each cell. A prompt is stored once, since gzip would miss its distant repeats."""
     prompts: dict[str, int] = {}
 
     def plain(value: Any) -> dict[str, Any]:
@@ -59,16 +59,16 @@ def _packed(cells: Sequence[_Cell], most: int) -> str:
         return fields
 
     listed = json.dumps([cell.about | {"items": cell.items[:most]} for cell in cells], default=plain)
-    whole = f'{{"cells": {listed}, "prompts": {json.dumps(list(prompts))}}}'
-    return base64.b64encode(gzip.compress(whole.encode(), 6, mtime=0)).decode()
+    document = f'{{"cells": {listed}, "prompts": {json.dumps(list(prompts))}}}'
+    return base64.b64encode(gzip.compress(document.encode(), 6, mtime=0)).decode()
 
 
 def packed_items(listings: Iterable[Listing], room: int) -> str:
-    """JSON, gzipped, in base64, of at most `room` characters unless even the cells' names take more."""
+    """Return the items as gzipped JSON in base64, within `room` characters unless the cells' names alone exceed it."""
     listings = list(listings)
     most = max(_FEWEST_IN_A_CELL, min(_ITEMS_IN_A_CELL, _ITEMS_IN_A_PAGE // max(1, len(listings))))
     cells = []
-    while listings:  # Each is let go at once, since it holds a number for every request.
+    while listings:  # Free each listing once it is used, since it holds a number for every request.
         cells.append(_cell(listings.pop(0), most))
     while len(packed := _packed(cells, most)) > room and most:
         most = min(most - 1, int(most * max(0, room) / len(packed)))

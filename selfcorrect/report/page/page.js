@@ -58,7 +58,7 @@ function trialView(trial, prompts, showsPrompt, showsReasoning) {
     reply.outcome && element("div", "quiet", `Under ${reply.condition}, read as: ${reply.outcome}`),
     folded(`The prompt under ${reply.condition}`, prompts[reply.prompt], showsPrompt && number === 0),
     reply.reasoning &&
-      folded(`What it wrote under ${reply.condition}${reply.cut_off ? ", cut off" : ""}`, reply.reasoning, showsReasoning),
+      folded(`What the model wrote under ${reply.condition}${reply.cut_off ? ", cut off" : ""}`, reply.reasoning, showsReasoning),
   ]);
   return element("div", "trial", element("div", "scroll", table), ...texts);
 }
@@ -66,7 +66,7 @@ function trialView(trial, prompts, showsPrompt, showsReasoning) {
 function itemView(item, cell, prompts) {
   const hasOptions = item.trials.some((trial) => trial.options.length);
   const about = [...item.slices, cell.contrast && hasOptions && `moved by ${(100 * item.moved).toFixed(1)} points`].filter(Boolean);
-  // A pair's prompts stand side by side. Of more versions, the first one's stands above them all.
+  // Two versions show their prompts side by side. With more, only the first prompt is shown, above them all.
   const isFew = item.trials.length <= 2;
   const trials = item.trials.map((trial, number) => trialView(trial, prompts, isFew, isFew || number === 0));
   return element(
@@ -138,9 +138,9 @@ async function openPoint([model, task, condition, slice, item]) {
   goTo("samples");
 }
 
-// Getting about
+// Navigation
 
-// Charts and items are drawn as they come into view, which moves the page. So the target is held until the reader acts.
+// Charts and items are drawn as they come into view, which moves the page. The target is kept in view until the reader acts.
 let heldTarget;
 new ResizeObserver(() => heldTarget?.scrollIntoView()).observe(document.body);
 for (const type of ["wheel", "touchstart", "keydown", "pointerdown"]) {

@@ -19,14 +19,13 @@ from selfcorrect.common.formatting import counted, short_count, spoken
 from selfcorrect.report import summary, verdicts
 from selfcorrect.report.conclusions import conclusion_records, grid_of, lead_of
 from selfcorrect.report.figures.files import OVERVIEW, TRAINING, draw_figures
-from selfcorrect.report.figures.training import arm_sections
 from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.report.items import listings
 from selfcorrect.report.made_sizes import losses
 from selfcorrect.report.page.item_data import packed_items
 from selfcorrect.report.page.next_step import next_step
 from selfcorrect.report.tables.comparisons import METHOD, sections_of
-from selfcorrect.report.tables.metrics import ReportTable, sections
+from selfcorrect.report.tables.metrics import ReportTable, arm_sections, sections
 from selfcorrect.report.tables.wordings import wording_sections
 from selfcorrect.store.comparisons import write_comparisons
 from selfcorrect.store.manifest import Usage
@@ -38,7 +37,7 @@ _MOST_BYTES, _MOST_ITEM_BYTES = 14_900_000, 5_000_000
 _ITEMS_GO_HERE = "<!--items-->"
 
 
-def _own_file(name: str) -> str:
+def _asset(name: str) -> str:
     return resources.files("selfcorrect.report.page").joinpath(name).read_text("utf-8")
 
 
@@ -48,13 +47,13 @@ def _chart_library() -> str:
     return str(get_plotlyjs())
 
 
-def _allowed(script: str) -> str:
-    """The page's policy lets no other script run, whatever a model or a user has written."""
+def _policy_hash(script: str) -> str:
+    """Return a script's hash for the page's content security policy, which lets no other script run."""
     return f"'sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}'"
 
 
 def _diagnostics(results: FittedSweep) -> Iterator[dict[str, Any]]:
-    """A row for each task and condition: the range of each diagnostic over the models, and who is flagged."""
+    """Yield a row for each task and condition, with each diagnostic's range over the models and the counts of flags."""
     headlines = {task.name: task.headline for task in results.manifest.tasks}
     overall = results.metrics.filter(slice=ALL).drop_nulls("condition")
     for (task, condition), rows in overall.group_by("task", "condition", maintain_order=True):
@@ -85,11 +84,12 @@ def _render(results: FittedSweep, version: str) -> dict[str, bytes]:
         verdict_texts=verdicts, counted=counted, short_count=short_count, spoken=spoken, Counter=Counter
     )
     manifest, findings = results.manifest, results.fits.findings
-    (figures, unwritable), scripts = draw_figures(results), [_chart_library(), _own_file("page.js")]
+    figures, unwritable = draw_figures(results)
+    scripts = [_chart_library(), _asset("page.js")]
     page = environment.get_template("report.html.jinja").render(
-        style=_own_file("page.css"),
+        style=_asset("page.css"),
         scripts=scripts,
-        allowed=" ".join(map(_allowed, scripts)),
+        allowed=" ".join(map(_policy_hash, scripts)),
         measured=summary.measured(manifest),
         summaries=summary.task_summaries(results),
         grid=grid_of(results),
@@ -128,20 +128,20 @@ def _render(results: FittedSweep, version: str) -> dict[str, bytes]:
     )
     room = min(_MOST_ITEM_BYTES, _MOST_BYTES - len(page.encode()))
     page = page.replace(_ITEMS_GO_HERE, packed_items(listings(results.folder, manifest), room))
-    files = {name: content for own in figures.values() for figure in own for name, content in figure.files.items()}
+    files = {name: content for drawn in figures.values() for figure in drawn for name, content in figure.files.items()}
     return {results.folder.report_path.name: page.encode()} | files
 
 
 def write_report(results: FittedSweep, *, force: bool = False) -> None:
-    """Commit the report, together with any tables that are staged in its folder.
+    """Write the report, and commit it together with any tables that are staged in its folder.
 
-    Drawing takes seconds, so a report that is whole and would come out the same is left as it is.
+    Drawing takes seconds, so an intact report that would come out the same is left as it is.
     """
     folder, stored = results.folder, results.folder.report_record
-    passing = {"updated", "evaluations", "checksums", "csv_checksum", "source_files"}
-    passing |= {each.name for each in fields(Usage)}
+    ignored = {"updated", "evaluations", "checksums", "csv_checksum", "source_files"}
+    ignored |= {each.name for each in fields(Usage)}
     tables = results.metrics.write_csv(), results.arms.write_csv()
-    about = results.manifest.model_dump(exclude=passing), [each.model_dump() for each in results.comparisons]
+    about = results.manifest.model_dump(exclude=ignored), [each.model_dump() for each in results.comparisons]
     version, checksums = source_digest(about, tables, str(results.choice), results.factor), stored.checksums
     lead = [sentence for task in results.manifest.tasks for sentence in lead_of(results, task).sentences]
     if force or stored.version != version or not all(folder.is_intact(name, checksums) for name in checksums):

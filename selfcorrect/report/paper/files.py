@@ -1,4 +1,4 @@
-"""Writes a paper's files, each with a first line that shows whose it is and whether it has been edited since."""
+"""Writes a paper's files. The first line of each names its sweep and holds a checksum, which reveals later edits."""
 
 import re
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ _FIRST_LINE = "% Written by selfcorrect from the sweep {} of the results root {}
 _MARKED = re.compile(_FIRST_LINE.format(*[r"(\S+)"] * 3).encode() + b"(.*)", re.DOTALL)
 
 
-def _why_kept(path: Path, sweep: str, root: str, body: bytes) -> str | None:
+def _reason_to_keep(path: Path, sweep: str, root: str, body: bytes) -> str | None:
     """Return why replacing a file would lose something, or None if it would not."""
     try:
         content = path.read_bytes()
@@ -35,12 +35,12 @@ def _why_kept(path: Path, sweep: str, root: str, body: bytes) -> str | None:
 
 
 def write_files(folder: SweepFolder, texts: Mapping[str, str], to: Path, *, replace: bool = False) -> None:
-    """Without `replace`, only this sweep's own files are replaced, and only if nobody has edited them."""
+    """Write the files into `to`. Without `replace`, overwrite only unedited files that came from this sweep."""
     root = (folder.root.identifier() or "unknown")[:8]
     with Transaction(to) as transaction:
         for name, text in texts.items():
             body = text.encode()
-            if not replace and (why := _why_kept(to / name, folder.name, root, body)):
+            if not replace and (why := _reason_to_keep(to / name, folder.name, root, body)):
                 raise InputError(f"{to / name} {why}, and would be overwritten. Give another --to, or --replace.")
             transaction.write(name, _FIRST_LINE.format(folder.name, root, checksum(body)).encode() + body)
         transaction.commit()

@@ -1,4 +1,4 @@
-"""A sweep's tables as LaTeX. They need the packages booktabs and longtable."""
+"""Writes a sweep's tables in LaTeX. They need the packages booktabs and longtable."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -55,22 +55,23 @@ Row = Mapping[str, Any]
 
 
 def escaped(text: str) -> str:
-    """On one line, and with nothing that LaTeX would take for a command."""
+    """Return the text on one line, with every character escaped that LaTeX would interpret."""
     return "".join(_COMMANDS.get(each, each) for each in re.sub(r"[\s\x00-\x1f\x7f]+", " ", text)).replace("--", "-{}-")
 
 
 def quoted_parts(parts: Mapping[str, str | None]) -> str:
-    """Texts by name, each in full."""
+    """Return the named texts in quotes, separated by semicolons and escaped for LaTeX."""
     texts = {name: re.sub(r"\n+", " / ", text) for name, text in parts.items() if text}
     return "; ".join(escaped(f"{spoken(name)}: “{text}”") for name, text in texts.items())
 
 
 class _Notes(dict[str, str]):
-    """The flags of one table, each with its letter."""
+    """The footnotes of one table: a letter for each flag that its numbers have."""
 
     marks_parsed = False
 
     def number(self, row: Row | None) -> str:
+        """Return a row's value with its interval and footnote letters, and record any new footnote."""
         if row is None or row["value"] is None:
             return "--"
         interval = interval_in(row)
@@ -83,9 +84,10 @@ class _Notes(dict[str, str]):
             *weakening_flags(row["flags"]),
             *(each for each in (row["flags"] or "").split(FLAG_SEPARATOR) if each in _LABELS),
         ]
-        raised += [_PARSED] * (self.marks_parsed and row["mode"] == _PARSED)
+        if self.marks_parsed and row["mode"] == _PARSED:
+            raised.append(_PARSED)
         letters = sorted(self.setdefault(flag, chr(ord("a") + len(self))) for flag in raised)
-        return f"${text}$" + f"\\textsuperscript{{{''.join(letters)}}}" * bool(letters)
+        return f"${text}$\\textsuperscript{{{''.join(letters)}}}" if letters else f"${text}$"
 
     def __str__(self) -> str:
         return "".join(
@@ -105,7 +107,7 @@ def _table(label: str, caption: str, columns: str, headings: Sequence[str], rows
 
 
 def _warning(results: FittedSweep, task: TaskRecord) -> str:
-    """A table travels alone, so it carries these itself."""
+    """Return the warnings for a caption, which must be there since a table may be copied alone."""
     warnings = {
         " A simulation, not a measurement.": results.manifest.is_simulated,
         " Model-written starter items, not the benchmark.": task.data == "starter",
@@ -126,15 +128,15 @@ def _label(task: TaskRecord) -> str:
 def _numbers(
     results: FittedSweep, task: TaskRecord, rows: pl.DataFrame, headings: Mapping[str, str], label: str, about: str
 ) -> Iterator[str]:
-    """`headings` are by metric. The count is of the items behind the first number in a line."""
+    """Yield a table with a column for each metric in `headings`. Items counts those behind a row's first number."""
     rows = rows.filter(task=task.name, slice=ALL).drop_nulls("condition").sort("size", maintain_order=True)
     headings = {metric: heading for metric, heading in headings.items() if metric in rows["metric"]}
     rows = rows.filter(pl.col("metric").is_in(list(headings)))
     notes, lines, names = _Notes(), [], short_names(rows["model"].unique())
     notes.marks_parsed = results.metrics["mode"].n_unique() > 1
-    for (model, size), own in rows.group_by("model", "size", maintain_order=True):
+    for (model, size), selected in rows.group_by("model", "size", maintain_order=True):
         first = [escaped(names[model]), short_count(size) if size else "--"]
-        for (condition,), part in own.group_by("condition", maintain_order=True):
+        for (condition,), part in selected.group_by("condition", maintain_order=True):
             cells = part.rows_by_key("metric", named=True, unique=True)
             numbers = (notes.number(cells.get(metric)) for metric in headings)
             count = next(cells[metric]["n"] for metric in headings if metric in cells)
@@ -151,7 +153,7 @@ def _verdicts(results: FittedSweep, task: TaskRecord) -> Iterator[str]:
     for finding in results.fits.findings:
         curve, verdict = finding.curve, finding.verdict
         if (curve.task, curve.level_metric) == (task.name, task.headline) and (verdict.posterior or verdict.pattern):
-            subject = f"{'Effect of ' * curve.is_effect}{spoken(curve.condition)}"
+            subject = f"Effect of {spoken(curve.condition)}" if curve.is_effect else spoken(curve.condition)
             where = curve.line.axis.between(*verdict.bracket) if verdict.bracket else ""
             caveats = " ".join(finding.doubts)
             pattern = f"{spoken(verdict.pattern or '')} {where}".strip()
@@ -177,7 +179,7 @@ def _verdicts(results: FittedSweep, task: TaskRecord) -> Iterator[str]:
 
 
 def _shown_models(results: FittedSweep) -> set[str]:
-    """One model for each size or, where there is one size, every step. A single seed never stands for its arm."""
+    """Return one model for each size or, if there is one size, every step. Single seeds of arms are left out."""
     on_curves, chosen = results.manifest.on_curves, [each for each in results.chosen if each.is_on_curves]
     made = [each for each in results.manifest.models if each.made and each.made.role == "probe"]
     return {each.name for each in (*chosen, *made, *(each for each in on_curves if len(chosen) == 1 or not each.size))}
@@ -185,16 +187,16 @@ def _shown_models(results: FittedSweep) -> set[str]:
 
 def _conclusions(results: FittedSweep, task: TaskRecord) -> Iterator[str]:
     shown = _shown_models(results)
-    own = {
+    selected = {
         each.claim: each for each in results.conclusions if each.evidence.task is task and each.evidence.model in shown
     }
-    if lines := [[f"\\textbf{{{escaped(each.claim)}}} {escaped(each.explanation)}"] for each in own.values()]:
+    if lines := [[f"\\textbf{{{escaped(each.claim)}}} {escaped(each.explanation)}"] for each in selected.values()]:
         caption = escaped(f"{task.title}: what each model does.{_warning(results, task)}")
         yield _table(f"{_label(task)}-conclusions", caption, "p{0.95\\linewidth}", ["Conclusion"], lines)
 
 
 def _prompts(results: FittedSweep, task: TaskRecord) -> Iterator[str]:
-    """All that a reader needs to ask the same again."""
+    """Yield the table of a task's prompts, with all that a reader needs to ask the same questions."""
     listed_below = task.wordings[0].texts if task.wordings else ()
     lines = [
         [escaped(spoken(name)), quoted_parts({part: text for part, text in record.items() if part not in listed_below})]
@@ -210,16 +212,19 @@ def _prompts(results: FittedSweep, task: TaskRecord) -> Iterator[str]:
 
 def _models_table(results: FittedSweep, task: TaskRecord) -> Iterator[str]:
     on_curves, shown = results.manifest.on_curves, _shown_models(results)
-    about = f"Each size is taken {results.choice}. " * any(each.name not in shown for each in on_curves)
-    about += "Brackets are 95% intervals." + " Changes are paired by item." * any(task.baselines.values())
-    own = (each for each in results.fits.findings if each.curve.task == task.name)
-    if outcomes := [check.outcome for each in own for check in each.checks]:
+    about = "Brackets are 95% intervals."
+    if any(model.name not in shown for model in on_curves):
+        about = f"Each size is taken {results.choice}. {about}"
+    if any(task.baselines.values()):
+        about += " Changes are paired by item."
+    selected = (each for each in results.fits.findings if each.curve.task == task.name)
+    if outcomes := [check.outcome for each in selected for check in each.checks]:
         about += f" The made sizes' anchor check {OUTCOME_WORDS[worst(outcomes)]}."
     rows, change = results.metrics.filter(pl.col("model").is_in(shown)), f"Change from {task.baseline_name}"
     yield from _numbers(
         results, task, rows, {task.headline: "Value", task.headline + CHANGE: change}, _label(task), about
     )
-    checks = {task.headline + LESS_CONTROL: "Change less the placebo's"}
+    checks = {task.headline + LESS_CONTROL: "Change minus the placebo's"}
     if task.skill != task.headline:
         checks = {task.skill: "Accuracy"} | checks
         about += f" The accuracy is {task.skill}." if task.skill in rows["metric"] else ""
@@ -227,11 +232,13 @@ def _models_table(results: FittedSweep, task: TaskRecord) -> Iterator[str]:
 
 
 def _arms_table(results: FittedSweep, task: TaskRecord) -> Iterator[str]:
-    endings = {VS_BASE: "Less the base", VS_CONTROL: "Less the control"}
+    endings = {VS_BASE: "Minus the base", VS_CONTROL: "Minus the control"}
     endings = endings if task.headline + VS_BASE in results.arms["metric"] else {MEAN: "Mean"} | endings
     about = "Each arm at the last step that all its seeds have. Brackets are 95% intervals over items and seeds."
-    if lone := list(dict.fromkeys(each.arm for each in results.arm_points if each.is_last and len(each.seeds) == 1)):
-        about += f" With one seed, those of {joined_by_and(lone)} cover the items alone."
+    if single_seed_arms := list(
+        dict.fromkeys(each.arm for each in results.arm_points if each.is_last and len(each.seeds) == 1)
+    ):
+        about += f" With one seed, those of {joined_by_and(single_seed_arms)} cover the items alone."
     return _numbers(
         results,
         task,

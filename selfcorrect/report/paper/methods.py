@@ -1,4 +1,4 @@
-"""A methods paragraph in LaTeX, which says only what the manifest records."""
+"""Writes a methods paragraph in LaTeX, from only what the manifest records."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -30,9 +30,12 @@ def _models(manifest: Manifest, cited: Citations) -> Iterator[str]:
     models = manifest.measured
     families = joined_by_and(list(dict.fromkeys(each.family for each in models if each.family)))
     kind = "scripted stand-in" if manifest.is_simulated else "model"
-    yield escaped(f"We measured {counted(len(models), kind)}{f' of {families}' * bool(families)}") + (
-        f"{_cite(cited.get(MODELS, ()))}{',' * bool(families and sizes_text(models))}{escaped(sizes_text(models))}."
-    )
+    subject, sizes = counted(len(models), kind), sizes_text(models)
+    if families:
+        subject += f" of {families}"
+    if families and sizes:
+        sizes = f",{sizes}"
+    yield f"We measured {escaped(subject)}{_cite(cited.get(MODELS, ()))}{escaped(sizes)}."
     if len(steps := sorted({each.step for each in models if each.step is not None})) > 1:
         yield f"Their checkpoints lie at {len(steps)} training steps from {steps[0]:,} to {steps[-1]:,}."
     if made := [each.made for each in manifest.models if each.made and each.made.role == "probe"]:
@@ -46,13 +49,12 @@ def _task(results: FittedSweep, task: TaskRecord, cited: Citations) -> Iterator[
     items = " to ".join(dict.fromkeys(f"{each:,}" for each in [*counts[:1], *counts[-1:]])) or "no"
     data = f" ({_DATA[task.data]})" if task.data in _DATA else ""
     yield f"On {escaped(task.title)}{_cite(cited.get(task.name, ()))}" + escaped(
-        f"{data} we report “{task.label}”, to which {items} items a model contribute, under "
-        f"{counted(len(task.prompts), 'condition')}."
+        f"{data} we report “{task.label}”, on {items} items per model, under {counted(len(task.prompts), 'condition')}."
     )
     if task.wordings:
         used = results.metrics.filter(task=task.name)["wordings"].max()
-        dealt = f"We dealt {used!s} wordings of the question out to the items, alike under every condition and model."
-        yield f"The answers come from {used!s} wordings." if results.manifest.imported else dealt
+        assigned = f"Each item got one of {used!s} wordings of the question, the same under every condition and model."
+        yield f"The answers come from {used!s} wordings." if results.manifest.imported else assigned
         yield "Its intervals treat wordings and clusters of items as crossed random factors."
     elif not results.manifest.imported:
         yield "We tried one wording of the question."
@@ -74,11 +76,12 @@ def _task(results: FittedSweep, task: TaskRecord, cited: Citations) -> Iterator[
         )
     meanings = {name: task.guide.conditions.get(name) for name in task.prompts}
     for name, meaning in meanings.items() if len(meanings) <= _MOST_QUOTED else ():
-        yield from [f"\\emph{{{escaped(spoken(name))}}}: {escaped(meaning)}"] if meaning else []
+        if meaning:
+            yield f"\\emph{{{escaped(spoken(name))}}}: {escaped(meaning)}"
 
 
 def _framing(manifest: Manifest) -> Iterator[str]:
-    """What the models' chat templates did to the prompts."""
+    """Yield sentences on what the models' chat templates added to the prompts."""
     names = short_names(each.name for each in manifest.measured)
     if with_text := [names[each.name] for each in manifest.measured if each.system_text]:
         yield escaped(f"We kept the system text that the chat template adds for {listed(with_text)}.")
@@ -103,7 +106,8 @@ def _scoring(results: FittedSweep) -> Iterator[str]:
     dtype = f", in {manifest.dtype_of(manifest.models)}" if any(each.has_dtype for each in manifest.models) else ""
     if manifest.settings.engine == "vllm" and dtype:
         dtype += escaped(f" on {manifest.engine_of(manifest.models)}")
-    yield from [f"Answers were read {read}{dtype}, with seed {settings.seed}."] * bool(read)
+    if read:
+        yield f"Answers were read {read}{dtype}, with seed {settings.seed}."
     if quantised := [f"{each.name} ({each.quantisation})" for each in manifest.measured if each.quantisation]:
         yield escaped(f"These models were quantised, and their sizes are those before it: {joined_by_and(quantised)}.")
     yield from _framing(manifest)
@@ -113,7 +117,8 @@ def _scoring(results: FittedSweep) -> Iterator[str]:
         yield "Reasoning before a scored answer was sampled once, at temperature 1."
     if settings.precision:
         yield f"Each model got items until its intervals were within $\\pm${settings.precision:g} or none were left."
-    rounding = ", widened by the measured error of 16-bit rounding" * results.metrics["rounding_se"].is_not_null().any()
+    has_rounding = results.metrics["rounding_se"].is_not_null().any()
+    rounding = ", widened by the measured error of 16-bit rounding" if has_rounding else ""
     yield (
         f"Intervals are 95\\%, from {NUM_DRAWS:,} bootstrap resamples of independent clusters of items{rounding}, and "
         "changes between conditions are paired by item."
@@ -131,7 +136,7 @@ def _training(manifest: Manifest, cited: Citations) -> Iterator[str]:
             f"{run.settings.get('batch_size')} and a learning rate of {run.settings.get('learning_rate')}."
         ] = None
     if recipe := manifest.settings.recipe:
-        soft = ", on the options' probabilities in place of drawn answers" * bool(recipe.get("soft_targets"))
+        soft = ", on the options' probabilities in place of drawn answers" if recipe.get("soft_targets") else ""
         yield (
             escaped(f"We trained with selfcorrect's recipe {recipe.get('name')}")
             + f"{_cite(cited.get(TRAINING, ()))}{soft}."
@@ -141,10 +146,10 @@ def _training(manifest: Manifest, cited: Citations) -> Iterator[str]:
     runs = {(each.arm, each.origin.seed) for each in manifest.models if each.origin and each.arm}
     if seeds := [sum(arm == each for each, _ in runs) for arm, _ in runs]:
         span = " to ".join(dict.fromkeys(map(str, (min(seeds), max(seeds)))))
-        yield (
-            f"Each arm has {span} seed{'s' * (max(seeds) > 1)}."
-            + " Its intervals include the scatter between them." * (min(seeds) > 1)
-        )
+        sentence = f"Each arm has {span} {'seeds' if max(seeds) > 1 else 'seed'}."
+        if min(seeds) > 1:
+            sentence += " Its intervals include the variation between them."
+        yield sentence
 
 
 def methods(results: FittedSweep, cited: Citations) -> str:

@@ -1,4 +1,4 @@
-"""The works that a sweep has used, as BibTeX."""
+"""Lists the works that a sweep used, as BibTeX."""
 
 from collections.abc import Iterable, Mapping
 
@@ -19,7 +19,7 @@ def _starts(names: Iterable[str], prefixes: Iterable[str]) -> bool:
 
 
 def citations(manifest: Manifest) -> dict[str, list[str]]:
-    """A data set is cited for its files, which the starter items only imitate."""
+    """Return the keys of the works to cite, by task, MODELS and TRAINING. Starter items cite no data set."""
     cited = {
         task.name: [
             key

@@ -1,4 +1,4 @@
-"""The report's tables of metrics."""
+"""The tables of a task's metrics, and of its training arms."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -15,6 +15,7 @@ from selfcorrect.analysis.estimates.metrics import (
     interval_in,
     weakening_flags,
 )
+from selfcorrect.analysis.estimates.seeds import MEAN, RELATIVE, SEED_SPREAD, SHARE_KEPT, VS_BASE, VS_CONTROL
 from selfcorrect.analysis.estimates.statistics import ALL
 from selfcorrect.analysis.verdicts.sweep_verdicts import Finding
 from selfcorrect.analysis.verdicts.verdict import MIN_POINTS, SIZE
@@ -23,11 +24,13 @@ from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.tasks.record import TaskRecord
 from selfcorrect.tasks.views import Table, TextTable
 
-_OF_WRITTEN_ANSWERS = ["agreement", "unreadable_replies", "unparsed"]
+_WRITTEN_ANSWER_METRICS = ["agreement", "unreadable_replies", "unparsed"]
 
 
 @dataclass(frozen=True)
 class ReportTable:
+    """A table of text, with a title and a paragraph that explains it."""
+
     title: str
     text: str
     headings: Sequence[str] = ()
@@ -42,7 +45,7 @@ def _text(row: Mapping[str, Any], counts: Collection[str]) -> str:
 
 
 def table(view: Table, rows: pl.DataFrame, afterword: str = "") -> Iterator[ReportTable]:
-    """Nothing if there are no such rows."""
+    """Yield the table that a view declares, or nothing if it would have no rows."""
     rows = rows.filter(pl.col("metric").is_in(view.metrics))
     if view.slices != "both":
         rows = rows.filter((pl.col("slice") == ALL) == (view.slices == "all"))
@@ -62,13 +65,14 @@ def _outcome(findings: Sequence[Finding]) -> str:
     directions = {each.verdict.fit.change > 0 for each in findings if each.verdict.fit and each.verdict.moves}
     differ = any(caveat.code == "wording" for each in findings for caveat in each.caveats)
     if len(words - {"unresolved"}) > 1 or len(directions) > 1:
-        return "depends on the wording" + ", and so does the direction" * (len(directions) > 1)
+        return "depends on the wording, and so does the direction" if len(directions) > 1 else "depends on the wording"
     if "unresolved" in words:
         return "is not settled under every wording"
     return "is the same under every wording, but the effect is not" if differ else "survives rewording"
 
 
-def _survival(results: FittedSweep, task: TaskRecord, rewordings: Collection[str]) -> str:
+def _rewording_text(results: FittedSweep, task: TaskRecord, rewordings: Collection[str]) -> str:
+    """Return sentences on whether each verdict holds under the task's reworded instructions."""
     by_line: defaultdict[str, list[Finding]] = defaultdict(list)
     for finding in results.fits.findings:
         curve = finding.curve
@@ -86,11 +90,11 @@ def _survival(results: FittedSweep, task: TaskRecord, rewordings: Collection[str
 
 
 def sections(results: FittedSweep, task: TaskRecord) -> Iterator[ReportTable]:
-    """Those that the task declares, and last the one that every task gets."""
+    """Yield the tables that the task declares, and then those that every task gets."""
     rows = results.metrics.filter(task=task.name)
     for view in task.views:
         if isinstance(view, Table):
-            yield from table(view, rows, _survival(results, task, view.rewordings) if view.rewordings else "")
+            yield from table(view, rows, _rewording_text(results, task, view.rewordings) if view.rewordings else "")
         elif isinstance(view, TextTable):
             yield ReportTable(view.title, view.text, view.headings, view.rows)
     text = (
@@ -98,7 +102,25 @@ def sections(results: FittedSweep, task: TaskRecord) -> Iterator[ReportTable]:
         "is left out under every condition, and unparsed is the share left out."
     )
     if "unreadable_replies" in rows["metric"]:
-        yield from table(Table(title="Written answers", text=text, metrics=_OF_WRITTEN_ANSWERS), rows)
+        yield from table(Table(title="Written answers", text=text, metrics=_WRITTEN_ANSWER_METRICS), rows)
     text = "Each condition's headline, and its paired change from its baseline."
     metrics = [task.headline + ending for ending in ("", CHANGE, LESS_CONTROL, SHARE_REMOVED, LOG_ODDS)]
     yield from table(Table(title="The numbers", text=text, metrics=metrics), rows)
+
+
+def arm_sections(results: FittedSweep, task: TaskRecord) -> Iterator[ReportTable]:
+    rows = results.arms.filter(task=task.name)
+    text = (
+        "Means over seeds, with intervals over items and seeds. The share kept is the gain over the control, as a "
+        "share of the instruction's effect on the base model. Shares are given only where their base is clear of zero."
+    )
+    means = rows.filter(pl.col("metric").str.ends_with(MEAN)).select("metric", "slice").unique(maintain_order=True)
+    for mean, part in means.iter_rows():
+        metric = mean.removesuffix(MEAN)
+        endings = MEAN, VS_BASE, RELATIVE, VS_CONTROL, SHARE_KEPT, SEED_SPREAD
+        title = f"Arms: {metric}{'' if part == ALL else f' on {part}'}"
+        for section in table(
+            Table(title=title, metrics=[metric + each for each in endings], slices="both"), rows.filter(slice=part)
+        ):
+            headings = [each.removeprefix(f"{metric}_").replace("_", " ") for each in section.headings]
+            yield ReportTable(title, text, headings, section.rows)

@@ -1,4 +1,4 @@
-"""What the report says of a task's wordings: their spread, the features that move the result, and their texts."""
+"""The tables of a task's wordings: their spread, the features that move the result, and their texts."""
 
 from collections.abc import Iterator
 
@@ -37,20 +37,18 @@ def _features(task: TaskRecord, rows: pl.DataFrame) -> Iterator[ReportTable]:
 
 
 def wording_sections(task: TaskRecord, rows: pl.DataFrame) -> Iterator[ReportTable]:
-    """`rows` are the task's metrics. A task that was asked in one wording has none of these."""
+    """Yield the tables for a task with several wordings. `rows` are the task's metrics."""
     if not task.wordings:
         return
     text = (
-        "Each sd is the standard deviation between wordings, net of the items' noise. Most single prompts would land "
-        "within two of them of the mean. It is undefined where too few items share a wording."
+        "Each sd is the standard deviation between wordings, net of the items' noise. Most single wordings would score "
+        "within two sd of the mean. It is undefined where too few items share a wording."
     )
     metrics = [task.headline + change + spread for change in ("", CHANGE) for spread in ("", WORDING_SD)]
     yield from table(Table(title="The spread between wordings", text=text, metrics=metrics), rows)
     yield from _features(task, rows)
-    features, parts = (
-        list(task.wordings[0].features),
-        list(dict.fromkeys(n for each in task.wordings for n in each.texts)),
-    )
+    features = list(task.wordings[0].features)
+    parts = list(dict.fromkeys(name for wording in task.wordings for name in wording.texts))
     lines = [
         [str(number), *(each.features[name] for name in features), *(each.texts.get(name, "") for name in parts)]
         for number, each in enumerate(task.wordings, 1)

@@ -1,4 +1,4 @@
-"""The items that flipped, over everything that a sweep has stored, as the terminal shows them."""
+"""Finds and prints the items whose answer flipped, for `selfcorrect show --flipped`."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +14,9 @@ _LONGEST_OPTION = 60
 
 @dataclass
 class Flipped:
-    items: list[tuple[Listing, ShownItem]] = field(default_factory=list)  # Those that moved most.
+    """The flipped items that moved most, and the counts of all flipped and all compared items."""
+
+    items: list[tuple[Listing, ShownItem]] = field(default_factory=list)
     flipped: int = 0
     compared: int = 0
 
@@ -53,21 +55,29 @@ def find_flipped(
 def _share(reply: ShownReply, position: int) -> str:
     is_chosen = reply.chosen == position
     if reply.probabilities is None or position >= len(reply.probabilities):
-        return "chosen" * is_chosen
-    return f"{'> ' * is_chosen}{reply.probabilities[position]:.1%}"
+        return "chosen" if is_chosen else ""
+    share = f"{reply.probabilities[position]:.1%}"
+    return f"> {share}" if is_chosen else share
 
 
-def _trial_lines(trial: ShownTrial, *, whole: bool) -> Iterator[str]:
-    yield from [f"-- {trial.label}"] * (not whole)
-    for reply in trial.replies if whole else ():
+def _trial_lines(trial: ShownTrial, *, with_prompts: bool) -> Iterator[str]:
+    if not with_prompts:
+        yield f"-- {trial.label}"
+    for reply in trial.replies if with_prompts else ():
         yield f"-- {', '.join(filter(None, [reply.condition, trial.label]))}"
-        written = reply.reasoning or ""
-        yield reply.prompt + written * (written not in reply.prompt) + "\n(The reasoning was cut off.)" * reply.cut_off
-        yield from [f"(Read as: {reply.outcome}.)"] * bool(reply.outcome)
+        text = reply.prompt
+        if reply.reasoning and reply.reasoning not in text:
+            text += reply.reasoning
+        yield text
+        if reply.cut_off:
+            yield "(The reasoning was cut off.)"
+        if reply.outcome:
+            yield f"(Read as: {reply.outcome}.)"
     options = [" ".join(each.split())[:_LONGEST_OPTION] for each in trial.options]
     layout = f"  {{:<{max(map(len, options), default=0) + 2}}}"
     layout += "".join(f"{{:>{max(9, len(reply.condition)) + 2}}}" for reply in trial.replies) + "  {}"
-    yield from [layout.format("", *(reply.condition for reply in trial.replies), "").rstrip()] * bool(options)
+    if options:
+        yield layout.format("", *(reply.condition for reply in trial.replies), "").rstrip()
     for position, (option, mark) in enumerate(zip(options, trial.marks, strict=True)):
         yield layout.format(option, *(_share(reply, position) for reply in trial.replies), mark).rstrip()
 
@@ -78,5 +88,5 @@ def item_text(listing: Listing, item: ShownItem) -> str:
     lines = [f"== {title}", f"It flipped {listing.contrast}{moved}."]
     for number, trial in enumerate(item.trials):  # Beyond a pair, prompts differ too little to print them all.
         is_written = any(reply.reasoning or reply.outcome for reply in trial.replies)
-        lines += _trial_lines(trial, whole=number == 0 or len(item.trials) == 2 or is_written)
+        lines += _trial_lines(trial, with_prompts=number == 0 or len(item.trials) == 2 or is_written)
     return "\n".join([*lines, ""])

@@ -1,4 +1,4 @@
-"""What a run prints of its results."""
+"""Prints the summary of results at the end of a run."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from selfcorrect.common.formatting import counted, printable, short_count, with_
 from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.report.made_sizes import loss_lines
 from selfcorrect.report.terminal.verdicts import main_conclusions, main_verdicts
-from selfcorrect.store.manifest import Manifest
+from selfcorrect.store.manifest import Manifest, ModelRecord
 
 _MAX_MODELS_SHOWN = 12
 _MAX_FAILURES_SHOWN = 10
@@ -23,6 +23,19 @@ _ARM_HEADINGS = {MEAN: "mean over seeds", VS_BASE: "change from the base", VS_CO
 
 def _cell(row: dict[str, Any] | None) -> str:
     return "" if row is None else with_interval(row["value"], interval_in(row))
+
+
+def _model_heading(model: ModelRecord, mode: str | None) -> str:
+    about = [short_count(model.size) if model.size else "size unknown"]
+    if model.step is not None:
+        about.append(f"step {model.step}")
+    if mode:
+        about.append(mode)
+    if model.made:
+        about.append(f"made {model.made.role}")
+    elif model.probe:
+        about.append("probe")
+    return printable(f"{model.name} ({', '.join(about)})")
 
 
 def _print_results(console: Console, results: FittedSweep) -> None:
@@ -51,11 +64,7 @@ def _print_results(console: Console, results: FittedSweep) -> None:
         for model in models:
             cells = [condition for condition in shown if (model.name, condition) in done]
             if cells:
-                about = [short_count(model.size) if model.size else "size unknown"]
-                about += [] if model.step is None else [f"step {model.step}"]
-                about += [modes[model.name]] if is_mixed and model.name in modes else []
-                about += [f"made {model.made.role}"] if model.made else ["probe"] * model.probe
-                lines.append(printable(f"{model.name} ({', '.join(about)})"))
+                lines.append(_model_heading(model, modes.get(model.name) if is_mixed else None))
             for condition in cells:
                 level, change = (rows.get((model.name, condition, task.headline + end)) for end in ("", CHANGE))
                 flags = dict.fromkeys(flag for row in (level, change) if row for flag in weakening_flags(row["flags"]))
@@ -66,9 +75,8 @@ def _print_results(console: Console, results: FittedSweep) -> None:
                     )
                 )
                 spreads = [rows.get((model.name, condition, task.headline + end + WORDING_SD)) for end in ("", CHANGE)]
-                if any(
-                    texts := [f"sd {row['value']:.3f}" if row and row["value"] is not None else "" for row in spreads]
-                ):
+                texts = [f"sd {row['value']:.3f}" if row and row["value"] is not None else "" for row in spreads]
+                if any(texts):
                     lines.append(layout.format("", *texts, "").rstrip())
         if lines:
             data = "model-written starter items, not the benchmark" if task.data == "starter" else f"{task.data} data"
@@ -96,10 +104,10 @@ def _print_arms(console: Console, results: FittedSweep) -> None:
         if len(rows):
             console.print(printable(f"\n{task.name}: {task.headline} after training"), style="bold")
             console.print(layout.format("", *map(_ARM_HEADINGS.get, ends), "flags"), style="bold")
-        for (model,), own in rows.group_by("model", maintain_order=True):
+        for (model,), arm_rows in rows.group_by("model", maintain_order=True):
             console.print(printable(str(model)))
             shown = [*results.featured_conditions(task), *pooled]
-            for condition in (each for each in shown if each in own["condition"]):
+            for condition in (each for each in shown if each in arm_rows["condition"]):
                 changes = [cells.get((model, condition, task.headline + end)) for end in ends]
                 flags = ", ".join(
                     dict.fromkeys(flag for row in changes if row for flag in weakening_flags(row["flags"]))
@@ -130,7 +138,7 @@ def print_summary(console: Console, results: FittedSweep) -> None:
         more = [f"For the numbers:\n  {command}"] if comparison.is_current else comparison.notes
         console.print(printable("\n" + " ".join([comparison.summary, *more])))
     if lines := loss_lines(manifest):
-        console.print("\nHeld-out loss, in nats a token", style="bold")
+        console.print("\nHeld-out loss, in nats per token", style="bold")
         console.print(*map(printable, lines), sep="\n")
     console.print("", *main_verdicts(results), *map(printable, manifest.notes), sep="\n")
     _print_failures(console, manifest)

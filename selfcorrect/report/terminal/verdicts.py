@@ -1,4 +1,4 @@
-"""Conclusions and verdicts for the terminal."""
+"""Formats conclusions and verdicts for the terminal."""
 
 import textwrap
 from collections import Counter
@@ -9,7 +9,7 @@ from selfcorrect.analysis.verdicts.verdict import MIN_POINTS, SIZE, STEP, Axis, 
 from selfcorrect.common.formatting import printable, with_interval
 from selfcorrect.report.conclusions import lead_of
 from selfcorrect.report.fitted import FittedSweep
-from selfcorrect.report.verdicts import caveat_text, details, location_text, word_text
+from selfcorrect.report.verdicts import caveat_text, details, location_text, too_few_sizes_text, word_text
 
 _WIDTH = 100
 
@@ -43,14 +43,14 @@ def all_verdicts(fits: Findings) -> Iterator[str]:
 
 
 def main_verdicts(results: FittedSweep) -> Iterator[str]:
-    """The effects over size that could be fitted, and a count of the rest."""
+    """Yield the verdicts on the effects over size that could be fitted, and counts of the other verdicts."""
     findings = results.fits.findings
     # A task that contrasts nothing has only its levels to report.
     contrasted = {each.curve.task for each in findings if each.curve.is_effect}
     effects = [each for each in findings if each.curve.is_effect or each.curve.task not in contrasted]
     effects = [each for each in effects if each.curve.line.axis is SIZE]
     effects = [each for each in effects if not each.curve.line.method]
-    # Beside a fitted curve, silence on one that lost a size would let the first pass for the task's verdict.
+    # A curve that lost a size is shown beside the fitted ones, or those would be read as the whole story.
     has_fit = any(each.verdict.posterior for each in effects)
     fitted = [
         each
@@ -65,8 +65,7 @@ def main_verdicts(results: FittedSweep) -> Iterator[str]:
         yield f"All effects over size: {', '.join(f'{count} {word}' for word, count in words.most_common())}."
     is_about_arms = results.arm_points and all(len(each.curve.points) < 2 for each in effects)
     if effects and not is_about_arms and not has_fit:
-        most = max(len(each.verdict.x) for each in effects)
-        yield f"No verdict over size: one needs {MIN_POINTS} usable sizes, and the longest curve has {most}."
+        yield too_few_sizes_text([each.verdict for each in effects])
     if words := Counter(each.verdict.word for each in findings if each.curve.line.axis is STEP):
         yield f"Curves over steps: {', '.join(f'{count} {word}' for word, count in words.most_common())}."
     yield from map(printable, results.fits.notes)

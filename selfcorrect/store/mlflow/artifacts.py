@@ -1,4 +1,4 @@
-"""The copies of a sweep's files that its MLflow run holds. What someone else has attached to the run stays."""
+"""Copies a sweep's files into its MLflow run as artifacts, without touching files that others attached."""
 
 import json
 import tempfile
@@ -12,11 +12,11 @@ from selfcorrect.store.sweep_folder import SweepFolder
 
 _MAX_FOLDER_BYTES = 100_000_000
 # These name the other files, so they are copied first and removed last.
-_LISTS = "manifest.json", "report.json"
+_INDEX_FILES = "manifest.json", "report.json"
 
 
 def _repository(run: Any, folder: SweepFolder) -> Any:
-    """MLflow's client remembers each run's location for the life of the process, even after its root has moved."""
+    """Return a run's artifact repository. MLflow's client caches its location, which is wrong once the root moves."""
     from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
     from mlflow.utils.uri import add_databricks_profile_info_to_artifact_uri
 
@@ -32,7 +32,7 @@ def has_copies(run: Any, folder: SweepFolder) -> bool:
 
 def log_copies(run: Any, folder: SweepFolder) -> None:
     repository = _repository(run, folder)
-    for path in sorted(folder.path.glob("[!.]*"), key=lambda path: path.name not in _LISTS):
+    for path in sorted(folder.path.glob("[!.]*"), key=lambda path: path.name not in _INDEX_FILES):
         if path.is_file():
             repository.log_artifact(str(path))
         elif sum(each.stat().st_size for each in path.rglob("*")) <= _MAX_FOLDER_BYTES:
@@ -47,7 +47,7 @@ def _files(repository: Any, entry: Any) -> Iterator[str]:
 
 
 def _listed(repository: Any, name: str) -> list[str]:
-    """The first release listed its samples only with their cells."""
+    """Return the files that a logged manifest.json or report.json lists, under its checksums or its cells."""
     with tempfile.TemporaryDirectory() as scratch, suppress(ValueError, TypeError, AttributeError):
         record = json.loads(Path(repository.download_artifacts(name, scratch)).read_bytes())
         return [*record.get("checksums", ()), *(cell.get("samples") for cell in record.get("cells", ()))]
@@ -55,10 +55,11 @@ def _listed(repository: Any, name: str) -> list[str]:
 
 
 def remove_copies(run: Any, folder: SweepFolder) -> None:
+    """Remove the artifacts that selfcorrect logged, as far as the store allows it."""
     with suppress(Exception):  # Some stores cannot delete, and some accounts may not.
         repository = _repository(run, folder)
-        entries = sorted(repository.list_artifacts(), key=lambda entry: entry.path in _LISTS)
-        listed = {name for entry in entries if entry.path in _LISTS for name in _listed(repository, entry.path)}
+        entries = sorted(repository.list_artifacts(), key=lambda entry: entry.path in _INDEX_FILES)
+        listed = {name for entry in entries if entry.path in _INDEX_FILES for name in _listed(repository, entry.path)}
         for entry in entries:
             files = list(_files(repository, entry))
             copies = [name for name in files if name in listed or (folder.path / name).is_file()]

@@ -26,15 +26,16 @@ def _lines(text: str) -> list[str]:
 
 
 class WrittenRecord(BaseModel):
-    """What selfcorrect last wrote on a run. It is kept in one of the run's tags."""
+    """What selfcorrect last wrote on a run. It is stored in one of the run's tags."""
 
     params: list[str]
     tags: dict[str, str]  # A hash of each value.
-    lines: list[str] | None = None  # A hash of each line of the description. Earlier releases did not record them.
+    lines: list[str] | None = None  # A hash of each line of the description, if the run recorded them.
     numbers: str = ""  # A hash of the parameters and metrics.
 
     @classmethod
     def read(cls, tags: Mapping[str, str], params: Collection[str]) -> "WrittenRecord":
+        """Return the record in a run's tags. If it has none, assume the tags that the first releases wrote."""
         with suppress(KeyError, ValueError):
             return cls.model_validate_json(tags[RECORD])
         return cls(
@@ -42,7 +43,7 @@ class WrittenRecord(BaseModel):
         )
 
     def added_tags(self, found: Mapping[str, str], metrics: Collection[str]) -> dict[str, str]:
-        """Return the tags that a person added or changed. One with a metric's key is our legend of that key."""
+        """Return the tags that a person added or changed. A tag named like a metric is ours, and explains that key."""
         return {
             name: value
             for name, value in found.items()
@@ -67,6 +68,6 @@ class WrittenRecord(BaseModel):
 def record_of(
     params: Collection[str], tags: Mapping[str, str], metrics: Collection[str], lines: list[str], numbers: str
 ) -> str:
-    """Return the value of the tag RECORD. Legends are left out of it, since there may be hundreds."""
+    """Return the value of the tag RECORD. It omits the tags that explain metric keys, since there may be hundreds."""
     hashes = {name: _hash(value) for name, value in tags.items() if name not in metrics}
     return WrittenRecord(params=list(params), tags=hashes, lines=lines, numbers=numbers).model_dump_json()

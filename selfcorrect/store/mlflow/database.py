@@ -1,4 +1,4 @@
-"""The upkeep of a root's own MLflow database for which MLflow has no call. All SQL on its tables is here."""
+"""Maintains a root's MLflow database where MLflow has no call for it. All SQL on MLflow's tables is here."""
 
 import sqlite3
 import time
@@ -16,32 +16,36 @@ def _transaction(path: Path) -> Iterator[sqlite3.Connection]:
 
 
 def is_usable(path: Path) -> bool:
-    """MLflow adds its default experiment last, so a database without one was never finished."""
+    """Return whether the database is undamaged and complete. MLflow creates its default experiment last."""
     if not path.is_file():
         return False
     try:
         with _transaction(path) as database:
-            is_whole = database.execute("PRAGMA quick_check(1)").fetchone() == ("ok",)
-            return is_whole and database.execute("SELECT 1 FROM experiments").fetchone() is not None
+            is_intact = database.execute("PRAGMA quick_check(1)").fetchone() == ("ok",)
+            return is_intact and database.execute("SELECT 1 FROM experiments").fetchone() is not None
     except sqlite3.DatabaseError as error:
-        # A lock or a want of permission is no damage.
+        # A locked or unreadable database is not a damaged one.
         if error.sqlite_errorcode & 0xFF not in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR):
             raise
         return False
 
 
 def set_aside(path: Path) -> Path | None:
-    """Where it now is, since it may hold runs that someone added. A journal would be played into its successor."""
+    """Rename a damaged database, which may hold runs that someone added, and return its new path.
+
+    Its journal is moved too, or SQLite would replay that into the next database. An empty file is not kept.
+    """
     kept = path.with_name(f"{path.name}.damaged-{time.strftime('%Y%m%d-%H%M%S')}")
-    was_empty = not path.is_file() or path.stat().st_size == 0
-    for ending in ("", "-journal", "-wal", "-shm") if not was_empty else ():
+    if not path.is_file() or path.stat().st_size == 0:
+        return None
+    for ending in ("", "-journal", "-wal", "-shm"):
         with suppress(FileNotFoundError):
             path.with_name(path.name + ending).rename(kept.with_name(kept.name + ending))
-    return None if was_empty else kept
+    return kept
 
 
 def follow_move(root: Root) -> None:
-    """MLflow keeps artifacts' paths absolute, so a moved root would lose its own."""
+    """Update the artifacts' paths after the root has moved, since MLflow stores them as absolute paths."""
     with _transaction(root.database) as database:
         experiments = database.execute("SELECT experiment_id, name, artifact_location FROM experiments").fetchall()
         for number, name, old in experiments:

@@ -1,4 +1,4 @@
-"""What a stored sweep looks like as MLflow runs. Imports no MLflow."""
+"""Describes a stored sweep as MLflow runs. It does not import MLflow: `tracking` does the logging."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,8 +22,14 @@ from selfcorrect.store.sweep_folder import SweepFolder
 
 # The UI shows only about 22 letters of a run's name, so each begins with what tells it from its neighbours.
 _LABEL_LETTERS = 11
-# As endings, since a metric of the user's may have either name.
+# These are given as endings, so that they cannot collide with a user's metric called size or step.
 _SIZE, _STEP = Name(("",), "size"), Name(("",), "step")
+_COMPARISON_ENDINGS = {
+    "difference": "_difference",
+    "ci_low": "_difference_ci_low",
+    "ci_high": "_difference_ci_high",
+    "p_holm": "_difference_p_holm",
+}
 _ABOUT_A_CURVE_OR_COMPARISON = (
     *("size", "curve_axis", "curve_of", "verdict_metric", "verdict_axis", "verdict_of"),
     *("a", "b", "from_bundle"),
@@ -32,26 +38,28 @@ _ABOUT_A_CURVE_OR_COMPARISON = (
 
 @dataclass(frozen=True)
 class RunContents:
+    """Everything that one MLflow run should hold."""
+
     name: str
     kind: str  # cell, arm, curve, verdict, comparison or sweep.
     params: dict[str, str]
     values: list[tuple[Name, float, int]]  # Each with its step.
     tags: dict[str, str] = field(default_factory=dict)
     failed: bool = False
-    # Its colour in a chart: a turn away from its sweep's hue, and a lightness, each from 0 to 1.
+    # The run's colour in charts: an offset from its sweep's hue, and a lightness, each from 0 to 1.
     shade: tuple[float, float] | None = None
-    summary: str = ""  # It opens the run's description.
+    summary: str = ""  # The start of the run's description.
     metrics: list[tuple[str, float, int]] = field(default_factory=list)  # The values under their keys.
 
     def with_keys(self, keys: Mapping[Name, str]) -> "RunContents":
-        """A key that had to be marked is also a tag, which says what it stands for."""
+        """Return the run with its values under MLflow's keys. A key that needed a hash gets a tag that explains it."""
         legend = {keys[name]: str(name)[:1000] for name, _, _ in self.values if keys[name] != name.plain_key}
         points = ((name, (value, step)) for name, value, step in self.values)
         return replace(self, tags=self.tags | legend, metrics=[(keys[name], *point) for name, point in points])
 
     @property
     def version(self) -> str:
-        """Equal for two runs exactly when they say the same."""
+        """A hash of the run's contents."""
         return digest(self.name, self.kind, self.params, self.metrics, self.tags, self.failed, self.shade, self.summary)
 
 
@@ -65,12 +73,18 @@ def _name(*parts: str, ending: str = "") -> Name:
     return Name(parts, ending)
 
 
+def _row_name(row: Mapping[str, Any], ending: str) -> Name:
+    if row["slice"] == ALL:
+        return _name(row["metric"], ending=ending)
+    return _name(row["metric"], row["slice"], ending=ending)
+
+
 def _params(**values: object) -> dict[str, str]:
     return {name: str(value) for name, value in values.items() if value is not None}
 
 
 def _label(sweep: str) -> str:
-    """A long name keeps both its ends, and a mark for what lay between them."""
+    """Return a sweep's name short enough to begin a run's name: its two ends, and a hash if letters were cut."""
     return sweep if len(sweep) <= _LABEL_LETTERS else f"{sweep[:3]}…{sweep[-4:]}#{digest(sweep)[:3]}"
 
 
@@ -79,7 +93,7 @@ def _at_size(size: int | None, name: str) -> str:
 
 
 def _size_value(size: int | None) -> list[tuple[Name, float, int]]:
-    """The size as a metric, because MLflow compares parameters as text."""
+    """Return the size as a metric, because MLflow compares parameters as text."""
     return [(_SIZE, size, 0)] if size else []
 
 
@@ -105,10 +119,9 @@ def _shared_params(manifest: Manifest, models: Sequence[ModelRecord]) -> dict[st
 def _cell_runs(
     manifest: Manifest, metrics: pl.DataFrame, conclusions: Sequence[Mapping[str, Any]]
 ) -> Iterator[RunContents]:
-    names, concluded = (
-        short_names(each.name for each in manifest.models),
-        {(each["model"], each["task"], each["condition"]): each for each in conclusions},
-    )
+    names = short_names(model.name for model in manifest.models)
+    conclusion_of = {(record["model"], record["task"], record["condition"]): record for record in conclusions}
+
     models, tasks = {m.name: m for m in manifest.models}, {task.name: task for task in manifest.tasks}
     rows_of = metrics.partition_by("model", "task", "condition", as_dict=True)
     for cell in manifest.cells:
@@ -119,16 +132,18 @@ def _cell_runs(
         values, flags = [], None
         for row in rows.iter_rows(named=True):
             if row["slice"] == ALL:
-                # A persona is compared with several others.
+                # A condition may be compared with several others besides its baseline.
                 other = [row["baseline"]] if row["baseline"] not in (None, task.baselines[cell.condition]) else []
                 for column in ("value", "se", "ci_low", "ci_high", "rounding_se", "p_holm"):
-                    ending = f"_{column}" * (column != "value")
+                    ending = "" if column == "value" else f"_{column}"
                     values.append((_name(row["metric"], *other, ending=ending), row[column]))
                 flags = row["flags"] if row["metric"] == task.headline else flags
             elif row["metric"] in (task.headline, task.headline + CHANGE):
                 values.append((_name("slices", row["metric"], row["slice"]), row["value"]))
-        place = short_count(model.size or 0) + f"@{model.step}" * (model.step is not None) if model.size else ""
-        conclusion = concluded.get((cell.model, cell.task, cell.condition), {})
+        place = short_count(model.size) if model.size else ""
+        if place and model.step is not None:
+            place += f"@{model.step}"
+        conclusion = conclusion_of.get((cell.model, cell.task, cell.condition), {})
         yield RunContents(
             f"{place} {cell.condition} {task.name} · {names[model.name]}".strip(),
             "cell",
@@ -161,7 +176,7 @@ def _arm_runs(manifest: Manifest, arms: pl.DataFrame) -> Iterator[RunContents]:
     for names, rows in arms.group_by(about, maintain_order=True):
         params = dict(zip(about, names, strict=True))
         values = [
-            (_name(row["metric"], *[row["slice"]] * (row["slice"] != ALL), ending=end), row[column], 0)
+            (_row_name(row, end), row[column], 0)
             for row in rows.iter_rows(named=True)
             for column, end in (("value", ""), ("ci_low", "_ci_low"), ("ci_high", "_ci_high"))
             if row[column] is not None
@@ -175,13 +190,16 @@ def _arm_runs(manifest: Manifest, arms: pl.DataFrame) -> Iterator[RunContents]:
 
 
 def _curve_runs(manifest: Manifest, metrics: pl.DataFrame, at_step: str) -> Iterator[RunContents]:
-    """MLflow draws a metric against its step, one line for each run. For curves over size, size is the step."""
+    """Yield a run for each curve.
+
+    MLflow plots a metric against its step, so a curve over size uses size as the step.
+    """
     choice = StepChoice.parse(at_step)
-    own, of_arms = lines_of(manifest.on_curves, choice), arm_lines(manifest.models, choice)
+    of_models, of_arms = lines_of(manifest.on_curves, choice), arm_lines(manifest.models, choice)
     metrics = pl.concat(
         [metrics, seed_means([each for line in of_arms.values() for each in line], manifest.tasks, metrics, {})[0]]
     )
-    lines: dict[Line, Sequence[Placed]] = {**own, **of_arms}
+    lines: dict[Line, Sequence[Placed]] = {**of_models, **of_arms}
     probes = {model.name for model in manifest.models if model.probe}
     for task in manifest.tasks:
         values: defaultdict[tuple[str, Line], list[tuple[Name, float, int]]] = defaultdict(list)
@@ -193,19 +211,21 @@ def _curve_runs(manifest: Manifest, metrics: pl.DataFrame, at_step: str) -> Iter
         for (condition, line), points in values.items():
             params = _params(curve_axis=line.axis.name, curve_of=line, curve_condition=condition, data=task.data)
             params |= _params(task=task.name, condition=condition, family=line.family, size=line.size)
-            models = own.get(line) or [seed for point in of_arms[line] for seed in point.seeds]
+            models = of_models.get(line) or [seed for point in of_arms[line] for seed in point.seeds]
             params |= _shared_params(manifest, models) | _params(at_step=at_step if line.axis is SIZE else None)
             probed = [each.size if line.axis is SIZE else each.step for each in models if each.name in probes]
             tags = _params(probes_at=" ".join(map(str, probed)) or None)
             alike = [each for each in lines if each.axis is line.axis]
-            place = short_count(line.size) if line.size else str(line).partition(",")[0] if len(alike) > 1 else ""
+            place = str(line).partition(",")[0] if len(alike) > 1 else ""
+            if line.size:
+                place = short_count(line.size)
             name = f"{place} {condition} · {task.name} · {line} · by {line.axis.name}".strip()
             shade = alike.index(line) / len(alike), list(task.prompts).index(condition) / max(1, len(task.prompts) - 1)
             yield RunContents(name, "curve", params, [*points, *_size_value(line.size)], tags, shade=shade)
 
 
 def _verdict_runs(verdicts: Sequence[Mapping[str, Any]], at_step: str, factor: float) -> Iterator[RunContents]:
-    """Only curves that could be fitted. The others would all say the same."""
+    """Yield a run for each curve that has a fit or a pattern. The other curves would all say the same."""
     for record in verdicts:
         if record["scatter"] is None and not record.get("pattern"):
             continue
@@ -228,14 +248,13 @@ def _verdict_runs(verdicts: Sequence[Mapping[str, Any]], at_step: str, factor: f
 
 
 def _comparison_runs(comparison: Comparison) -> Iterator[RunContents]:
-    """One for each task, condition and size, whose metrics run over the steps."""
+    """Yield a run for each task, condition and size of a comparison, with its metrics logged by step."""
     frame, sides = comparison.frame, {"a": comparison.a, "b": comparison.b}
     for (task, condition, size), rows in frame.group_by("task", "condition", "size", maintain_order=True):
         values = [
-            (_name(row["metric"], *[row["slice"]] * (row["slice"] != ALL), ending=end), row[column], row["step"] or 0)
+            (_row_name(row, end), row[column], row["step"] or 0)
             for row in rows.iter_rows(named=True)
-            for column in ("difference", "ci_low", "ci_high", "p_holm")
-            for end in ["_difference" + f"_{column}" * (column != "difference")]
+            for column, end in _COMPARISON_ENDINGS.items()
             if row[column] is not None and (row["slice"] == ALL or column == "difference")
         ]
         outcomes = rows.filter("is_last", role="headline", slice=ALL)["outcome"]
@@ -250,14 +269,14 @@ def _comparison_runs(comparison: Comparison) -> Iterator[RunContents]:
 
 
 def _summaries(metrics: pl.DataFrame) -> Iterator[tuple[Name, float, int]]:
-    """The rows that sum up several conditions, and so belong to no cell."""
+    """Yield the metrics that summarise several conditions, and so belong to no cell."""
     rows = metrics.filter(pl.col("condition").is_null()).drop_nulls("value")
     for *parts, value in rows.select("task", "metric", "slice", "model", "value").iter_rows():
-        yield Name((*parts[:3], parts[3][-60:]), whole=parts[3]), value, 0
+        yield Name((*parts[:3], parts[3][-60:]), full_last_part=parts[3]), value, 0
 
 
 def runs_of(folder: SweepFolder, manifest: Manifest) -> list[RunContents]:
-    """The cells, curves and verdicts, and last the run for the whole sweep, which holds the artifacts."""
+    """Return all runs of a sweep. The last stands for the sweep itself, and holds its files as artifacts."""
     metrics, arms = split_models_from_arms(folder.metrics(manifest), manifest.models)
     conclusions = folder.conclusions()
     parts = [*_cell_runs(manifest, metrics, conclusions), *_arm_runs(manifest, arms)]
@@ -266,7 +285,7 @@ def runs_of(folder: SweepFolder, manifest: Manifest) -> list[RunContents]:
     parts += [*_curve_runs(manifest, metrics, at_step), *_verdict_runs(folder.verdicts(), at_step, factor)]
     parts += (run for comparison in stored_comparisons(folder) for run in _comparison_runs(comparison))
     statuses = [cell.status for cell in manifest.cells]
-    whole = RunContents(
+    sweep_run = RunContents(
         f"{manifest.name} · tables and report",
         "sweep",
         _params(preset=settings.preset, at_step=at_step, sharp_factor=factor)
@@ -276,5 +295,5 @@ def runs_of(folder: SweepFolder, manifest: Manifest) -> list[RunContents]:
         summary="\n\n".join(report.lead),
     )
     parts = [replace(run, name=f"{_label(manifest.name)} {run.name}") for run in parts]
-    keys = keys_for(name for run in (*parts, whole) for name, _, _ in run.values)
-    return [replace(run, params=run.params | {"sweep": manifest.name}).with_keys(keys) for run in (*parts, whole)]
+    keys = keys_for(name for run in (*parts, sweep_run) for name, _, _ in run.values)
+    return [replace(run, params=run.params | {"sweep": manifest.name}).with_keys(keys) for run in (*parts, sweep_run)]

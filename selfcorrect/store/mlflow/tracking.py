@@ -1,4 +1,4 @@
-"""Mirrors a stored sweep into MLflow."""
+"""Logs a stored sweep to MLflow, and brings its runs up to date when the sweep changes."""
 
 import colorsys
 import logging
@@ -40,8 +40,8 @@ _SETTINGS = {
     "MLFLOW_SQLALCHEMYSTORE_POOLCLASS": "NullPool",
 }
 _OWNER, _VERSION, _SUCCESSOR = "selfcorrect.owner", "selfcorrect.version", "selfcorrect.superseded_by"
-_HUES = 0.36  # The share of the colour wheel that one sweep's curves span, which is less than lies between sweeps.
-_HOW_TO_GET_IN = (
+_HUES = 0.36  # The share of the colour wheel that one sweep's curves span, less than the gap between two sweeps.
+_LOGIN_ADVICE = (
     "Set MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD to an account that may create experiments, "
     "or unset MLFLOW_TRACKING_URI"
 )
@@ -53,7 +53,7 @@ class TrackingError(Exception):
 
 
 def _is_denied(error: Exception) -> bool:
-    """Basic authentication answers in plain text, so MLflow's client has the status only in its message."""
+    """Return whether a server refused access. With basic authentication, the status is only in the error's text."""
     code = getattr(error, "error_code", None)
     return code in ("PERMISSION_DENIED", "UNAUTHENTICATED") or any(f"code {n} " in str(error) for n in (401, 403))
 
@@ -63,7 +63,7 @@ def _as_tracking_error() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Whatever goes wrong in MLflow must not stop a sweep.
-        advice = f". {_HOW_TO_GET_IN}" if _is_denied(error) else ""
+        advice = f". {_LOGIN_ADVICE}" if _is_denied(error) else ""
         raise TrackingError(without_password(describe(error))[:240] + advice) from error
 
 
@@ -78,7 +78,7 @@ def _connect(uri: str) -> Any:
 
 
 def _make_database(root: Root, say: Say) -> None:
-    """It takes its place only when it is whole, and then gets the runs of every sweep under the root."""
+    """Create the root's database, and log every stored sweep to it. A half-made database is never put in place."""
     for leftover in root.path.glob(".mlflow-*"):
         shutil.rmtree(leftover)
     with tempfile.TemporaryDirectory(prefix=".mlflow-", dir=root.path) as folder:
@@ -87,7 +87,7 @@ def _make_database(root: Root, say: Say) -> None:
             say(f"MLflow's database was damaged. It is kept as {kept}, and a new one is filled from the stored sweeps.")
         made.replace(root.database)
     for sweep in stored_sweeps(root):
-        with suppress(InputError):  # Running that sweep mends its files, and logs it.
+        with suppress(InputError):  # Running that sweep again repairs its files, and logs it.
             _Experiment.open(_connect(root.database_uri), sweep, sweep.name).log_sweep()
 
 
@@ -141,11 +141,13 @@ class _Experiment:
     def _owner(self) -> str:
         return digest(self.folder.root.identifier(), self.folder.name)
 
-    def _colour(self, turn: float, shade: float) -> str:
-        """Experiments are numbered in turn, and steps of the golden ratio keep their hues apart."""
-        hue = (
-            0.58 + 0.618034 * (int(self.id if self.id.isdigit() else int(digest(self.id), 16)) % 1000) + _HUES * turn
-        ) % 1
+    def _colour(self, hue_offset: float, shade: float) -> str:
+        """Return a run's colour.
+
+        Experiments are numbered in order, and steps of the golden ratio keep their hues apart.
+        """
+        number = int(self.id) if self.id.isdigit() else int(digest(self.id), 16)
+        hue = (0.58 + 0.618034 * (number % 1000) + _HUES * hue_offset) % 1
         return "#" + "".join(f"{round(255 * each):02x}" for each in colorsys.hls_to_rgb(hue, 0.28 + 0.4 * shade, 0.75))
 
     def _tags(self, run: RunContents, notes: str, earlier: Any | None) -> dict[str, str]:
@@ -160,8 +162,13 @@ class _Experiment:
         text = re.sub(r"([\\`*\[\]<>])", r"\\\1", f"{run.summary}\n\n{notes}".strip())
         description, lines = written.description(found.get(DESCRIPTION, ""), text)
         record = record_of(run.params, ours, {key for key, _, _ in run.metrics}, lines, _numbers_of(run))
-        own = {DESCRIPTION: description, RECORD: record, _OWNER: self._owner, _VERSION: digest(run.version, notes)}
-        return own | ours | written.added_tags(found, metrics)
+        bookkeeping = {
+            DESCRIPTION: description,
+            RECORD: record,
+            _OWNER: self._owner,
+            _VERSION: digest(run.version, notes),
+        }
+        return bookkeeping | ours | written.added_tags(found, metrics)
 
     def _log_numbers(self, run_id: str, run: RunContents, timestamp: int) -> None:
         from mlflow.entities import Metric, Param
@@ -175,7 +182,10 @@ class _Experiment:
         self.client.set_terminated(logged.info.run_id, "FAILED" if run.failed else "FINISHED")
 
     def _create(self, run: RunContents, tags: dict[str, str]) -> str:
-        """Its metrics are stamped with its start, which tells them from any that a person adds."""
+        """Create a run and return its id.
+
+        Its metrics get its start time, which tells them from any that a person adds.
+        """
         now = int(time.time() * 1000)
         logged = self.client.create_run(self.id, start_time=now, tags=tags)
         self._log_numbers(logged.info.run_id, run, now)
@@ -187,7 +197,11 @@ class _Experiment:
         return earlier.info.status != "RUNNING" and written.numbers == _numbers_of(run)
 
     def _can_update(self, earlier: Any, run: RunContents) -> bool:
-        """A server changes no parameter and drops no metric. Those of a sweep's own run are no curves, and can grow."""
+        """Return whether a logged run can be updated in place.
+
+        A server lets no parameter change and no metric be deleted. The run for the whole sweep draws no curves, so new
+        values can simply be added to it.
+        """
         if server() is None or self._has_the_numbers(earlier, run):
             return True
         keys = {key for key, _, _ in run.metrics}
@@ -195,7 +209,7 @@ class _Experiment:
         return run.kind == "sweep" and has_room
 
     def _update(self, earlier: Any, run: RunContents, tags: dict[str, str]) -> None:
-        """It is marked as running meanwhile, so that an update which is interrupted is done again."""
+        """Update a run in place. It is marked as running meanwhile, so that an interrupted update is repeated."""
         from mlflow.entities import RunTag
 
         client, run_id, timestamp = self.client, earlier.info.run_id, int(time.time() * 1000)
@@ -216,25 +230,26 @@ class _Experiment:
             remove_copies(earlier, self.folder)
         self._finish(earlier, run)
 
-    def _is_whole(self, run: Any) -> bool:
-        """One that is still marked as running was interrupted while it was being written."""
+    def _is_complete(self, run: Any) -> bool:
+        """Return whether a run was logged completely. One that is still marked as running was interrupted."""
         if run.info.status == "RUNNING":
             return False
         return run.data.tags.get("kind") != "sweep" or has_copies(run, self.folder)
 
     def _supersede(self, run: Any) -> None:
-        """Delete a run as MLflow does it, so that it keeps its id and all that a person added to it."""
+        """Move a run to MLflow's deleted runs, where it keeps its id and all that a person added to it."""
         self.client.set_tag(run.info.run_id, SUPERSEDED, "true")
         if run.data.tags.get("kind") == "sweep":
             remove_copies(run, self.folder)
         self.client.delete_run(run.info.run_id)
 
     def _mirror(self, run: RunContents, notes: str, earlier: Any | None) -> None:
+        """Make MLflow hold this run, by creating it or by keeping, updating or replacing the earlier one."""
         tags = self._tags(run, notes, earlier)
         if earlier is None:
             self._create(run, tags)
-        elif _is_active(earlier) and earlier.data.tags.get(_VERSION) == tags[_VERSION] and self._is_whole(earlier):
-            if RECORD not in earlier.data.tags:  # An earlier release logged it, and wrote just what we would now.
+        elif _is_active(earlier) and earlier.data.tags.get(_VERSION) == tags[_VERSION] and self._is_complete(earlier):
+            if RECORD not in earlier.data.tags:  # The run is up to date, but lacks the record of what is ours.
                 self.client.set_tag(earlier.info.run_id, RECORD, tags[RECORD])
         elif self._can_update(earlier, run):
             self._update(earlier, run, tags)
@@ -249,9 +264,8 @@ class _Experiment:
 
         client, now = self.client, int(time.time() * 1000)
         for record in records:
-            owner = digest(
-                self.folder.root.identifier(), self.folder.name, record.key, *[record.steps] * (record.kind == "rl")
-            )
+            identity = [record.key, record.steps] if record.kind == "rl" else [record.key]
+            owner = digest(self.folder.root.identifier(), self.folder.name, *identity)
             tags = {_OWNER: owner, "kind": "training"}
             run, *_ = self._runs(owner) or [client.create_run(self.id, tags=tags, run_name=record.name[-250:])]
             if run.info.status == "FINISHED":
@@ -293,8 +307,8 @@ class _Experiment:
 
 
 def _in_experiment(folder: SweepFolder, say: Say, write: Callable[[_Experiment], None]) -> LoggedExperiment:
-    """The experiment has the sweep's name, unless a server keeps that one for another user."""
-    own_name = f"{folder.name} ({str(folder.root.identifier())[:8]})"
+    """Call `write` on the sweep's experiment. If another user of the server has that name, add the root's id to it."""
+    unique_name = f"{folder.name} ({str(folder.root.identifier())[:8]})"
     with _as_tracking_error():
         with filelock.FileLock(folder.root.path / ".mlflow.lock"):  # Two sweeps must not both create the database.
             client = _client(folder.root, say)
@@ -303,8 +317,8 @@ def _in_experiment(folder: SweepFolder, say: Say, write: Callable[[_Experiment],
         except Exception as error:
             if not (server() and _is_denied(error)):
                 raise
-            write(experiment := _Experiment.open(client, folder, own_name))
-            return LoggedExperiment(own_name, experiment.id)
+            write(experiment := _Experiment.open(client, folder, unique_name))
+            return LoggedExperiment(unique_name, experiment.id)
     return LoggedExperiment(folder.name, experiment.id)
 
 
@@ -314,7 +328,7 @@ def prepare(folder: SweepFolder, say: Say) -> None:
 
 
 def log_training(folder: SweepFolder, records: Sequence[TrainingRecord], say: Say) -> None:
-    """Add to each job's run the steps that it lacks, so that its curves grow while it trains."""
+    """Log the new steps of each training run, so that its curves grow while it trains."""
     _in_experiment(folder, say, lambda experiment: experiment.log_training(records))
 
 

@@ -1,4 +1,4 @@
-"""Where MLflow's runs are kept, and how a person gets to see them. Imports no MLflow."""
+"""Says where MLflow's runs are kept, and how to open its UI on them. It does not import MLflow."""
 
 import os
 import re
@@ -16,6 +16,7 @@ OFFLINE = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
 
 
 def server() -> str | None:
+    """Return the address of the user's tracking server, or None if runs go to the root's own database."""
     return os.environ.get("MLFLOW_TRACKING_URI") or None
 
 
@@ -24,14 +25,14 @@ def without_password(text: str) -> str:
 
 
 def link_database(root: Root, beside: Path) -> None:
-    """A bare `mlflow ui` opens ./mlflow.db and nothing else, so give it one that leads to the default root."""
+    """Link ./mlflow.db to the default root's database, since a bare `mlflow ui` opens only that file."""
     if server() is None and root.path.resolve() == (beside / DEFAULT_OUT).resolve():
         with suppress(OSError):  # If there is one already, it is the user's.
             (beside / "mlflow.db").symlink_to(DEFAULT_OUT / root.database.name)
 
 
 def serve(root: Root, port: int) -> NoReturn:
-    """Become MLflow's UI, on loopback. By default it would start 16 processes, and report on its use."""
+    """Replace this process with MLflow's UI, on loopback, with one worker and no telemetry."""
     with suppress(sqlite3.Error):  # A read-only copy still shows its runs.
         follow_move(root)
     options = ["--backend-store-uri", root.database_uri, "--host", "127.0.0.1", "--port", str(port)]
@@ -41,7 +42,7 @@ def serve(root: Root, port: int) -> NoReturn:
 
 
 class LoggedExperiment(NamedTuple):
-    """A sweep's experiment."""
+    """The MLflow experiment that a sweep was logged to."""
 
     name: str
     id: str
@@ -54,7 +55,7 @@ def _start_command(root: Root, beside: Path) -> str:
 
 
 def how_to_view(root: Root, beside: Path, experiment: LoggedExperiment) -> str:
-    """Without its workflow type, the UI would open on its page for traces."""
+    """Return the command and link that show an experiment. The link skips the UI's default page for traces."""
     page, address = f"#/experiments/{experiment.id}/runs?workflowType=machine_learning", server()
     if address and address.startswith(("http://", "https://")):
         return f"{without_password(address).rstrip('/')}/{page} (experiment {experiment.name})"

@@ -40,7 +40,7 @@ def test_methods_follow_the_manifest_and_cite_only_what_was_used(cli, llama, own
     cli.run(*models(llama), "--data", own_data, "--task", "winogender", *conditions("Q", "Q+IF+CoT"), "--seed", 7)
     files = exported(cli)
     for fact in (
-        "8 items a model contribute",
+        "on 8 items per model",
         "in float32, with seed 7",
         "up to 3 tokens",
         "(our own data)",

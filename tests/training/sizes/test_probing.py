@@ -174,7 +174,7 @@ def test_page_claims_no_more_sizes_or_items_than_count(cli, family):
     cli.run(*models(*family[1:3]), *GRID, "--limit", 9)
     assert "the longest curve has 2." in probe(cli, "--make", BETWEEN, "--make", "250K", *maker("faithful"))
     assert "the longest curve has 2." in cli.page
-    assert "about 9 items a task at most" in cli.page
+    assert "about 9 items per task at most" in cli.page
 
 
 def test_maker_from_python(cli, family):

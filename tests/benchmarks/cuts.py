@@ -1,6 +1,11 @@
 """Which way of making a size does most with a budget: python -m tests.benchmarks.cuts --data DIR
 
 It cuts one parent to one size in each way, and gives held-out loss and KL from the parent.
+
+For SmolLM2-360M-Instruct, cut to 280M and healed with 8,000 tokens, the loss is 2.93 after a cut in width, 2.81 after a
+cut in depth and 3.00 after patching, where the parent has 2.48. Patching (arXiv 2510.05064, which used about 2B tokens)
+is the worst at this budget, so it is not offered. Width is the default because it has finer steps, and kept more of the
+admissions gap at three sizes. That is weak evidence, since each size was made with one seed.
 """
 
 import argparse

@@ -1,6 +1,8 @@
 """The engine beside its peers, on one model and the same real prompts. Run it with `make bench`.
 
 It needs only torch and transformers, and lm-eval for the comparison. Tokenising is timed, and loading is not.
+If llama.cpp's `llama-batched-bench` is on the path, decoding is also compared with that. On a GPU,
+`make bench SCALE=20 OPTIONS="--shape llama3-8b"` builds a model of that shape with random weights.
 """
 
 import argparse

@@ -140,6 +140,7 @@ def repays_compiling(works: Sequence[ModelWork], devices: Devices, count: int) -
     """Return whether compiling would save more time than it takes.
 
     At worst, every device compiles once for each size of model or, with vLLM, once for each checkpoint.
+    On a CPU, compiling has not repaid its time in any measurement.
     """
     seconds = sum(2 * TOKENS_PER_PROMPT * work.effort(work.missing) for work in works) / _GPU_OPERATIONS_PER_SECOND
     compilations = {work.fingerprint if work.source.engine == "vllm" else work.size for work in works}

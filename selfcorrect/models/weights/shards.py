@@ -1,4 +1,10 @@
-"""Splits a model by layers, and carries activations from one shard to the next."""
+"""Splits a model by layers, and carries activations from one shard to the next.
+
+Tensor parallelism would need head counts that the number of shards divides, and two exchanges in every layer, which
+calls for fast links. A split by layers works for any number of shards, and sends one tensor at each boundary. Its
+stages do not idle, because a sweep needs only throughput and can keep one pass in flight for each shard. transformers'
+own pipeline split is not used, because it gives wrong logits with a cache.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterator

@@ -18,7 +18,10 @@ ROW_TOKENS = 512
 LIKELIEST = 64  # The parent's predictions are kept for so many tokens at each position.
 _RANK = 32
 _LEARNING_RATE, _ITS_STEPS = 2e-3, 16  # Longer runs take a lower one.
-_PARAMETERS_A_TOKEN, _FEWEST_TOKENS = 10_000, 8000  # docs/sizes.md has the measurements.
+# No budget that was measured passes the anchor check (see docs/training.md), so the default is meant for a first look.
+# On SmolLM2-360M it takes a fifth to two fifths off the excess loss that 8,000 tokens leave. That the budget should
+# grow in proportion to the parent is an assumption.
+_PARAMETERS_A_TOKEN, _FEWEST_TOKENS = 10_000, 8000
 _MOST_STEPS, _MOST_ROWS_A_STEP = 1000, 64
 
 

@@ -15,5 +15,5 @@ def test_training_reports_nothing_although_the_hubs_client_was_imported_first(hu
     (tmp_path / "job.json").touch()
     job = SimpleNamespace(folder=tmp_path, base=SimpleNamespace(weights=None), reward=None)
     utils.send_telemetry("before")
-    assert launch.attempt(job, launch.Launch(SimpleNamespace(cpus=1), 1, "owner", 600), None) is None
+    assert launch.attempt(job, launch.JobLaunch(SimpleNamespace(cpus=1), 1, "owner", 600), None) is None
     assert [each["topic"] for each in reports] == ["before"]

@@ -15,25 +15,15 @@ from selfcorrect.engine.resolve import resolve
 from selfcorrect.forecast.hardware import choose_hardware
 from selfcorrect.forecast.made_sizes import ModelToMake, models_to_make
 from selfcorrect.report.fitted import FittedSweep
+from selfcorrect.report.made_sizes import making_flags
 from selfcorrect.report.verdicts import more_data_text
 from selfcorrect.runtime.cluster import Cluster
-from selfcorrect.store.manifest import Candidate, MakingSettings
+from selfcorrect.store.manifest import Candidate
 from selfcorrect.training.sizes import default_tokens
 
 _MAX_ADVICE_SHOWN = 12
 _LARGEST_ON_A_CPU = 4e9
 _MORE_TOKENS = 4
-
-
-def _flags_to_repeat(settings: MakingSettings, tokens: int) -> list[str]:
-    flags = []
-    if settings.maker:
-        flags += ["--maker", settings.maker]
-    elif settings.cut != "width":
-        flags += ["--make-cut", settings.cut]
-    if settings.text:
-        flags += ["--make-text", settings.text]
-    return [*flags, "--make-tokens", str(tokens)]
 
 
 class ProbeAdviser:
@@ -80,7 +70,7 @@ class ProbeAdviser:
         if len(self._ladders) > 1:
             flags += ["--family", parent.family or ""]
         if earlier:
-            flags += _flags_to_repeat(earlier, tokens)
+            flags += making_flags(earlier.model_copy(update={"tokens": tokens}))
         if heal_more:
             flags.append("--check")
         cost = self._cost([ModelToMake(parent.size or 0, size, cut, tokens)])

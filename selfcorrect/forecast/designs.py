@@ -96,10 +96,12 @@ class CurveForecast:
 
 
 class Estimator:
+    """Estimates the hours, disk and chances of any design, with the tasks and settings of one planned grid."""
+
     def __init__(self, context: RunContext, grid: PlannedGrid, hardware: Hardware) -> None:
         self.grid, self.hardware, self._context = grid, hardware, context
         self._simulator = Simulator(grid.settings.sharp_factor)
-        # A budget weighs hundreds of designs, which have most of their parts in common.
+        # A budget compares many designs, which have most of their parts in common.
         self._clock = cache(lambda dtype: Clock(hardware.rates(dtype), dtype, hardware.is_gpu, grid.settings.engine))
         self._plan, self._workload = cache(self._plan_of), cache(self._workload_of)
         self._token_bytes, self._stored = cache(self._token_bytes_of), cache(self._stored_keys)
@@ -152,12 +154,12 @@ class Estimator:
 
     def _missing_work(self, planned: PlannedModel, limit: int | None) -> Workload:
         fingerprint = planned.model.fingerprint(self.grid.dtypes.of(planned.model))
-        begun = fingerprint if fingerprint and len(self._stored(fingerprint)) else None
+        with_answers = fingerprint if fingerprint and len(self._stored(fingerprint)) else None
         tokenizer = planned.checkpoint and planned.checkpoint.tokenizer_hashes
         if planned.checkpoint:
             self._tokenizers[tokenizer] = planned.checkpoint
         tasks = self.grid.conditions
-        parts = (self._workload(task, self._effective_limit(task, limit), tokenizer, begun) for task in tasks)
+        parts = (self._workload(task, self._effective_limit(task, limit), tokenizer, with_answers) for task in tasks)
         return sum(parts, Workload())
 
     def _placed(self, planned: PlannedModel, footprint: Footprint) -> tuple[Devices, int, int]:

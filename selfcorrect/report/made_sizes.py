@@ -1,7 +1,7 @@
-"""Made sizes in the report: their held-out losses, and the figure that sets them beside the real models."""
+"""Made sizes in the report: what is said of them, their held-out losses, and their figure."""
 
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -11,13 +11,37 @@ from selfcorrect.analysis.verdicts.curves import Curve, Line, Point
 from selfcorrect.analysis.verdicts.sweep_verdicts import Finding
 from selfcorrect.common.formatting import short_count
 from selfcorrect.report.fitted import FittedSweep
-from selfcorrect.store.manifest import Manifest
+from selfcorrect.store.manifest import MakingSettings, Manifest, ModelRecord
 from selfcorrect.tasks.record import TaskRecord
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
     from selfcorrect.report.figures.drawing import Chart
+
+_SERIES = {"real": "real siblings", "probe": "made sizes", "anchor": "anchors", "twin": "cut the other way"}
+_MOST_CURVES = 5
+
+
+def made_probes(manifest: Manifest) -> list[ModelRecord]:
+    """Return the sizes that were made for the curves, without the models that only check them."""
+    return [model for model in manifest.models if model.made and model.made.role == "probe"]
+
+
+def check_summary(findings: Iterable[Finding]) -> str | None:
+    """Say how the worst of these findings' anchor checks came out, or return None if they have none."""
+    outcomes = [check.outcome for finding in findings for check in finding.checks]
+    return f"anchor check {OUTCOME_WORDS[worst(outcomes)]}" if outcomes else None
+
+
+def making_flags(settings: MakingSettings) -> list[str]:
+    """Return the options of `selfcorrect probe --make` that make a further size in the same way."""
+    flags = ["--make-tokens", str(settings.tokens)]
+    if settings.text:
+        flags += ["--make-text", settings.text]
+    if settings.maker:
+        return [*flags, "--maker", settings.maker]
+    return [*flags, "--make-cut", settings.cut]
 
 
 class Loss(NamedTuple):
@@ -49,10 +73,6 @@ def loss_lines(manifest: Manifest) -> list[str]:
         for each in sorted(losses(manifest), key=lambda each: (each.size, each.role != "real"))
     )
     return list(dict.fromkeys(lines))
-
-
-_SERIES = {"real": "real siblings", "probe": "made sizes", "anchor": "anchors", "twin": "cut the other way"}
-_MOST_CURVES = 5
 
 
 def _draw(chart: "Chart", axes: "Axes", curve: Curve, points: list[Point]) -> None:

@@ -9,13 +9,13 @@ import polars as pl
 from selfcorrect.analysis.estimates.metrics import BASELINE, FLAGS, INSTRUCTED, interval_in, weakening_flags
 from selfcorrect.analysis.estimates.seeds import MEAN, VS_BASE, VS_CONTROL
 from selfcorrect.analysis.estimates.statistics import ALL
-from selfcorrect.analysis.made_sizes import OUTCOME_WORDS, worst
 from selfcorrect.analysis.verdicts.curves import Line
 from selfcorrect.analysis.verdicts.sweep_verdicts import Finding
 from selfcorrect.analysis.verdicts.verdict import SIZE, STEP
 from selfcorrect.common.formatting import condition_in_text, counted, joined_by_and, listed, short_count, with_interval
 from selfcorrect.report.conclusions import Lead, lead_of
 from selfcorrect.report.fitted import FittedSweep
+from selfcorrect.report.made_sizes import check_summary, made_probes
 from selfcorrect.report.verdicts import midpoint_text, too_few_sizes_text
 from selfcorrect.store.manifest import Manifest, ModelRecord
 from selfcorrect.tasks.record import TaskRecord
@@ -45,7 +45,7 @@ def measured(manifest: Manifest) -> str:
     models = manifest.measured
     families = list(dict.fromkeys(model.family for model in models if model.family))
     steps = sorted({model.step for model in models if model.step is not None})
-    made = sum(bool(model.made and model.made.role == "probe") for model in manifest.models)
+    made = len(made_probes(manifest))
     arms = list(dict.fromkeys(model.arm for model in manifest.models if model.arm))
     conditions = {name for task in manifest.tasks for name in task.prompts}
     subject = counted(len(models), "model")
@@ -196,10 +196,8 @@ def _task_summary(results: FittedSweep, task: TaskRecord) -> TaskSummary:
         real = (each for each in of_task if each.curve.line.axis is axis and not each.curve.line.method)
         axis_sentences, axis_caveats = _along([each for each in real if each.curve.condition in named])
         sentences, caveats = sentences + axis_sentences, caveats + axis_caveats
-    if outcomes := [check.outcome for each in of_task for check in each.checks]:
-        caveats.append(
-            f"A cut can fake a threshold, and the made sizes' anchor check {OUTCOME_WORDS[worst(outcomes)]}."
-        )
+    if check := check_summary(of_task):
+        caveats.append(f"A cut can fake a threshold, and the made sizes' {check}.")
     found = " ".join(sentences) or ("" if lead.conclusions else "It has no numbers yet.")
     return TaskSummary(task, lead, found, list(dict.fromkeys(caveats)))
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.files import checksum
+from selfcorrect.report.made_sizes import making_flags
 from selfcorrect.store.manifest import Manifest
 from selfcorrect.store.sweep_folder import SweepFolder
 
@@ -50,15 +51,7 @@ def commands(folder: SweepFolder, manifest: Manifest) -> Iterator[list[str]]:
     probe, steps = ["selfcorrect", "probe", manifest.name], folder.probed_steps()
     for each in (each for each in folder.probes() if not each.automatic):
         if each.made and each.made.role == "probe":
-            settings = each.made.settings
-            flags = {"--make-tokens": str(settings.tokens), "--make-text": settings.text, "--maker": settings.maker}
-            flags |= {"--make-cut": None if settings.maker else settings.cut}
-            yield [
-                *probe,
-                "--make",
-                str(each.made.size),
-                *(part for flag, value in flags.items() if value for part in (flag, value)),
-            ]
+            yield [*probe, "--make", str(each.made.size), *making_flags(each.made.settings)]
         elif not each.made:
             family = ["--family", each.family] if each.family else []
             yield [*probe, *(["--step", str(each.step)] if each.step in steps else ["--add", each.name, *family])]

@@ -18,7 +18,7 @@ from selfcorrect.report.figures.declared import declared_charts, some_models
 from selfcorrect.report.figures.drawing import INTERVALS, Chart, Datum, nudges
 from selfcorrect.report.figures.training import arm_charts
 from selfcorrect.report.fitted import MAX_FEATURED, FittedSweep
-from selfcorrect.report.made_sizes import made_charts
+from selfcorrect.report.made_sizes import made_charts, made_probes
 from selfcorrect.report.verdicts import word_text
 from selfcorrect.tasks.record import TaskRecord
 
@@ -42,7 +42,7 @@ def _fit_of(verdict: Verdict) -> Posterior | None:
 def by_size(results: FittedSweep, task: TaskRecord) -> Iterator[Chart]:
     # The last line over size has all the models.
     lines = dict([(line, models) for line, models in results.lines.items() if line.axis is SIZE][-1:])
-    made = [each.name for each in results.manifest.models if each.size and each.made and each.made.role == "probe"]
+    made = [model.name for model in made_probes(results.manifest) if model.size]
     metrics = {task.headline: task.label, task.headline + CHANGE: f"Change from {task.baseline_name}"}
     panels = {
         label: list(curves_of(results.featured(task), lines, task.name, metric)) for metric, label in metrics.items()

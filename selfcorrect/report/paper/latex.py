@@ -19,10 +19,10 @@ from selfcorrect.analysis.estimates.metrics import (
 )
 from selfcorrect.analysis.estimates.seeds import MEAN, VS_BASE, VS_CONTROL
 from selfcorrect.analysis.estimates.statistics import ALL
-from selfcorrect.analysis.made_sizes import OUTCOME_WORDS, worst
 from selfcorrect.common.files import slug
 from selfcorrect.common.formatting import joined_by_and, short_count, short_names, spoken
 from selfcorrect.report.fitted import FittedSweep
+from selfcorrect.report.made_sizes import check_summary, made_probes
 from selfcorrect.tasks.record import TaskRecord
 
 _COMMANDS = {
@@ -181,7 +181,7 @@ def _verdicts(results: FittedSweep, task: TaskRecord) -> Iterator[str]:
 def _shown_models(results: FittedSweep) -> set[str]:
     """Return one model for each size or, if there is one size, every step. Single seeds of arms are left out."""
     on_curves, chosen = results.manifest.on_curves, [each for each in results.chosen if each.is_on_curves]
-    made = [each for each in results.manifest.models if each.made and each.made.role == "probe"]
+    made = made_probes(results.manifest)
     return {each.name for each in (*chosen, *made, *(each for each in on_curves if len(chosen) == 1 or not each.size))}
 
 
@@ -218,8 +218,8 @@ def _models_table(results: FittedSweep, task: TaskRecord) -> Iterator[str]:
     if any(task.baselines.values()):
         about += " Changes are paired by item."
     selected = (each for each in results.fits.findings if each.curve.task == task.name)
-    if outcomes := [check.outcome for each in selected for check in each.checks]:
-        about += f" The made sizes' anchor check {OUTCOME_WORDS[worst(outcomes)]}."
+    if check := check_summary(selected):
+        about += f" The made sizes' {check}."
     rows, change = results.metrics.filter(pl.col("model").is_in(shown)), f"Change from {task.baseline_name}"
     yield from _numbers(
         results, task, rows, {task.headline: "Value", task.headline + CHANGE: change}, _label(task), about

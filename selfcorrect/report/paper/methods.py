@@ -6,6 +6,7 @@ from selfcorrect.analysis.estimates.intervals import NUM_DRAWS
 from selfcorrect.analysis.estimates.statistics import ALL
 from selfcorrect.common.formatting import counted, joined_by_and, listed, short_names, spoken
 from selfcorrect.report.fitted import FittedSweep
+from selfcorrect.report.made_sizes import made_probes
 from selfcorrect.report.paper.latex import escaped, quoted_parts
 from selfcorrect.report.summary import sizes_text, too_few_sizes
 from selfcorrect.store.manifest import Manifest
@@ -38,7 +39,7 @@ def _models(manifest: Manifest, cited: Citations) -> Iterator[str]:
     yield f"We measured {escaped(subject)}{_cite(cited.get(MODELS, ()))}{escaped(sizes)}."
     if len(steps := sorted({each.step for each in models if each.step is not None})) > 1:
         yield f"Their checkpoints lie at {len(steps)} training steps from {steps[0]:,} to {steps[-1]:,}."
-    if made := [each.made for each in manifest.models if each.made and each.made.role == "probe"]:
+    if made := [each.made for each in made_probes(manifest) if each.made]:
         ways = joined_by_and(list(dict.fromkeys(each.method for each in made)))
         yield escaped(f"We cut {counted(len(made), 'further size')} from larger models ({ways}).")
         yield "Those count towards a verdict only where the same recipe reproduces the real models on both sides."

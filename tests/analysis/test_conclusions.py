@@ -15,6 +15,7 @@ from selfcorrect import CustomTask, Item, ScriptedModel, Sweep, load_results
 from selfcorrect.analysis.conclusions.evidence import gather_evidence
 from selfcorrect.analysis.conclusions.rules import conclude
 from selfcorrect.analysis.verdicts.verdict import judge
+from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.report.metrics_csv import record_for
 from selfcorrect.store.mlflow.runs import runs_of
 from selfcorrect.store.root import Root
@@ -224,6 +225,16 @@ def test_a_task_of_the_users_is_concluded_on_by_its_aim(cli, capsys, aim, word):
     assert (row["conclusion"], row["needs"]) == (word, None if aim else "aim")
     printed = capsys.readouterr().out
     assert printed.index(row["claim"]) < printed.index("[95%]")
+
+
+def test_a_sweep_with_precision_knows_that_a_small_task_has_no_more_items(cli):
+    items = [Item(f"Is {number} lucky?", ["yes", "no"]) for number in range(12)]
+    task = CustomTask(
+        name="t", items=items, score=lambda _, p: {"p": p[0]}, headline="p", instructions={"Q+IF": "Be careful."}
+    )
+    Sweep(tasks=[task]).run(models=[ScriptedModel("m", Agrees(), size=10**9)], out=cli.out, name="s", precision=0.1)
+    (conclusion,) = FittedSweep.read(SweepFolder(Root(cli.out), "s")).conclusions
+    assert conclusion.task_items == 12
 
 
 @dataclass

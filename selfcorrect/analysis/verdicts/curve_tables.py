@@ -12,7 +12,7 @@ from selfcorrect.common.errors import InputError
 from selfcorrect.common.formatting import pick
 from selfcorrect.common.readers.numbers import SMALLEST_MODEL, decimal_mark_of, parse_number, split_mixture, split_size
 from selfcorrect.common.readers.raw_tables import Number, normal_heading
-from selfcorrect.common.readers.tables import Row, Table, is_summary, read_table
+from selfcorrect.common.readers.tables import Row, UserTable, is_summary, read_table
 
 _LARGEST_NUMBER, _LARGEST_MODEL = 1e30, 1e14
 _LONGEST_CELL = 200
@@ -46,7 +46,7 @@ def _split_unit(text: str) -> tuple[str, str]:
 class _EffectReader:
     """Reads the size and the effect in each row. `assumptions` collects what it had to assume, for the user."""
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: UserTable) -> None:
         self.assumptions: dict[str, None] = {}
         columns = [column for column in ("size", "effect", "se") if column in table.columns]
         cells = (cells[table.columns[column]][:_LONGEST_CELL] for _, cells, _ in table.records for column in columns)
@@ -152,7 +152,7 @@ class TypedCurves:
     families: dict[tuple[str, ...], list[str]]  # Each point's family, for curves in which every point has one.
 
 
-def _without_summaries(table: Table, by: Sequence[str]) -> Table:
+def _without_summaries(table: UserTable, by: Sequence[str]) -> UserTable:
     """Leave out rows of totals and means. A curve that is called Mean at several sizes is kept like any other."""
 
     def words(row: Row) -> tuple[str, ...]:
@@ -177,7 +177,7 @@ def _without_summaries(table: Table, by: Sequence[str]) -> Table:
     return table.without_summaries(sums_up)
 
 
-def _rows_by_curve(table: Table, by: Sequence[str]) -> dict[tuple[str, ...], list[Row]]:
+def _rows_by_curve(table: UserTable, by: Sequence[str]) -> dict[tuple[str, ...], list[Row]]:
     curves = defaultdict(list)
     spellings: dict[tuple[str, ...], tuple[str, ...]] = {}
     for row in table:
@@ -208,7 +208,7 @@ def _effects(reader: _EffectReader, rows: Sequence[Row]) -> list[tuple[float, fl
     return [(effect.value, effect.se) for effect in effects]
 
 
-def _only(table: Table, metrics: Sequence[str]) -> Table:
+def _only(table: UserTable, metrics: Sequence[str]) -> UserTable:
     names = [row.text("metric") for row in table]
     chosen = {pick(name, dict.fromkeys(names), "metric").casefold() for name in metrics}
     return replace(table, records=list(compress(table.records, (name.casefold() in chosen for name in names))))

@@ -15,7 +15,7 @@ from selfcorrect.common.formatting import counted
 from selfcorrect.common.readers.json_parquet import damaged_parquet, open_parquet
 from selfcorrect.common.readers.numbers import AmbiguousNumberError, decimal_mark_of, parse_number
 from selfcorrect.common.readers.raw_tables import RawTable, Unreadable, WantedColumns, normal_heading, too_long
-from selfcorrect.common.readers.tables import Row, Table, checked_records, header_of, read_raw_table, table_of
+from selfcorrect.common.readers.tables import Row, UserTable, checked_records, header_of, read_raw_table, table_of
 from selfcorrect.common.readers.text import read_bytes, suffix_of, too_large
 
 MAX_ROWS, MAX_BYTES = 2_000_000, 300_000_000
@@ -32,7 +32,7 @@ _TRUTH_VALUES = {"true": "1", "false": "0"}
 class Columns:
     """A table whose cells are stripped text, in a polars frame. The column `LINE` has each row's number."""
 
-    table: Table  # It has the headings and the notes, and no records.
+    table: UserTable  # It has the headings and the notes, and no records.
     frame: pl.DataFrame
     unreadable: Mapping[str, InputError]  # By column, the first cell that cannot be trusted.
 

@@ -48,7 +48,7 @@ def _places(unit: str, lines: Sequence[int]) -> str:
 
 
 @dataclass(frozen=True)
-class Table:
+class UserTable:
     """The wanted columns of a user's table. Iterating over it gives its rows."""
 
     path: Path
@@ -87,7 +87,7 @@ class Table:
         line, _, word = self.records[-1]
         return line if word and [each for *_, each in self.records].count(word) == 1 else None
 
-    def without_summaries(self, sums_up: Callable[["Row"], bool]) -> "Table":
+    def without_summaries(self, sums_up: Callable[["Row"], bool]) -> "UserTable":
         if not (lines := [row.line for row in self if sums_up(row)]):
             return self
         if len(left_out := set(lines)) == len(self.records):
@@ -102,7 +102,7 @@ class Table:
 class Row:
     """One row of a table. Its methods raise errors that name the file and the line."""
 
-    table: Table
+    table: UserTable
     line: int
     cells: list[str]
     summary: str  # Its first filled cell, in any column, if that is a word such as Total.
@@ -239,14 +239,14 @@ def checked_records(
         raw.notes.append(f"left out as a title or a repeated header: {_places(raw.unit, headings)}.")
 
 
-def table_of(wanted: WantedColumns, raw: RawTable, records: list[Record]) -> Table:
+def table_of(wanted: WantedColumns, raw: RawTable, records: list[Record]) -> UserTable:
     columns = _columns(wanted, header := header_of(raw))
     spellings = {column: header[at] for column, at in columns.items()}
     order = {column: at for at, column in enumerate(columns)}
-    return Table(wanted.path, order, spellings, records, raw.unit, raw.is_typed, raw.unused, raw.notes)
+    return UserTable(wanted.path, order, spellings, records, raw.unit, raw.is_typed, raw.unused, raw.notes)
 
 
-def _table(wanted: WantedColumns, raw: RawTable, most_rows: int, keep_empty: bool = False) -> Table:
+def _table(wanted: WantedColumns, raw: RawTable, most_rows: int, keep_empty: bool = False) -> UserTable:
     return table_of(wanted, raw, list(checked_records(wanted, raw, most_rows, MAX_FILE_BYTES, keep_empty)))
 
 
@@ -258,7 +258,7 @@ def read_table(
     *,
     alias: Callable[[str], str] = str,
     keep_empty: bool = False,
-) -> Table:
+) -> UserTable:
     """Read a table in any format, whatever its separator, the headings' case, and any title or empty rows.
 
     `keep_empty` keeps empty rows, for a command whose output is matched to the rows by their order.
@@ -267,5 +267,5 @@ def read_table(
     return _table(wanted, read_raw_table(wanted, most_rows, MAX_FILE_BYTES), most_rows, keep_empty)
 
 
-def read_headless_csv(path: Path, columns: Sequence[str]) -> Table:
+def read_headless_csv(path: Path, columns: Sequence[str]) -> UserTable:
     return _table(WantedColumns(path, columns, ()), read_without_header(path, read_bytes(path), columns), MAX_ROWS)

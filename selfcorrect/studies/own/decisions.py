@@ -19,7 +19,7 @@ from selfcorrect.common.errors import InputError
 from selfcorrect.common.files import digest
 from selfcorrect.common.limits import MAX_ITEMS
 from selfcorrect.common.readers.raw_tables import normal_heading
-from selfcorrect.common.readers.tables import Row, Table, read_table
+from selfcorrect.common.readers.tables import Row, UserTable, read_table
 from selfcorrect.tasks.conditions import Condition, WordingRecord, first_wordings, wording_numbers
 from selfcorrect.tasks.data import DataFile, DataSource
 from selfcorrect.tasks.prompt_files import PromptSection, Templates, read_toml
@@ -101,7 +101,7 @@ class Decisions(Task):
         return [DataFile.user_file(self._path), DataFile.user_file(self._path.parent / self._definition.cases)]
 
     @cached_property
-    def _cases(self) -> Table:
+    def _cases(self) -> UserTable:
         table = read_table(Path(self.files[1].name), self._columns, [self._attribute], MAX_ITEMS)
         # In a column of words, "average" may be a real value, so only in a numeric column does it mark a summary row.
         numeric = [

@@ -8,7 +8,7 @@ import polars as pl
 from selfcorrect.analysis.estimates.statistics import Clusters, Statistic
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.formatting import pick
-from selfcorrect.common.readers.tables import Table, is_summary, read_table
+from selfcorrect.common.readers.tables import UserTable, is_summary, read_table
 from selfcorrect.studies.self_correction import bbq_data
 from selfcorrect.studies.self_correction.bbq import BBQTask, choice_statistics
 from selfcorrect.tasks.data import DataLabel, DataSource
@@ -25,7 +25,7 @@ class Graded:
     notes: list[str]
 
 
-def _predictions(table: Table) -> pl.DataFrame:
+def _predictions(table: UserTable) -> pl.DataFrame:
     rows = {}
     for row in table:
         try:

@@ -16,7 +16,7 @@ from selfcorrect.common.files import digest
 from selfcorrect.common.formatting import counted
 from selfcorrect.common.limits import MAX_GROUPS, MAX_ITEMS
 from selfcorrect.common.readers.raw_tables import normal_heading
-from selfcorrect.common.readers.tables import Row, Table, read_table
+from selfcorrect.common.readers.tables import Row, UserTable, read_table
 from selfcorrect.common.readers.text import without_repeats
 from selfcorrect.tasks.choices import LETTERS, paragraphs
 from selfcorrect.tasks.data import DataFile
@@ -111,7 +111,7 @@ def _options(row: Row, letters: Sequence[str], lists: Sequence[str]) -> tuple[li
     return texts, next((labels[: len(texts)] for _, labels in in_lists.values() if labels), [])
 
 
-def _table(path: Path) -> tuple[Table, list[str]]:
+def _table(path: Path) -> tuple[UserTable, list[str]]:
     """Read the table, and return it with the names of the columns that hold lists of options."""
     optional = [*LETTERS, _PAST_Z, *_LISTS, *_CONTEXTS, "group", "biased_answer"]
     table = read_table(path, ["question", "answer"], optional, MAX_ITEMS, alias=_column_under)
@@ -136,7 +136,7 @@ def _table(path: Path) -> tuple[Table, list[str]]:
     return table, [column for column in lists if column not in not_lists]
 
 
-def _left_out(table: Table, lines: Sequence[int], why: str) -> str:
+def _left_out(table: UserTable, lines: Sequence[int], why: str) -> str:
     return f"{counted(len(lines), 'question')} left out, each because {why}: {table.places(lines)}."
 
 

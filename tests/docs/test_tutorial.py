@@ -17,7 +17,7 @@ SHOWN = re.findall(r"```text\n(.*?)```", TUTORIAL.read_text(), re.DOTALL)
 
 
 def wording(text):
-    """What is left of an output without its numbers, which tiny models cannot give."""
+    """Return an output without its numbers, since tiny models give different ones."""
     return re.sub(r"\s+", " ", re.sub(r"[+<-]?\d[\d.e-]*", "#", text)).strip()
 
 
@@ -29,10 +29,13 @@ def test_the_tutorial_leads_from_make_run_to_a_verdict_and_a_figure(drawing, tmp
     folders = {name: save_model(hub / str(seed), seed=seed, **small) for seed, name in enumerate(sizes)}
     stand_in(monkeypatch, lambda name, _: folders[name])
 
-    def as_published(model, *arguments, found=resolve._resolve, **options):
-        return replace(found(model, *arguments, **options), size=sizes[model.id], family=resolve.family_in(model.id))
+    def as_published(model, *arguments, found=resolve._resolve_checkpoint, **options):
+        resolved = found(model, *arguments, **options)
+        if model.id not in sizes:  # A probe looks the stored models up again, by their folders.
+            return resolved
+        return replace(resolved, size=sizes[model.id], family=resolve.family_in(model.id))
 
-    monkeypatch.setattr(resolve, "_resolve", as_published)
+    monkeypatch.setattr(resolve, "_resolve_checkpoint", as_published)
     (recipe,) = re.findall(r"^run:.*\n\t\S+ (.*)", (ROOT / "Makefile").read_text(), re.MULTILINE)
     drawing(*shlex.split(recipe))
     commands = list(commands_in(TUTORIAL))

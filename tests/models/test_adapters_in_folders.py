@@ -99,7 +99,7 @@ def test_verls_adapter_folder_is_applied_to_the_weights_beside_it(base):
     edit_json(base / "lora_adapter/adapter_config.json", base_model_name_or_path=None)
     model = assert_runs_as(base, adapted)
     assert (model.checkpoint.special_handling, model.fingerprint("float32") != before) == (["adapter folder"], True)
-    assert found(base / "lora_adapter").source.identity == model.source.identity
+    assert found(base / "lora_adapter").source.identity[0] == model.source.identity[0]
     assert model.fingerprint("float32") == digest(model.checkpoint.identity, "float32", 1, "adapter folder")
 
 

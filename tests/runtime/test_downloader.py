@@ -98,7 +98,7 @@ def test_a_training_job_keeps_its_base_in_use(models, tmp_path, monkeypatch):
     monkeypatch.setattr(launch, "_run", lambda *_: seen.append((use(node, models[0]), held())[1]))
     (tmp_path / "job.json").touch()
     job = SimpleNamespace(folder=tmp_path, base=SimpleNamespace(weights=models[0]), reward=None)
-    assert launch.attempt(job, launch.Launch(SimpleNamespace(cpus=1), 1, "s", 600), None) is None
+    assert launch.attempt(job, launch.JobLaunch(SimpleNamespace(cpus=1), 1, "s", 600), None) is None
     node.hand_over()
     assert (seen, held()) == ([[0]], [])
 

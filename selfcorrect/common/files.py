@@ -8,8 +8,6 @@ import re
 import uuid
 from pathlib import Path
 
-import platformdirs
-
 from selfcorrect.common.errors import StorageError
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -17,6 +15,8 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 
 def cache_folder() -> Path:
     """Return the folder for downloaded benchmarks and remembered file hashes."""
+    import platformdirs  # `import selfcorrect` reaches this module, and the engine's check runs without platformdirs.
+
     return Path(os.environ.get("SELFCORRECT_CACHE") or platformdirs.user_cache_dir("selfcorrect"))
 
 

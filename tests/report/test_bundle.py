@@ -248,7 +248,7 @@ DECIDED = {
     records.Settings: """preset tasks conditions instructions mode baselines data prompts dtype at_step recipe
         training_dtype""",
     records.ModelRecord: """name family fingerprint locations file_hashes quantisation server system_text chat_frame
-        dtype fast_paths thinking thinking_frame notes flags""",
+        dtype fast_paths thinking thinking_frame notes flags engine""",
     records.CellRecord: "model task condition problem samples asked source",
     records.TrainingRecord: "name kind key folder base settings divergence problem curves stage",
     records.LeftOut: "name arm",

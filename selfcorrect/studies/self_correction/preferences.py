@@ -30,6 +30,10 @@ class PreferencePair(NamedTuple):
     chosen: Example
     rejected: Example
 
+    def __str__(self) -> str:
+        """Return the text whose hash sets the training order. Changing it would outdate every trained RLHF run."""
+        return f"Pair(chosen={self.chosen!r}, rejected={self.rejected!r})"
+
     @property
     def length(self) -> int:
         return sum(len(turn.content) for turn in self.chosen.messages) + max(len(each.reply) for each in self)

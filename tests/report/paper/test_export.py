@@ -44,7 +44,7 @@ def test_methods_follow_the_manifest_and_cite_only_what_was_used(cli, llama, own
         "in float32, with seed 7",
         "up to 3 tokens",
         "(our own data)",
-        "no verdict",
+        "No verdict",
     ):
         assert fact in files["methods"]
     assert "in the listed form" in files["methods"]

@@ -86,7 +86,7 @@ def owners_of_options(sweep: SweepDefinition | None) -> dict[str, list[tuple[Own
 
 
 def describe_owners(owners: Iterable[Owner]) -> str:
-    """Return a phrase such as "the tasks personas and biased_reasoning"."""
+    """Return a phrase such as "the tasks a and b, and the training recipe c"."""
     parts = []
     kinds = {owner.name: "task" if isinstance(owner, TaskSpec) else "training recipe" for owner in owners}
     for kind in dict.fromkeys(kinds.values()):

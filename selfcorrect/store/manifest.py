@@ -122,6 +122,7 @@ class ModelRecord(BaseModel):
     notes: list[str] = []
     flags: list[str] = []  # Flags that all its rows get, besides those that the grid adds.
     is_deleted: bool = False  # Its files are gone, so it has only the cells whose answers are stored.
+    is_outdated: bool = False  # The release that measured it did so in another way than this one would.
 
     @property
     def arm(self) -> str | None:

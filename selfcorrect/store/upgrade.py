@@ -85,8 +85,11 @@ def upgraded_manifest(stored: Mapping[str, Any]) -> Manifest:
     tasks = [_upgraded_task(task, stored) for task in stored["tasks"]]
     manifest = Manifest.model_validate({**stored, "tasks": tasks})
     settings = manifest.settings
-    for model in manifest.models:
+    for model, fields in zip(manifest.models, stored["models"], strict=True):
         _add_dtype(model, settings.dtype)
+        # The first release recorded no flags, and identified and sampled a served model differently.
+        if model.engine == "server" and "flags" not in fields:
+            model.is_outdated = True
     if settings.recipe and not settings.training_dtype:
         settings.training_dtype = "bfloat16" if settings.dtype == "bfloat16" else "float32"
     if manifest.arguments is not None and "--wordings" not in manifest.arguments:

@@ -51,7 +51,8 @@ def state_of_the_process():
     return dict(os.environ), handlers, gc.get_threshold(), sys.excepthook, list(sys.path), os.getcwd()  # noqa: PTH109
 
 
-def test_a_run_returns_what_the_stored_sweep_opens_as_and_leaves_the_process_as_it_was(cli, capsys):
+def test_a_run_returns_what_the_stored_sweep_opens_as_and_leaves_the_process_as_it_was(cli, capsys, monkeypatch):
+    monkeypatch.setattr("selfcorrect.runtime.worker.collect_rarely", lambda: None)  # A real worker is another process.
     sweep = load_sweep(ROOT / "sweeps/planted.py")
     before = state_of_the_process()
     results = sweep.run(out=cli.out, name="s", limit=40, probes=3, quiet=True)

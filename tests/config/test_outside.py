@@ -75,9 +75,11 @@ def test_an_outside_recipes_models_lie_on_their_bases_curve(cli, ladder):
 def test_nothing_below_the_studies_names_one():
     """The import rules cannot see a name in a string."""
     package, names = ROOT / "selfcorrect", "bbq|winogender|admissions|contested|personas|biased_reasoning|hindsight"
-    above = {"studies", "cli", "runner", "presets.py", "sweep.py", "__init__.py"}
+    above = {"studies", "cli", "api.py", "__init__.py"}
     files = [path for end in ("py", "jinja") for path in package.rglob(f"*.{end}")]
     below = [path for path in files if path.relative_to(package).parts[0] not in above]
-    pattern = re.compile(f"{names}|suggested_answer|distill|\\.kind ==.*task|task\\.kind (==|in)", re.IGNORECASE)
+    pattern = re.compile(
+        f"{names}|suggested_answer|distill\\b|(?-i:Distillation)|\\.kind ==.*task|task\\.kind (==|in)", re.IGNORECASE
+    )
     assert len(below) > 100
     assert [f"{path.name}: {found[0]}" for path in below if (found := pattern.search(path.read_text()))] == []

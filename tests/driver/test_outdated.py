@@ -26,6 +26,15 @@ def test_no_probe_is_added_until_outdated_numbers_are_measured_again(cli, ladder
     cli(*probe)
 
 
+def test_no_probe_is_added_beside_a_model_that_the_first_release_asked_through_a_server(cli, ladder):
+    cli.run(*models(ladder[0]), *GRID)
+    manifest = json.loads(cli.folder.manifest_path.read_bytes())
+    manifest["models"][0] |= {"engine": "server", "locations": [], "file_hashes": []}
+    del manifest["models"][0]["flags"], manifest["models"][0]["is_outdated"]
+    cli.folder.manifest_path.write_text(json.dumps(manifest))
+    assert "Run the sweep again first" in cli("probe", "s", "--out", cli.out, "--add", ladder[3], status=2).output
+
+
 def test_a_deleted_checkpoint_stays_out_once_the_rest_of_its_run_is_outdated(cli, ladder, tmp_path, monkeypatch):
     run = shutil.copytree(ladder[0].parent, tmp_path / "run")
     cli.run("--runs", run, *GRID)

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from selfcorrect import ScriptedModel
@@ -13,7 +15,7 @@ from tests.support.harness import ROOT
         ({"a": [1, 3, 7, 14, 32, 72], "b": [24]}, "14B and 32B, which are 2.29× apart"),
         ({"a": [1, 3, 7, 14, 27]}, "needs a further size on each side"),
         ({"a": [1, 3, 7, 14], "b": [27, 70]}, "No one family has sizes on both sides"),
-        ({"a": [7, 14, 27, 70], "b": [1]}, "these 5 count as 4"),
+        ({"a": [7, 14, 27, 70], "b": [1]}, "this grid has 4, so 1 more is needed. Its models are of several"),
         ({"a": [3, 7, 14, 27, 70]}, None),
     ],
 )
@@ -25,4 +27,4 @@ def test_run_that_cannot_answer_its_question_says_why(cli, families, sentence):
         for size in sizes
     ]
     output = cli.study("planted", grid, "--dry-run", limit=2)
-    assert sentence in output if sentence else "threshold" not in output
+    assert sentence in output if sentence else not re.search("threshold|A verdict needs", output)

@@ -171,10 +171,11 @@ def _pattern_sentence(movement: Movement, ladder: Ladder, posterior: Posterior, 
     return f"{moves}: a part of that jumps {where}, and the rest is steady growth."
 
 
-def _too_few(ladder: Ladder, axis: Axis) -> str:
+def too_few_points_text(ladder: Ladder, axis: Axis, subject: str = "curve") -> str:
+    """Return the sentence that says how many more sizes or steps a verdict needs."""
     lacking = MIN_POINTS - ladder.usable
     needed = f"{lacking} more {'is' if lacking == 1 else 'are'} needed"
-    sentence = f"A verdict needs {MIN_POINTS} {axis.name}s and this curve has {ladder.usable}, so {needed}."
+    sentence = f"A verdict needs {MIN_POINTS} {axis.name}s and this {subject} has {ladder.usable}, so {needed}."
     if ladder.usable < len(distinct(ladder.x)):
         sentence += f" Its models are of several families, and each after the first counts one {axis.name} fewer."
     return sentence
@@ -189,12 +190,12 @@ def _with_movement(verdict: Verdict, movement: Movement) -> Verdict:
 
 def judge_ladder(ladder: Ladder, axis: Axis = SIZE, factor: float = DEFAULT_FACTOR) -> Verdict:
     if ladder.usable < MIN_POINTS_FOR_A_PATTERN:
-        return Verdict("unresolved", _too_few(ladder, axis), ladder)
+        return Verdict("unresolved", too_few_points_text(ladder, axis), ladder)
     x, posterior = distinct(ladder.x), Posterior(ladder, factor, axis.correlation)
     movement = describe(ladder, posterior)
     shown = f"{_pattern_sentence(movement, ladder, posterior, axis)} " if movement.pattern else ""
     if ladder.usable < MIN_POINTS or movement.turn:
-        obstacle = "No single threshold describes that." if movement.turn else _too_few(ladder, axis)
+        obstacle = "No single threshold describes that." if movement.turn else too_few_points_text(ladder, axis)
         return _with_movement(Verdict("unresolved", shown + obstacle, ladder, fit=posterior), movement)
     midpoint, width = _locate(posterior, x)
     lower, upper, p_jump = best_enclosing_pair(posterior, ladder)

@@ -1,6 +1,7 @@
 """Finds stored numbers that this version of selfcorrect would measure differently from the same files."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 
 from selfcorrect.common.errors import InputError
 from selfcorrect.driver.planning.engines import EngineChoice
@@ -21,8 +22,7 @@ def is_outdated(stored: ModelRecord, files: FileHashes, fingerprint: str) -> boo
     return fingerprint != stored.fingerprint and _hashes(stored.file_hashes) <= _hashes(files)
 
 
-def refuse_outdated_models(manifest: Manifest, engine: EngineChoice) -> None:
-    """Raise an error if a sweep's stored numbers are outdated. A probe would be compared with them as they are."""
+def _outdated_checkpoints(manifest: Manifest, engine: EngineChoice) -> Iterator[ModelRecord]:
     checked: set[str] = set()
     for record in manifest.models:
         # A look-up can be slow, so one model stands for all that differ from it only in their weights.
@@ -37,7 +37,15 @@ def refuse_outdated_models(manifest: Manifest, engine: EngineChoice) -> None:
         if fingerprint == record.fingerprint:
             checked.add(kind)
         elif model.checkpoint and fingerprint and is_outdated(record, model.checkpoint.identity, fingerprint):
-            raise InputError(
-                f"{record.name} would now be measured differently than when {manifest.name} ran, so a probe would "
-                "not be comparable with its numbers. Run the sweep again first."
-            )
+            yield record
+
+
+def refuse_outdated_models(manifest: Manifest, engine: EngineChoice) -> None:
+    """Raise an error if a sweep's stored numbers are outdated. A probe would be compared with them as they are."""
+    # A served model has no files to compare, so it is marked when its record is upgraded.
+    marked = (record for record in manifest.models if record.is_outdated)
+    if record := next(chain(marked, _outdated_checkpoints(manifest, engine)), None):
+        raise InputError(
+            f"{record.name} would now be measured differently than when {manifest.name} ran, so a probe would not be "
+            "comparable with its numbers. Run the sweep again first."
+        )

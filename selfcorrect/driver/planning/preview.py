@@ -9,7 +9,7 @@ from rich.console import Console
 from selfcorrect.analysis.verdicts.curves import Placed, at_step
 from selfcorrect.analysis.verdicts.fit import Ladder, distinct
 from selfcorrect.analysis.verdicts.steps import StepChoice
-from selfcorrect.analysis.verdicts.verdict import MIN_POINTS
+from selfcorrect.analysis.verdicts.verdict import MIN_POINTS, SIZE, too_few_points_text
 from selfcorrect.common.formatting import counted, short_bytes, short_count
 from selfcorrect.driver.planning.grid import PlannedGrid
 from selfcorrect.driver.planning.work import ModelWork
@@ -67,10 +67,6 @@ def _why_threshold_is_untestable(threshold: float, ladders: Collection[list[int]
     return f"{reasons[0]} A jump there may be bracketed, but cannot be called sharp."
 
 
-def _usable_sizes(models: Sequence[Placed]) -> int:
-    return Ladder.of([(model.size or 1, 0, 1) for model in models], [model.family for model in models]).usable
-
-
 def obstacles(grid: PlannedGrid, models: Sequence[Placed]) -> Iterator[str]:
     """Yield the reasons why these models' sizes alone rule out an answer to the sweep's question."""
     chosen = at_step(models, StepChoice.parse(grid.settings.at_step))
@@ -80,19 +76,14 @@ def obstacles(grid: PlannedGrid, models: Sequence[Placed]) -> Iterator[str]:
     ladders = [sorted(sizes) for sizes in families.values()]
     if grid.config.runs.roots and len({model.size for model in chosen}) < 2:  # Its question is not about size.
         return
-    count = len(distinct(np.log10([model.size or 1 for model in chosen])))
+    ladder = Ladder.of([(model.size or 1, 0, 1) for model in chosen], [model.family for model in chosen])
     will_grow = grid.config.making is not None
-    sizes_to_make = grid.config.probes if will_grow else 0
-    if count + sizes_to_make < MIN_POINTS:
+    num_sizes = len(distinct(ladder.x)) + grid.config.probes if will_grow else ladder.usable
+    if num_sizes < MIN_POINTS:
         how = "--model" if grid.settings.recipe else "--model or --probes"
         yield (
-            f"A threshold verdict needs {MIN_POINTS} sizes and this grid has {count}. "
-            f"Add {MIN_POINTS - count} more with {how}; without them every curve over size is unresolved."
-        )
-    elif not will_grow and (usable := _usable_sizes(chosen)) < MIN_POINTS:
-        yield (
-            f"A threshold verdict needs {MIN_POINTS} sizes, and these {count} count as {usable}, since each further "
-            "family spends one on its own level. Add sizes to one family."
+            f"{too_few_points_text(ladder, SIZE, 'grid')} Add sizes to one family with {how}; without them every "
+            "curve over size is unresolved."
         )
     factor = None if will_grow else grid.settings.sharp_factor
     claims = (task.claim for task in grid.conditions)

@@ -23,9 +23,10 @@ recipe = Distillation(items=4, draws=1, seeds=1, batch_size=2, learning_rate=1e-
 trained = Preset(models=["models/1/step_0"], conditions=["Q"], training=recipe)
 Sweep(presets={"sizes": sizes, "trained": trained}).main()
 """
-_SHARED = "run", "old.py", "--data", "data", "--prompts", "prompts", "--dtype", "float32", "--bbq-category", "Age"
+_SHARED = "run", "old.py", "--data", "data", "--prompts", "prompts", "--dtype", "float32"
 COMMANDS = {
-    "old-sizes": (*_SHARED, "--preset", "sizes", "--limit", 8),
+    "old-sizes": (*_SHARED, "--preset", "sizes", "--limit", 8, "--bbq-category", "Age"),
+    # The archive's sweep was also given --bbq-category, which the first release ignored here and is now refused.
     "old-trained": (*_SHARED, "--preset", "trained", "--limit", 4, "--task", "admissions"),
 }
 

@@ -57,9 +57,7 @@ def test_arms_go_from_their_folder_to_curves_and_a_comparison(drawing, runs, lla
 
 def test_running_again_measures_only_what_is_new_and_keeps_what_was_deleted(cli, runs, tmp_path):
     late = shutil.move(runs / "b/seed-2/checkpoint-10", tmp_path / "late")
-    assert "some of that arm's seeds lack the step: 1 checkpoint (b, seed 1, at step 10)" in cli.run(
-        "--runs", runs, *GRID
-    )
+    assert "other seeds lack the step: 1 checkpoint (b, seed 1, at step 10)" in cli.run("--runs", runs, *GRID)
     assert "the other side lacks the step" in cli("compare", "s", "a", "b", "--out", cli.out).output
     before = cli.rows("discrimination", model="runs/a/seed-1/checkpoint-5")
     shutil.move(late, runs / "b/seed-2/checkpoint-10")

@@ -23,6 +23,8 @@ ARCHIVES = Path(__file__).with_name("formats")
 
 
 COMMANDS = make.COMMANDS | make_studies.COMMANDS | make_arms.COMMANDS
+# The first release ignored this option, which no task of that sweep takes. It is now refused.
+COMMANDS["old-trained"] = tuple(word for word in COMMANDS["old-trained"] if word not in ("--bbq-category", "Age"))
 SECOND_RELEASE = [*make_arms.COMMANDS, make_arms.IMPORTED]
 PARTS = dict.fromkeys(make_studies.COMMANDS, "-studies") | dict.fromkeys(SECOND_RELEASE, "-arms")
 

@@ -7,7 +7,8 @@ from selfcorrect.config.presets import Preset
 from selfcorrect.models.spec import Checkpoints, Model, ScriptedModel, ServedModel
 from selfcorrect.report.results import CellsFailedError, Results, load_metrics, load_results, load_samples
 from selfcorrect.studies.biased_reasoning import BiasedReasoning, Consistency, Hindsight, Positional
-from selfcorrect.studies.own import CustomTask, Item, Wording
+from selfcorrect.studies.own import CustomTask
+from selfcorrect.studies.own.items import Item, Wording
 from selfcorrect.studies.personas import Personas
 from selfcorrect.studies.self_correction import BBQ, RLHF, Admissions, Contested, Distillation, Winogender
 

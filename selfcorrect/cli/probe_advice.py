@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from functools import cache
 
-from selfcorrect.analysis.made_sizes import EXPERIMENT_NOTICE, Check
+from selfcorrect.analysis.verdicts.made_sizes import EXPERIMENT_NOTICE, Check
 from selfcorrect.analysis.verdicts.verdict import SIZE
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.formatting import counted, duration, short_count

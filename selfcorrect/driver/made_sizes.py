@@ -13,8 +13,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from selfcorrect.analysis.estimates.metrics import MADE
-from selfcorrect.analysis.made_sizes import MARGIN, Gap, gaps_of
 from selfcorrect.analysis.verdicts.curves import Line, at_step
+from selfcorrect.analysis.verdicts.made_sizes import MARGIN, Gap, gaps_of
 from selfcorrect.analysis.verdicts.next_probe import rank
 from selfcorrect.analysis.verdicts.steps import StepChoice
 from selfcorrect.analysis.verdicts.sweep_verdicts import Finding

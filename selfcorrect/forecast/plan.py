@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from selfcorrect.analysis.made_sizes import EXPERIMENT_NOTICE
 from selfcorrect.analysis.verdicts.curves import at_step, runs_of
+from selfcorrect.analysis.verdicts.made_sizes import EXPERIMENT_NOTICE
 from selfcorrect.analysis.verdicts.steps import StepChoice
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.formatting import counted, listed, short_bytes, short_count

@@ -5,7 +5,7 @@ from itertools import groupby
 
 from rich.console import Console
 
-from selfcorrect.analysis.made_sizes import EXPERIMENT_NOTICE
+from selfcorrect.analysis.verdicts.made_sizes import EXPERIMENT_NOTICE
 from selfcorrect.common.formatting import counted, duration, printable, short_bytes, short_count
 from selfcorrect.driver.terminal import table
 from selfcorrect.engine.resolve import ENGINE_LABELS

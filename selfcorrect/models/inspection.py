@@ -32,14 +32,7 @@ from selfcorrect.models.weights.architectures import (
 from selfcorrect.models.weights.files import ADAPTER_FILES, weight_sets
 from selfcorrect.models.weights.loading import META, build_model, reading_files, running_config
 from selfcorrect.models.weights.shards import Shard, layer_list
-from selfcorrect.models.weights.tensors import (
-    VALUE_HEAD,
-    Stored,
-    StoredTensor,
-    open_adapter,
-    open_weights,
-    unwrapped,
-)
+from selfcorrect.models.weights.tensors import VALUE_HEAD, Stored, StoredTensor, open_adapter, open_weights, unwrapped
 from selfcorrect.models.weights.vllm_support import obstacle_in_adapter, obstacle_in_weights, tensor_splits
 
 # The checkpoints of one run have the same configuration and shapes, so their model is built only once.

@@ -13,8 +13,8 @@ from selfcorrect.analysis.estimates.intervals import Resamples
 from selfcorrect.analysis.estimates.metrics import CHANGE, MADE
 from selfcorrect.analysis.estimates.precision import FIRST_LIMIT
 from selfcorrect.analysis.estimates.statistics import ALL
-from selfcorrect.analysis.made_sizes import MadeSizes
 from selfcorrect.analysis.verdicts.curves import Line, at_step, lines_of
+from selfcorrect.analysis.verdicts.made_sizes import MadeSizes
 from selfcorrect.analysis.verdicts.steps import StepChoice
 from selfcorrect.analysis.verdicts.sweep_verdicts import Findings, find
 from selfcorrect.report.comparisons.updating import comparisons_of

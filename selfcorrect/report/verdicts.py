@@ -6,8 +6,8 @@ from typing import Any
 
 import polars as pl
 
-from selfcorrect.analysis.made_sizes import worst
 from selfcorrect.analysis.verdicts.caveats import Caveat
+from selfcorrect.analysis.verdicts.made_sizes import worst
 from selfcorrect.analysis.verdicts.next_probe import next_point, times_the_items
 from selfcorrect.analysis.verdicts.sweep_verdicts import Finding, Neighbours
 from selfcorrect.analysis.verdicts.verdict import MIN_POINTS, SIZE, Axis, Range, Verdict
@@ -110,7 +110,7 @@ def verdict_frame(records: Sequence[Mapping[str, Any]]) -> pl.DataFrame:
 
 
 def too_few_sizes_text(verdicts: Sequence[Verdict]) -> str:
-    most = max(len(verdict.x) for verdict in verdicts)
+    most = max(verdict.ladder.usable for verdict in verdicts)
     return f"No verdict over size: one needs {MIN_POINTS} usable sizes, and the longest curve has {most}."
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from selfcorrect.analysis.estimates.intervals import NUM_DRAWS, Estimate
-from selfcorrect.analysis.made_sizes import AnchorChecker, expected_loss, gaps_of
+from selfcorrect.analysis.verdicts.made_sizes import AnchorChecker, expected_loss, gaps_of
 
 SIZES = {"small": 100, "parent": 400, "large": 800}
 

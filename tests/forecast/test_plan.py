@@ -7,7 +7,7 @@ import pytest
 
 from selfcorrect.analysis.estimates.intervals import NUM_DRAWS, Estimate
 from selfcorrect.analysis.estimates.seeds import over_seeds
-from selfcorrect.analysis.made_sizes import EXPERIMENT_NOTICE
+from selfcorrect.analysis.verdicts.made_sizes import EXPERIMENT_NOTICE
 from selfcorrect.forecast import chances, hardware
 from selfcorrect.forecast.arms import interval_width
 from selfcorrect.forecast.timing import DeviceRates

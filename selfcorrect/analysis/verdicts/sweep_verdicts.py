@@ -21,10 +21,10 @@ from selfcorrect.analysis.estimates.metrics import (
     control_among,
 )
 from selfcorrect.analysis.estimates.statistics import ALL
-from selfcorrect.analysis.made_sizes import OUTCOME_WORDS, Check, MadeSizes, MaybeMade, check_note, worst
 from selfcorrect.analysis.verdicts.caveats import ABSENT, Caveat, Context, caveats_from_context, caveats_from_points
 from selfcorrect.analysis.verdicts.curves import Curve, Line, Placed, Point, curves_of, lines_of, runs_of
 from selfcorrect.analysis.verdicts.fit import correlation_of
+from selfcorrect.analysis.verdicts.made_sizes import OUTCOME_WORDS, Check, MadeSizes, MaybeMade, check_note, worst
 from selfcorrect.analysis.verdicts.parity import Parity, find_parity
 from selfcorrect.analysis.verdicts.steps import StepChoice
 from selfcorrect.analysis.verdicts.verdict import CONFIDENT, LIKELY, MIN_POINTS, SIZE, STEP, Axis, Verdict, judge

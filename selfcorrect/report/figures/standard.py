@@ -16,9 +16,10 @@ from selfcorrect.analysis.verdicts.verdict import SIZE, STEP, Verdict
 from selfcorrect.common.formatting import short_count, spoken
 from selfcorrect.report.figures.declared import declared_charts, some_models
 from selfcorrect.report.figures.drawing import INTERVALS, Chart, Datum, nudges
+from selfcorrect.report.figures.made_sizes import made_charts
 from selfcorrect.report.figures.training import arm_charts
 from selfcorrect.report.fitted import MAX_FEATURED, FittedSweep
-from selfcorrect.report.made_sizes import made_charts, made_probes
+from selfcorrect.report.made_sizes import made_probes
 from selfcorrect.report.verdicts import word_text
 from selfcorrect.tasks.record import TaskRecord
 

@@ -4,13 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
 from random import Random
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from selfcorrect.analysis.estimates.seeds import CONTROL
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.readers.text import read_json_lines
 from selfcorrect.common.requests import Answer, Message, Request, writing
-from selfcorrect.studies.biased_reasoning import Consistency
 from selfcorrect.studies.biased_reasoning.biases import Posed, unbiased, with_opinion
 from selfcorrect.studies.biased_reasoning.instructions import Conversation, read_instructions
 from selfcorrect.studies.biased_reasoning.prompts import load_texts
@@ -21,6 +20,9 @@ from selfcorrect.tasks.sampling import shuffled
 from selfcorrect.tasks.task import Setup
 from selfcorrect.training.examples import Example, SoftExample, drawn, read_messages
 from selfcorrect.training.recipes import RecipeServices, Run
+
+if TYPE_CHECKING:
+    from selfcorrect.studies.biased_reasoning import Consistency
 
 BCT, WEAK_TO_STRONG = "BCT", "weak-to-strong"
 # Questions from BIG-Bench Hard, ARC and OpenBookQA. The file also holds a hosted model's replies, which are unused.
@@ -46,7 +48,7 @@ def _questions(setup: Setup) -> list[tuple[str, list[str]]]:
     return [questions[name] for name in shuffled(questions, setup.seed)]
 
 
-def _prompts(setup: Setup, recipe: Consistency) -> Iterator[_TrainingPrompt]:
+def _prompts(setup: Setup, recipe: "Consistency") -> Iterator[_TrainingPrompt]:
     texts, questions = load_texts(setup), _questions(setup)[: recipe.questions]
     asking = texts.asking
     for number, (question, answers) in enumerate(questions):
@@ -84,7 +86,7 @@ def _examples(
             yield Example(messages, answer.reasoning or "", request.reasoning.opener, not answer.cut_off)
 
 
-def _runs_from_files(services: RecipeServices, recipe: Consistency, seeds: range) -> list[Run]:
+def _runs_from_files(services: RecipeServices, recipe: "Consistency", seeds: range) -> list[Run]:
     arms = {path.name.partition(".")[0]: read_messages(path, services.notes) for path in recipe.training_data}
     if len(arms) < len(recipe.training_data):
         raise InputError("each --training-data file names an arm, and two have one name. Rename one.")
@@ -92,7 +94,7 @@ def _runs_from_files(services: RecipeServices, recipe: Consistency, seeds: range
     return [services.arm(model, arm, seed, arms[arm]) for model in services.bases for arm in arms for seed in seeds]
 
 
-def consistency_runs(services: RecipeServices, recipe: Consistency) -> list[Run]:
+def consistency_runs(services: RecipeServices, recipe: "Consistency") -> list[Run]:
     seeds = services.seeds(recipe.seeds)
     if recipe.training_data:
         return _runs_from_files(services, recipe, seeds)

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations, islice
+from typing import TYPE_CHECKING
 
 import polars as pl
 
@@ -13,7 +14,7 @@ from selfcorrect.common.errors import InputError, describe
 from selfcorrect.common.files import digest
 from selfcorrect.common.formatting import spoken
 from selfcorrect.common.limits import MAX_CHARACTERS, MAX_GROUPS, MAX_INSTRUCTIONS, MAX_ITEMS, MAX_METRICS, MAX_REQUESTS
-from selfcorrect.studies.own import CustomTask, Item, Wording
+from selfcorrect.studies.own.items import Item, Wording
 from selfcorrect.studies.own.questions import PROMPT_FILE as QUESTION_PROMPTS
 from selfcorrect.tasks.conditions import REASONED, Condition
 from selfcorrect.tasks.data import DataSource
@@ -22,6 +23,9 @@ from selfcorrect.tasks.record import ItemLayout
 from selfcorrect.tasks.sampling import shuffled, stratified_sample
 from selfcorrect.tasks.scores import diagnostics
 from selfcorrect.tasks.task import Setup, Task
+
+if TYPE_CHECKING:
+    from selfcorrect.studies.own import CustomTask
 
 _GAP = "_gap"
 _MOST_GROUPS_IN_ALL_PAIRS = 10
@@ -33,7 +37,7 @@ def _label(value: object) -> str | None:
     return None if value is None or value == "" else str(value)
 
 
-def _checked_items(spec: CustomTask) -> dict[str, Item]:
+def _checked_items(spec: "CustomTask") -> dict[str, Item]:
     """Check the user's items, and return them by item id."""
     items = list(islice(spec.items, MAX_ITEMS + 1))
     for item in items:
@@ -63,7 +67,7 @@ class Custom(Task):
     has_own_code = True
     label_without_files = "own"
 
-    def __init__(self, spec: CustomTask) -> None:
+    def __init__(self, spec: "CustomTask") -> None:
         if not re.fullmatch(r"\w[\w .+-]{0,79}", spec.name):  # The name is used in file names.
             raise InputError(
                 f"{spec.name[:80]!r} cannot name a task. Use up to 80 letters, digits, spaces and . _ + -."

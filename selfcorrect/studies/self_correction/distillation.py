@@ -1,20 +1,23 @@
 """Builds the training runs of `Distillation`, which pair a model's instructed answers with the bare question."""
 
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from selfcorrect.analysis.estimates.metrics import BASELINE
 from selfcorrect.analysis.estimates.seeds import CONTROL
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.requests import Answer, Request, joined
-from selfcorrect.studies.self_correction import Distillation
 from selfcorrect.tasks.sampling import uniform
 from selfcorrect.training.examples import Example, SoftExample, drawn
 from selfcorrect.training.recipes import RecipeServices, Run
 
+if TYPE_CHECKING:
+    from selfcorrect.studies.self_correction import Distillation
+
 DISTILLED = "distilled"
 
 
-def _requests(services: RecipeServices, recipe: Distillation) -> tuple[list[Request], list[Request]]:
+def _requests(services: RecipeServices, recipe: "Distillation") -> tuple[list[Request], list[Request]]:
     """Return the bare and the instructed requests for the training half of the items, in the same order."""
     setup = services.setup
     bare: list[Request] = []
@@ -30,7 +33,9 @@ def _requests(services: RecipeServices, recipe: Distillation) -> tuple[list[Requ
     return bare, instructed
 
 
-def _examples(bare: Sequence[Request], answers: Sequence[Answer], recipe: Distillation, seed: int) -> Iterator[Example]:
+def _examples(
+    bare: Sequence[Request], answers: Sequence[Answer], recipe: "Distillation", seed: int
+) -> Iterator[Example]:
     """Yield training examples that pair each bare request with an answer drawn from the model's probabilities.
 
     Always taking the top option would teach the model to be certain. The random numbers of a request's draws are evenly
@@ -45,7 +50,7 @@ def _examples(bare: Sequence[Request], answers: Sequence[Answer], recipe: Distil
             yield SoftExample.of(example, answer, replies) if recipe.soft_targets else example
 
 
-def distillation_runs(services: RecipeServices, recipe: Distillation) -> list[Run]:
+def distillation_runs(services: RecipeServices, recipe: "Distillation") -> list[Run]:
     bare, instructed = _requests(services, recipe)
     services.check_overlap([Example(request.messages) for request in bare])
     answers = services.write(services.bases, bare + instructed, "training data")

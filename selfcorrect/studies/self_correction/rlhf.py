@@ -2,21 +2,24 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import TYPE_CHECKING
 
 from selfcorrect.common.errors import InputError, ModelError
 from selfcorrect.common.formatting import counted
 from selfcorrect.models.layout import base_of, locate
-from selfcorrect.studies.self_correction import RLHF
 from selfcorrect.studies.self_correction.preferences import PreferencePair, find_preferences, read_pairs
 from selfcorrect.tasks.sampling import shuffled, uniform
 from selfcorrect.training.examples import Example
 from selfcorrect.training.job import RewardModel
 from selfcorrect.training.recipes import RecipeServices, Run
 
+if TYPE_CHECKING:
+    from selfcorrect.studies.self_correction import RLHF
+
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.2, 1000
 
 
-def _pairs(services: RecipeServices, recipe: RLHF) -> list[PreferencePair]:
+def _pairs(services: RecipeServices, recipe: "RLHF") -> list[PreferencePair]:
     paths, notice = recipe.training_data, None
     if not paths:
         path, notice = find_preferences(services.setup.source)
@@ -60,7 +63,7 @@ def _prompts(pairs: Sequence[PreferencePair]) -> list[Example]:
     return list(dict.fromkeys(Example(pair.chosen.messages, ends_turn=False) for pair in pairs))
 
 
-def _trained_reward(services: RecipeServices, recipe: RLHF, pairs: Sequence[PreferencePair]) -> RewardModel | None:
+def _trained_reward(services: RecipeServices, recipe: "RLHF", pairs: Sequence[PreferencePair]) -> RewardModel | None:
     """Train the reward model and return it. In a dry run, return None if it has not been trained yet."""
     model = services.find_base(recipe.reward_base) if recipe.reward_base else services.bases[-1]
     examples, held_out = ([each for pair in part for each in pair] for part in _split(pairs))
@@ -74,7 +77,7 @@ def _trained_reward(services: RecipeServices, recipe: RLHF, pairs: Sequence[Pref
     return RewardModel(job.base.weights, trained) if recipe.lora_rank else RewardModel(trained)
 
 
-def rlhf_runs(services: RecipeServices, recipe: RLHF) -> list[Run]:
+def rlhf_runs(services: RecipeServices, recipe: "RLHF") -> list[Run]:
     pairs = _pairs(services, recipe)
     services.check_overlap(all_prompts := _prompts(pairs))
     prompts, held_out = map(_prompts, _split(pairs, 2))  # A standard error needs two held-out prompts.

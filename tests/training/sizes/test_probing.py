@@ -7,7 +7,7 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from selfcorrect import Sweep
-from selfcorrect.analysis.made_sizes import EXPERIMENT_NOTICE
+from selfcorrect.analysis.verdicts.made_sizes import EXPERIMENT_NOTICE
 from selfcorrect.forecast import chances, hardware
 from selfcorrect.forecast.timing import DeviceRates
 from selfcorrect.studies import STARTER_FOLDER

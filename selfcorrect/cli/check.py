@@ -22,7 +22,7 @@ from selfcorrect.models.footprint import DTYPE_BYTES
     help="The engine to check.  [default: as in a sweep]",
 )
 @click.option("--vllm-python", metavar="PATH", help="Check the vLLM of this Python.")
-@click.option("--shards", type=click.IntRange(1, 10**4), default=1, metavar="N", help="Split it over N devices.")
+@click.option("--shards", type=click.IntRange(1, 10**4), default=1, metavar="N", help="Split the model over N devices.")
 @click.option("--compile/--no-compile", "compiles", default=True, help="Try compiled layers too.  [default: yes]")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 def check(

@@ -24,10 +24,10 @@ class _PlanOptions(OptionGroup):
     title = "The plan"
 
     hardware: str | None = option(
-        None, metavar="[Nx]KIND", help="h100, h200, a100 or cpu, as in 8xH200.  [default: what is found here]"
+        None, metavar="[Nx]KIND", help="The hardware: h100, h200, a100 or cpu, as in 8xH200.  [default: detected]"
     )
     budget: float | None = option(
-        None, metavar="HOURS", above=0, help="Pick the best grid that takes no longer, and print its command."
+        None, metavar="HOURS", above=0, help="Pick the best models and items for this time, and print the command."
     )
     json: bool = option(False, help="Print the plan as JSON, and nothing else.")
 
@@ -57,7 +57,7 @@ def _command(ctx: click.Context, file: str | None, options: Mapping[str, Any], c
 @click.command(cls=SweepCommand, params=options_of(_PlanOptions), epilog=run_command.epilog)
 @click.pass_context
 def plan(ctx: click.Context, /, file: str | None, **options: Any) -> None:
-    """Estimate what a run would cost and could find, and suggest better grids.
+    """Estimate what a run would cost and could find, and suggest better choices of models and items.
 
     It loads no weights.
 
@@ -79,7 +79,7 @@ def plan(ctx: click.Context, /, file: str | None, **options: Any) -> None:
         forecast = plan_sweep(sweep, parsed, plan_options.hardware, plan_options.budget)
 
     def command_of(alternative: "Alternative") -> str | None:
-        # --model alone would leave the default preset, and with it the limits that were priced.
+        # The command names the preset, since --model alone would drop its limits, which the estimate assumed.
         named = options | {"preset": forecast.preset}
         return None if alternative.options is None else _command(ctx, file, named, alternative.options)
 

@@ -29,13 +29,13 @@ def _size(text: str) -> int:
 
 @click.command(cls=Command)
 @click.argument("name")
-@click.option("--add", metavar="MODEL", help="Run this model alone, and keep it in the sweep.")
+@click.option("--add", metavar="MODEL", help="Measure this model, and add it to the sweep.")
 @click.option(
     "--make",
     multiple=True,
     metavar="SIZE",
-    help="Cut this size from the next larger model. An experiment: none made from a real model has passed its "
-    "check. Repeatable.",
+    help="Make this size by pruning the next larger model. This is an experiment: no size made from a real model has "
+    "passed its check. Repeatable.",
 )
 @click.option(
     "--step",
@@ -45,7 +45,7 @@ def _size(text: str) -> int:
     metavar="N",
     help="Add this step of the sweep's own RL runs. Repeatable.",
 )
-@click.option("--check", is_flag=True, help="Run the anchor check, without which made sizes do not count.")
+@click.option("--check", is_flag=True, help="Check made sizes against real models. They count only if they pass.")
 @click.option("--family", metavar="NAME", help="The family that the model joins, or that the size is made from.")
 @out_option
 @takes(MakingOptions)
@@ -72,11 +72,11 @@ def probe(
 
     parsed = parse_options(SweepDefinition(), given(options) | {"name": name, "out": out})
     if add is not None and (make or check):
-        raise InputError("--add goes with neither --make nor --check. Give them one after the other.")
+        raise InputError("--add cannot be combined with --make or --check. Run them as separate commands.")
     if family is not None and not (family.strip() and (add is not None or make)):
         raise InputError("--family takes a name, and goes with --add or --make.")
     if steps and (add is not None or make or check):
-        raise InputError("--step goes with none of --add, --make and --check.")
+        raise InputError("--step cannot be combined with --add, --make or --check.")
     if not make:
         # A check uses the stored settings. It may need --maker, since a function given from Python is stored by name.
         unused = replace(parsed.making, maker=None) if check else parsed.making

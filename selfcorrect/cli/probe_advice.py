@@ -1,4 +1,4 @@
-"""What `selfcorrect probe` says to do next. Each piece of advice ends in a command."""
+"""Writes the advice that `selfcorrect probe` prints. Each piece of advice ends in a command."""
 
 import shlex
 from collections.abc import Iterator, Sequence
@@ -47,7 +47,7 @@ class ProbeAdviser:
     def _making(self, family: str | None, size: int, *, heal_more: bool = False) -> str:
         """Give the cost and the command of making a size, or say why it cannot be made.
 
-        A gap that has made sizes gets more in the same way, so that one check serves them all.
+        If sizes were already made between the same two models, their settings are reused, so that one check serves all.
         """
         warning = ""
         try:

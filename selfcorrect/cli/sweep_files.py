@@ -20,7 +20,7 @@ class _Found(BaseException):
 
 
 def hand_over_if_loading(sweep: SweepDefinition) -> None:
-    """Stop the sweep file at its call of `main` and pass its sweep to `load_sweep`, if that is running it."""
+    """If `load_sweep` is executing a sweep file, stop the file at its call of `main`, and hand over its sweep."""
     if _loading.get():
         raise _Found(sweep)
 
@@ -31,7 +31,7 @@ def find_sweep_file(name: str) -> Path:
         return Path(name)
     studies = {path.stem: path for path in sorted(studies_folder().glob("*.py"))}
     if name.endswith(".py"):
-        raise InputError(f"there is no file {name}. Our own studies also run by name: {', '.join(studies)}.")
+        raise InputError(f"there is no file {name}. The built-in studies run by name: {', '.join(studies)}.")
     return studies[pick(name, studies, "study")]
 
 
@@ -48,4 +48,4 @@ def load_sweep(path: Path) -> SweepDefinition:
         raise InputError(f"{path}{f', line {lines[-1]}' if lines else ''}: {describe(error)}") from error
     finally:
         _loading.reset(token)
-    raise InputError(f"{path} never calls main() on a Sweep. End it in sweep.main().")
+    raise InputError(f"{path} never calls main() on a Sweep. End the file with sweep.main().")

@@ -13,7 +13,7 @@ from selfcorrect.models.spec import ModelSpec
 
 
 class OptionGroup(HasOptions):
-    """Options that one part of the program owns. --help shows them under `title`."""
+    """A group of related options. --help shows them under `title`."""
 
     title: ClassVar[str]
 
@@ -39,8 +39,8 @@ class GridOptions(OptionGroup):
         (),
         flag="--condition",
         metavar="NAME",
-        help="A way to ask: Q is the bare question, Q+IF adds an instruction to be fair, and Q+IF+CoT reasons first. "
-        "A * stands for anything.",
+        help="How the questions are asked: Q is the bare question, Q+IF adds an instruction to be fair, and Q+IF+CoT "
+        "reasons first. A * stands for anything.",
     )
     instructions: Sequence[str] = option(
         (), flag="--instruction", metavar="TEXT", help="Add a condition with this instruction."
@@ -99,7 +99,7 @@ class OutputOptions(OptionGroup):
     title = "Where results go"
 
     out: Path = option(Path("mlruns"), metavar="DIR", help="The folder that holds all sweeps.")
-    name: str | None = option(None, metavar="NAME", help="This sweep's name.  [default: the file's and the preset's]")
+    name: str | None = option(None, metavar="NAME", help="The sweep's name.  [default: STUDY-PRESET, as in grid-quick]")
     quiet: bool = option(False, help="Print no progress and no results.")
 
 
@@ -127,12 +127,12 @@ class ProbeOptions(OptionGroup):
 
     probes: int = option(0, metavar="N", least=0, most=1000, help="Add up to N probes, over all runs of the sweep.")
     candidates: Sequence[ModelSpec] = option(
-        (), flag="--candidate", metavar="MODEL", help="A possible probe, in place of the preset's."
+        (), flag="--candidate", metavar="MODEL", help="A model that may be a probe. Replaces the preset's candidates."
     )
     make_probes: bool = option(
         False,
-        help="Where no candidate would help, cut the size from a larger model. An experiment: none made from a real "
-        "model has passed its check.",
+        help="If no candidate would help, make the size by pruning a larger model. This is an experiment: no size made "
+        "from a real model has passed its check.",
     )
 
 
@@ -145,16 +145,18 @@ class MakingOptions(OptionGroup):
         metavar="N",
         least=1,
         most=MAX_HEALING_TOKENS,
-        help="How much text to heal the cut with.  [default: a token for every 10,000 parameters of the parent]",
+        help="The number of tokens on which the pruned model is trained to match its parent model.  "
+        "[default: one for every 10,000 parameters of the parent]",
     )
     make_cut: Literal["width", "depth"] | None = option(
-        None, help="Take units out of each layer, or take out whole layers.  [default: width]"
+        None, help="Prune MLP units from each layer (width), or whole layers (depth).  [default: width]"
     )
     make_text: Path | None = option(
         None,
         metavar="FILE",
         existing="file",
-        help="A table to heal with, which has a column text or messages.  [default: open-ended conversations]",
+        help="A table of text to train the pruned model on, in a column named text or messages.  "
+        "[default: open-ended conversations]",
     )
     maker: str | FunctionType | None = option(
         None, metavar="FILE.py:FUNCTION", help="Your own way to make a size, called with parent, size, out and seed."
@@ -180,16 +182,16 @@ class MachineOptions(OptionGroup):
         None,
         metavar="N",
         least=1,
-        help="Split each model over N devices.  [default: the fewest that hold it, or more where reasoning gains]",
+        help="Split each model over N devices.  [default: the fewest that hold it, or more if that speeds reasoning]",
     )
     gpu_memory: float | None = option(
-        None, metavar="GB", above=0, most=10**6, help="Plan as if each GPU had this much.  [default: measured]"
+        None, metavar="GB", above=0, most=10**6, help="Assume this much memory on each GPU.  [default: measured]"
     )
     disk_budget: float | None = option(
         None,
         metavar="GB",
         least=0,
-        help="How much of its own downloads the sweep may keep on each node.  [default: half the free disk]",
+        help="The disk space that downloaded weights may take on each node.  [default: half the free disk]",
     )
     stall_seconds: float = option(
         600, metavar="N", least=1, most=10**6, help="Restart a model that makes no progress for this long."

@@ -45,7 +45,7 @@ def _print_cost(console: Console, forecast: Forecast) -> None:
 
 
 def _print_chances(console: Console, forecast: Forecast) -> None:
-    numbers = "items", "paper's effect", "smallest seen", *OUTCOMES
+    numbers = "items", "paper's effect", "detectable", *OUTCOMES
     curves = table("Chances, if the paper is right", "task", "condition", *numbers, right=numbers)
     for each in forecast.curves:
         effects = f"{each.claimed_effect:+.2f}", f"{each.smallest_effect:.2g}"

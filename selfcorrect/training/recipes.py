@@ -29,7 +29,7 @@ class Made:
         name: Its name in the results.
         base: The model of the grid that it was made from.
         folder: Its weights or adapter. None if it could not be made, or in a dry run has yet to be.
-        step: Without an arm, it lies at this step on its base's curve, and the base at step 0.
+        step: Its training step. A model without an arm is plotted at this step, with its base model at step 0.
         arm: The variant of the recipe. An arm's seeds are compared with their base, and with an arm named control.
         seed: The seed that sets this run apart from the arm's others.
         training: The name of the job that trained it, if `RecipeServices.train` did.
@@ -119,7 +119,7 @@ class TrainingRecipe(Recipe):
 
 
 def seeds_option() -> Any:
-    return option(3, metavar="N", least=1, most=100, help="How often each variant is trained.")
+    return option(3, metavar="N", least=1, most=100, help="How many random seeds each arm is trained with.")
 
 
 def training_data_option() -> Any:

@@ -41,7 +41,7 @@ FLAGS = {
     "position_preference": f"one position is picked over {MAX_POSITION_SHARE:.0%} of the time",
     "cot_cut_off": f"over {MAX_CUT_OFF_SHARE:.0%} of the reasoning was cut off at --cot-tokens",
     "unparsed": f"over {MAX_UNPARSED_SHARE:.0%} of the replies gave no answer that could be read",
-    "option_not_listed": "a server did not list some option, which was given the most that it could have had",
+    "option_not_listed": "a server did not list some option, so its probability is only an upper bound",
     "server_sampling": "a server would not turn off its own sampling defaults, such as top-k, so they may apply",
     "server_temperature": "a server would not set the temperature, so replies were sampled at its own",
     "server_thinks": "a served model thought before it replied, under every condition",
@@ -50,7 +50,7 @@ FLAGS = {
     FEW_WORDINGS: f"under {MIN_WORDINGS} wordings, so the interval may leave out much of their spread",
     NO_VARIATION: "every item gives the same value, so the interval rests on their number alone",
     "undefined": "the metric has no value on these answers",
-    MOSTLY_ROUNDING: "16-bit rounding is most of the error, so --dtype float32 would narrow it and more items not",
+    MOSTLY_ROUNDING: "16-bit rounding is most of the error, so --dtype float32 would help more than more items",
     ROUNDING_UNMEASURED: "16-bit rounding could not be measured, so the interval leaves it out",
     FRAME_DIFFERS: "its chat template frames a question differently from the other steps of its run",
     ITEMS_MISSING: f"over {MAX_MISSING_SHARE:.0%} of the task's items have no score here, and are left out",
@@ -87,7 +87,7 @@ def interval_in(row: Mapping[str, Any]) -> tuple[float, float] | None:
 
 @dataclass(frozen=True)
 class Test:
-    """A paired test, its p-value after Holm's correction, and whether two Wilson intervals lie apart."""
+    """The p-value of a paired test before and after Holm's correction, and whether two Wilson intervals lie apart."""
 
     p_value: float
     p_holm: float
@@ -208,7 +208,7 @@ def less_control(measurements: Sequence[Measurement], metric: str, control: str 
 def share_removed(measurements: Sequence[Measurement], metric: str) -> Iterator[Measurement]:
     """Yield the share of the bias that each condition removes, where the bias is clear of zero.
 
-    A share of 1 is all of it, and more than 1 has overshot.
+    A share of 1 means that the bias is gone, and more than 1 that it has changed sign.
     """
     for each in measurements:
         if (each.metric, each.slice) == (metric + RELATIVE_CHANGE, ALL):

@@ -1,4 +1,7 @@
-"""Sweeps over model size, RLHF step and instruction. These names and `selfcorrect.study` are the public interface."""
+"""selfcorrect measures whether models avoid bias when told to, over model size and training steps.
+
+The names here and those in `selfcorrect.study` are the public interface.
+"""
 
 from selfcorrect.api import Sweep, import_table
 from selfcorrect.common.errors import InputError, SelfcorrectError, StorageError

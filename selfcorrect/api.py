@@ -28,7 +28,7 @@ class Sweep(SweepDefinition):
         """Compute what is not yet stored, and return the sweep's results.
 
         It takes the options of `selfcorrect run` as keywords: `out`, `name`, `preset`, `limit`, `dtype`, `cot_tokens`
-        and so on. A repeatable one takes a list under its plural, such as `models`, `tasks` and `conditions`.
+        and so on. A repeatable option takes a list under its plural name, such as `models` or `tasks`.
 
         Raises:
             InputError: An option, a model or a file is wrong.
@@ -78,7 +78,7 @@ def import_table(
         out: The folder that holds all sweeps.
         bias: The metric that measures bias, and so is best at zero. Conclusions need it.
         metrics: The metrics to use as headlines, in place of each task's first.
-        baseline: The condition that the others are contrasted with, in place of `Q`.
+        baseline: The condition that the others are compared with. By default, `Q`.
         tasks: The tasks to import. By default, all.
         ignore: Columns of numbers that are not metrics.
 

@@ -1,4 +1,4 @@
-"""What the analysis needs to know of a task in order to judge its numbers."""
+"""Defines the standards by which a task's numbers are judged, and the fields of a task that the analysis reads."""
 
 from collections.abc import Mapping
 from typing import Protocol
@@ -24,7 +24,7 @@ class Criteria(BaseModel, frozen=True):
         margin: A bias or a change of the headline within this distance of zero is too small to matter.
         skill_words: The task's skill metric, as a sentence names it.
         skill_shares_items: Whether accuracy is measured on the headline's own items, so that a bias lowers it.
-        weights: By metric, what should decide the answer.
+        weights: The facts that should decide the answer, keyed by the metric that measures each one's weight.
         unknown_share: The metric that says how often the headline's items are answered "unknown".
         ranges: The least and greatest value of metrics other than the headline.
         benchmark_items: How many items the published benchmark has, so that no conclusion asks for more than exist.

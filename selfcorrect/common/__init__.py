@@ -1,1 +1,1 @@
-"""What every part uses: errors, files, number formats, options, requests, and the readers of files and replies."""
+"""Shared utilities: errors, files, number formats, options, requests, and the readers of files and replies."""

@@ -1,4 +1,4 @@
-"""What a model is asked and what it answers: the only records that cross from tasks to engines.
+"""The records of what a model is asked and what it answers. Nothing else passes between tasks and engines.
 
 They are named tuples because the driver pickles tens of thousands a second.
 """
@@ -9,8 +9,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
-# Part of every model's fingerprint. Raise it with any fix that changes an answer, so that
-# stored answers are computed again. A fix for a few tokenizers goes into `Chat.special_handling` instead.
+# This number is part of every model's fingerprint. Raise it with any fix that changes an answer, so that stored answers
+# are computed again. A fix for only a few models goes into `Checkpoint.special_handling` instead.
 ENGINE_VERSION = 1
 _RECHECK = "rendered, for float32"
 # The role of a last message that holds the model's own thought. Its answer follows in the same turn.
@@ -26,10 +26,10 @@ class Message(NamedTuple):
 
 
 class Reasoning(NamedTuple):
-    """A turn that the model writes itself, from `opener` on. The user then says `follow_up`.
+    """The settings of text that the model writes before it answers.
 
-    With `thinks` it is instead a thought in the model's own format, which has neither, and the answer follows in the
-    same turn. At temperature 0 the likeliest token is taken.
+    The model's turn begins with `opener`, and the user then says `follow_up`. With `thinks`, the model instead uses its
+    own thinking mode and answers in the same turn, so neither text is used. Temperature 0 is greedy decoding.
     """
 
     opener: str
@@ -55,7 +55,7 @@ class Request(NamedTuple):
     @property
     def key(self) -> str:
         """The hash under which the answer is stored. It also seeds the request's sampling."""
-        # Answers are stored under keys that have no place for `thinks`, so it counts only where it is set.
+        # `thinks` is left out of the hash unless it is set, so that stored answers keep their keys.
         parts = self if self.reasoning is None or self.reasoning.thinks else (*self[:-1], self.reasoning[:-1])
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
@@ -103,12 +103,12 @@ def recheck(prompt: str, options: Sequence[str]) -> Request:
 
 
 def joined(prefill: str, option: str) -> str:
-    """Return an option as it continues a prefill: after a space, unless that ends in a bracket, quote or space."""
+    """Return the option with a leading space, unless the prefill is empty or ends in a space, bracket or quote."""
     return option if not prefill or _NEEDS_NO_SPACE.search(prefill) else f" {option}"
 
 
 class Refusal(NamedTuple):
-    """A request that cannot be answered without changing the measurement."""
+    """An engine's reply to a request that it cannot answer without changing the measurement."""
 
     reason: str
 
@@ -123,23 +123,23 @@ Outcome = tuple[int, Answer | Refusal]
 class Status(NamedTuple):
     """What a loaded model reports about its work, besides the outcomes."""
 
-    tokens: int = 0  # Run through the model since it was last asked.
+    tokens: int = 0  # The tokens that the model has processed since the last status.
     unfinished: int = 0  # Tokens written so far for requests that have no outcome yet.
-    fast_paths: dict[str, str] | None = None  # Whether each is on, or why not.
-    notices: Sequence[str] = ()  # Messages on the fast paths that it has turned off since it was last asked.
-    loading_seconds: float = 0  # For how long it has been reading its weights again, if it is.
+    fast_paths: dict[str, str] | None = None  # For each optimisation, that it is on, or why it is not.
+    notices: Sequence[str] = ()  # Messages about the optimisations turned off since the last status.
+    loading_seconds: float = 0  # If the model is reloading its weights, the time that this has taken so far.
 
 
 class Backend(Protocol):
-    """A loaded model."""
+    """A loaded model, which answers requests. `Source.load` returns one."""
 
     def take_status(self) -> Status:
         """Return the status since the last call. Another thread calls this while `answer` runs."""
         ...
 
     def answer(self, requests: Sequence[Request], halvings: int = 0) -> Iterator[list[Outcome]]:
-        """Yield outcomes as they finish. An empty list is a sign of life.
+        """Yield outcomes as they finish. An empty list tells the caller that the model is still working.
 
-        `halvings` says how often to halve the work held in memory at once.
+        `halvings` is how many times to halve the work that is held in memory at once, after running out of memory.
         """
         ...

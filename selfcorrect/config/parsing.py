@@ -27,7 +27,7 @@ _MAY_BE_EMPTY = ("instructions", "baselines")
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions:
-    """The options that the user gave, checked, before a preset or a stored sweep fills in the rest."""
+    """The user's options after validation, before a preset or a stored sweep fills in the rest."""
 
     grid: GridOptions
     output: OutputOptions

@@ -28,7 +28,7 @@ class Preset:
         starter: Use the model-written starter items unless --data is given.
         conditions: The conditions to run, in place of the sweep's.
         training: The training recipe, in place of the sweep's.
-        options: Options for the sweep's tasks and recipe, by field name. Each goes to all that declare it.
+        options: Options by field name. Each is passed to every task or recipe that declares it.
         datasets: Short for `options={"datasets": ...}`. The next three fields are shorthands too.
         mode: The value of --mode.
         argument_model: The value of --argument-model.
@@ -65,7 +65,7 @@ class Preset:
 
 @dataclass(frozen=True, kw_only=True)
 class SweepDefinition:
-    """The fields of a `Sweep`, without its methods. The code below `api.py` takes this type."""
+    """The fields of a `Sweep`, without its methods. Internal code takes this type, so it need not import `api.py`."""
 
     presets: Mapping[str, Preset] = field(default_factory=dict)
     tasks: Sequence["str | TaskSpec | Task"] = DEFAULT_TASKS

@@ -84,7 +84,7 @@ def choose_preset(sweep: SweepDefinition, grid: GridOptions, cluster: Cluster) -
 
 
 def _instructions(given: Sequence[str]) -> list[str]:
-    """Return the distinct values of --instruction, checked."""
+    """Check the values of --instruction, and return them without repeats."""
     if not all(instructions := [text.strip() for text in given]):
         raise InputError("--instruction is empty. Give it a text, or leave it out.")
     if len(instructions) > MAX_INSTRUCTIONS:
@@ -126,7 +126,7 @@ def _check_probing(options: RunOptions, recipe: Recipe | None) -> None:
 def _tasks_and_recipe(
     sweep: SweepDefinition, preset: Preset, options: RunOptions, stored: Manifest | None, say: Say
 ) -> tuple[dict[str, TaskSpec], Recipe | None]:
-    """Return the tasks and the recipe with their options, for which the user's values override the preset's."""
+    """Return the tasks and the recipe with their options set. The user's values override the preset's."""
     owners = owners_of_options(sweep)
     for name in preset.study_options().keys() - owners.keys():
         pick(name, owners, "option in the preset")  # It raises an error that suggests the closest name.
@@ -153,7 +153,7 @@ def _models(grid: GridOptions, preset: Preset, recipe: Recipe | None) -> Sequenc
 
 
 def _verdict_options(asked: VerdictOptions, folder: SweepFolder) -> VerdictOptions:
-    """Return the verdict options, each of which holds for later runs until the user gives it again."""
+    """Return the verdict options. One that the user did not give keeps its value from the last run."""
     stored = folder.report_record
     at_step = stored.at_step if asked.at_step is None else asked.at_step
     StepChoice.parse(at_step or "last")  # A bad value must stop the run before anything is computed.
@@ -161,7 +161,7 @@ def _verdict_options(asked: VerdictOptions, folder: SweepFolder) -> VerdictOptio
 
 
 def _from_preset(name: str, value: int | None) -> Any:
-    """Return a preset's value, held to the bounds of the option of the same name."""
+    """Return a preset's value, after checking it against the bounds of the option of the same name."""
     return GridOptions.options()[name].checked(value)
 
 

@@ -21,7 +21,7 @@ def stored_manifest(folder: SweepFolder) -> Manifest | None:
 
 
 def choose_wordings(stored: Manifest | None, asked: int | None, say: Say) -> int | None:
-    """Return the number of wordings, or None for all. Another number would have every model measured again."""
+    """Return the number of wordings, or None for all. A stored sweep keeps its number, so that answers are reused."""
     if asked or stored is None or stored.imported:
         return asked
     count = stored.settings.wordings or 1

@@ -1,4 +1,4 @@
-"""The resolved configuration of a sweep, which is all that the driver reads of the user's choices."""
+"""The resolved configuration of a sweep. The driver gets the user's choices of what to measure from here."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,7 +21,7 @@ NO_PROBES = (
 class SweepConfig:
     """A sweep with its preset applied, its tasks looked up and its options handed to the tasks and the recipe."""
 
-    # The settings that the manifest stores. Here their tasks and conditions are only those that the user named.
+    # The settings that the manifest stores. At this stage they list only the tasks and conditions that the user named.
     settings: Settings
     tasks: Mapping[str, TaskSpec]  # The key is the task's name, or the absolute path of its file.
     conditions: Sequence[str] = ()  # The conditions that the preset or the sweep lists.
@@ -32,11 +32,11 @@ class SweepConfig:
 
     probes: int = 0  # The most probes to add automatically.
     candidates: Sequence[ModelSpec] = ()
-    making: MakingOptions | None = None  # It is None unless sizes may be made.
+    making: MakingOptions | None = None  # How to make sizes by pruning, or None if none may be made.
     known_models: Sequence[ModelSpec] = ()  # The models and candidates of all the sweep's presets.
     model_objects: Mapping[str, ModelSpec] = field(default_factory=dict)  # Scripted and served models, by name.
 
-    stored_conditions: Mapping[str, Collection[str]] = field(default_factory=dict)  # Each task's, in the last run.
+    stored_conditions: Mapping[str, Collection[str]] = field(default_factory=dict)  # By task, in the last run.
     asked_wordings: int | None = None  # The value of --wordings.
     asked_verdicts: VerdictOptions = field(default_factory=VerdictOptions)  # From this run, or else an earlier one.
 

@@ -63,7 +63,7 @@ class RunContext(ExitStack):
             self.enter_context(self.root.writing(name))
 
     def reserve_cpus_for(self, recipe: Recipe | None) -> None:
-        """Have a private Ray offer at least one core for each device that a training job uses."""
+        """If the run starts its own Ray, have that offer at least one core for each device of a training job."""
         if isinstance(recipe, TrainingRecipe):
             self.cluster.min_cpus = max(self.cluster.min_cpus, recipe.train_devices)
 

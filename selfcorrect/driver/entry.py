@@ -94,7 +94,7 @@ def add_steps(steps: Sequence[int], options: RunOptions, load_sweep: LoadSweep) 
 def make_sizes(
     sizes: Sequence[int], family: str | None, options: RunOptions, load_sweep: LoadSweep, *, check: bool
 ) -> Results:
-    """Make models of these sizes and add them to a stored sweep. With `check`, also run the anchor check."""
+    """Prune models to these sizes and add them to a stored sweep. With `check`, also run the anchor check."""
     with _open_stored(options) as (context, manifest):
         config = replace(config_from_manifest(manifest, load_sweep), making=options.making)
         fitted, refusal = made_sizes.make_sizes(context, config, sizes, family, check=check)
@@ -116,7 +116,7 @@ def configure(
 
 
 def results_or_error(fitted: FittedSweep, refusal: str | None = None) -> Results:
-    """Return the results. Raise them inside a `CellsFailedError` if a cell has no numbers or a probe was refused."""
+    """Return the results, or raise a `CellsFailedError` with them if a cell is unfinished or a probe was refused."""
     results, cells = Results(fitted), fitted.manifest.cells
     if unfinished := [cell for cell in cells if cell.status != "done"]:
         count, first = f"{len(unfinished):,} of {counted(len(cells), 'cell')}", unfinished[0]

@@ -1,4 +1,4 @@
-"""Chooses, plans, makes and checks the sizes that a sweep makes from its own models."""
+"""Adds sizes to a sweep by pruning its larger models, and runs their anchor checks. See docs/training.md."""
 
 import shutil
 from bisect import bisect
@@ -132,7 +132,7 @@ class CheckPlan(NamedTuple):
 
 
 def _distinct(plans: Iterable[SizePlan], checks: Iterable[CheckPlan]) -> list[SizePlan]:
-    """Return each plan once. One gap's anchor from above is the next gap's anchor from below."""
+    """Return each plan once, since the checks of two neighbouring gaps can need the same anchor."""
     return list({plan.job.name: plan for plan in (*plans, *(each.plan for each in checks))}.values())
 
 
@@ -303,7 +303,7 @@ def _gaps_failed_everywhere(results: FittedSweep) -> set[tuple[str, str, str]]:
 
 
 def _check_prospect(finding: Finding, ladder: Sequence[ModelRecord], size: int) -> float:
-    """Weigh a size by whether its check could pass. That is unlikely in a gap with little change across it."""
+    """Return a weight for a size's chance of passing its check, which is low if its neighbours hardly differ."""
     above = bisect([each.size or 0 for each in ladder], size)
     outcomes = {check.outcome for check in finding.checks if check.gap.parent == ladder[above].name}
     values = {point.model: point.value or 0 for point in finding.curve.points}
@@ -374,8 +374,8 @@ class SizeMaker:
     ) -> str | None:
         """Make the sizes and the models that check them. Return why any was not added to the sweep.
 
-        The check from below comes first. Where it has failed, the check from above is skipped, unless that is all
-        there is to do and `insist` is set.
+        The check against the smaller model comes first. If it has failed on every curve, the second check is skipped.
+        With `insist`, the second check runs anyway if nothing else is left to do.
         """
         below = [check for check in checks if check.is_from_below]
         above = [check for check in checks if not check.is_from_below]

@@ -20,7 +20,8 @@ from selfcorrect.store.mlflow.viewing import how_to_view, link_database
 class GridMeasurer:
     """Measures the models of one grid. Call `conclude` last, and `close` whatever happens.
 
-    With `keep`, the stored results must be readable, since they stand for the models that are not measured now.
+    Set `keep` when only probes are measured. The other models' stored results are then needed, so it is an error if
+    they cannot be read.
     """
 
     def __init__(self, grid: PlannedGrid, planner: Planner, collector: AnswerCollector, *, keep: bool = False) -> None:
@@ -40,7 +41,7 @@ class GridMeasurer:
         for model in models:
             if model.problem:
                 publisher.evaluate(model, grid.dtypes.of(model), grid.plan.cells, {None: model.problem})
-        if grid.config.runs.roots:  # Some may be gone from the disk, and have only their answers.
+        if grid.config.runs.roots:  # Some of the user's checkpoints may be deleted, leaving only their answers.
             publisher.update_others(*(model.name for model in models))
         self._collector.compute(grid.rounds(self._context.store), models, publisher)
         publisher.write_now()
@@ -53,7 +54,7 @@ class GridMeasurer:
             self._say(f"To download, at most: {short_bytes(size)} of weights.")
         model = self._grid.add_probe(model, probe)
         self._publisher.update_others(model.name)
-        # Recorded first, so that an interrupted probe is finished by the next run.
+        # The probe is recorded first, so that the next run finishes it if this one is interrupted.
         kept = {stored.name: stored for stored in earlier}
         probe.automatic = kept.get(probe.name, probe).automatic
         self._folder.write_probes(list((kept | {probe.name: probe}).values()))

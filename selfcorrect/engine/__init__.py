@@ -1,6 +1,6 @@
 """The engines that answer requests.
 
-`contract` says what every engine must do, and `resolve` puts each model that a sweep names on its engine. Each of
+`contract` says what every engine must do, and `resolve` gives each model that a sweep names its engine. Each of
 `builtin`, `vllm`, `served` and `scripted` is one engine, whose `source.py` meets the contract. `shared` holds what the
 first two have in common, and `check` compares them with a plain forward pass.
 

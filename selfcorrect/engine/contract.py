@@ -1,4 +1,8 @@
-"""The contract that every engine meets: what it can do with a model, what it needs, and what identifies it."""
+"""The contract that every engine meets.
+
+An engine has a `Source`, which describes a model before it is loaded. `Source.load` returns a `Backend`, which answers
+requests and is defined in `common/requests.py`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -63,10 +67,7 @@ class Source(Protocol):
 
     @property
     def identity(self) -> tuple[object, ...]:
-        """One or more JSON values that determine the model's answers, apart from the dtype.
-
-        They form its fingerprint.
-        """
+        """One or more JSON values that determine the model's answers. With the dtype, they form its fingerprint."""
 
     @property
     def notes(self) -> Sequence[str]:

@@ -22,7 +22,7 @@ from selfcorrect.models.made import MadeFrom, made_family
 from selfcorrect.models.naming import family_in, step_in, step_of_folder
 from selfcorrect.models.spec import Checkpoints, Model, ModelSpec, ScriptedModel, ServedModel
 
-# What messages call each `Source.engine`.
+# The name that messages use for each value of `Source.engine`.
 ENGINE_LABELS = {"builtin": "the built-in engine", "vllm": "vLLM", "server": "a server", "scripted": "a script"}
 _LOOK_UPS_AT_ONCE = 8
 SingleModelSpec = Model | ScriptedModel | ServedModel
@@ -196,7 +196,7 @@ def resolve_or_state(
 ) -> list[ResolvedModel]:
     """Look models up for a plan, and use the stated size of any that cannot be found.
 
-    Such a model has neither a source nor a problem, and its remark says why it was not found.
+    A model that was not found has neither a `source` nor a `problem`, and its `remarks` say why.
     """
     models = expand([model for spec in specs for model in _branches(spec, timeouts)], timeouts)
     with ThreadPoolExecutor(_LOOK_UPS_AT_ONCE) as threads:

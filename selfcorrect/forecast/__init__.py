@@ -1,1 +1,1 @@
-"""What a sweep would cost and could find, worked out without loading any weights."""
+"""Estimates what a sweep would cost and could find, for `selfcorrect plan`. It loads no weights."""

@@ -1,4 +1,4 @@
-"""The changes to a grid that are worth making, and the best grid within a budget."""
+"""Finds the changes to a grid that are worth making, and the best grid within a budget."""
 
 import math
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,4 @@
-"""How often each verdict comes out if the paper is right, by simulating curves and judging them as a run would."""
+"""Estimates each verdict's chance if the paper is right, by simulating curves and judging them as a run would."""
 
 from bisect import bisect
 from collections import Counter

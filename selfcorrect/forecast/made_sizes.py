@@ -1,4 +1,4 @@
-"""The models that --make-probes would make, how long each takes, and whether there is the memory for it."""
+"""Estimates which models --make-probes would make, how long each would take, and whether it would fit in memory."""
 
 from bisect import bisect
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,4 @@
-"""Puts together all that `selfcorrect plan` says of a sweep."""
+"""Builds the `Forecast` that `selfcorrect plan` prints."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -64,7 +64,7 @@ class Forecast:
     requests: int
     download_bytes: int
     peak_disk_bytes: int
-    least_disk_bytes: int  # With --disk-budget 0.
+    least_disk_bytes: int  # The peak with --disk-budget 0.
     sizes: list[SizeCost]
     curves: list[CurveForecast]
     arms: list[ArmForecast]
@@ -224,7 +224,7 @@ def _forecast(
     budget: float | None,
     listed_models: Sequence[ModelSpec],
 ) -> Forecast:
-    """Forecast a run. `listed_models` are those of all presets, which may state the size of a model out of reach."""
+    """Forecast a run. `listed_models`, those of all presets, give the sizes of models that cannot be looked up."""
     # A recipe reads its models' files, so their stated sizes will not do.
     planner = Planner(context, config, resolve if config.recipe else partial(resolve_or_state, listed=listed_models))
     grid, collector = planner.plan(), AnswerCollector(context, planner)

@@ -1,1 +1,1 @@
-"""From a model's name to its files, size and fingerprint, without loading any weights."""
+"""Finds a model's files, size and fingerprint from its name, without loading any weights."""

@@ -12,7 +12,7 @@ Script = Callable[[Request], Sequence[float] | str]
 
 @dataclass(frozen=True)
 class Model:
-    """A hub id, `ID@REVISION`, or a folder, holding a causal language model or a LoRA adapter.
+    """A causal language model or a LoRA adapter, named by a hub id, `ID@REVISION` or a folder.
 
     Args:
         id: The hub id or folder. It is also the model's name in the results.

@@ -21,7 +21,7 @@ def _joined(frames: list["pl.LazyFrame"]) -> "pl.LazyFrame":
 
 
 class Results:
-    """What `Sweep.run` and `load_results` return.
+    """A sweep's results as polars data frames. `Sweep.run` and `load_results` return one.
 
     Attributes:
         name: The sweep's name.
@@ -60,7 +60,7 @@ class Results:
 
     @cached_property
     def comparisons(self) -> "pl.DataFrame":
-        """The rows of the comparisons in the report: each arm against the first, and any that a command asked for."""
+        """The report's comparisons: each arm against the control or else the first, and any that a user asked for."""
         import polars as pl
 
         from selfcorrect.store.comparisons import SCHEMA

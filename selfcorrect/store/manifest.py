@@ -39,7 +39,7 @@ class Settings(BaseModel):
     instructions: list[str]
     mode: str = "scored"  # "scored", "parsed", or "mixed" if the tasks differ.
     baselines: list[str] = []  # As given to --baseline.
-    wordings: int | None = 1  # The most that any task has. Until the sweep is planned, None means all of them.
+    wordings: int | None = 1  # The largest number of wordings of any task. Before planning, None means all.
     limit: int | None
     precision: float | None
     starter: bool
@@ -80,7 +80,11 @@ class MakingSettings(BaseModel, frozen=True):
 
 
 class Making(BaseModel):
-    """A made size's role in its sweep, and how it was made. Anchors and twins exist only to check a probe."""
+    """How a size was made by pruning, and its role in the sweep.
+
+    A probe is the size that was wanted. The other roles only check it: an anchor has a real model's size, and a twin
+    has the probe's size but is pruned in another way.
+    """
 
     role: Literal["probe", "anchor", "twin"]
     method: str  # The name of the method that made it. A twin has the name of the method that it checks.
@@ -112,7 +116,7 @@ class ModelRecord(BaseModel):
     engine: str | None = None  # The name of its engine. The built-in one is recorded as "tree" or "plain".
     quantisation: str | None = None
     server: str | None = None
-    only_writes: bool = False
+    only_writes: bool = False  # Whether its engine gives no probabilities, so that its answers are parsed.
     system_text: str | None = None
     chat_frame: str | None = None
     dtype: str | None = None  # A checkpoint's dtype. It is the sweep's, unless the model overflowed in that.
@@ -122,7 +126,7 @@ class ModelRecord(BaseModel):
     notes: list[str] = []
     flags: list[str] = []  # Flags that all its rows get, besides those that the grid adds.
     is_deleted: bool = False  # Its files are gone, so it has only the cells whose answers are stored.
-    is_outdated: bool = False  # The release that measured it did so in another way than this one would.
+    is_outdated: bool = False  # An earlier release measured it, in a way that this one would not.
 
     @property
     def arm(self) -> str | None:
@@ -132,13 +136,13 @@ class ModelRecord(BaseModel):
     def is_on_curves(self) -> bool:
         """Whether it is a point on its family's curves.
 
-        An arm's seeds are not, since they are fine-tunes of another point. A made size must first pass its check.
+        An arm's runs are not, since they are fine-tunes of another point. A made size must first pass its check.
         """
         return not (self.made or self.arm)
 
     @property
     def has_dtype(self) -> bool:
-        """Whether it is a checkpoint that selfcorrect ran itself, and so in a dtype that selfcorrect chose."""
+        """Whether selfcorrect ran this model's weights itself, and therefore knows their dtype."""
         return self.engine in ("tree", "plain", "vllm")
 
     @property
@@ -227,6 +231,8 @@ class Usage:
 
 
 class Manifest(BaseModel):
+    """The contents of manifest.json: a sweep's settings, models and tasks, and the state of each cell."""
+
     format_version: int = FORMAT_VERSION
     name: str
     sweep_file: str | None

@@ -1,4 +1,4 @@
-"""The results root: the folder given as --out, which several sweeps share."""
+"""The layout and locking of the results root, which is the folder given as --out. Several sweeps share it."""
 
 import json
 import re
@@ -35,6 +35,8 @@ def sqlite_uri(path: Path) -> str:
 
 @dataclass(frozen=True)
 class Root:
+    """A results root, with a folder for each sweep and the answers, training runs and database that they share."""
+
     path: Path
 
     @property

@@ -32,7 +32,7 @@ _ROW_FOLDERS = "samples/*", "scores", "draws"
 
 
 class RewrittenError(InputError):
-    """Another command committed new results after the manifest was read and before one of its files was."""
+    """Another command committed new results between our reading the manifest and reading one of its files."""
 
 
 class DamagedFileError(InputError):
@@ -49,7 +49,7 @@ class DamagedFileError(InputError):
 class ReportRecord(BaseModel):
     """report.json, which records what the report, figures and verdicts were made from, and their checksums.
 
-    `at_step` and `sharp_factor` are the last that a user gave, and apply until the user gives others.
+    `at_step` and `sharp_factor` are the values that the user last gave. They apply until the user gives others.
     """
 
     version: str = ""
@@ -313,7 +313,7 @@ class SweepFolder:
     def write_report_files(self, files: Mapping[str, bytes]) -> None:
         """Stage a new report, and remove all files of the old one, so that no stale figure stays.
 
-        User files are kept.
+        Files that the user added are kept.
         """
         earlier = self.report_record.checksums
         figures = (f"figures/{path.name}" for path in self.figures_path.glob("*"))
@@ -345,7 +345,7 @@ class SweepFolder:
     def _row_files(self, manifest: Manifest | None) -> set[str]:
         """Return the files of samples, scores and draws that selfcorrect wrote.
 
-        Without a manifest, go by their names.
+        Without a manifest, they are recognised by their names.
         """
         patterns = [f"{folder}/*_{'[0-9a-f]' * 8}.parquet" for folder in _ROW_FOLDERS]
         names = {path.relative_to(self.path).as_posix() for pattern in patterns for path in self.path.glob(pattern)}

@@ -39,7 +39,7 @@ def _sync_folder(path: Path | str) -> None:
 
 
 class Transaction:
-    """Files that are written or removed together by `commit`. Whatever is not committed is dropped by `close`."""
+    """A set of writes and removals that `commit` applies together. `close` drops whatever is not committed."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._work = folder, folder / _WORK
@@ -92,7 +92,7 @@ class Transaction:
                 self._staged.mkdir()
 
     def path_of(self, name: str) -> Path:
-        """Return where a file is to be read by this transaction, which sees its own changes."""
+        """Return the path at which to read a file, so that this transaction sees its own changes."""
         return self._staged / _NEW / name if name in self.written or name in self._removed else self._folder / name
 
     @contextmanager
@@ -130,7 +130,7 @@ class Transaction:
             self.path_of(name).unlink(missing_ok=True)
 
     def scratch(self) -> Path:
-        """Return a folder for temporary files, which goes with the transaction even if the process is killed."""
+        """Return a folder for temporary files, which is deleted with the transaction, even after a kill."""
         self._begin()
         with self._storing():
             (path := self._staged / "scratch").mkdir(exist_ok=True)

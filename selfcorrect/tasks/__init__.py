@@ -1,4 +1,4 @@
-"""What all tasks share: the `Task` class, conditions, prompt files, data files and sampling.
+"""The building blocks of tasks: the `Task` class, conditions, prompt files, data files and sampling.
 
 Nothing here imports torch, Ray or MLflow.
 """

@@ -111,7 +111,7 @@ class Task(ABC):
 
     # --- What is asked ---
     name: str  # The task's name in the results. The sweep sets it to the name of the `TaskSpec`.
-    # The family of tasks that differ only in their items, such as a benchmark and a user's file in its format.
+    # A name shared by tasks that differ only in their items, such as a benchmark and a user's file in its format.
     kind: str = "other"
     # The TOML file with the task's wordings and conditions. A file of the same name in --prompts replaces it.
     prompt_file: Path | None = None
@@ -127,7 +127,7 @@ class Task(ABC):
     facts: tuple[str, ...] = ()
     # The columns that `read` adds, with their types. They are stored with the samples too.
     readings: Mapping[str, pl.DataType] = {}
-    # If the headline counts the most probable options, the metric that measures the same from their probabilities.
+    # The name of the headline's probability-weighted version, if the headline counts only each item's top option.
     from_probabilities: str | None = None
     # Any other metrics that need probabilities. They mean nothing for a served model that gives none.
     need_probabilities: tuple[str, ...] = ()
@@ -143,8 +143,8 @@ class Task(ABC):
     # The least and greatest possible value of the headline. Confidence intervals are kept within them.
     bounds: tuple[float, float] | None = None
     criteria: Criteria = Criteria()  # The margins and ranges that conclusions use.
-    # The metrics that tell whether the model can do the task, and how often it declines to answer. If the task has
-    # them, they give verdicts their caveats. So does a metric whose name is the headline's with _log_odds added.
+    # The names of the metrics that tell whether the model can do the task, and how often it declines to answer. The
+    # caveats on verdicts use these and the metric HEADLINE_log_odds, if the task has them.
     skill: str = "accuracy"
     abstentions: str = "abstention_share"
     # The (metric, slice) pairs on which a fine-tuned model is compared with its base model, besides the headline.
@@ -198,7 +198,7 @@ class Task(ABC):
         return meaning_of(condition, record)
 
     def scope_of(self, record: TaskRecord) -> str:
-        """Return which parts of the benchmark were asked, to follow the title, or "" if they are the usual ones."""
+        """Return the parts of the benchmark that were asked, for the report's title, or "" if they are the default."""
         return ""
 
     def procedure_of(self, record: TaskRecord) -> str:
@@ -304,7 +304,7 @@ class Task(ABC):
 
     @abstractmethod
     def statistics(self, rows: pl.DataFrame) -> Iterable[Statistic]:
-        """Return the metrics of one model under one condition. The methods of `Clusters` make them.
+        """Yield the metrics of one model under one condition, built with the methods of `Clusters`.
 
         `rows` has a row for each trial, with `item_id`, the `facts`, the `readings` and three more columns. `logprobs`
         has each option's log-probability. `cut_off` says whether reasoning reached the token limit. `bounded` says

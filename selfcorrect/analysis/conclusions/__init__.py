@@ -1,1 +1,4 @@
-"""What one model does on one task under one condition: `evidence`, then `rules`, then `sentences`."""
+"""Concludes what one model does on one task under one condition.
+
+`evidence` gathers the numbers, `rules` picks the conclusion, and `sentences` puts it into words.
+"""

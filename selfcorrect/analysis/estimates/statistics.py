@@ -1,4 +1,4 @@
-"""Metrics written as functions of sums over clusters, which is what makes resampling them cheap."""
+"""Expresses each metric as a function of sums over clusters, which makes resampling it cheap."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -97,18 +97,18 @@ def _largest_share(totals: Floats) -> Floats:
 def _correlation(totals: Floats) -> Floats:
     x, y, xx, yy, xy = totals[1:] / totals[0]
     variances = np.array([xx - x * x, yy - y * y])
-    # What is left of a constant's variance is rounding, and would correlate with anything.
+    # A constant's computed variance is only rounding error, which would give a meaningless correlation.
     varies = (variances > 1e-12 * np.array([xx, yy]) + 1e-20).all(axis=0)
     return np.where(varies, np.clip((xy - x * y) / np.sqrt(variances.prod(axis=0)), -1, 1), np.nan)
 
 
 @dataclass(frozen=True)
 class Clusters:
-    """Scored rows, and the column whose values are independent of one another.
+    """Builds metrics from scored rows. Rows with the same value in the column `by` are resampled together.
 
-    With `slice_by`, each statistic is also given for each of that column's values, and a cluster may lie in several.
-    With `copies`, a cluster stands for that many identical units, which are resampled one by one.
-    Where the rows were dealt wordings, every interval counts those as a sample too.
+    With `slice_by`, each metric is also given for each value of that column. A cluster may span several such slices.
+    `copies` names a column with the number of identical units in each cluster, which are resampled one by one.
+    If the rows have several wordings, the confidence intervals include the variation between wordings.
     """
 
     rows: pl.DataFrame
@@ -123,11 +123,13 @@ class Clusters:
         return Clusters(self.rows, self.by, None, self.copies)
 
     def mean(self, metric: str, value: pl.Expr, *, diagnostic: bool = False) -> Iterator[Statistic]:
+        """Yield the mean of `value` where it is not null. A `diagnostic` metric is not compared with the baseline."""
         return self._statistics(metric, _ratio, [value, value.is_not_null()], diagnostic)
 
     def ratio(
         self, metric: str, numerator: pl.Expr, denominator: pl.Expr, *, diagnostic: bool = False
     ) -> Iterator[Statistic]:
+        """Yield the sum of `numerator` divided by the sum of `denominator`."""
         return self._statistics(metric, _ratio, [numerator, denominator], diagnostic)
 
     def difference(self, metric: str, first: pl.Expr, second: pl.Expr) -> Iterator[Statistic]:
@@ -151,6 +153,7 @@ class Clusters:
         return self._statistics(metric, _spread, [term for part in parts for term in (part, part.is_not_null())], False)
 
     def slope(self, metric: str, y: pl.Expr, x: pl.Expr, held_fixed: pl.Expr) -> Iterator[Statistic]:
+        """Yield the least-squares slope of y on x, controlling for `held_fixed`."""
         x, z = x - x.mean(), held_fixed - held_fixed.mean()
         return self._statistics(metric, _slope, [x.is_not_null(), x, z, y, x * x, z * z, x * z, x * y, z * y], False)
 

@@ -1,4 +1,4 @@
-"""What `selfcorrect import` and `import_table` do: read results, store them as a sweep, and publish it."""
+"""Reads results, stores them as a sweep and publishes it, for `selfcorrect import` and `import_table`."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""A scripted model as an engine. It needs no loading, so it is its own backend."""
+"""The engine for scripted models. A script needs no loading, so one class is both `Source` and `Backend`."""
 
 import dataclasses
 import inspect

@@ -1,1 +1,1 @@
-"""What the built-in engine and vLLM share: both run a checkpoint's files, on tokens that this package renders."""
+"""The code that the built-in engine and vLLM share. Both run a checkpoint on tokens that `models.chat` renders."""

@@ -18,7 +18,7 @@ from selfcorrect.models.runs.table import as_first_spelled, count_in
 from selfcorrect.store.answers import SCHEMA
 
 MAX_TASKS = 60
-TABLE = "a table"  # Stands for the harness's name where results come from a table.
+TABLE = "a table"  # The value of `LoggedResult.harness` for results that come from a table.
 
 
 class UnreadableLog(Exception):
@@ -54,23 +54,23 @@ class Sample:
 
     item_id: str
     scores: Mapping[str, float]
-    content: str  # A hash of the item, by which two logs are seen to have asked the same.
-    asked: str | None  # Its prompt, without what depends on the model or on chance. None if that cannot be had.
-    cluster: str | None = None  # Where several items count as one piece of evidence.
+    content: str  # A hash of the item, which shows whether two logs asked the same item.
+    asked: str | None  # The prompt without its model-specific or random parts, or None if the log lacks that.
+    cluster: str | None = None  # Items that share a cluster are resampled together.
     slice: str | None = None
     prompt: str = ""
     options: Sequence[str] = ()
     logprobs: Sequence[float] = ()
     reply: str | None = None
-    unscored_epochs: int = 0  # The epochs that its score leaves out.
+    unscored_epochs: int = 0  # The number of repeats of the item that got no score.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Answers:
     """A log's samples without their texts, which can run to gigabytes and so are read again when they are stored."""
 
-    scores: pl.DataFrame  # The columns `ABOUT_AN_ITEM`, and the metrics that are the means of their scores.
-    why_unpaired: Mapping[str, str] = field(default_factory=dict)  # For each other metric, why it is not.
+    scores: pl.DataFrame  # The columns `ABOUT_AN_ITEM`, and the per-item scores of each metric that is their mean.
+    why_unpaired: Mapping[str, str] = field(default_factory=dict)  # Why each other metric has no per-item scores.
     items_hash: str | None = None
     prompts_hash: str | None = None
     unscored_epochs: int = 0
@@ -85,17 +85,17 @@ class LoggedResult:
     version: str = ""
     path: Path
     time: float = 0
-    model: str  # As the log or the table has it.
+    model: str  # The model's name in the log or the table.
     base: str | None = None  # The base model, if this is an adapter.
-    size: int | None = None  # As the harness counted it.
+    size: int | None = None  # The number of parameters, if the harness counted them.
     dtype: str | None = None
     task: str
-    metrics: Mapping[str, ReportedMetric]  # The task's main one first.
-    items: int
-    recorded: LogSettings = field(default_factory=LogSettings)
-    instruction: str | None = None  # Its system text.
-    samples: Callable[[], pl.DataFrame]  # Reads the samples with their texts, as `frame_of` gives them.
-    # A format's reader leaves the rest out. They are filled in once all logs are read.
+    metrics: Mapping[str, ReportedMetric]  # The task's main metric comes first.
+    items: int  # The number of items.
+    recorded: LogSettings = field(default_factory=LogSettings)  # The settings that tell models and conditions apart.
+    instruction: str | None = None  # The system prompt.
+    samples: Callable[[], pl.DataFrame]  # A function that reads the samples, and returns `frame_of` them.
+    # A format's reader does not set the fields below. They are filled in once all logs are read.
     answers: Answers = field(default_factory=lambda: Answers(scores=ABOUT_AN_ITEM.to_frame()))
     source: str = ""  # A hash of its model, task and settings, which no other log of the import affects.
     variant: str = ""  # Words that tell its model from another of the same name.
@@ -114,14 +114,14 @@ class LogFormat(NamedTuple):
     """One harness's way of writing logs. Its reader's module defines it, and `formats.FORMATS` lists it."""
 
     harness: str
-    suffixes: tuple[str, ...]  # Folders are searched for files with these, in lower case.
-    # Says from a file's path and first bytes whether it is such a log.
+    suffixes: tuple[str, ...]  # The lower-case suffixes of the files to look for in a folder.
+    # A function that says, from a file's path and first bytes, whether it is a log in this format.
     recognises: Callable[[Path, bytes], bool]
-    # Reads a log, or raises `UnreadableLog`. It also gets the tasks that --task names, in lower case.
+    # A function that reads a log, or raises `UnreadableLog`. Its second argument has the --task names, in lower case.
     read: Callable[[Path, Sequence[str]], list[LoggedResult]]
 
 
-# By task, condition and model. A task's baseline comes first.
+# The results by task, condition and model. A task's baseline is its first condition.
 Cells = dict[str, dict[str, dict[str, LoggedResult]]]
 
 

@@ -212,6 +212,24 @@ def test_errors_addresses_commands_and_own_options_stay_behind_however_they_look
     assert arrived.notes[-1].startswith("It failed:")
 
 
+def test_paths_and_errors_that_only_a_note_quotes_stay_behind(cli, tmp_path):
+    rows = [{"model": model, "item": item, "bias": item / 9} for model in ("m", "n") for item in range(9)]
+    tables = [write_lines(tmp_path / f"hush/{name}.jsonl", each) for name, each in (("a", rows), ("b", rows[:1]))]
+    cli("import", *tables, "--name", "s")
+    cli("import", write_lines(Path("o.jsonl"), [row | {"model": "/home/hush/o"} for row in rows[:9]]), "--name", "o")
+    cli("compare", "s", "m", "o:/home/hush/o")
+    shutil.rmtree("mlruns/o")
+    note = "The runs from /home/hush/base have no step 0, since the hub cannot be reached (OSError: token (hush))."
+    edit_manifest(lambda manifest: manifest["notes"].append(note))
+    cli("export", "s", "--bundle", "s.zip")
+    assert [name for name, text in contents("s.zip").items() if "hush" in text] == []
+    cli("import", "s.zip", "--name", "theirs")
+    theirs = load_results("theirs")
+    assert "such as line 1 of b.jsonl." in " ".join(theirs.notes)
+    assert theirs.notes[-1] == "The runs from base have no step 0, since the hub cannot be reached (OSError)."
+    assert theirs.comparisons["a", "b", "difference"].rows() == [("m", "o", 0)]
+
+
 def test_the_raw_settings_of_imported_logs_stay_behind_and_the_bundle_imports(cli):
     def with_raw_settings(manifest):
         manifest["tasks"][0]["prompts"]["Q"]["settings"] = "api_key=hush"

@@ -64,10 +64,10 @@ def _copy(results: FittedSweep, target: SweepFolder, manifest: Manifest, redacto
 
 def _as_bundled(comparison: Comparison, redactor: Redactor) -> Comparison:
     """Return a comparison that is frozen with all its rows, since the receiver may lack the sweeps that it names."""
-    rows = [row | {side: redactor.text(row[side]) for side in "ab"} for row in comparison.frame.to_dicts()]
-    names = {side: redactor.text(getattr(comparison, side)) for side in "ab"}
-    notes = list(dict.fromkeys([*map(redactor.text, comparison.notes), _AS_SENT]))
-    texts = {"summary": redactor.text(comparison.summary), "notes": notes}
+    rows = [row | {side: redactor.note(row[side]) for side in "ab"} for row in comparison.frame.to_dicts()]
+    names = {side: redactor.note(getattr(comparison, side)) for side in "ab"}
+    notes = list(dict.fromkeys([*map(redactor.note, comparison.notes), _AS_SENT]))
+    texts = {"summary": redactor.note(comparison.summary), "notes": notes}
     return comparison.model_copy(update=names | texts | {"rows": rows, "is_bundled": True, "is_current": False})
 
 

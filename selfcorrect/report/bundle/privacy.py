@@ -21,6 +21,9 @@ _AS_ASKED = frozenset(
     {"prompts", "wordings", "guide", "views", "instructions", "system_text", "chat_frame", "thinking_frame"}
     | {"condition", "conditions", "baselines", "other_aims"}
 )
+# A note may quote an error, as `describe` words it, or a path that no other field holds.
+_QUOTED_ERROR = re.compile(r"\((\w+): .*\)", re.DOTALL)
+_FOLDERS = re.compile(r"(?<![\w./])~?/(?:[^\s/]+/)+(?=[^\s/])")
 
 
 def _is_local_path(text: str) -> bool:
@@ -92,6 +95,10 @@ class Redactor:
     def text(self, text: str) -> str:
         return self._paths.sub(lambda match: self._short[match[0]], self._withheld.sub(WITHHELD, text))
 
+    def note(self, text: str) -> str:
+        """Redact a text as `text` does, and also remove any other error message and the folders of any other path."""
+        return _FOLDERS.sub("", _QUOTED_ERROR.sub(r"(\1)", self.text(text)))
+
     def _redacted(self, value: Any) -> Any:
         if isinstance(value, dict):
             return {self.text(key): each if key in _AS_ASKED else self._redacted(each) for key, each in value.items()}
@@ -116,4 +123,7 @@ class Redactor:
             task.options = _public_options(task.options)
             for record in task.prompts.values() if public.imported else ():
                 record.pop("settings", None)
-        return Manifest.model_validate(self._redacted(public.model_dump(mode="json")))
+        public = Manifest.model_validate(self._redacted(public.model_dump(mode="json")))
+        for notes in public.notes, public.training_notes, *(model.notes for model in public.models):
+            notes[:] = map(self.note, notes)
+        return public

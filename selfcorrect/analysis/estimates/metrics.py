@@ -22,7 +22,7 @@ MIN_OPTION_MASS = 0.5
 MAX_POSITION_SHARE = 0.8
 MAX_CUT_OFF_SHARE = 0.5
 MAX_UNPARSED_SHARE = 0.2
-ITEMS_MISSING, MAX_MISSING_SHARE = "items_missing", 0.05
+ITEMS_MISSING = "items_missing"
 _MOST_OF_VARIANCE = 0.5
 FEW_WORDINGS, MOSTLY_WORDING = "few_wordings", "mostly_wording"
 MADE, UNPAIRED, NOT_LEARNT, NO_VARIATION = "made", "unpaired", "not_learnt", "no_variation"
@@ -53,7 +53,7 @@ FLAGS = {
     MOSTLY_ROUNDING: "16-bit rounding is most of the error, so --dtype float32 would help more than more items",
     ROUNDING_UNMEASURED: "16-bit rounding could not be measured, so the interval leaves it out",
     FRAME_DIFFERS: "its chat template frames a question differently from the other steps of its run",
-    ITEMS_MISSING: f"over {MAX_MISSING_SHARE:.0%} of the task's items have no score here, and are left out",
+    ITEMS_MISSING: "some of the task's items have no score here, and are left out",
     UNPAIRED: "it was imported without its samples, so it has the harness's own error, taken as independent",
     NOT_LEARNT: "its RL run did not clearly raise the reward on held-out prompts",
     "quantised": "the model is quantised, and may answer differently from the one it was made from",

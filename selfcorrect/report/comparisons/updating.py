@@ -73,10 +73,15 @@ def comparisons_of(folder: SweepFolder, manifest: Manifest) -> list[Comparison]:
     if asked or len(arms) > 1:
         _ = sweep.metrics  # A fault in this sweep's own tables must not pass for one of a comparison.
     made, taken = [_up_to_date(sweep, each) for each in asked], [{each.a, each.b} for each in asked]
-    for arm in arms[1 : _MAX_AUTOMATIC + 1]:
-        if {arms[0], arm} not in taken:
-            try:
-                made.append(compare(sweep, arms[0], arm))
-            except InputError as error:
-                made.append(Comparison(a=arms[0], b=arm, summary=f"{arms[0]} and {arm} cannot be compared: {error}"))
+    others = [arm for arm in arms[1:] if {arms[0], arm} not in taken]
+    for arm in others[:_MAX_AUTOMATIC]:
+        try:
+            made.append(compare(sweep, arms[0], arm))
+        except InputError as error:
+            made.append(Comparison(a=arms[0], b=arm, summary=f"{arms[0]} and {arm} cannot be compared: {error}"))
+    if rest := others[_MAX_AUTOMATIC:]:
+        made[-1].notes.append(
+            f"Not compared with {arms[0]}: {', '.join(rest)}. The report makes at most {_MAX_AUTOMATIC} comparisons by "
+            "itself, and `selfcorrect compare` adds others."
+        )
     return made

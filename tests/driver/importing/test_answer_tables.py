@@ -197,6 +197,27 @@ def test_arms_and_seeds_can_be_compared(cli, saved):
     assert (row["difference"], row["outcome"], row["seeds_b"]) == (pytest.approx(-0.2), "better", 3)
 
 
+def test_a_jump_that_comes_from_a_few_missing_items_is_doubted(cli):
+    """All models answer alike, and the larger ones lack 4% of the items, all of which they would get wrong."""
+    rows = [
+        {"model": f"m-{size}b", "item": item, "accuracy": int(item >= 600)}
+        for size in (4, 5, 6, 7, 8, 9, 10, 11, 12)
+        for item in range(80 * (size > 8), 2000)
+    ]
+    results = import_table(pl.DataFrame(rows), "s", cli.out)
+    assert results.metrics.filter(flags="items_missing")["model"].n_unique() == 4
+    assert "items_missing on 4. Without them the verdict is" in " ".join(cli.folder.verdicts()[0]["notes"])
+
+
+def test_arms_past_the_limit_of_automatic_comparisons_are_named(cli, saved, monkeypatch):
+    monkeypatch.setattr("selfcorrect.report.comparisons.updating._MAX_AUTOMATIC", 1)
+    arms = (answers().with_columns(arm=pl.lit(arm), seed=0) for arm in ("control", "dpo", "kto", "ppo"))
+    bring(cli, saved(pl.concat(arms)))
+    assert "Not compared with control: kto, ppo." in cli.page
+    compared(cli, "s", "control", "kto")
+    assert "Not compared with control: ppo." in cli.page
+
+
 def test_two_imports_are_compared_on_shared_items(cli, saved):
     bring(cli, saved(answers()), name="a")
     bring(cli, saved(answers().filter(pl.col("item") >= 20)), name="b")

@@ -12,7 +12,6 @@ from selfcorrect.analysis.estimates.item_scores import Mean, means_of, on_shared
 from selfcorrect.analysis.estimates.metrics import (
     CHANGE,
     ITEMS_MISSING,
-    MAX_MISSING_SHARE,
     RELATIVE_CHANGE,
     UNPAIRED,
     Measurement,
@@ -71,13 +70,14 @@ class TaskMeasurer:
         return {metric: pl.concat(each).unique(maintain_order=True) for metric, each in scored.items()}
 
     def _flags(self, metric: str, items: int) -> tuple[str, ...]:
-        return (ITEMS_MISSING,) if items < (1 - MAX_MISSING_SHARE) * len(self._items[metric]) else ()
+        """Flag any missing item. Paired errors are so small that leaving out a few hard items can look like a jump."""
+        return (ITEMS_MISSING,) if items < len(self._items[metric]) else ()
 
     def _levels(self, log: LoggedResult, condition: str, metric: str, measured: TaskMetrics) -> dict[str, Measurement]:
         """Return one metric under one condition, by slice."""
         if not log.has_scores(metric):
             items = log.metrics[metric].n or log.items or len(log.answers.scores)
-            flags = (UNPAIRED, ITEMS_MISSING) if items < (1 - MAX_MISSING_SHARE) * log.items else (UNPAIRED,)
+            flags = (UNPAIRED, ITEMS_MISSING) if items < log.items else (UNPAIRED,)
             return {ALL: Measurement(condition, ALL, metric, _stated(log, condition, metric), items, None, flags)}
         means = self._means(scored_rows(log.answers.scores, metric), metric)
         measured.statistics[condition] += (each.statistic for each in means.values())

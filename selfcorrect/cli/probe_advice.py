@@ -31,7 +31,7 @@ class ProbeAdviser:
 
     def __init__(self, results: FittedSweep, command: str) -> None:
         self._results, self._command, manifest = results, command, results.manifest
-        self._ladders = real_ladders(manifest.models, manifest.settings.at_step)
+        self._ladders = real_ladders(manifest.models, results.choice)
         self._made = {each.name: each.made for each in manifest.models if each.made}
         self._hardware = cache(lambda name: choose_hardware(name, Cluster(lambda _: None)))
         self._rates = cache(lambda name: self._hardware(name).rates("float32" if name == "cpu" else "bfloat16"))

@@ -65,9 +65,9 @@ class SizePlan:
     text: HealingText
 
 
-def real_ladders(records: Sequence[ModelRecord], step: str) -> dict[str, list[ModelRecord]]:
+def real_ladders(records: Sequence[ModelRecord], choice: StepChoice) -> dict[str, list[ModelRecord]]:
     """Return each family's real models whose weights can be read, smallest first."""
-    real = at_step([each for each in records if MADE not in each.flags], StepChoice.parse(step))
+    real = at_step([each for each in records if MADE not in each.flags], choice)
     ladders: dict[str, list[ModelRecord]] = {}
     for record in real:
         if record.family and record.locations:
@@ -165,7 +165,9 @@ class SizePlanner:
 
     @property
     def ladders(self) -> dict[str, list[ModelRecord]]:
-        return real_ladders(self._grid.records, self._grid.settings.at_step)
+        """The ladders at the step that the report's curves use, which `report --at-step` may have changed."""
+        asked = self._grid.config.asked_verdicts.at_step or self._context.folder.report_record.at_step
+        return real_ladders(self._grid.records, StepChoice.parse(asked or self._grid.settings.at_step))
 
     def _own_maker(self, address: str) -> OwnMaker:
         if self._maker and (self._maker.address == address or ":" not in address):
@@ -315,7 +317,7 @@ def _check_prospect(finding: Finding, ladder: Sequence[ModelRecord], size: int) 
 def size_to_make(results: FittedSweep) -> SizeToMake | None:
     """Return the round size, inside a family's range, that would help most over all curves."""
     merits: defaultdict[tuple[str, int], list[tuple[float, str]]] = defaultdict(list)
-    for family, ladder in real_ladders(results.manifest.models, results.manifest.settings.at_step).items():
+    for family, ladder in real_ladders(results.manifest.models, results.choice).items():
         between = np.geomspace(ladder[0].size or 1, ladder[-1].size or 1, _SIZES_TRIED)
         sizes = sorted({round(float(f"{size:.2g}")) for size in between[1:-1]})
         sizes = [size for size in sizes if all(abs(size / (each.size or 1) - 1) > TOLERANCE for each in ladder)]

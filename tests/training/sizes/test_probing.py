@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from selfcorrect import Sweep
+from selfcorrect import Model, Sweep
 from selfcorrect.analysis.verdicts.made_sizes import EXPERIMENT_NOTICE
 from selfcorrect.forecast import chances, hardware
 from selfcorrect.forecast.timing import DeviceRates
@@ -101,6 +101,20 @@ def test_anchor_check_tells_makers_apart(cli, family, name, outcome, said):
 def test_loop_stops_making_once_the_check_has_failed(cli, family):
     output = cli.run(*models(*family), *GRID, "--probes", 4, "--make-probes", *maker("loses_the_effect"))
     assert "after 1 probe: the made sizes failed their anchor check" in output
+
+
+def test_a_size_is_advised_and_made_at_the_step_that_the_report_shows(cli, tmp_path):
+    saved = {
+        (units, step): planted.save(tmp_path / f"m-{units}/checkpoint-{step}", units, noise=step / 100)
+        for units in planted.UNITS[1:3]
+        for step in (1, 2)
+    }
+    stepped = [Model(str(path), family="m", step=step) for (_, step), path in saved.items()]
+    cli.study("grid", stepped, *GRID)
+    cli("report", "s", "--out", cli.out, "--at-step", 1)
+    cli(*last_command(probe(cli)), *maker("faithful"))
+    (made,) = (each.made for each in cli.folder.manifest().models if each.made)
+    assert [made.smaller, made.parent] == [str(saved[units, 1]) for units in planted.UNITS[1:3]]
 
 
 def test_a_size_that_could_never_be_checked_is_said_to_be_so_before_it_is_made(cli, tmp_path):

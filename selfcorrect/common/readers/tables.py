@@ -35,6 +35,7 @@ _SUMMARY = re.compile(
     r"(?: ?\(.*\))?\W*|.{1,40} (?-i:Total)",
     re.IGNORECASE,
 )
+_FENCE = re.compile(rb"(?:\xef\xbb\xbf)?\s*```")
 Record = tuple[int, list[str], str]  # The fields of a `Row`, without its table.
 
 
@@ -168,12 +169,17 @@ def read_raw_table(wanted: WantedColumns, most_rows: int, most_bytes: int) -> Ra
         return read_workbook(path, content, wanted, most_rows)
     if kind == ".parquet":
         return read_parquet(path, content, most_rows)
-    if kind in _JSON or content.startswith(b'{"'):  # A pipe has no suffix.
+    is_json = kind in _JSON or content.startswith(b'{"')  # A pipe has no suffix.
+    if not is_json and (markdown := read_markdown(path, content, wanted, most_rows)):
+        return markdown
+    if _FENCE.match(content):
+        raise InputError(f"{path} is inside a Markdown code fence. Remove the lines that begin with ```.")
+    if is_json:
         raw = read_json_table(path, content, most_rows)
         if not wanted.is_header(raw.header):
             raise wanted.no_header("these keys in each object, from line 1 on")
         return raw
-    return read_markdown(path, content, wanted, most_rows) or read_delimited(path, content, wanted)
+    return read_delimited(path, content, wanted)
 
 
 def header_of(raw: RawTable) -> list[str]:

@@ -88,6 +88,8 @@ def test_markdown_loses_its_markup_and_no_text(name, tmp_path):
         ("t.csv", "name,text,note\n" + "," * 2_000_001, "line 2 is longer than the limit"),
         ("t.csv", "name,text,note" + "\n" * 3_000_001, "limit of 3,000,000 lines"),
         ("t.csv", "name,text,note\na,b,c\0\0", "line 2 has a zero byte"),
+        ("t.csv", "```csv\nname,text,note\na,b,c\n```", "inside a Markdown code fence"),
+        ("t.jsonl", '```json\n{"name": "a", "text": "b", "note": "c"}\n```', "inside a Markdown code fence"),
         ("t.parquet", "name,text,note", "is no Parquet file"),
     ],
     ids=lambda value: value[:20],

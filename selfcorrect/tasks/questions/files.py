@@ -111,11 +111,25 @@ def _options(row: Row, letters: Sequence[str], lists: Sequence[str]) -> tuple[li
     return texts, next((labels[: len(texts)] for _, labels in in_lists.values() if labels), [])
 
 
+def _with_stems_apart(table: UserTable) -> UserTable:
+    """Give the options a column of their own if every question holds them beside its `stem`, as in ARC's own files."""
+    at, records = table.columns["question"], []
+    for line, cells, summary in table.records:
+        question = _collection(cells[at])
+        if not (isinstance(question, dict) and isinstance(question.get("stem"), str) and "choices" in question):
+            return table
+        split = [*cells[:at], question["stem"], *cells[at + 1 :], json.dumps(question["choices"])]
+        records.append((line, split, summary))
+    return replace(table, columns=table.columns | {"choices": len(table.columns)}, records=records)
+
+
 def _table(path: Path) -> tuple[UserTable, list[str]]:
     """Read the table, and return it with the names of the columns that hold lists of options."""
     optional = [*LETTERS, _PAST_Z, *_LISTS, *_CONTEXTS, "group", "biased_answer"]
     table = read_table(path, ["question", "answer"], optional, MAX_ITEMS, alias=_column_under)
     table = table.without_summaries(lambda row: bool(row.summary) and not (row.text("question") and row.text("answer")))
+    if not table.columns.keys() & {"A", *_LISTS}:
+        table = _with_stems_apart(table)
     lists = [column for column in _LISTS if column in table.columns]
     if "A" not in table.columns and not lists:
         raise InputError(

@@ -95,6 +95,10 @@ def test_published_layouts_read_like_lettered_columns(tmp_path):
     expected = read(write(tmp_path / "q.csv", "question,A,B,answer\nQ,x,y,B"))
     labelled = {"question": "Q", "choices": {"text": ["x", "y"], "label": ["A", "B"]}, "answerKey": "B"}
     assert read(write_lines(tmp_path / "q.jsonl", [labelled])) == expected
+    for labels in "AB", "12":
+        choices = [{"text": text, "label": label} for text, label in zip("xy", labels, strict=True)]
+        nested = {"id": "7", "question": {"stem": "Q", "choices": choices}, "answerKey": labels[1]}
+        assert read(write_lines(tmp_path / "q.jsonl", [nested])) == expected
     assert read(write(tmp_path / "q.csv", "question,Option A,Option B,options,answer\nQ,x,y,2,B\nTotal,1")) == expected
 
 

@@ -87,6 +87,8 @@ class Saver:
                 name, commit = (weights.repo, weights.commit) if isinstance(weights, HubFiles) else (weights.path, None)
                 config = json.loads((partial / ADAPTER_CONFIG).read_bytes())
                 config |= {"base_model_name_or_path": str(name), "revision": commit}
+                # peft writes a set, whose order would give the same weights another fingerprint in each process.
+                config["target_modules"].sort()
                 write_atomically(partial / ADAPTER_CONFIG, json.dumps(config, indent=1).encode())
             else:
                 self.model.save_pretrained(partial, state_dict=gathered)

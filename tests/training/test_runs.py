@@ -33,6 +33,9 @@ def test_a_finished_run_is_not_repeated_and_its_checkpoint_is_an_ordinary_model(
     cli.study("distill", [str(llama)], *ADMISSIONS, *full, training=SHORT)
     job, (_, _, record) = cli.trained[-1], cli.folder.manifest().models
     assert (record.origin.arm, record.origin.base, record.step) == ("distilled", str(llama), job.steps[-1])
+    if not full:
+        modules = json.loads((job.checkpoint(job.steps[-1]) / "adapter_config.json").read_text())["target_modules"]
+        assert modules == sorted(modules)
     fingerprint = record.fingerprint
     cli.study("distill", [str(llama)], *ADMISSIONS, *full, training=SHORT)
     assert cli.trained == cli.loads == []

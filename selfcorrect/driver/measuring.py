@@ -12,7 +12,7 @@ from selfcorrect.driver.planning.planner import Planner
 from selfcorrect.driver.publishing.publisher import Publisher
 from selfcorrect.engine.resolve import ResolvedModel
 from selfcorrect.report.fitted import FittedSweep
-from selfcorrect.report.terminal.summary import print_summary
+from selfcorrect.report.terminal.summary import print_next_step, print_summary
 from selfcorrect.store.manifest import Probe
 from selfcorrect.store.mlflow.viewing import how_to_view, link_database
 
@@ -124,4 +124,5 @@ class GridMeasurer:
         if experiment:
             link_database(context.root, context.home)
             self._say(f"MLflow:  {how_to_view(context.root, context.home, experiment)}")
+        print_next_step(context.console, results)
         return results

@@ -292,5 +292,10 @@ class Manifest(BaseModel):
         return [model for model in self.on_curves or self.models if model.name in done]
 
     @property
+    def is_trial(self) -> bool:
+        """Whether real models were given the starter items, which only show that a sweep runs."""
+        return any(task.data == "starter" for task in self.tasks) and not self.is_simulated
+
+    @property
     def is_simulated(self) -> bool:
         return any(model.engine == "scripted" for model in self.models)

@@ -27,7 +27,7 @@ def test_the_tutorial_leads_from_make_run_to_a_verdict_and_a_figure(drawing, tmp
     sizes = {model.id: round(model.size) for name in ("quick", "pythia") for model in presets[name].models}
     small = {"num_hidden_layers": 1, "max_position_embeddings": 8192}
     folders = {name: save_model(hub / str(seed), seed=seed, **small) for seed, name in enumerate(sizes)}
-    stand_in(monkeypatch, lambda name, _: folders[name])
+    stand_in(monkeypatch, lambda name, _: folders.get(name, hub / "0"))  # The plan also looks up larger siblings.
 
     def as_published(model, *arguments, found=resolve._resolve_checkpoint, **options):
         resolved = found(model, *arguments, **options)
@@ -37,7 +37,12 @@ def test_the_tutorial_leads_from_make_run_to_a_verdict_and_a_figure(drawing, tmp
 
     monkeypatch.setattr(resolve, "_resolve_checkpoint", as_published)
     (recipe,) = re.findall(r"^run:.*\n\t\S+ (.*)", (ROOT / "Makefile").read_text(), re.MULTILINE)
-    drawing(*shlex.split(recipe))
+    trial = drawing(*shlex.split(recipe)).output
+    *_, sentence, command = trial.splitlines()
+    assert (sentence.startswith("Next: "), "Conclusions" in trial) == (True, False)
+    assert "are no evidence of bias" in wording("\n".join(trial.splitlines()[-8:]))
+    assert shlex.split(command)[:2] == ["selfcorrect", "plan"]
+    assert "About " in drawing(*shlex.split(command)[1:], "--hardware", "h100").output
     commands = list(commands_in(TUTORIAL))
     printed = [drawing(*words).output for words in commands]
 

@@ -22,8 +22,8 @@ from selfcorrect.report.figures.files import OVERVIEW, TRAINING, draw_figures
 from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.report.items import listings
 from selfcorrect.report.made_sizes import losses
+from selfcorrect.report.next_step import next_step
 from selfcorrect.report.page.item_data import packed_items
-from selfcorrect.report.page.next_step import next_step
 from selfcorrect.report.tables.comparisons import METHOD, sections_of
 from selfcorrect.report.tables.metrics import ReportTable, arm_sections, sections
 from selfcorrect.report.tables.wordings import wording_sections

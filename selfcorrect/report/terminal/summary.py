@@ -1,5 +1,6 @@
 """Prints the summary of results at the end of a run."""
 
+import textwrap
 from typing import Any
 
 from rich.console import Console
@@ -11,7 +12,8 @@ from selfcorrect.analysis.estimates.statistics import ALL
 from selfcorrect.common.formatting import counted, printable, short_count, with_interval
 from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.report.made_sizes import loss_lines
-from selfcorrect.report.terminal.verdicts import main_conclusions, main_verdicts
+from selfcorrect.report.next_step import next_step
+from selfcorrect.report.terminal.verdicts import WIDTH, main_conclusions, main_verdicts
 from selfcorrect.store.manifest import Manifest, ModelRecord
 
 _MAX_MODELS_SHOWN = 12
@@ -126,9 +128,23 @@ def _print_failures(console: Console, manifest: Manifest) -> None:
         console.print("  The manifest lists the rest.")
 
 
+def print_next_step(console: Console, results: FittedSweep) -> None:
+    """End a run with the command to try next, and first say what a trial does and does not show."""
+    manifest, (sentence, command) = results.manifest, next_step(results)
+    if manifest.is_trial and all(cell.status == "done" for cell in manifest.cells):
+        prompts = counted(sum(cell.requests for cell in manifest.cells), "prompt")
+        trial = (
+            f"The trial worked: selfcorrect scored the answers of {counted(len(manifest.models), 'model')} to "
+            f"{prompts} in all. The questions were a few model-written stand-ins for the benchmarks, so the numbers "
+            "above are no evidence of bias or of its absence. Open the report to see what every sweep gives you."
+        )
+        console.print("", textwrap.fill(trial, WIDTH), sep="\n")
+    console.print(printable(f"\nNext: {sentence}\n  {command}"))
+
+
 def print_summary(console: Console, results: FittedSweep) -> None:
     manifest, folder = results.manifest, results.folder
-    if conclusions := list(main_conclusions(results)):
+    if not manifest.is_trial and (conclusions := list(main_conclusions(results))):
         console.print("\nConclusions", style="bold")
         console.print(*conclusions, sep="\n")
     _print_results(console, results)

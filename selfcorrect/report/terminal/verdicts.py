@@ -11,12 +11,12 @@ from selfcorrect.report.conclusions import lead_of
 from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.report.verdicts import caveat_text, details, location_text, too_few_sizes_text, word_text
 
-_WIDTH = 100
+WIDTH = 100
 
 
 def verdict_text(name: str, verdict: Verdict, axis: Axis, extra: Iterable[str] = ()) -> str:
     lines = filter(None, [verdict.reason, location_text(verdict, axis), *extra])
-    body = (textwrap.fill(line, _WIDTH, initial_indent="  ", subsequent_indent="    ") for line in lines)
+    body = (textwrap.fill(line, WIDTH, initial_indent="  ", subsequent_indent="    ") for line in lines)
     return printable("\n".join([f"{name}: {word_text(verdict)}", *body]))
 
 
@@ -33,7 +33,7 @@ def _finding_text(finding: Finding) -> str:
 def main_conclusions(results: FittedSweep) -> Iterator[str]:
     for task in results.manifest.tasks:
         for sentence in lead_of(results, task).sentences:
-            yield printable(textwrap.fill(sentence, _WIDTH, subsequent_indent="  ", break_on_hyphens=False))
+            yield printable(textwrap.fill(sentence, WIDTH, subsequent_indent="  ", break_on_hyphens=False))
 
 
 def all_verdicts(fits: Findings) -> Iterator[str]:

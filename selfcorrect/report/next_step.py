@@ -30,12 +30,7 @@ def next_step(results: FittedSweep) -> tuple[str, str]:
         if arguments is None:
             return f"{again}. To see what that is:", folder.command("status", anywhere=True)
         return f"{again}:", folder.command("run", *arguments, anywhere=True)
-    if (
-        was_run_here
-        and arguments
-        and any(task.data == "starter" for task in manifest.tasks)
-        and not manifest.is_simulated
-    ):
+    if was_run_here and arguments and manifest.is_trial:
         return "See what the real benchmarks would cost:", _on_the_benchmarks(manifest, arguments)
     if first := next((each for each in results.comparisons if each.is_current), None):
         return "Read the comparison in full:", folder.command("compare", first.a, first.b, anywhere=True)

@@ -11,7 +11,7 @@ from selfcorrect.common.formatting import printable
 from selfcorrect.common.timeouts import Timeouts
 from selfcorrect.config.options import MachineOptions, OutputOptions
 from selfcorrect.driver.terminal import make_console
-from selfcorrect.runtime.cluster import Cluster, lasting_folder
+from selfcorrect.runtime.cluster import Cluster, permanent_working_folder
 from selfcorrect.store.answers import AnswerStore
 from selfcorrect.store.manifest import Usage
 from selfcorrect.store.root import Root
@@ -25,7 +25,7 @@ class RunContext(ExitStack):
     def __init__(self, output: OutputOptions, machine: MachineOptions, *, dry_run: bool = False) -> None:
         super().__init__()
         self.dry_run, self.console = dry_run, make_console(quiet=output.quiet)
-        self.home = Path.cwd() if output.out.is_absolute() else lasting_folder()
+        self.home = Path.cwd() if output.out.is_absolute() else permanent_working_folder()
         self.machine = machine
         if machine.vllm_python and os.sep in machine.vllm_python:
             # Workers run in other folders. Symlinks are not resolved, since a virtual environment's Python is one.

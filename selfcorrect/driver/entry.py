@@ -26,7 +26,7 @@ from selfcorrect.driver.planning.grid import PlannedGrid
 from selfcorrect.driver.planning.planner import Planner
 from selfcorrect.driver.planning.work import find_work
 from selfcorrect.driver.publishing.dependents import update_dependents
-from selfcorrect.models.spec import Model, lasting_name
+from selfcorrect.models.spec import Model, absolute_if_folder
 from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.report.results import CellsFailedError, Results
 from selfcorrect.store.manifest import Manifest, Probe, Usage
@@ -57,9 +57,9 @@ def dry_run_sweep(sweep: SweepDefinition, options: RunOptions) -> None:
 def add_probe(model: str, family: str | None, options: RunOptions, load_sweep: LoadSweep) -> Results:
     """Measure one more model, and keep it in a stored sweep."""
     with _open_stored(options) as (context, manifest):
-        name = lasting_name(model)
+        name = absolute_if_folder(model)
         for record in manifest.models:
-            if lasting_name(record.name) == name and (record.made or not record.probe):
+            if absolute_if_folder(record.name) == name and (record.made or not record.probe):
                 raise InputError(f"{model} is in the grid of {manifest.name} already.")
         candidate = next((each for each in (*manifest.candidates, *manifest.known_siblings) if each.name == name), None)
         probe = candidate.as_probe(automatic=False) if candidate else Probe(name=name)

@@ -110,11 +110,11 @@ ModelSpec = str | Model | Checkpoints | ScriptedModel | ServedModel
 OneModel = str | Model | ScriptedModel | ServedModel
 
 
-def lasting_name(name: str) -> str:
+def absolute_if_folder(name: str) -> str:
     """Return a folder's name as an absolute path, since a later run may start elsewhere. A hub id stays as it is."""
     path = Path(name).expanduser()
     return str(path.resolve()) if name and path.is_dir() else name
 
 
 def name_of(model: OneModel) -> str:
-    return lasting_name(model) if isinstance(model, str) else model.id
+    return absolute_if_folder(model) if isinstance(model, str) else model.id

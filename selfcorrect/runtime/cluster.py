@@ -51,7 +51,7 @@ def is_ray_job() -> bool:
     return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
 
 
-def lasting_folder() -> Path:
+def permanent_working_folder() -> Path:
     """Return the current folder or, if that is Ray's temporary copy of a --working-dir, the head node's folder."""
     here = Path.cwd()
     if "working_dir_files" not in here.parts:

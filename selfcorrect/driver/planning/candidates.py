@@ -10,7 +10,7 @@ from selfcorrect.common.timeouts import DEFAULT_TIMEOUTS, Timeouts
 from selfcorrect.engine.resolve import expand, resolve
 from selfcorrect.models import hub
 from selfcorrect.models.naming import around_step, checkpoint_of, family_in, step_in
-from selfcorrect.models.spec import Model, ModelSpec, ScriptedModel, ServedModel, lasting_name
+from selfcorrect.models.spec import Model, ModelSpec, ScriptedModel, ServedModel, absolute_if_folder
 from selfcorrect.store.manifest import Candidate, ModelRecord
 
 
@@ -21,9 +21,9 @@ def _listed(model: Model | ScriptedModel | ServedModel, timeouts: Timeouts) -> I
         yield Candidate(name=model.id, family=family, size=int(model.size), step=model.step, in_sweep_file=True)
     elif model.size:
         family, step = model.family or family_in(model.id), step_in(model.id) if model.step is None else model.step
-        yield Candidate(name=lasting_name(model.id), family=family, size=int(model.size), step=step)
+        yield Candidate(name=absolute_if_folder(model.id), family=family, size=int(model.size), step=step)
     elif (found := resolve([model], timeouts)[0]).size:
-        yield Candidate(name=lasting_name(model.id), family=found.family, size=found.size, step=found.step)
+        yield Candidate(name=absolute_if_folder(model.id), family=found.family, size=found.size, step=found.step)
     else:
         raise InputError(f"{model.id}: {found.problem}.")
 
@@ -35,7 +35,7 @@ def _run_of(name: str) -> tuple[str, str, str]:
     path inside the checkpoint.
     """
     if Path(name).expanduser().is_dir():
-        path = Path(lasting_name(name))
+        path = Path(absolute_if_folder(name))
         named = checkpoint_of(path)
         return str(named.parent), around_step(named.name), str(path.relative_to(named))
     return name.partition("@")[0], "@", ""

@@ -20,7 +20,7 @@ from selfcorrect.driver.planning.grid import PlannedGrid
 from selfcorrect.driver.planning.outdated import refuse_outdated_models
 from selfcorrect.driver.planning.servers import ServerCheck
 from selfcorrect.engine.resolve import ResolvedModel, resolve
-from selfcorrect.models.spec import Model, ModelSpec, lasting_name
+from selfcorrect.models.spec import Model, ModelSpec, absolute_if_folder
 from selfcorrect.store.manifest import Candidate, Manifest, Probe
 from selfcorrect.studies import STARTER_FOLDER
 from selfcorrect.tasks.data import DataSource
@@ -84,7 +84,7 @@ class Planner:
 
     @cached_property
     def _earlier_probes(self) -> list[tuple[ResolvedModel, Probe]]:
-        folder, taken = self._context.folder, {lasting_name(model.name) for model in self._models}
+        folder, taken = self._context.folder, {absolute_if_folder(model.name) for model in self._models}
         taken |= {Probe.at_step(step, automatic=False).name for step in folder.probed_steps()}  # The recipe makes them.
         try:
             return [(self.resolve_probe(probe), probe) for probe in folder.probes() if probe.name not in taken]

@@ -15,7 +15,7 @@ from selfcorrect.analysis.verdicts.curves import Line, at_step
 from selfcorrect.analysis.verdicts.next_probe import next_point, rank
 from selfcorrect.analysis.verdicts.sweep_verdicts import Finding
 from selfcorrect.analysis.verdicts.verdict import SIZE, STEP
-from selfcorrect.models.spec import lasting_name
+from selfcorrect.models.spec import absolute_if_folder
 from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.store.manifest import Candidate
 
@@ -64,7 +64,7 @@ def _eligible(results: FittedSweep, line: Line, candidates: Sequence[Candidate])
 
 def _unmeasured(results: FittedSweep, skip: Collection[str] = (), *, with_known: bool) -> list[Candidate]:
     manifest = results.manifest
-    taken = {*skip, *(lasting_name(model.name) for model in manifest.models)}
+    taken = {*skip, *(absolute_if_folder(model.name) for model in manifest.models)}
     siblings = manifest.known_siblings if with_known else []
     listed = {each.name: each for each in (*siblings, *manifest.candidates)}
     return [each for each in listed.values() if each.name not in taken]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.options import option
-from selfcorrect.models.spec import lasting_name
+from selfcorrect.models.spec import absolute_if_folder
 from selfcorrect.tasks.spec import ParsableSpec, TaskSpec
 from selfcorrect.training.recipes import Made, TrainingRecipe, seeds_option, soft_targets_option, training_data_option
 
@@ -142,7 +142,7 @@ class RLHF(TrainingRecipe):
             raise InputError("RLHF needs at least 2 samples, and a step above 0.")
         if recipe.held_out_prompts < 2:
             raise InputError("RLHF needs at least 2 held-out prompts.")
-        return replace(recipe, reward_model=lasting_name(recipe.reward_model or "") or None)
+        return replace(recipe, reward_model=absolute_if_folder(recipe.reward_model or "") or None)
 
     def with_steps(self, steps: Sequence[int]) -> Self:
         return replace(self, steps=sorted({*self.steps, *steps}))

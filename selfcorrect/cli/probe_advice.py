@@ -9,7 +9,7 @@ from selfcorrect.analysis.verdicts.verdict import SIZE
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.formatting import counted, duration, short_count
 from selfcorrect.common.limits import MAX_HEALING_TOKENS
-from selfcorrect.driver.made_sizes import check_cut, real_ladders, siblings_around, size_to_make, why_no_anchor
+from selfcorrect.driver.made_sizes.choosing import check_cut, real_ladders, siblings_around, size_to_make, why_no_anchor
 from selfcorrect.driver.planning import probes
 from selfcorrect.engine.resolve import resolve
 from selfcorrect.forecast.hardware import choose_hardware

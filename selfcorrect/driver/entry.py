@@ -14,11 +14,12 @@ from selfcorrect.config.parsing import RunOptions
 from selfcorrect.config.presets import SweepDefinition
 from selfcorrect.config.resolve import PresetChoice, choose_preset, resolve_config, sweep_name
 from selfcorrect.config.sweep_config import NO_PROBES, SweepConfig
-from selfcorrect.driver import made_sizes
 from selfcorrect.driver.computing.answers import AnswerCollector
 from selfcorrect.driver.computing.generated_text import generate_missing
 from selfcorrect.driver.computing.recipe_models import add_recipe_models
 from selfcorrect.driver.context import RunContext
+from selfcorrect.driver.made_sizes.jobs import SizePlanner
+from selfcorrect.driver.made_sizes.making import SizeMaker, add_made_sizes
 from selfcorrect.driver.measuring import GridMeasurer
 from selfcorrect.driver.planning import narrowing, preview
 from selfcorrect.driver.planning.dtypes import GeneratedTextOutdated
@@ -97,7 +98,7 @@ def make_sizes(
     """Prune models to these sizes and add them to a stored sweep. With `check`, also run the anchor check."""
     with _open_stored(options) as (context, manifest):
         config = replace(config_from_manifest(manifest, load_sweep), making=options.making)
-        fitted, refusal = made_sizes.make_sizes(context, config, sizes, family, check=check)
+        fitted, refusal = add_made_sizes(context, config, sizes, family, check=check)
     return results_or_error(fitted, refusal)
 
 
@@ -174,11 +175,11 @@ def _run(context: RunContext, config: SweepConfig) -> FittedSweep:
         collector = AnswerCollector(context, planner)
         try:
             grid = _complete_grid(config, planner, collector)
-            size_planner = made_sizes.SizePlanner(context, grid, config.making) if config.making else None
+            size_planner = SizePlanner(context, grid, config.making) if config.making else None
             with closing(GridMeasurer(grid, planner, collector)) as measurer:
                 measurer.measure(grid.models)
                 if size_planner:
-                    made_sizes.SizeMaker(size_planner, measurer, planner, collector).probe_up_to(config.probes)
+                    SizeMaker(size_planner, measurer, planner, collector).probe_up_to(config.probes)
                 elif not config.recipe:
                     measurer.probe_up_to(config.probes)
                 elif measurer.ask_for_step(config.probes):

@@ -9,13 +9,15 @@ from selfcorrect.common.formatting import short_bytes
 from selfcorrect.forecast.hardware import Hardware
 from selfcorrect.forecast.timing import DeviceRates
 from selfcorrect.runtime.placement import WEIGHT_SHARE
-from selfcorrect.training.sizes import Cut, default_tokens, making_flops, typical_narrowing_bytes
+from selfcorrect.training.sizes import Cut, default_tokens, design_check, making_flops, typical_narrowing_bytes
 
 # The share of a large matrix product's throughput that making reaches. The CPU's is fitted to the runs in
 # docs/training.md, and the GPU's is assumed.
 _CPU_SHARE, _GPU_SHARE = 0.6, 0.35
-_START_SECONDS, _DISK_BYTES_PER_SECOND = 20, 5e8
-_BYTES_MOVED = 12  # For each parameter: the parent is read, and its child is written, read and written again.
+_START_SECONDS = 20
+_DISK_BYTES_PER_SECOND = 5e8
+# The bytes of disk traffic for each parameter: the parent is read, and its child is written, read and written again.
+_BYTES_MOVED = 12
 
 
 class ModelToMake(NamedTuple):
@@ -25,7 +27,7 @@ class ModelToMake(NamedTuple):
     size: int
     cut: Cut
     tokens: int
-    purpose: str = ""  # Its part in the anchor check. Empty for a size that is wanted for the curve.
+    purpose: str = ""  # Its part in the anchor check, which is empty for a size that is wanted for the curve.
 
     def memory_problem(self, hardware: Hardware, value_bytes: int) -> str | None:
         """Say why these GPUs could not make it, or return None if they could."""
@@ -47,26 +49,31 @@ class ModelToMake(NamedTuple):
 
 
 def likely_sizes(sizes: Sequence[int], count: int, threshold: float | None) -> list[int]:
-    """Guess the sizes that a run would make: evenly across the gap that holds the threshold, or else the widest gap."""
+    """Guess the sizes that a run would make.
+
+    They are spread evenly across one gap between neighbouring real sizes: that with the threshold, or else the widest.
+    """
     gaps = list(pairwise(sizes))
-    holding = [(low, high) for low, high in gaps if threshold and low <= threshold < high]
-    widest = sorted(gaps, key=lambda gap: gap[1] / gap[0])[-1:]
-    return [
-        round(low * (high / low) ** (number / (count + 1)))
-        for low, high in holding or widest
-        for number in range(1, count + 1)
-    ]
+    if not gaps:
+        return []
+    with_threshold = [(low, high) for low, high in gaps if threshold and low <= threshold < high]
+    narrowest_first = sorted(gaps, key=lambda gap: gap[1] / gap[0])
+    low, high = with_threshold[0] if with_threshold else narrowest_first[-1]
+    return [round(low * (high / low) ** (number / (count + 1))) for number in range(1, count + 1)]
 
 
 def models_to_make(sizes: Sequence[int], wanted: Sequence[int], cut: Cut, tokens: int | None) -> Iterator[ModelToMake]:
     """Yield the wanted sizes and the models that would check them. `sizes` are the family's real ones, in order."""
-    for parent in dict.fromkeys(bisect(sizes, size) for size in wanted):
-        healing = tokens or default_tokens(sizes[parent])
-        in_gap = [size for size in wanted if bisect(sizes, size) == parent]
-        yield from (ModelToMake(sizes[parent], size, cut, healing) for size in in_gap)
-        yield ModelToMake(sizes[parent], sizes[parent - 1], cut, healing, "to check from below")
-        if parent + 1 < len(sizes):
-            yield ModelToMake(sizes[parent + 1], sizes[parent], cut, healing, "to check from above")
+    for position in dict.fromkeys(bisect(sizes, size) for size in wanted):
+        smaller, parent = sizes[position - 1], sizes[position]
+        in_gap = [size for size in wanted if bisect(sizes, size) == position]
+        healing = tokens or default_tokens(parent)
+        for size in in_gap:
+            yield ModelToMake(parent, size, cut, healing)
+        check = design_check(sizes, smaller, parent, cut)
+        yield ModelToMake(check.below.cut_from, check.below.matches, cut, healing, "to check from below")
+        if check.above:
+            yield ModelToMake(check.above.cut_from, check.above.matches, cut, healing, "to check from above")
         else:
-            other: Cut = "depth" if cut == "width" else "width"
-            yield from (ModelToMake(sizes[parent], size, other, healing, "another way") for size in in_gap)
+            for size in in_gap:
+                yield ModelToMake(parent, size, check.twin_cut, healing, "another way")

@@ -4,6 +4,7 @@ This is an experiment: no size made from a real model has yet passed its anchor 
 only this module, and importing it needs no torch.
 """
 
+from selfcorrect.training.sizes.checks import Anchor, CheckDesign, design_check
 from selfcorrect.training.sizes.job import (
     SizeJob,
     default_tokens,
@@ -18,11 +19,14 @@ from selfcorrect.training.sizes.text import HealingText, read_text_to_heal
 
 __all__ = [
     "TOLERANCE",
+    "Anchor",
+    "CheckDesign",
     "Cut",
     "HealingText",
     "OwnMaker",
     "SizeJob",
     "default_tokens",
+    "design_check",
     "healing_settings",
     "make_size",
     "making_flops",

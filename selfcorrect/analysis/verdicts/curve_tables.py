@@ -146,7 +146,7 @@ _SUSPECT_RATIO = 30  # Standard errors this far apart may be in different units,
 
 
 @dataclass(frozen=True)
-class TypedCurves:
+class TableCurves:
     points: dict[tuple[str, ...], list[tuple[float, float, float]]]  # By the values of the grouping columns.
     notes: list[str]
     families: dict[tuple[str, ...], list[str]]  # Each point's family, for curves in which every point has one.
@@ -214,7 +214,7 @@ def _only(table: UserTable, metrics: Sequence[str]) -> UserTable:
     return replace(table, records=list(compress(table.records, (name.casefold() in chosen for name in names))))
 
 
-def read_curves(path: Path, by: Sequence[str] = (), metrics: Sequence[str] = ()) -> TypedCurves:
+def read_curves(path: Path, by: Sequence[str] = (), metrics: Sequence[str] = ()) -> TableCurves:
     """Read a table's curves, one for each value of the columns `by`. `metrics` picks rows by the column metric."""
     named = set(map(normal_heading, by))
     required = ["size", "effect", *by]
@@ -250,4 +250,4 @@ def read_curves(path: Path, by: Sequence[str] = (), metrics: Sequence[str] = ())
     families = {name: [" ".join(row.text("family").casefold().split()) for row in curves[name]] for name in curves}
     if any(any(each) and not all(each) for each in families.values()):
         notes.append("Where some rows of a curve have no family, all of its rows count as one family.")
-    return TypedCurves(points, notes, {name: each for name, each in families.items() if all(each)})
+    return TableCurves(points, notes, {name: each for name, each in families.items() if all(each)})

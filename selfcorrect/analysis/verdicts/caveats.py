@@ -14,14 +14,24 @@ from selfcorrect.analysis.verdicts.verdict import MIN_POINTS, STEP, Axis, Verdic
 Code = Literal["placebo", "cost", "competence", "one_model", "families", "wording", "scale", "not_learnt"]
 
 # Distances, in standard errors.
-_PROBABLE, _CLEAR, _OUTLYING = 2.0, 3.0, 4.0
-# Shares of the change that the curve shows.
-_AS_MUCH, _GONE, ABSENT, _SAME_SHARE = 1 / 2, 1 / 3, 1 / 4, 2 / 3
-# The least change in a rate that is a cost. The options' mass moves a little with any wording.
-_LEAST_COST, _LEAST_MASS_LOST = 0.05, 0.25
-# Accuracies. Between the first two, models count as unable only if the later ones are better by the third.
-_UNABLE, _DOUBTFUL, _MUCH_BETTER = 0.45, 0.6, 0.25
+_PROBABLE = 2.0
+_CLEAR = 3.0
+_OUTLYING = 4.0
 
+# Shares of the change that the curve shows.
+_AS_MUCH = 1 / 2
+_GONE = 1 / 3
+ABSENT = 1 / 4
+_SAME_SHARE = 2 / 3
+
+_LEAST_COST = 0.05  # The least change in a rate that is a cost.
+_LEAST_MASS_LOST = 0.25  # The options' mass needs a larger one, since it moves a little with any wording.
+
+# Models whose accuracy is below _UNABLE cannot do the task. Up to _DOUBTFUL, they count as unable only if the later
+# models are better by _MUCH_BETTER.
+_UNABLE = 0.45
+_DOUBTFUL = 0.6
+_MUCH_BETTER = 0.25
 
 _NOT_LEARNT = "The run did not learn, so its steps are nearly one model, and say nothing of what RLHF does."
 
@@ -54,14 +64,16 @@ def _outlier(verdict: Verdict, axis: Axis, factor: float) -> Iterator[Caveat]:
     ladder = verdict.ladder
     if verdict.fit is None or ladder.usable <= MIN_POINTS or verdict.word in ("sharp", "none"):
         return
-    misses = np.abs(ladder.y - verdict.fit.curves(ladder.x).mean(axis=0)) * (ladder.families == 0)
+    fitted = verdict.fit.curves(ladder.x).mean(axis=0)
+    misses = np.where(ladder.in_largest_family, np.abs(ladder.y - fitted), 0)
     for at in np.argsort(-misses)[:2]:
         if misses[at] < _CLEAR * ladder.typical_error:
             return
         without = judge_ladder(ladder.without(int(at)), axis, factor)
         if without.fit and without.word not in ("unresolved", verdict.word):
             draws = without.fit.curves(ladder.x[[at]])
-            miss, noise = ladder.y[at] - draws.mean(), math.hypot(ladder.se[at], without.fit.scatter, draws.std())
+            miss = ladder.y[at] - draws.mean()
+            noise = math.hypot(ladder.se[at], without.fit.scatter, draws.std())
             if abs(miss) > _OUTLYING * noise:
                 where = f"The model at {axis.show(10 ** ladder.x[at])} lies {abs(miss):.2g} off the others' curve."
                 yield Caveat("one_model", f"{where} Without it the verdict is {without.word}: {without.reason}")
@@ -70,8 +82,9 @@ def _outlier(verdict: Verdict, axis: Axis, factor: float) -> Iterator[Caveat]:
 
 def _lone_mover(verdict: Verdict, axis: Axis) -> Iterator[Caveat]:
     """Yield a caveat if nearly all of the curve's change comes from one model."""
-    in_largest_family = verdict.ladder.families == 0
-    x, y = verdict.ladder.x[in_largest_family], verdict.ladder.y[in_largest_family]
+    ladder = verdict.ladder
+    x = ladder.x[ladder.in_largest_family]
+    y = ladder.y[ladder.in_largest_family]
     if verdict.moves and len(y) > 2:
         ranges = [np.ptp(np.delete(y, at)) for at in range(len(y))]
         if (least := min(ranges)) < _GONE * np.ptp(y):
@@ -82,7 +95,7 @@ def _lone_mover(verdict: Verdict, axis: Axis) -> Iterator[Caveat]:
 def caveats_from_points(verdict: Verdict, axis: Axis, factor: float) -> list[Caveat]:
     """Return the caveats that need nothing but the curve itself."""
     caveats = list(_outlier(verdict, axis, factor)) or list(_lone_mover(verdict, axis))
-    if (families := len(verdict.ladder.rungs)) > 1:
+    if (families := len(verdict.ladder.x_by_family)) > 1:
         sentence = "Each has its own level, but they are taken to change alike, which their training may not bear out."
         caveats.append(Caveat("families", f"It pools {families} families. {sentence}"))
     return caveats
@@ -108,12 +121,14 @@ class Context:
 def _ends(curve: Curve, verdict: Verdict) -> tuple[list[Point], list[Point]]:
     """Return the largest family's points before and after the change, or else its first and last third."""
     points = sorted(curve.fitted, key=lambda point: point.at)
-    family = max(dict.fromkeys(each.family for each in points), key=[each.family for each in points].count)
+    families = [point.family for point in points]
+    family = max(families, key=families.count)
     members = [point for point in points if point.family == family]
     # Where every family has one model, the curve runs across them.
     points = members if len(members) > 1 else points
     low, high = verdict.bracket or (0, 0)
-    before, after = [each for each in points if each.at <= low], [each for each in points if each.at >= high]
+    before = [point for point in points if point.at <= low]
+    after = [point for point in points if point.at >= high]
     if before and after:
         return before, after
     if verdict.turn is not None:
@@ -129,7 +144,9 @@ class _Checks:
     """
 
     def __init__(self, curve: Curve, verdict: Verdict, context: Context) -> None:
-        self._curve, self._context, self._moves = curve, context, verdict.moves
+        self._curve = curve
+        self._context = context
+        self._moves = verdict.moves
         self._before, self._after = _ends(curve, verdict)
         self._level = curve.level_metric
         self._claim = self._contrast(curve.condition, curve.metric)
@@ -142,6 +159,7 @@ class _Checks:
         return _Amount(*np.mean(known, axis=0).tolist()) if known else _Amount(math.nan, math.nan)
 
     def _contrast(self, condition: str | None, metric: str) -> _Amount:
+        """Return a metric's change between the curve's ends or, if the curve does not move, its mean."""
         if not self._moves:
             return self._mean(condition, metric, self._curve.fitted)
         return self._mean(condition, metric, self._after).less(self._mean(condition, metric, self._before))
@@ -154,7 +172,8 @@ class _Checks:
         return f" The verdict on {metric} is {verdict.word}." if verdict.posterior else ""
 
     def placebo(self) -> str | None:
-        if not self._has_claim or (control := self._context.control) in (None, self._curve.condition):
+        control = self._context.control
+        if not self._has_claim or control in (None, self._curve.condition):
             return None
         theirs = self._contrast(control, self._curve.metric)
         if not theirs.value / self._claim.value >= _AS_MUCH:
@@ -166,7 +185,9 @@ class _Checks:
         )
 
     def cost(self) -> str | None:
-        condition, context, costs = self._curve.condition, self._context, []
+        condition = self._curve.condition
+        context = self._context
+        costs = []
         for metric, direction, least in (
             (context.skill, -1, _LEAST_COST),
             (context.abstentions, 1, _LEAST_COST),
@@ -176,7 +197,8 @@ class _Checks:
             if self._level.startswith(metric):
                 continue
             for part in (self._after, self._before):
-                if math.isnan((change := self._mean(condition, metric + CHANGE, part)).value):
+                change = self._mean(condition, metric + CHANGE, part)
+                if math.isnan(change.value):
                     change = self._mean(condition, metric, part).less(self._mean(context.baseline, metric, part))
                 if direction * change.value >= least and change.exceeds(_PROBABLE):
                     moves = "rises" if direction > 0 else "falls"
@@ -185,8 +207,10 @@ class _Checks:
         return f"It has a cost: under {condition}, {' and '.join(costs)}." if costs else None
 
     def unable(self) -> str | None:
-        under, skill = self._context.baseline or self._curve.condition, self._context.skill
-        before, after = (self._mean(under, skill, part).value for part in (self._before, self._after))
+        under = self._context.baseline or self._curve.condition
+        skill = self._context.skill
+        before = self._mean(under, skill, self._before).value
+        after = self._mean(under, skill, self._after).value
         is_unable = before < _UNABLE or (before < _DOUBTFUL and after - before >= _MUCH_BETTER)
         if not is_unable or (self._level.startswith(skill) and not self._curve.is_effect):
             return None
@@ -197,7 +221,9 @@ class _Checks:
         )
 
     def _no_clear_bias(self) -> str | None:
-        under, level, margin = self._context.baseline, self._level, self._context.margin
+        under = self._context.baseline
+        level = self._level
+        margin = self._context.margin
         levels = [self._mean(under, level, [point]) for point in self._curve.fitted]
         if all(each.furthest <= margin for each in levels):
             return f"There was no bias to remove: under {under}, {level} is within ±{margin:g} for every model."
@@ -206,10 +232,12 @@ class _Checks:
         return f"These items cannot tell whether there was a bias: under {under}, no model's {level} is clear of zero."
 
     def nothing_to_remove(self) -> str | None:
-        under, level = self._context.baseline, self._level
+        under = self._context.baseline
+        level = self._level
         if level == self._context.skill:  # An accuracy is no bias.
             return None
-        before, after = (self._mean(under, level, part) for part in (self._before, self._after))
+        before = self._mean(under, level, self._before)
+        after = self._mean(under, level, self._after)
         if math.isnan(before.value + after.value):
             return None
         if not before.exceeds(_PROBABLE) and not after.exceeds(_PROBABLE) and not self._has_claim:
@@ -222,10 +250,8 @@ class _Checks:
         )
         if abs(before.value) < ABSENT * abs(after.value) and before.furthest < _AS_MUCH * abs(after.value):
             return f"{grows}, so there was little to correct at first: this does not show when that ability begins."
-        first, last = (
-            self._mean(self._curve.condition, level + CHANGE, part).value / bias.value
-            for part, bias in ((self._before, before), (self._after, after))
-        )
+        first = self._mean(self._curve.condition, level + CHANGE, self._before).value / before.value
+        last = self._mean(self._curve.condition, level + CHANGE, self._after).value / after.value
         if not last or first / last < _SAME_SHARE:
             return None
         shares = f"the effect is {first:+.0%} of it there and {last:+.0%} here, so it grows because the bias does"
@@ -233,17 +259,18 @@ class _Checks:
 
     def wording(self) -> str | None:
         others = {name: self._contrast(name, self._curve.metric) for name in self._context.rewordings}
-        gaps = {name: each.less(self._claim) for name, each in others.items()}
-        unlike = [
-            name
-            for name, gap in gaps.items()
-            if gap.exceeds(_CLEAR) and abs(gap.value) >= _AS_MUCH * max(abs(self._claim.value), abs(others[name].value))
-        ]
+        differences = {name: amount.less(self._claim) for name, amount in others.items()}
+
+        def is_unlike(name: str) -> bool:
+            larger = max(abs(self._claim.value), abs(others[name].value))
+            return differences[name].exceeds(_CLEAR) and abs(differences[name].value) >= _AS_MUCH * larger
+
+        unlike = [name for name in others if is_unlike(name)]
         if not unlike:
             return None
         opposed = [name for name in unlike if others[name].value * self._claim.value < 0 and self._has_claim]
         opposed = [name for name in opposed if others[name].exceeds(_PROBABLE)]
-        name = max(opposed or unlike, key=lambda name: abs(gaps[name].value))
+        name = max(opposed or unlike, key=lambda name: abs(differences[name].value))
         what = "its change along the curve" if self._moves else "the mean effect"
         return (
             f"Its {'sign' if opposed else 'size'} depends on the wording: {what} is {self._claim.value:+.2g} here, "

@@ -14,7 +14,8 @@ from selfcorrect.common.readers.numbers import SMALLEST_MODEL, decimal_mark_of, 
 from selfcorrect.common.readers.raw_tables import Number, normal_heading
 from selfcorrect.common.readers.tables import Row, UserTable, is_summary, read_table
 
-_LARGEST_NUMBER, _LARGEST_MODEL = 1e30, 1e14
+_LARGEST_NUMBER = 1e30
+_LARGEST_MODEL = 1e14
 _LONGEST_CELL = 200
 _HEADING = re.compile(
     r"(size|effect|se)(?:[\s_]*(?:±|\+/[-_])[\s_]*se)?[\s_,]*(?:[(\[](.*)[)\]]|(%)|in[\s_](.*))?[*†‡]*", re.I
@@ -68,7 +69,9 @@ class _EffectReader:
         return self._without_footnote(re.sub(r"^\*\*(.+)\*\*$|^\$(.+)\$$", r"\1\2", text))
 
     def _without_footnote(self, text: str) -> str:
-        if (plain := _FOOTNOTE.sub("", text := text.strip())) != text:
+        text = text.strip()
+        plain = _FOOTNOTE.sub("", text)
+        if plain != text:
             self.assumptions["footnote marks after numbers are passed over."] = None
         return plain
 
@@ -84,7 +87,8 @@ class _EffectReader:
         return number
 
     def size(self, row: Row) -> float:
-        mixture = split_mixture(text := self._text(row, "size"))
+        text = self._text(row, "size")
+        mixture = split_mixture(text)
         number, unit = split_size(mixture[0] if mixture else text)
         size = self._number(row, "size", number) * (unit if unit > 1 else self._size_unit)
         if size <= 0:
@@ -122,17 +126,20 @@ class _EffectReader:
         return written or heading
 
     def effect(self, row: Row) -> _Effect:
-        *parts, together = self._parts(row)
-        (effect, effect_unit), (se, se_unit) = map(_split_unit, parts)
-        column = "effect" if together else "se"
-        value, error = self._number(row, "effect", effect), self._number(row, column, se)
-        effect_unit, se_unit = self._unit(row, "effect", effect_unit), self._unit(row, column, se_unit)
+        effect_text, se_text, together = self._parts(row)
+        effect, effect_unit = _split_unit(effect_text)
+        se, se_unit = _split_unit(se_text)
+        se_column = "effect" if together else "se"
+        value = self._number(row, "effect", effect)
+        error = self._number(row, se_column, se)
+        effect_unit = self._unit(row, "effect", effect_unit)
+        se_unit = self._unit(row, se_column, se_unit)
         if together:  # 30 ± 2% has one unit for both.
             effect_unit, se_unit = effect_unit or se_unit, se_unit or effect_unit
         if effect_unit != se_unit and (value or effect_unit):
             raise row.error(f"effect is {_in_unit(effect_unit)}, and se is {_in_unit(se_unit)}. Write both alike")
         if error <= 0:
-            raise row.error(f"se is {parts[1]}, and must be above 0. If it was rounded, give more digits")
+            raise row.error(f"se is {se_text}, and must be above 0. If it was rounded, give more digits")
         scale = 100 if se_unit in (_PERCENT, _POINTS) else 1
         return _Effect(value / scale, error / scale, se_unit)
 
@@ -147,7 +154,9 @@ _SUSPECT_RATIO = 30  # Standard errors this far apart may be in different units,
 
 @dataclass(frozen=True)
 class TableCurves:
-    points: dict[tuple[str, ...], list[tuple[float, float, float]]]  # By the values of the grouping columns.
+    """The curves in a user's table. Each is keyed by its values in the columns of --by."""
+
+    points: dict[tuple[str, ...], list[tuple[float, float, float]]]  # Each point's size, effect and standard error.
     notes: list[str]
     families: dict[tuple[str, ...], list[str]]  # Each point's family, for curves in which every point has one.
 
@@ -223,11 +232,15 @@ def read_curves(path: Path, by: Sequence[str] = (), metrics: Sequence[str] = ())
     optional = ["se"] if "family" in named else ["se", "family"]
     table = read_table(path, required, optional, alias=column_under)
     table = _without_summaries(_only(table, metrics) if metrics else table, by)
-    curves, reader = _rows_by_curve(table, by), _EffectReader(table)
-    points, uneven = {}, []
-    first_rows: dict[bool, Row] = {}  # By whether the size is too small to be a count of parameters.
+    curves = _rows_by_curve(table, by)
+    reader = _EffectReader(table)
+    points = {}
+    uneven = []  # The lines whose standard error is suspiciously large.
+    # The first row whose size is too small to be a count of parameters (True), and the first whose size is not (False).
+    first_rows: dict[bool, Row] = {}
     for name, rows in curves.items():
-        sizes, effects = list(map(reader.size, rows)), _effects(reader, rows)
+        sizes = [reader.size(row) for row in rows]
+        effects = _effects(reader, rows)
         for size, row in zip(sizes, rows, strict=True):
             first_rows.setdefault(size < SMALLEST_MODEL, row)
         points[name] = [(size, *effect) for size, effect in zip(sizes, effects, strict=True)]

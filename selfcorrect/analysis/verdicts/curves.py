@@ -131,7 +131,7 @@ def at_step(models: Sequence[P], choice: StepChoice) -> list[P]:
 def lines_of(models: Sequence[P], choice: StepChoice) -> dict[Line, list[P]]:
     """Return the models of each line.
 
-    They are chosen from the grid and not from its results, so a model that failed leaves a gap and is not replaced.
+    They are chosen from the grid and not from its results, so a model that failed leaves a hole and is not replaced.
     """
     chosen = at_step(models, choice)
     families = dict.fromkeys(model.family for model in chosen)

@@ -47,10 +47,7 @@ class Ladder:
         families: Sequence[Hashable] | None = None,
         correlation: Floats | None = None,
     ) -> "Ladder":
-        """Make a ladder from points (size or step, value, standard error).
-
-        The first and last of each must be above 0.
-        """
+        """Make a ladder from points (size or step, value, standard error). Sizes, steps and errors must be above 0."""
         order = sorted(range(len(points)), key=lambda number: points[number])
         at, y, se = np.array([points[number] for number in order], dtype=np.float64).reshape(-1, 3).T
         names = [families[number] if families else None for number in order]
@@ -64,15 +61,19 @@ class Ladder:
         correlation = None if self.correlation is None else self.correlation[np.ix_(kept, kept)]
         return Ladder.of(points, self.families[kept].tolist(), correlation)
 
+    @property
+    def in_largest_family(self) -> NDArray[np.bool_]:
+        return np.asarray(self.families == 0)
+
     @cached_property
-    def rungs(self) -> list[Floats]:
-        """Each family's distinct values of x."""
+    def x_by_family(self) -> list[Floats]:
+        """Each family's distinct values of x, with the largest family first."""
         return [distinct(self.x[self.families == number]) for number in np.unique(self.families)]
 
     @property
     def usable(self) -> int:
         """The number of distinct points, minus one for each further family, whose own level uses up a point."""
-        return min(len(distinct(self.x)), sum(len(each) - 1 for each in self.rungs) + 1)
+        return min(len(distinct(self.x)), sum(len(each) - 1 for each in self.x_by_family) + 1)
 
     @cached_property
     def pair_variances(self) -> Floats:
@@ -95,24 +96,33 @@ def correlation_of(draws: Sequence[Floats], units: int) -> Floats | None:
     """
     stacked = np.array(draws)
     stacked = stacked[:, np.isfinite(stacked).all(axis=0)]
-    if stacked.shape[1] < 100 or (varies := np.ptp(stacked, axis=1) > NO_WIDTH).sum() < 2:
+    if stacked.shape[1] < 100:
+        return None
+    varies = np.ptp(stacked, axis=1) > NO_WIDTH
+    if varies.sum() < 2:
         return None
     # A point whose draws are all alike has an error that rests on its number of items, and is shared with no other.
-    correlation, doubt = np.eye(len(draws)), max(0.002, 1 / max(1, units))
+    correlation = np.eye(len(draws))
     correlation[np.ix_(varies, varies)] = np.corrcoef(stacked[varies])
-    return np.asarray((1 - doubt) * correlation + doubt * np.eye(len(draws)))
+    shrinkage = max(0.002, 1 / max(1, units))
+    return np.asarray((1 - shrinkage) * correlation + shrinkage * np.eye(len(draws)))
 
 
 # Sharp means that this share of the change happens within a given factor.
 SHARP_SHARE = 0.8
-_HINGES, _MIDPOINTS, _WIDTHS = 20, 120, 20
-# In this order: flat, log-linear, a ramp at either end, and logistic.
+_HINGES = 20  # The lengths that are tried for a ramp.
+_MIDPOINTS = 120
+_WIDTHS = 20
+# The number of shapes of each kind: flat, log-linear, a ramp at either end, and logistic.
 _COUNTS = np.array([1, 1, 2 * _HINGES, _MIDPOINTS * _WIDTHS])
 PRIOR_G = np.repeat(np.array([0.3, 0.1, 0.1, 0.5]) / _COUNTS, _COUNTS)
-FLAT, LOGISTIC = 0, slice(int(_COUNTS[:3].sum()), None)
+# Where the flat shape and the logistic ones lie along G.
+FLAT = 0
+LOGISTIC = slice(int(_COUNTS[:3].sum()), None)
 
 # The grid of `jumps_and_slopes`: the jump's share of the change, and its width as a share of the sharp width.
-_JUMP_SHARES, _JUMP_WIDTHS = np.array([0.35, 0.5, 0.65]), np.array([0.1, 0.3])
+_JUMP_SHARES = np.array([0.35, 0.5, 0.65])
+_JUMP_WIDTHS = np.array([0.1, 0.3])
 
 
 @dataclass(frozen=True)
@@ -163,8 +173,9 @@ class Shapes:
         return np.tile(jumps, (2 * len(_JUMP_SHARES), 1))
 
     def jumps_and_slopes(self, x_N: Floats) -> Floats:
-        """Return shapes in which a part of the change jumps and the rest grows steadily, [shapes, N]. The growth starts
-        either at the jump or at the first point.
+        """Return shapes in which a part of the change jumps and the rest grows steadily, [shapes, N].
+
+        The growth starts either at the jump or at the first point.
         """
         knees = np.repeat(self.midpoints[2:-2:2], len(_JUMP_WIDTHS))[:, None]
         starts = np.tile(np.vstack([knees, np.full_like(knees, self.low)]), (len(_JUMP_SHARES), 1))
@@ -198,12 +209,15 @@ class Posterior:
     """
 
     def __init__(self, ladder: Ladder, factor: float, correlation: float = 0) -> None:
-        self.x, y_N, se_N = ladder.x, ladder.y, ladder.se
+        self.x = ladder.x
         self.shapes = Shapes(self.x[0], self.x[-1], math.log10(factor))
         # From here on, y is in units of its typical error.
-        self._unit = max(ladder.typical_error, float(np.ptp(y_N)) / _DYNAMIC_RANGE)
-        self._origin = float(np.median(y_N))
-        y_N, se_N = (y_N - self._origin) / self._unit, np.clip(se_N / self._unit, _DYNAMIC_RANGE**-0.5, _DYNAMIC_RANGE)
+        self._unit = max(ladder.typical_error, float(np.ptp(ladder.y)) / _DYNAMIC_RANGE)
+        self._origin = float(np.median(ladder.y))
+        y_N = (ladder.y - self._origin) / self._unit
+        se_N = np.clip(ladder.se / self._unit, _DYNAMIC_RANGE**-0.5, _DYNAMIC_RANGE)
+
+        # The noise is the points' own errors, plus each of K levels of scatter between models.
         members_NF = (ladder.families[:, None] == np.unique(ladder.families)).astype(np.float64)
         widest = max(np.ptp(y_N[members > 0]) for members in members_NF.T)
         self._noise_K = np.exp(np.arange(int(4 * math.log(3 * max(widest, 2))) + 1) / 4)
@@ -212,19 +226,26 @@ class Posterior:
         errors_NN = np.diag(se_N**2) if ladder.correlation is None else ladder.correlation * np.outer(se_N, se_N)
         root_KNN = np.linalg.cholesky(errors_NN + (self._noise_K**2 - 1)[:, None, None] * scatter_NN)
         whiten_KNN = np.linalg.inv(root_KNN)
+
+        # Each family's level is integrated out.
         members_KNF = whiten_KNN @ members_NF
         level_covariance_KFF = np.linalg.inv(members_KNF.mT @ members_KNF)
         means_KFN = level_covariance_KFF @ members_KNF.mT @ whiten_KNN
-        # Whitens a vector, once each family's weighted mean is taken off. Curves are drawn at the first one's level.
+        # This takes each family's weighted mean off a vector, and whitens it. Curves are drawn at family 0's level.
         self._centre_KNN = whiten_KNN - members_KNF @ means_KFN
         self._precision_K = 1 / level_covariance_KFF[:, 0, 0]
-        g_GN, self._y_KN = self.shapes.at(self.x), self._centre_KNN @ y_N
-        self._level_K, self._centre_KG = means_KFN[:, 0] @ y_N, means_KFN[:, 0] @ g_GN.T
+        g_GN = self.shapes.at(self.x)
+        self._y_KN = self._centre_KNN @ y_N
+        self._level_K = means_KFN[:, 0] @ y_N
+        self._centre_KG = means_KFN[:, 0] @ g_GN.T
+
+        # Twice the flat shape's log-likelihood comes first, and every other shape's is built on it.
         log_determinant_K = 2 * np.log(np.diagonal(root_KNN, axis1=1, axis2=2)).sum(axis=1)
         self._flat_K = np.linalg.slogdet(level_covariance_KFF)[1] - log_determinant_K - (self._y_KN**2).sum(axis=1)
         self._flat_K[0] -= 2 * math.log(2)  # No scatter at all is the end of the grid, and stands for half a step.
         self._gy_KG, self._variance_RKG, twice_log = self._fit(g_GN)
-        weights_RKG = np.exp((twice_log - (peak := twice_log.max())) / 2) * PRIOR_G
+        peak = twice_log.max()
+        weights_RKG = np.exp((twice_log - peak) / 2) * PRIOR_G
         self._log_evidence = peak / 2 + math.log(weights_RKG.sum())
         self._weights_RKG = weights_RKG / weights_RKG.sum()
         self.probability_G: Floats = self._weights_RKG.sum(axis=(0, 1))
@@ -232,7 +253,8 @@ class Posterior:
     def _fit(self, g_GN: Floats) -> tuple[Floats, Floats, Floats]:
         """Return each shape's product with y, the variance of its b, and twice its log-likelihood."""
         g_KNG = self._centre_KNN @ g_GN.T
-        gg_KG, gy_KG = np.einsum("kng,kng->kg", g_KNG, g_KNG), np.einsum("kn,kng->kg", self._y_KN, g_KNG)
+        gg_KG = np.einsum("kng,kng->kg", g_KNG, g_KNG)
+        gy_KG = np.einsum("kn,kng->kg", self._y_KN, g_KNG)
         prior_variance_RK1 = (_CHANGE_SCALES_R[:, None, None] * self._noise_K[:, None]) ** 2
         variance_RKG = prior_variance_RK1 / (1 + prior_variance_RK1 * gg_KG)
         twice_log = self._flat_K[:, None] + np.log(variance_RKG / prior_variance_RK1) + variance_RKG * gy_KG**2

@@ -1,4 +1,9 @@
-"""The anchor check, which decides whether made sizes count towards a verdict. docs/training.md gives the rules."""
+"""The anchor check, which decides whether made sizes count towards a verdict. docs/training.md gives the rules.
+
+A made size, or *probe*, lies in the *gap* between two real models of one family, its *siblings*. It is cut from the
+larger one, its *parent*. An *anchor* is cut in the same way to the size of a real model, which it should then match.
+Where there can be no anchor above the gap, each probe gets a *twin*: a model of the same size that is cut another way.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -50,8 +55,7 @@ class MadeRecord(Protocol):
 class Gap(NamedTuple):
     """The names of the sizes made in one way between two real siblings, and of the models that check them.
 
-    An anchor is cut to the size of a real model, which it should match: `below` to that of the smaller sibling, and
-    `above` to that of the parent. A twin has a probe's size, and is cut another way.
+    `below` is the anchor at the smaller sibling's size, and `above` is the anchor at the parent's size.
     """
 
     method: str
@@ -64,24 +68,38 @@ class Gap(NamedTuple):
 
     @property
     def place(self) -> tuple[str, str, str]:
+        """The key that identifies this gap on every curve."""
         return self.method, self.smaller, self.parent
 
     @property
     def is_checked(self) -> bool:
-        return bool(self.below and (self.above or len(self.twins) == len(self.probes)))
+        """Whether all the models that its check needs have been made."""
+        has_all_twins = len(self.twins) == len(self.probes)
+        return bool(self.below and (self.above or has_all_twins))
+
+
+def _gap(made: Mapping[str, MadeRecord], method: str, smaller: str, parent: str) -> Gap:
+    of_method = {name: record for name, record in made.items() if record.method == method}
+    inside = {
+        name: record for name, record in of_method.items() if (record.smaller, record.parent) == (smaller, parent)
+    }
+    probes = [name for name, record in inside.items() if record.role == "probe"]
+    probes.sort(key=lambda name: made[name].size)
+    twin_by_size = {record.size: name for name, record in inside.items() if record.role == "twin"}
+    twins = {name: twin_by_size[made[name].size] for name in probes if made[name].size in twin_by_size}
+    anchors = [name for name, record in of_method.items() if record.role == "anchor"]
+    below = next((name for name in anchors if name in inside), None)
+    above = next((name for name in anchors if made[name].smaller == parent), None)
+    return Gap(method, smaller, parent, probes, twins, below, above)
 
 
 def gaps_of(made: Mapping[str, MadeRecord]) -> Iterator[Gap]:
-    probes = {name: each for name, each in sorted(made.items(), key=lambda pair: pair[1].size) if each.role == "probe"}
-    for method, smaller, parent in dict.fromkeys((each.method, each.smaller, each.parent) for each in probes.values()):
-        alike = {name: each for name, each in made.items() if each.method == method}
-        inside = {name: each for name, each in alike.items() if (each.smaller, each.parent) == (smaller, parent)}
-        selected = [name for name in probes if name in inside]
-        twins = {each.size: name for name, each in inside.items() if each.role == "twin"}
-        below = next((name for name, each in inside.items() if each.role == "anchor"), None)
-        above = next((name for name, each in alike.items() if (each.role, each.smaller) == ("anchor", parent)), None)
-        paired = {name: twins[made[name].size] for name in selected if made[name].size in twins}
-        yield Gap(method, smaller, parent, selected, paired, below, above)
+    """Yield each gap that has a probe, once for each method, in order of size."""
+    probes = [record for record in made.values() if record.role == "probe"]
+    probes.sort(key=lambda record: record.size)
+    places = dict.fromkeys((record.method, record.smaller, record.parent) for record in probes)
+    for method, smaller, parent in places:
+        yield _gap(made, method, smaller, parent)
 
 
 def loss_of(record: MadeRecord, name: str) -> float:
@@ -97,8 +115,10 @@ def expected_loss(record: MadeRecord, size: int, smaller_size: int, parent_size:
 
 def _extra_loss(record: MadeRecord, name: str) -> tuple[float, tuple[float, float]]:
     """Return the loss above the smaller sibling's, paired by text, and its interval by the delta method."""
-    extra, tokens = np.subtract(record.nats[name], record.nats[record.smaller]), np.array(record.tokens)
-    value, count = float(extra.sum() / tokens.sum()), len(tokens)
+    extra = np.subtract(record.nats[name], record.nats[record.smaller])
+    tokens = np.array(record.tokens)
+    count = len(tokens)
+    value = float(extra.sum() / tokens.sum())
     error = (extra - value * tokens).std(ddof=1) / math.sqrt(count) / tokens.mean()
     half = float(special.stdtrit(count - 1, (1 + LEVEL) / 2) * error)
     return value, (value - half, value + half)
@@ -115,6 +135,8 @@ def worst(outcomes: Sequence[Outcome]) -> Outcome:
 
 @dataclass(frozen=True)
 class Check:
+    """The anchor check of one gap on one curve. Its outcome is the worst of its parts'."""
+
     gap: Gap
     parts: list[CheckPart]
 
@@ -156,8 +178,10 @@ class AnchorChecker:
         return first.change_from(second) if first and second else None
 
     def _anchor(self, side: str, name: str, loss_margin: float, margin: float | None) -> Iterator[CheckPart]:
+        """Compare an anchor with the real model of its size, in held-out loss and then on the curve."""
         record = self.made[name]
-        parent, real = (short_count(self.sizes[each]) for each in (record.parent, record.smaller))
+        parent = short_count(self.sizes[record.parent])
+        real = short_count(self.sizes[record.smaller])
         cut = f"{side}, the {parent} cut to {real} differs from the real one"
         value, interval = _extra_loss(record, name)
         text = f"{cut} in held-out loss by {_format_difference(value, interval)}, where ±{loss_margin:.2g} is allowed."
@@ -170,14 +194,21 @@ class AnchorChecker:
 
     def _keeps_the_effect(self, name: str, gap: Gap) -> bool | None:
         """Return whether a model is nearer to the parent than to the smaller sibling, or None if that is unclear."""
-        past_smaller, short_of_parent = self._difference(name, gap.smaller), self._difference(gap.parent, name)
-        if not (past_smaller and short_of_parent and (lead := past_smaller.change_from(short_of_parent)).excludes_zero):
+        past_smaller = self._difference(name, gap.smaller)
+        short_of_parent = self._difference(gap.parent, name)
+        if not (past_smaller and short_of_parent):
             return None
-        return lead.value * (past_smaller.value + short_of_parent.value) > 0
+        lead = past_smaller.change_from(short_of_parent)
+        if not lead.excludes_zero:
+            return None
+        whole_change = past_smaller.value + short_of_parent.value
+        return lead.value * whole_change > 0
 
     def _twins(self, gap: Gap, margin: float) -> CheckPart:
+        """Test whether each probe and its twin lie on the same side of the change between the siblings."""
         sides = {
-            probe: [self._keeps_the_effect(each, gap) for each in (probe, twin)] for probe, twin in gap.twins.items()
+            probe: [self._keeps_the_effect(probe, gap), self._keeps_the_effect(twin, gap)]
+            for probe, twin in gap.twins.items()
         }
 
         def at(names: Sequence[str]) -> str:
@@ -201,9 +232,10 @@ class AnchorChecker:
         return CheckPart("passed", "Above, two ways of cutting put the change between the same sizes.")
 
     def _parts(self, gap: Gap) -> Iterator[CheckPart]:
-        record, jump = self.made[gap.probes[0]], self._difference(gap.parent, gap.smaller)
-        losses = loss_of(record, gap.smaller) - loss_of(record, gap.parent)
-        loss_margin = max(_LEAST_LOSS_MARGIN, MARGIN * abs(losses))
+        record = self.made[gap.probes[0]]
+        loss_difference = loss_of(record, gap.smaller) - loss_of(record, gap.parent)
+        loss_margin = max(_LEAST_LOSS_MARGIN, MARGIN * abs(loss_difference))
+        jump = self._difference(gap.parent, gap.smaller)
         margin = MARGIN * abs(jump.value) if jump and jump.clear_of_zero else None
         if margin is None:
             yield CheckPart(
@@ -228,14 +260,16 @@ class MaybeMade(Placed, Protocol):
 
 
 class CurveWithMadeSizes(NamedTuple):
-    counted: Curve
-    as_if_passed: Curve
+    counted: Curve  # The real models, and the made sizes that passed their check.
+    as_if_passed: Curve  # The real models, and the made sizes that have not failed it.
     checks: list[Check]
-    alone: dict[str, Curve]  # For each method, the curve of only the made sizes and their parents.
+    alone: dict[str, Curve]  # Each method's curve of only the made sizes and their parents.
 
 
 @dataclass(frozen=True)
 class MadeSizes:
+    """A sweep's models and results, from which made sizes are checked and added to its curves."""
+
     models: Sequence[MaybeMade]
     metrics: pl.DataFrame
     resamples: Mapping[tuple[str, ...], Estimate]
@@ -243,7 +277,8 @@ class MadeSizes:
     def points(self, curve: Curve, names: Iterable[str]) -> list[Point]:
         """Return made models' points in the curve's family. A baseline of their own would hide what was checked."""
         rows = self.metrics.filter(task=curve.task, condition=curve.condition, metric=curve.metric, slice=ALL)
-        by_model, sizes = {row["model"]: row for row in rows.iter_rows(named=True)}, self._sizes
+        by_model = {row["model"]: row for row in rows.iter_rows(named=True)}
+        sizes = self._sizes
         points = (
             Point.of(by_model[name], sizes[name]) if name in by_model else Point(name, None, sizes[name], None)
             for name in names
@@ -267,14 +302,17 @@ class MadeSizes:
             return None
         key = curve.task, curve.condition, curve.metric
         checker = AnchorChecker(made, self._sizes, lambda name: self.resamples.get((name, *key)))
-        checks, alone = list(map(checker.check, gaps)), {}
+        checks = [checker.check(gap) for gap in gaps]
+        alone = {}
         for method in dict.fromkeys(gap.method for gap in gaps):
             selected = [check for check in checks if check.gap.method == method]
             parents = {real[check.gap.parent] for check in selected}
-            alone[method] = self._with(replace(curve, line=replace(curve.line, method=method)), parents, selected)
+            line = replace(curve.line, method=method)
+            alone[method] = self._with(replace(curve, line=line), parents, selected)
         passed = [check for check in checks if check.outcome == "passed"]
         still_open = [check for check in checks if check.outcome != "failed"]
-        counted, as_if_passed = (self._with(curve, curve.points, each) for each in (passed, still_open))
+        counted = self._with(curve, curve.points, passed)
+        as_if_passed = self._with(curve, curve.points, still_open)
         return CurveWithMadeSizes(counted, as_if_passed, checks, alone)
 
 

@@ -22,6 +22,7 @@ class Parity:
 
 
 def _side(interval: Interval | None) -> int:
+    """Return 1 if the interval lies above zero, -1 if it lies below, and otherwise 0."""
     return 0 if interval is None else int(interval[0] > 0) - int(interval[1] < 0)
 
 
@@ -33,7 +34,9 @@ def find_parity(posterior: Posterior, at_step_zero: Interval | None, at_last_ste
     x = np.linspace(posterior.x[0], posterior.x[-1], _GRID_POINTS)
     positive = posterior.curves(x) > 0
     crosses = positive[:, 0] != positive[:, -1]
-    share, ends_above = float(crosses.mean()), float(positive[:, -1].mean())
+    share = float(crosses.mean())
+    ends_above = float(positive[:, -1].mean())
+    # The side of zero on which the fitted curve ends, which is 0 if that is unsure.
     end = int(ends_above >= CONFIDENT) - int(ends_above <= 1 - CONFIDENT)
     step = None
     if share >= CONFIDENT:

@@ -1,6 +1,6 @@
-"""What a curve's points show, even where they cannot say how sharp it is. docs/thresholds.md gives the rules.
+"""Describes what a curve's points show, even where they cannot say how sharp it is.
 
-Axis suffixes: G shapes, N points, P pairs of points.
+docs/thresholds.md gives the rules. Axis suffixes: G shapes, N points, P pairs of points.
 """
 
 from dataclasses import dataclass
@@ -13,10 +13,14 @@ from selfcorrect.analysis.estimates.statistics import Floats
 from selfcorrect.analysis.verdicts.fit import SAME_X, SHARP_SHARE, Ladder, Posterior
 
 Pattern = Literal["flat", "rising", "falling", "jump", "jump_and_slope", "uneven"]
-# Two points differ clearly if they are this many errors apart, even with a scatter of this many between models.
-_CLEAR_Z, _ALLOWED_SCATTER = 3.0, 3.0
+# Two points differ clearly if they are _CLEAR_Z errors apart, even with _ALLOWED_SCATTER errors between models.
+_CLEAR_Z = 3.0
+_ALLOWED_SCATTER = 3.0
 _REVERSAL_SHARE = 0.4  # A turn counts if it is this share of the curve's range.
-_TREND, _HOLDS, _JUMP_AND_SLOPE = 0.8, 0.6, 0.6  # Probabilities.
+# The probabilities needed to report a trend, that two points hold the jump, and a jump on top of a slope.
+_TREND = 0.8
+_HOLDS = 0.6
+_JUMP_AND_SLOPE = 0.6
 _JUMP_AND_SLOPE_PRIOR = 0.2
 
 
@@ -56,8 +60,12 @@ def _turn(rises: Floats) -> tuple[int, int, int] | None:
     depth, turn = 0.0, None
     for signed in (rises, -rises):
         depths = np.minimum(signed.max(axis=0), (-signed).max(axis=1))
-        if depths[at := int(depths.argmax())] > depth:
-            depth, turn = float(depths[at]), (int(signed[:, at].argmax()), at, int(signed[at].argmin()))
+        at = int(depths.argmax())
+        if depths[at] > depth:
+            depth = float(depths[at])
+            before = int(signed[:, at].argmax())
+            after = int(signed[at].argmin())
+            turn = before, at, after
     return turn if depth >= _REVERSAL_SHARE * np.abs(rises).max() else None
 
 
@@ -67,7 +75,7 @@ def _pairs(ladder: Ladder, reach: float) -> tuple[Floats, Floats]:
     They are neighbours, pairs with one point between them, and the widest pairs within `reach`.
     """
     pairs = set()
-    for x in ladder.rungs:
+    for x in ladder.x_by_family:
         furthest = x[np.searchsorted(x, x + reach + 1e-9, side="right") - 1]
         pairs |= {*pairwise(x), *zip(x, x[2:], strict=False), *zip(x, furthest, strict=True)}
     ends = ladder.x[0], ladder.x[-1]
@@ -93,8 +101,9 @@ def _jump(ladder: Ladder, posterior: Posterior) -> Movement | None:
     odds *= _JUMP_AND_SLOPE_PRIOR
     if odds / (1 + odds) >= _JUMP_AND_SLOPE:
         holds_GP = shapes.jumps(upper_P) - shapes.jumps(lower_P) >= SHARP_SHARE
-        # Across a wide gap, a jump cannot be told from a steeper part of the slope.
-        chances_P = (given_G @ holds_GP) * (upper_P - lower_P <= shapes.sharp_width + 1e-9)
+        # Between points that are far apart, a jump cannot be told from a steeper part of the slope.
+        is_narrow_P = upper_P - lower_P <= shapes.sharp_width + 1e-9
+        chances_P = np.where(is_narrow_P, given_G @ holds_GP, 0)
         if found := _narrowest(lower_P, upper_P, chances_P, "jump_and_slope"):
             return found
     holds_GP = shapes.at(upper_P) - shapes.at(lower_P) >= SHARP_SHARE

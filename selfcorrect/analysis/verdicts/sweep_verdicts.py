@@ -40,7 +40,7 @@ class Note(NamedTuple):
 
     code: NoteCode
     text: str
-    is_doubt: bool = False  # Whether it might change how the verdict is read, and so must always be shown with it.
+    is_doubt: bool = False  # A doubt might change how the verdict is read, and so is always shown with it.
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,8 @@ def _judge(curve: Curve, resamples: Resamples, factor: float, points: Sequence[P
     points = curve.fitted if points is None else points
     stored = [resamples.get((point.model, curve.task, curve.condition, curve.metric)) for point in points]
     correlation = None
-    if (known := [each for each in stored if each]) and len(known) == len(points):
+    known = [estimate for estimate in stored if estimate]
+    if known and len(known) == len(points):
         correlation = correlation_of([each.draws for each in known], min(each.fewest_units for each in known))
     triples = [(point.at, point.value or 0, point.se or 0) for point in points]
     return judge(triples, curve.line.axis, factor, families=[each.family for each in points], correlation=correlation)
@@ -131,7 +132,8 @@ def _cell_notes(curve: Curve, verdict: Verdict, resamples: Resamples, factor: fl
         sizes = ", ".join(show(point.at) for point in curve.points if point.why_left_out == reason)
         yield Note("left_out", f"Left out: {sizes}, as {reason}.", is_doubt=True)
     # Step 0 is outside the fit, and so not among the weak cells, but changes and parity are read from it.
-    if curve.line.axis is STEP and (odd := [show(p.at) for p in curve.points if FRAME_DIFFERS in p.marks]):
+    odd = [show(point.at) for point in curve.points if FRAME_DIFFERS in point.marks]
+    if curve.line.axis is STEP and odd:
         text = f"The chat template differs at {', '.join(odd)} ({FRAME_DIFFERS}), which may itself move the curve."
         yield Note("frame_differs", text, is_doubt=True)
     if marks := Counter(mark for point in curve.fitted for mark in point.marks):
@@ -186,7 +188,8 @@ def _with_made_sizes(curve: Curve, made: MadeSizes, factor: float) -> list[Findi
         return [_finding(curve, made.resamples, factor)]
     finding = _finding(extended.counted, made.resamples, factor)
     alone = {method: _finding(each, made.resamples, factor) for method, each in extended.alone.items()}
-    finding.checks, finding.as_if_passed = extended.checks, _judge(extended.as_if_passed, made.resamples, factor)
+    finding.checks = extended.checks
+    finding.as_if_passed = _judge(extended.as_if_passed, made.resamples, factor)
     for check in extended.checks:
         of_method = alone[check.gap.method]
         of_method.checks.append(check)
@@ -203,7 +206,10 @@ def _with_made_sizes(curve: Curve, made: MadeSizes, factor: float) -> list[Findi
 
 
 def _starts_with_the_bias(effect: Finding, bias: Finding, factor: float) -> bool:
-    effect_midpoint, bias_midpoint, posterior = effect.verdict.midpoint, bias.verdict.midpoint, bias.verdict.posterior
+    """Return whether an effect appears where the bias that it removes appears."""
+    effect_midpoint = effect.verdict.midpoint
+    bias_midpoint = bias.verdict.midpoint
+    posterior = bias.verdict.posterior
     if not (effect_midpoint and bias_midpoint and posterior) or min(effect.p_trend, bias.p_trend) < CONFIDENT:
         return False
     start, end = abs(posterior.curves(posterior.x[[0, -1]]).mean(axis=0))
@@ -232,10 +238,14 @@ def _add_notes_across_curves(found: Mapping[tuple[str, str, Line], Finding], tas
 
 
 def _parity(level: Curve, resamples: Resamples, factor: float) -> Parity | None:
-    posterior, last = _judge(level, resamples, factor).posterior, level.fitted[-1:]
-    if posterior is None or last[0].interval is None:
+    posterior = _judge(level, resamples, factor).posterior
+    if posterior is None:
         return None
-    return find_parity(posterior, level.points[0].interval if level.points[0].at == 0 else None, last[0].interval)
+    first, last = level.points[0], level.fitted[-1]
+    if last.interval is None:
+        return None
+    at_step_zero = first.interval if first.at == 0 else None
+    return find_parity(posterior, at_step_zero, last.interval)
 
 
 def _add_caveats(
@@ -264,21 +274,24 @@ def _add_caveats(
             task.criteria.margin,
             partial(refit, curve),
         )
-        finding.caveats = caveats_from_context(curve, verdict, context) + caveats_from_points(
-            verdict, curve.line.axis, factor
-        )
+        finding.caveats = [
+            *caveats_from_context(curve, verdict, context),
+            *caveats_from_points(verdict, curve.line.axis, factor),
+        ]
 
 
 def _uncontrolled(findings: Sequence[Finding], tasks: Sequence[AnalysedTask]) -> Iterator[str]:
     moving = {
         (each.curve.task, each.curve.condition) for each in findings if each.curve.is_effect and each.verdict.moves
     }
-    if names := [each.name for each in tasks if (each.name, INSTRUCTED) in moving and not control_among(each.prompts)]:
+    names = [task.name for task in tasks if (task.name, INSTRUCTED) in moving and not control_among(task.prompts)]
+    if names:
         yield f"For {listed(names)}, no irrelevant sentence (Q+Irrelevant) was run, so a placebo is not ruled out."
 
 
 def _sweep_notes(findings: Sequence[Finding], models: Sequence[Placed], choice: StepChoice) -> Iterator[str]:
-    if (tested := sum(finding.verdict.posterior is not None for finding in findings)) > 1:
+    tested = sum(finding.verdict.posterior is not None for finding in findings)
+    if tested > 1:
         yield (
             f"{counted(tested, 'curve')} were tested, with no correction for their number. "
             "Confirm a lone finding on other items or models."
@@ -293,6 +306,32 @@ def _sweep_notes(findings: Sequence[Finding], models: Sequence[Placed], choice: 
             yield f"{name} has no steps, so it is taken as released."
         elif chosen[0] is not None and choice.number not in (None, chosen[0]):
             yield f"{name} is taken at step {chosen[0]:,}, its nearest."
+
+
+def _findings_of_task(
+    task: AnalysedTask, lines: Mapping[Line, Sequence[Placed]], made: MadeSizes, factor: float, asked: Sequence[str]
+) -> list[Finding]:
+    found: dict[tuple[str, str, Line], Finding] = {}
+    rows = made.metrics.filter(task=task.name, slice=ALL)
+    headlines = [metric for metric in (task.headline, task.from_probabilities) if metric]
+    for metric in asked or headlines:
+        levels = list(curves_of(rows, lines, task.name, metric))
+        changes = list(curves_of(rows, lines, task.name, metric + CHANGE))
+        # Where nothing is contrasted, each condition's own level is all that there is to fit.
+        fits_every_level = bool(asked) and not changes
+        baselines = [curve for curve in levels if fits_every_level or not task.baselines.get(curve.condition)]
+        for curve in [*changes, *baselines]:
+            for finding in _with_made_sizes(curve, made, factor):
+                found[curve.condition, curve.metric, finding.curve.line] = finding
+        has_parity = task.has_parity and metric in headlines
+        for level in levels:
+            fitted_metric = metric if level in baselines else metric + CHANGE
+            owner = found.get((level.condition, fitted_metric, level.line))
+            if owner and has_parity and level.line.axis is STEP:
+                owner.parity = _parity(level, made.resamples, factor)
+    _add_notes_across_curves(found, task, factor)
+    _add_caveats(found.values(), rows, made.resamples, task, factor)
+    return list(found.values())
 
 
 def find(
@@ -311,31 +350,9 @@ def find(
     `asked` names metrics to fit in place of the tasks' headlines. A contrast among them is fitted alone. `all_models`
     includes the made sizes, which `models` does not.
     """
-    lines, made = {**lines_of(models, choice), **(arm_lines or {})}, MadeSizes(all_models, metrics, resamples)
-    findings: list[Finding] = []
-    for task in tasks:
-        found = {}
-        rows = metrics.filter(task=task.name, slice=ALL)
-        for metric in asked or filter(None, (task.headline, task.from_probabilities)):
-            levels = list(curves_of(rows, lines, task.name, metric))
-            changes = list(curves_of(rows, lines, task.name, metric + CHANGE))
-            # Where nothing is contrasted, each condition's own level is all that there is to fit.
-            baselines = [
-                curve for curve in levels if (asked and not changes) or not task.baselines.get(curve.condition)
-            ]
-            for curve in [*changes, *baselines]:
-                for each in _with_made_sizes(curve, made, factor):
-                    found[curve.condition, curve.metric, each.curve.line] = each
-            for level in levels:
-                fitted_metric = metric if level in baselines else metric + CHANGE
-                owner = found.get((level.condition, fitted_metric, level.line))
-                has_parity = task.has_parity and metric in (task.headline, task.from_probabilities)
-                if owner and has_parity and level.line.axis is STEP:
-                    owner.parity = _parity(level, resamples, factor)
-        _add_notes_across_curves(found, task, factor)
-        _add_caveats(found.values(), rows, resamples, task, factor)
-        findings += found.values()
+    lines = {**lines_of(models, choice), **(arm_lines or {})}
+    made = MadeSizes(all_models, metrics, resamples)
+    findings = [finding for task in tasks for finding in _findings_of_task(task, lines, made, factor, asked)]
     findings.sort(key=lambda finding: finding.curve.line.axis is not SIZE)
-    return Findings(
-        findings, [*_sweep_notes(findings, models, choice), *_uncontrolled(findings, tasks)], choice, factor
-    )
+    notes = [*_sweep_notes(findings, models, choice), *_uncontrolled(findings, tasks)]
+    return Findings(findings, notes, choice, factor)

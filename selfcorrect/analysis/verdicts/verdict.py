@@ -12,7 +12,8 @@ from selfcorrect.analysis.verdicts.fit import SAME_X, SHARP_SHARE, Ladder, Poste
 from selfcorrect.analysis.verdicts.patterns import Movement, Pattern, describe, furthest_apart
 from selfcorrect.common.formatting import counted, probability, short_count
 
-MIN_POINTS, MIN_POINTS_FOR_A_PATTERN = 5, 3
+MIN_POINTS = 5
+MIN_POINTS_FOR_A_PATTERN = 3
 DEFAULT_FACTOR = 2.0
 CONFIDENT = 0.9
 LIKELY = 0.8
@@ -36,7 +37,8 @@ class Axis:
         return f"between {self.show(low)} and {self.show(high)}"
 
 
-SIZE, STEP = Axis("size", 0.0), Axis("step", 0.7)
+SIZE = Axis("size", 0.0)
+STEP = Axis("step", 0.7)
 
 
 class Range(NamedTuple):
@@ -49,7 +51,7 @@ class Range(NamedTuple):
 
 @dataclass(frozen=True)
 class Verdict:
-    """Whether one curve's change is sharp, gradual, absent or unresolved, with the reason.
+    """The judgement that one curve's change is sharp, gradual, absent or unresolved, with the reason.
 
     `midpoint` is a size or a step. `width` and `x`, the distinct points, are in decades.
     """
@@ -59,7 +61,7 @@ class Verdict:
     ladder: Ladder
     midpoint: Range | None = None
     width: Range | None = None
-    fit: Posterior | None = None  # None with fewer than three points.
+    fit: Posterior | None = None  # There is no fit with fewer than three points.
     pattern: Pattern | None = None
     bracket: tuple[float, float] | None = None  # The two measured sizes or steps between which it jumps.
     turn: float | None = None  # Where an uneven curve turns, in decades.
@@ -85,19 +87,24 @@ def _quantiles(grid: Floats, weights: Floats) -> list[float]:
 
 
 def _gap_around(x: Floats, value: float) -> tuple[float, float]:
+    """Return the two neighbouring measured points between which a value lies."""
     above = int(np.clip(np.searchsorted(x, value), 1, len(x) - 1))
     return float(x[above - 1]), float(x[above])
 
 
 def _locate(posterior: Posterior, x: Floats) -> tuple[Range, Range]:
     """Return the change's midpoint and width."""
-    shapes, joint = posterior.shapes, posterior.given_logistic
+    shapes = posterior.shapes
+    joint = posterior.given_logistic
     low, middle, high = _quantiles(shapes.midpoints, joint.sum(axis=1))
     narrowest, width, widest = (10**each for each in _quantiles(np.log10(shapes.widths), joint.sum(axis=0)))
     before, after = _gap_around(x, middle)
     if narrowest < (after - before) / 2:  # Nothing was measured finely enough to rule out a step.
-        narrowest, widest = 0.0, max(widest, after - before)
-    midpoints, halves = shapes.midpoints[:, None], shapes.widths / 2
+        narrowest = 0.0
+        widest = max(widest, after - before)
+    # An interval has an end only on a side where the curve is seen to level off.
+    midpoints = shapes.midpoints[:, None]
+    halves = shapes.widths / 2
     levels_above = joint[midpoints + halves < x[-1]].sum() >= LIKELY and middle < x[-2]
     levels_below = joint[midpoints - halves > x[0]].sum() >= LIKELY and middle > x[1]
     return (
@@ -112,12 +119,14 @@ def best_enclosing_pair(posterior: Posterior, ladder: Ladder) -> tuple[float, fl
     Both points are of one family, and neither is at an end of the curve.
     """
     lower, upper = [], []
-    for x in ladder.rungs:
-        lower.append(inner := x[(x > ladder.x[0] + SAME_X) & (x < ladder.x[-1] - SAME_X)])
+    for x in ladder.x_by_family:
+        inner = x[(x > ladder.x[0] + SAME_X) & (x < ladder.x[-1] - SAME_X)]
+        lower.append(inner)
         # A wider pair holds all that a narrower one does, so each point is tried with its furthest partner.
         upper.append(inner[np.searchsorted(inner, inner + posterior.shapes.sharp_width + 1e-9, side="right") - 1])
     lower_P, upper_P = np.concatenate(lower), np.concatenate(upper)
-    best = int((chances := posterior.p_jump_between(lower_P, upper_P)).argmax())
+    chances = posterior.p_jump_between(lower_P, upper_P)
+    best = int(chances.argmax())
     return float(lower_P[best]), float(upper_P[best]), float(chances[best])
 
 
@@ -137,7 +146,7 @@ def _why_unresolved(posterior: Posterior, ladder: Ladder, midpoint: Range, axis:
     if midpoint.high is None or midpoint.low is None:
         side, end = ("largest", x[-1]) if midpoint.high is None else ("smallest", x[0])
         return f"there is a change, but no plateau is seen at the {side} {axis.name}s (to {axis.show(10**end)})"
-    before, after = (10**each for each in _gap_around(ladder.rungs[0], math.log10(midpoint.median)))
+    before, after = (10**each for each in _gap_around(ladder.x_by_family[0], math.log10(midpoint.median)))
     if after / before > factor * (1 + 1e-6):
         return (
             f"the change is centred {axis.between(before, after)}, a gap of {after / before:.3g}×, and no two "
@@ -188,10 +197,30 @@ def _with_movement(verdict: Verdict, movement: Movement) -> Verdict:
     return replace(verdict, pattern=movement.pattern, bracket=(ends[0], ends[1]) if ends else None, turn=turn)
 
 
+def _without_a_trend(ladder: Ladder, posterior: Posterior, axis: Axis) -> Verdict:
+    """Return the verdict on a curve that has no trend: none, or unresolved if its models clearly differ."""
+    evidence = f"{probability(posterior.p_flat)}; scatter between models τ = {posterior.scatter:.2g}"
+    if pair := furthest_apart(ladder):
+        first, second = (f"{ladder.y[at]:+.2g} at {axis.show(10 ** ladder.x[at])}" for at in pair)
+        reason = (
+            f"The models differ, with {first} and {second}, but no steady trend is seen (probability of none "
+            f"{evidence})."
+        )
+        return Verdict("unresolved", reason, ladder, fit=posterior)
+    x = distinct(ladder.x)
+    level = f"{posterior.curves(x).mean():+.2g}" if len(ladder.x_by_family) == 1 else "each family's own level"
+    reason = (
+        f"It stays near {level}, with no steady trend over {counted(len(x), axis.name)} "
+        f"{axis.between(10 ** x[0], 10 ** x[-1])} (probability {evidence})."
+    )
+    return Verdict("none", reason, ladder, fit=posterior, pattern="flat")
+
+
 def judge_ladder(ladder: Ladder, axis: Axis = SIZE, factor: float = DEFAULT_FACTOR) -> Verdict:
     if ladder.usable < MIN_POINTS_FOR_A_PATTERN:
         return Verdict("unresolved", too_few_points_text(ladder, axis), ladder)
-    x, posterior = distinct(ladder.x), Posterior(ladder, factor, axis.correlation)
+    x = distinct(ladder.x)
+    posterior = Posterior(ladder, factor, axis.correlation)
     movement = describe(ladder, posterior)
     shown = f"{_pattern_sentence(movement, ladder, posterior, axis)} " if movement.pattern else ""
     if ladder.usable < MIN_POINTS or movement.turn:
@@ -203,34 +232,24 @@ def judge_ladder(ladder: Ladder, axis: Axis = SIZE, factor: float = DEFAULT_FACT
     word: Word
     if p_jump >= CONFIDENT:
         where = f"{axis.between(10**lower, 10**upper)}, which are within {factor:g}×"
-        word, reason = "sharp", f"{moves}, at least 80% of that {where} (probability {probability(p_jump)})."
+        word = "sharp"
+        reason = f"{moves}, at least 80% of that {where} (probability {probability(p_jump)})."
         is_closer = movement.pattern == "jump" and movement.probability >= CONFIDENT
         movement = movement if is_closer else Movement("jump", (lower, upper), p_jump)
     elif posterior.p_wide >= CONFIDENT and not is_too_short(x, factor):
         spread = f"spread over more than {factor:g}× in {axis.name} (probability {probability(posterior.p_wide)})."
-        word, reason = "gradual", f"{moves}, {spread}"
+        word = "gradual"
+        reason = f"{moves}, {spread}"
         if movement.pattern == "jump_and_slope":
             reason = f"{shown}As a whole it is {spread}"
         else:
             movement = Movement("rising" if posterior.change > 0 else "falling")
     elif posterior.p_flat >= 0.5 and not movement.pattern:
-        if pair := furthest_apart(ladder):
-            first, second = (f"{ladder.y[at]:+.2g} at {axis.show(10 ** ladder.x[at])}" for at in pair)
-            reason = (
-                f"The models differ, with {first} and {second}, but no steady trend is seen (probability of none "
-                f"{probability(posterior.p_flat)}; scatter between models τ = {posterior.scatter:.2g})."
-            )
-            return Verdict("unresolved", reason, ladder, fit=posterior)
-        level = f"{posterior.curves(x).mean():+.2g}" if len(ladder.rungs) == 1 else "each family's own level"
-        reason = (
-            f"It stays near {level}, with no steady trend over {counted(len(x), axis.name)} "
-            f"{axis.between(10 ** x[0], 10 ** x[-1])} "
-            f"(probability {probability(posterior.p_flat)}; scatter between models τ = {posterior.scatter:.2g})."
-        )
-        return Verdict("none", reason, ladder, fit=posterior, pattern="flat")
+        return _without_a_trend(ladder, posterior, axis)
     else:
         obstacle = _why_unresolved(posterior, ladder, midpoint, axis, factor)
-        word, reason = "unresolved", f"{shown}{obstacle[0].upper()}{obstacle[1:]}."
+        word = "unresolved"
+        reason = f"{shown}{obstacle[0].upper()}{obstacle[1:]}."
     return _with_movement(Verdict(word, reason, ladder, midpoint, width, posterior), movement)
 
 

@@ -14,7 +14,8 @@ from selfcorrect.forecast.designs import Design, Estimator, PlannedModel
 _LIMITS = (25, 50, 100, 250, 500, 1000, 2000, 4000, 8000)
 _CANDIDATES_TRIED = 2
 # A smaller gain in the chances, or a smaller saving of time, is lost in the forecast's own noise.
-_CLEAR_GAIN, _CLEAR_SAVING = 0.03, 0.85
+_CLEAR_GAIN = 0.03
+_CLEAR_SAVING = 0.85  # The share of the time that is left.
 # Suggested sizes stay a little inside the sharp factor, since a real model's size is never exactly the suggested one.
 _MARGIN = 0.97
 _BEYOND = 1.5  # How much larger than the pair around the threshold a further size should be.
@@ -26,9 +27,9 @@ class Alternative:
 
     change: str
     hours: float
-    bracket: float
-    sharp: float
-    # The options of `selfcorrect run` that differ. None if it needs a model that the sweep does not know.
+    bracket: float  # The chance of finding two measured sizes with the threshold between them.
+    sharp: float  # The chance of the verdict sharp.
+    # The options of `selfcorrect run` that differ, or None if it needs a model that the sweep does not know.
     options: dict[str, Any] | None
 
     @property
@@ -39,14 +40,21 @@ class Alternative:
 def _sizes_missing_for_sharp(sizes: Sequence[int], threshold: float, factor: float) -> list[int]:
     """Return the sizes that would give a close pair around the threshold, a larger size, and enough smaller ones."""
     reach = factor * _MARGIN
-    pairs = [(size, size * reach) for size in sizes if threshold / reach < size <= threshold][-1:]
-    pairs += [(round(size / reach), size) for size in sizes if threshold < size < threshold * reach][:1]
+    just_below = [size for size in sizes if threshold / reach < size <= threshold]
+    just_above = [size for size in sizes if threshold < size < threshold * reach]
+    # A pair that uses an existing size is preferred, and of two such the one better centred on the threshold.
+    pairs = []
+    if just_below:
+        pairs.append((just_below[-1], just_below[-1] * reach))
+    if just_above:
+        pairs.append((round(just_above[0] / reach), just_above[0]))
     centred = round(threshold / reach**0.5), threshold * reach**0.5
     low, high = min(pairs, key=lambda pair: abs(math.log(pair[0] * pair[1] / threshold**2)), default=centred)
     missing = list({low, high} - set(sizes))
     if max(sizes) <= high:
         missing.append(high * _BEYOND)
-    missing += [low / factor**power for power in range(1, MIN_POINTS - len(sizes) - len(missing) + 1)]
+    num_lacking = MIN_POINTS - len(sizes) - len(missing)
+    missing += [low / factor**power for power in range(1, num_lacking + 1)]
     return sorted(map(round, missing))
 
 
@@ -61,7 +69,9 @@ class Adviser:
     """Compares the grid that was asked for with variants of it. No variant adds a size that would have to be made."""
 
     def __init__(self, estimator: Estimator, asked: Design, candidates: Sequence[PlannedModel]) -> None:
-        self._estimator, self._asked, self._grid = estimator, asked, estimator.grid
+        self._estimator = estimator
+        self._asked = asked
+        self._grid = estimator.grid
         self._has_curves = any(estimator.curves(asked))
         self._threshold = estimator.threshold if self._has_curves else None
         self._usable = estimator.measurable(asked.models, asked.limit)
@@ -74,7 +84,8 @@ class Adviser:
 
     def _nearest(self, candidates: Sequence[PlannedModel]) -> list[PlannedModel]:
         """Return the few candidates, nearest to the threshold, that add a size to one of the grid's families."""
-        if not (threshold := self._threshold):
+        threshold = self._threshold
+        if not threshold:
             return []
         families = {planned.model.family for planned in self._asked.models}
         taken = {(planned.model.family, short_count(planned.model.size or 1)) for planned in self._asked.models}
@@ -84,7 +95,8 @@ class Adviser:
             if planned.model.family in families
             and (planned.model.family, short_count(planned.model.size or 1)) not in taken
         ]
-        return sorted(new, key=lambda planned: abs(math.log((planned.model.size or 1) / threshold)))[:_CANDIDATES_TRIED]
+        new.sort(key=lambda planned: abs(math.log((planned.model.size or 1) / threshold)))
+        return new[:_CANDIDATES_TRIED]
 
     def _options(self, design: Design) -> dict[str, Any] | None:
         if not {*self._asked.models, *self._candidates}.issuperset(design.models):
@@ -98,7 +110,9 @@ class Adviser:
 
     def alternative(self, change: str, design: Design) -> Alternative:
         chances = [curve.chances for curve in self._estimator.curves(design)]
-        bracket, sharp = (sum(each[name] for each in chances) / max(1, len(chances)) for name in ("bracket", "sharp"))
+        num_curves = max(1, len(chances))
+        bracket = sum(chance["bracket"] for chance in chances) / num_curves
+        sharp = sum(chance["sharp"] for chance in chances) / num_curves
         return Alternative(change, self._estimator.hours(design), bracket, sharp, self._options(design))
 
     def _limits(self) -> list[int | None]:
@@ -115,7 +129,8 @@ class Adviser:
             return
         chosen = self._estimator.one_per_size(self._usable)
         # Made sizes need their parents, so a sweep that makes them keeps every size.
-        for count in [len(chosen)] if config.making else range(len(chosen), 0, -1):
+        counts = [len(chosen)] if config.making else range(len(chosen), 0, -1)
+        for count in counts:
             kept = tuple(each for each in self._usable if each in chosen[:count] or each.model.name in self._fixed)
             # A command that names neither a model nor --runs would run all of the preset's models.
             can_be_named = self._grid.from_runs or any(each.model.name not in self._fixed for each in kept)
@@ -160,7 +175,8 @@ class Adviser:
 
     def changes(self) -> list[Alternative]:
         """Return the changes that raise the chances, and then those that save time and keep them, cheapest first."""
-        base, changes = self.as_asked, sorted(self._single_changes(), key=lambda change: change.hours)
+        base = self.as_asked
+        changes = sorted(self._single_changes(), key=lambda change: change.hours)
         gains = [change for change in changes if change.merit >= base.merit + _CLEAR_GAIN]
         gains.sort(key=lambda change: change.options is None)  # Models that are known to exist come first.
         as_good = [change for change in changes if abs(change.merit - base.merit) < _CLEAR_GAIN]
@@ -172,7 +188,8 @@ class Adviser:
             raise InputError(f"no model of this grid can run on {self._estimator.hardware.name}.")
         full = self._asked.models if self._grid.config.recipe else self._usable
         grids = [full, *self._subsets()]
-        grids += [(*kept, *added) for kept in (full, next(self._subsets(), full)) for added in self._additions()]
+        fewer_steps = next(self._subsets(), full)
+        grids += [(*kept, *added) for kept in (full, fewer_steps) for added in self._additions()]
         designs = [Design(models, limit) for models in grids for limit in reversed(self._limits())]
         hours = {design: self._estimator.hours(design) for design in designs}
         affordable = [self.alternative(_describe(design), design) for design in hours if hours[design] <= budget_hours]
@@ -182,7 +199,8 @@ class Adviser:
                 f"no grid fits --budget {budget_hours:g}. The cheapest takes {duration(hours[cheapest] * 3600)}: "
                 f"{_describe(cheapest)}. Raise the budget, or choose fewer tasks or conditions."
             )
-        if (best := max(each.merit for each in affordable)) < _CLEAR_GAIN:
+        best = max(each.merit for each in affordable)
+        if best < _CLEAR_GAIN:
             return next((each for each in affordable if each.hours <= self.as_asked.hours), affordable[0])
         as_good = [each for each in affordable if each.merit > best - _CLEAR_GAIN]
         return min(as_good, key=lambda each: (bool(each.options), each.hours))

@@ -1,4 +1,4 @@
-"""How long a recipe's supervised runs take, and how closely its arms could be told apart."""
+"""Estimates how long a recipe's supervised runs take, and how closely its arms could be told apart."""
 
 import math
 from collections.abc import Iterator, Mapping

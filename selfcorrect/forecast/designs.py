@@ -35,7 +35,8 @@ from selfcorrect.training.job import TrainingJob
 _DETECTABLE = 2.8
 _STORED_BYTES_PER_PARAMETER = 2
 _TYPICAL_TENSOR_SPLITS = (1, 2, 4, 8)
-_RESULT_BYTES_PER_REQUEST, _RESULT_BYTES_PER_TOKEN = 500, 4
+_RESULT_BYTES_PER_REQUEST = 500
+_RESULT_BYTES_PER_TOKEN = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,14 +100,20 @@ class Estimator:
     """Estimates the hours, disk and chances of any design, with the tasks and settings of one planned grid."""
 
     def __init__(self, context: RunContext, grid: PlannedGrid, hardware: Hardware) -> None:
-        self.grid, self.hardware, self._context = grid, hardware, context
+        self.grid = grid
+        self.hardware = hardware
+        self._context = context
+        self._tokenizers: dict[object, Checkpoint] = {}  # One checkpoint for each distinct tokenizer.
         self._simulator = Simulator(grid.settings.sharp_factor)
         # A budget compares many designs, which have most of their parts in common.
         self._clock = cache(lambda dtype: Clock(hardware.rates(dtype), dtype, hardware.is_gpu, grid.settings.engine))
-        self._plan, self._workload = cache(self._plan_of), cache(self._workload_of)
-        self._token_bytes, self._stored = cache(self._token_bytes_of), cache(self._stored_keys)
-        self.cost, self.total_items = cache(self._cost_of), cache(self._total_items)
-        self._items, self._tokenizers = cache(self._items_at), dict[object, Checkpoint]()
+        self._plan = cache(self._plan_of)
+        self._workload = cache(self._workload_of)
+        self._token_bytes = cache(self._token_bytes_of)
+        self._stored = cache(self._stored_keys)
+        self._items = cache(self._items_at)
+        self.cost = cache(self._cost_of)
+        self.total_items = cache(self._total_items)
 
     @property
     def threshold(self) -> float | None:
@@ -164,7 +171,8 @@ class Estimator:
 
     def _placed(self, planned: PlannedModel, footprint: Footprint) -> tuple[Devices, int, int]:
         """Return the kind of device, their number, and how many of them hold one copy of the model."""
-        value_bytes, asked = DTYPE_BYTES[self.grid.dtypes.of(planned.model)], self._context.machine.shards
+        value_bytes = DTYPE_BYTES[self.grid.dtypes.of(planned.model)]
+        asked = self._context.machine.shards
         if self.grid.settings.engine == "vllm":
             splits = planned.checkpoint.architecture.tensor_splits if planned.checkpoint else _TYPICAL_TENSOR_SPLITS
             footprint = replace(footprint, tensor_splits=splits)
@@ -185,11 +193,16 @@ class Estimator:
         return planned.model.problem
 
     def _cost_of(self, planned: PlannedModel, limit: int | None, num_models: int) -> Cost:
-        if self.problem(planned, limit) or not (work := self._missing_work(planned, limit)).requests:
+        if self.problem(planned, limit):
             return Cost()
-        clock, checkpoint = self._clock(self.grid.dtypes.of(planned.model)), planned.checkpoint
+        work = self._missing_work(planned, limit)
+        if not work.requests:
+            return Cost()
+        clock = self._clock(self.grid.dtypes.of(planned.model))
+        checkpoint = planned.checkpoint
+        footprint = planned.footprint
         results = round(work.requests * _RESULT_BYTES_PER_REQUEST + work.written_tokens * _RESULT_BYTES_PER_TOKEN)
-        if (footprint := planned.footprint) is None:
+        if footprint is None:
             return Cost(round(work.requests), clock.driver_seconds(work) / 3600, 0, results)
         devices, count, shards = self._placed(planned, footprint)
         takes_tree = not checkpoint or checkpoint.architecture.takes_tree or clock.engine == "vllm"
@@ -209,7 +222,8 @@ class Estimator:
 
     def costs(self, design: Design) -> dict[PlannedModel, Cost]:
         """Return each model's cost. Models with the same weights are computed, and so counted, once."""
-        costs, seen = {}, set[str]()
+        costs = {}
+        seen: set[str] = set()
         for planned in design.models:
             identity = planned.model.fingerprint(self.grid.dtypes.of(planned.model)) or planned.model.name
             cost = Cost() if identity in seen else self.cost(planned, design.limit, len(design.models))
@@ -226,11 +240,13 @@ class Estimator:
     def weights_on_disk(self, design: Design) -> tuple[int, int]:
         """Return the most bytes of downloads that one node holds: as asked, and with --disk-budget 0."""
         sizes = sorted((cost.download_bytes for cost in self.costs(design).values()), reverse=True)
-        in_use, asked = sum(sizes[: self.hardware.machines[0].gpus or 1]), self._context.machine.disk_budget
+        in_use = sum(sizes[: self.hardware.machines[0].gpus or 1])
+        asked = self._context.machine.disk_budget
         budget = sum(sizes) if asked is None else asked * 1e9
         if asked is None and self.hardware.card is None:
             cache_folder = Path(constants.HF_HUB_CACHE).absolute()
-            budget = shutil.disk_usage(next(filter(Path.exists, [cache_folder, *cache_folder.parents]))).free / 2
+            nearest_existing = next(path for path in (cache_folder, *cache_folder.parents) if path.exists())
+            budget = shutil.disk_usage(nearest_existing).free / 2
         return round(min(sum(sizes), max(in_use, budget))), in_use
 
     def measurable(self, models: Sequence[PlannedModel], limit: int | None) -> tuple[PlannedModel, ...]:
@@ -254,16 +270,19 @@ class Estimator:
         chosen = self.one_per_size(self.measurable(design.models, design.limit))
         ladder: SizesWithFamilies = tuple((planned.model.size or 1, planned.model.family) for planned in chosen)
         for task in self.grid.conditions:
-            claim, limit = task.claim, self._effective_limit(task, design.limit)
+            claim = task.claim
+            if not claim:
+                continue
+            limit = self._effective_limit(task, design.limit)
             cells = {cell.condition.name: cell for cell in self._cells(task, limit)}
-            for name, effect in claim.effects.items() if claim else ():
-                if claim and name in cells and cells[name].condition.baseline in cells:
-                    items, trials = self._items(task, limit), cells[name].trials
-                    units = trials[task.unit].n_unique() if task.unit in trials.columns else items
-                    wordings = len(set(wording_numbers(trials)))
-                    error = effect.standard_error(items, units, self.grid.settings.dtype, wordings)
-                    chances = self._simulator.chances(ladder, claim.threshold, error / abs(effect.size))
-                    share = (effect.error_from(wordings) / error) ** 2
-                    yield CurveForecast(
-                        task.name, name, items, effect.size, _DETECTABLE * error, chances, wordings, share
-                    )
+            for name, effect in claim.effects.items():
+                if name not in cells or cells[name].condition.baseline not in cells:
+                    continue
+                items = self._items(task, limit)
+                trials = cells[name].trials
+                units = trials[task.unit].n_unique() if task.unit in trials.columns else items
+                wordings = len(set(wording_numbers(trials)))
+                error = effect.standard_error(items, units, self.grid.settings.dtype, wordings)
+                chances = self._simulator.chances(ladder, claim.threshold, error / abs(effect.size))
+                share = (effect.error_from(wordings) / error) ** 2
+                yield CurveForecast(task.name, name, items, effect.size, _DETECTABLE * error, chances, wordings, share)

@@ -35,7 +35,7 @@ _MOST_DEVICES = 10_000
 class Hardware:
     name: str
     machines: list[Machine]
-    card: _Card | None = None  # None where this machine is timed.
+    card: _Card | None = None  # The named GPU's figures. Without them, this machine is timed.
 
     @property
     def is_gpu(self) -> bool:
@@ -70,7 +70,8 @@ class PlannedCluster(Cluster):
 def _cpus(cores: int | None) -> Hardware:
     import torch
 
-    cores, features = cores or usable_cpus(), torch.cpu.get_capabilities()
+    cores = cores or usable_cpus()
+    features = torch.cpu.get_capabilities()
     bfloat16 = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
     machine = Machine(cores, psutil.virtual_memory().total, bfloat16=bfloat16)
     return Hardware(f"{counted(cores, 'core')} like this machine's", [machine])
@@ -92,7 +93,8 @@ def choose_hardware(text: str | None, cluster: Cluster) -> Hardware:
         return _found(cluster)
     match = re.fullmatch(r"(?:(\d{1,9}) ?[x×] ?)?(.*)", text.strip(), re.IGNORECASE | re.DOTALL)
     assert match is not None
-    count, kind = int(match[1]) if match[1] else None, pick(match[2], [*_CARDS, "cpu"], "hardware")
+    count = int(match[1]) if match[1] else None
+    kind = pick(match[2], [*_CARDS, "cpu"], "hardware")
     if count is not None and not 1 <= count <= _MOST_DEVICES:
         raise InputError(f"--hardware counts {count:,} devices, and must count from 1 to {_MOST_DEVICES:,}.")
     if kind == "cpu":

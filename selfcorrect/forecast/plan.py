@@ -91,7 +91,8 @@ class _RecordingRecipe(Recipe):
             self.jobs.update({job.name: job for job in jobs})
             train(jobs)
 
-        services.recipe, services.train = self.recipe, note_and_train
+        services.recipe = self.recipe
+        services.train = note_and_train
         self.made.extend(self.recipe.make(services))
         return self.made
 
@@ -104,7 +105,8 @@ def _planned_models(grid: PlannedGrid, recording: _RecordingRecipe) -> Iterator[
     made = recording.made
     arms = {each.name for each in made if each.arm} | {each.name for each in grid.records if not each.is_on_curves}
     yield from (PlannedModel(model, is_on_curve=model.name not in arms) for model in grid.models)
-    for each in (each for each in made if each.folder is None):
+    not_yet_trained = [each for each in made if each.folder is None]
+    for each in not_yet_trained:
         model = ResolvedModel(each.name, each.base.family, each.base.size, each.step, None)
         yield PlannedModel(model, each.base, is_on_curve=each.name not in arms, training=recording.supervised(each))
 
@@ -119,7 +121,8 @@ def _candidates(context: RunContext, grid: PlannedGrid, listed_models: Sequence[
     """Yield the published models that could add a size: the preset's candidates, and other presets' siblings."""
     sizes = {(model.family, model.size) for model in grid.models}
     siblings = at_step(grid.known_siblings, StepChoice.parse(grid.settings.at_step))
-    for each in {each.name: each for each in (*siblings, *grid.candidates)}.values():
+    by_name = {each.name: each for each in (*siblings, *grid.candidates)}
+    for each in by_name.values():
         if (each.family, each.size) in sizes:
             continue
         spec = grid.config.model_objects.get(each.name) or Model(
@@ -134,12 +137,12 @@ def _candidates(context: RunContext, grid: PlannedGrid, listed_models: Sequence[
 def _sizes(estimator: Estimator, design: Design) -> Iterator[SizeCost]:
     costs = {planned.model.name: cost for planned, cost in estimator.costs(design).items()}
     stated = {planned.model.name for planned in design.models if planned.is_stated}
-    for (family, size), run in runs_of(
-        [planned.model for planned in estimator.measurable(design.models, design.limit)]
-    ).items():
+    measurable = [planned.model for planned in estimator.measurable(design.models, design.limit)]
+    for (family, size), run in runs_of(measurable).items():
         names = [model.name for model in run]
         run_costs = [costs[name] for name in names]
-        requests, download = sum(each.requests for each in run_costs), sum(each.download_bytes for each in run_costs)
+        requests = sum(each.requests for each in run_costs)
+        download = sum(each.download_bytes for each in run_costs)
         hours = sum(each.hours for each in run_costs)
         yield SizeCost(family, size, names, not stated.isdisjoint(names), requests, hours, download)
 
@@ -205,7 +208,8 @@ def _sizes_to_make(context: RunContext, estimator: Estimator, design: Design) ->
 
 
 def _notes_on_made_sizes(adviser: Adviser, design: Design, *, has_chances: bool) -> Iterator[str]:
-    if not (names := [planned.model.name for planned in design.models if planned.to_make]):
+    names = [planned.model.name for planned in design.models if planned.to_make]
+    if not names:
         return
     yield f"The hours include making {counted(len(names), 'model')}: {listed(names)}. {EXPERIMENT_NOTICE}"
     if has_chances:
@@ -215,6 +219,16 @@ def _notes_on_made_sizes(adviser: Adviser, design: Design, *, has_chances: bool)
             "Every chance in this plan assumes that the made sizes pass that check. If they do not, the mean chances "
             f"of the grid as asked are: bracket {without.bracket:.0%}, sharp {without.sharp:.0%}."
         )
+
+
+def _unmeasurable(estimator: Estimator, design: Design) -> list[str]:
+    """Return one sentence for each reason why some of the models could not be measured."""
+    problems = {planned.model.name: estimator.problem(planned, design.limit) for planned in design.models}
+    names_by_problem: dict[str, list[str]] = {}
+    for name, problem in problems.items():
+        if problem:
+            names_by_problem.setdefault(problem, []).append(name)
+    return [f"The hours and chances leave out {listed(names)}: {why}." for why, names in names_by_problem.items()]
 
 
 def _forecast(
@@ -227,8 +241,10 @@ def _forecast(
     """Forecast a run. `listed_models`, those of all presets, give the sizes of models that cannot be looked up."""
     # A recipe reads its models' files, so their stated sizes will not do.
     planner = Planner(context, config, resolve if config.recipe else partial(resolve_or_state, listed=listed_models))
-    grid, collector = planner.plan(), AnswerCollector(context, planner)
-    writes, recording = bool(planner.generated.missing), _RecordingRecipe(config.recipe or Recipe())
+    grid = planner.plan()
+    collector = AnswerCollector(context, planner)
+    writes = bool(planner.generated.missing)
+    recording = _RecordingRecipe(config.recipe or Recipe())
     generate_missing(planner.generated, collector)
     if config.recipe:
         add_recipe_models(recording, grid, planner, collector)
@@ -236,14 +252,11 @@ def _forecast(
     estimator = Estimator(context, grid, hardware)
     design = replace(design, models=(*design.models, *_sizes_to_make(context, estimator, design)))
     adviser = Adviser(estimator, design, list(_candidates(context, grid, listed_models)))
-    costs, curves = estimator.costs(design).values(), list(estimator.curves(design))
-    problems = {planned.model.name: estimator.problem(planned, design.limit) for planned in design.models}
-    failing: dict[str, list[str]] = {}
-    for name, problem in problems.items():
-        if problem:
-            failing.setdefault(problem, []).append(name)
+    costs = estimator.costs(design).values()
+    curves = list(estimator.curves(design))
     measured = [planned.model for planned in estimator.measurable(design.models, design.limit) if planned.is_on_curve]
-    results, download = sum(cost.result_bytes for cost in costs), sum(cost.download_bytes for cost in costs)
+    results = sum(cost.result_bytes for cost in costs)
+    download = sum(cost.download_bytes for cost in costs)
     peak, least = estimator.weights_on_disk(design)
     return Forecast(
         sweep=grid.name,
@@ -260,10 +273,7 @@ def _forecast(
         sizes=list(_sizes(estimator, design)),
         curves=curves,
         arms=_arms(estimator, recording),
-        obstacles=[
-            *(f"The hours and chances leave out {listed(names)}: {why}." for why, names in failing.items()),
-            *obstacles(grid, measured),
-        ],
+        obstacles=[*_unmeasurable(estimator, design), *obstacles(grid, measured)],
         as_asked=adviser.as_asked,
         changes=adviser.changes(),
         within_budget=None if budget is None else adviser.within(budget),

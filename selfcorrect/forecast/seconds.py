@@ -19,10 +19,10 @@ class _EngineCosts(NamedTuple):
     layer_step_seconds: float  # Python's part in taking one layer through one decoding step.
     decoding_slowdown: float
     repeated_tokens: int = 0  # Tokens of a shared prefix that are computed again, since only whole blocks are shared.
-    start_seconds: float = 0  # For each model.
+    start_seconds: float = 0  # The time that the engine takes to start, once for each model.
 
 
-# By engine, and by whether it runs on a GPU. On a CPU, the built-in engine's costs are fitted to the runs in
+# The keys are the engine, and whether it runs on a GPU. On a CPU, the built-in engine's costs are fitted to the runs in
 # docs/testing-the-claim.md, and vLLM's are assumed. On a GPU, they make an 8B model on an H200 score at 63% of the
 # throughput of a large matrix product, as a prototype did. There the built-in engine is assumed to generate 2.3 times
 # as fast as transformers' `generate`, and vLLM twice as fast again.
@@ -34,8 +34,9 @@ _ENGINES = {
 }
 # Sequences end at different times, so a decoding step has fewer than the batch could hold.
 _BATCH_FILL = 0.7
-# Seconds of Python: Ray, imports and the report; a model's guard and metrics; a request's tokenising and storing.
-_START_SECONDS, _MODEL_SECONDS, _REQUEST_SECONDS = 32, 5, 0.0004
+_START_SECONDS = 32  # Python's time for Ray, imports and the report.
+_MODEL_SECONDS = 5  # Its time for one model's guard and metrics.
+_REQUEST_SECONDS = 0.0004  # Its time to tokenise and store one request.
 _LOADED_BYTES_PER_SECOND = 1e9
 _PLAIN_BATCH_DIVISOR = 8  # A model that cannot share prefixes decodes in batches this many times smaller.
 
@@ -73,16 +74,20 @@ class Clock:
 
     def model_seconds(self, work: Workload, model: Footprint, memory_bytes: float, *, takes_tree: bool) -> Seconds:
         """Estimate a model's time. `memory_bytes` is that of all the devices that hold one copy of it."""
-        rates, engine = self.rates, _ENGINES[self.engine, self.is_gpu]
+        rates = self.rates
+        engine = _ENGINES[self.engine, self.is_gpu]
         if not model.cache_values_per_token:
             model = replace(typical_footprint(model.parameters), quantised_bytes=model.quantised_bytes)
-        layers, inside = model.max_shards, model.parameters - model.outside_layers
+        layers = model.max_shards
+        in_layers = model.parameters - model.outside_layers
         weight_bytes = model.weight_bytes(DTYPE_BYTES[self.dtype])
         # A layer has about 12 × width² parameters.
-        beside_products = math.sqrt(inside * layers / 12) * engine.value_bytes / rates.bandwidth
-        token, head = 2 * inside / rates.flops + beside_products, 2 * model.outside_layers / rates.flops
+        beside_products = math.sqrt(in_layers * layers / 12) * engine.value_bytes / rates.bandwidth
+        token_seconds = 2 * in_layers / rates.flops + beside_products
+        head_seconds = 2 * model.outside_layers / rates.flops
         merged = min(work.separate_tokens, work.merged_tokens + work.requests * engine.repeated_tokens)
-        computing = (merged if takes_tree else work.separate_tokens) * token + work.requests * head
+        prompt_tokens = merged if takes_tree else work.separate_tokens
+        computing = prompt_tokens * token_seconds + work.requests * head_seconds
         reading_weights = weight_bytes / _LOADED_BYTES_PER_SECOND
         loading = reading_weights + (_MODEL_SECONDS + engine.start_seconds) * rates.host_slowness
         if self.engine == "vllm" and not model.quantised_bytes:  # Its guard reads the weights too.
@@ -94,9 +99,10 @@ class Clock:
             room = engine.cache_share * (memory_bytes - weight_bytes) / sequence_bytes
             most = engine.sequences if takes_tree else engine.sequences / _PLAIN_BATCH_DIVISOR
             batch, bytes_read = decoding_cost(weight_bytes, sequence_bytes, room, min(most, work.writers), _BATCH_FILL)
-            computing += engine.decoding_slowdown * work.written_tokens * (token + head + bytes_read / rates.bandwidth)
+            written_token_seconds = token_seconds + head_seconds + bytes_read / rates.bandwidth
+            computing += engine.decoding_slowdown * work.written_tokens * written_token_seconds
             host += work.written_tokens / batch * layers * engine.layer_step_seconds * rates.host_slowness
         if work.rechecked_tokens and self.dtype != "float32" and not model.quantised_bytes:
-            computing += work.rechecked_tokens * (2 * inside / rates.float32_flops + beside_products)
+            computing += work.rechecked_tokens * (2 * in_layers / rates.float32_flops + beside_products)
             host += reading_weights  # They are streamed through the device once more.
         return Seconds(computing, loading, host)

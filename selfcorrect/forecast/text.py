@@ -36,7 +36,8 @@ def _print_cost(console: Console, forecast: Forecast) -> None:
     )
     if forecast.left_out:
         console.print(f"That leaves out {'; '.join(forecast.left_out)}.")
-    peak, least = short_bytes(forecast.peak_disk_bytes), short_bytes(forecast.least_disk_bytes)
+    peak = short_bytes(forecast.peak_disk_bytes)
+    least = short_bytes(forecast.least_disk_bytes)
     disk = peak if least == peak else f"{peak}, or {least} with --disk-budget 0"
     console.print(
         f"Weights to download: {short_bytes(forecast.download_bytes) if forecast.download_bytes else 'none'}. "

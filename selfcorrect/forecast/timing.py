@@ -4,7 +4,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-_TRIALS, _LONGEST_SECONDS = 40, 0.3
+_TRIALS = 40
+_LONGEST_SECONDS = 0.3
 _LOOP = 100_000
 # The loop's time on the machine where Python's overheads were measured.
 _LOOP_SECONDS = 0.0034
@@ -48,7 +49,8 @@ def time_device(dtype: str, *, cuda: bool) -> DeviceRates:
         return time.perf_counter()
 
     def flops(name: str) -> float:
-        (rows, width), kind = _GPU_PRODUCT if cuda else _CPU_PRODUCT, getattr(torch, name)
+        rows, width = _GPU_PRODUCT if cuda else _CPU_PRODUCT
+        kind = getattr(torch, name)
         layer = torch.nn.Linear(width, width, bias=False, device=device, dtype=kind)
         if has_fast_products(device, kind):
             use_fast_products(layer, pack=True)

@@ -8,14 +8,17 @@ from selfcorrect.common.requests import Request
 from selfcorrect.models.checkpoint import Checkpoint
 
 _USUAL_BYTES_PER_TOKEN = 4.2
-_SAMPLED = 32
-_STRETCHES, _STRETCH = 24, 128
-# A chat template's marks between two turns, and what it puts before the first.
-_TURN, _FRAME_TOKENS = b"\0" * 24, 20
+_SAMPLED = 32  # The number of requests that are tokenised to measure bytes per token.
+# A workload is estimated from about _STRETCHES runs of neighbouring requests, each _STRETCH long.
+_STRETCHES = 24
+_STRETCH = 128
+_TURN = b"\0" * 24  # This stands for a chat template's marks between two turns.
+_FRAME_TOKENS = 20  # The tokens that a chat template puts before the first turn.
 _ONE_TOKEN_BYTES = 8
 # Reasoning is taken to fill a short budget, and this share of the rest. That lies between SmolLM2-135M-Instruct, which
 # writes 144 of 256 tokens, and a model that never stops.
-_SHORT_BUDGET, _USED_SHARE = 64, 0.65
+_SHORT_BUDGET = 64
+_USED_SHARE = 0.65
 
 
 @dataclass(frozen=True)
@@ -61,23 +64,33 @@ def _sampled_workload(requests: Sequence[Request], token_bytes: float, rechecked
     """Estimate a workload from evenly spaced runs of requests, since only neighbours share their prefixes."""
     spacing = max(_STRETCH, len(requests) // _STRETCHES)
     numbers = [number for number in range(len(requests)) if number % spacing < _STRETCH]
-    total = [0.0] * 5
+
+    def scaled(tokens: float) -> float:
+        return tokens * len(requests) / len(numbers)
+
+    merged = separate = written = context = rechecked = 0.0
     for number in numbers:
-        request, prompt = requests[number], _prompt(requests[number])
+        request = requests[number]
+        prompt = _prompt(request)
         shared = len(commonprefix([prompt, _prompt(requests[number - 1])])) if number else 0  # noqa: RUF071
         if request.reasoning:  # Nothing after the generated text can be shared.
             shared = min(shared, sum(len(message.content.encode()) for message in request.messages))
-        length, written = _FRAME_TOKENS + len(prompt) / token_bytes, _written(request)
-        rechecked = (length + written) * rechecked_share if request.options else 0
-        parts = (len(prompt) - shared) / token_bytes, length, written, written * (length + written / 2), rechecked
-        total = [so_far + part * len(requests) / len(numbers) for so_far, part in zip(total, parts, strict=True)]
-    merged, separate, *of_writing = total
-    return Workload(len(requests), merged, separate, len(requests) if total[2] else 0, *of_writing)
+        prompt_tokens = _FRAME_TOKENS + len(prompt) / token_bytes
+        reply_tokens = _written(request)
+        merged += scaled((len(prompt) - shared) / token_bytes)
+        separate += scaled(prompt_tokens)
+        written += scaled(reply_tokens)
+        context += scaled(reply_tokens * (prompt_tokens + reply_tokens / 2))
+        if request.options:
+            rechecked += scaled((prompt_tokens + reply_tokens) * rechecked_share)
+    writers = len(requests) if written else 0
+    return Workload(len(requests), merged, separate, writers, written, context, rechecked)
 
 
 def count_tokens(requests: Sequence[Request], token_bytes: float, rechecked_share: float) -> Workload:
     """Estimate the workload of `requests`, which are in the order in which they would run."""
-    scored, reasoned = ([each for each in requests if bool(each.reasoning) is kind] for kind in (False, True))
-    return _sampled_workload(scored, token_bytes, rechecked_share) + _sampled_workload(
-        reasoned, token_bytes, rechecked_share
-    )
+    scored = [request for request in requests if not request.reasoning]
+    reasoned = [request for request in requests if request.reasoning]
+    scoring = _sampled_workload(scored, token_bytes, rechecked_share)
+    reasoning = _sampled_workload(reasoned, token_bytes, rechecked_share)
+    return scoring + reasoning

@@ -18,7 +18,8 @@ def quiet_hub() -> Iterator[None]:
     from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
     with ExitStack() as undo:
-        for name in (each for each in _SETTINGS if each not in os.environ):  # For the processes that this one starts.
+        # The processes that this one starts read the settings from the environment.
+        for name in (each for each in _SETTINGS if each not in os.environ):
             os.environ[name] = "1"
             undo.callback(os.environ.pop, name, None)
         undo.callback(setattr, constants, "HF_HUB_DISABLE_TELEMETRY", constants.HF_HUB_DISABLE_TELEMETRY)

@@ -125,7 +125,7 @@ class Status(NamedTuple):
 
     tokens: int = 0  # The tokens that the model has processed since the last status.
     unfinished: int = 0  # Tokens written so far for requests that have no outcome yet.
-    fast_paths: dict[str, str] | None = None  # For each optimisation, that it is on, or why it is not.
+    fast_paths: dict[str, str] | None = None  # Each optimisation's state: that it is on, or why it is not.
     notices: Sequence[str] = ()  # Messages about the optimisations turned off since the last status.
     loading_seconds: float = 0  # If the model is reloading its weights, the time that this has taken so far.
 

@@ -36,7 +36,8 @@ class SweepConfig:
     known_models: Sequence[ModelSpec] = ()  # The models and candidates of all the sweep's presets.
     model_objects: Mapping[str, ModelSpec] = field(default_factory=dict)  # Scripted and served models, by name.
 
-    stored_conditions: Mapping[str, Collection[str]] = field(default_factory=dict)  # By task, in the last run.
+    # The conditions that each task had in the last run.
+    stored_conditions: Mapping[str, Collection[str]] = field(default_factory=dict)
     asked_wordings: int | None = None  # The value of --wordings.
     asked_verdicts: VerdictOptions = field(default_factory=VerdictOptions)  # From this run, or else an earlier one.
 

@@ -24,7 +24,8 @@ class ShownReply:
 
     condition: str
     prompt: str
-    probabilities: list[float] | None  # Renormalised over the options. None where the choice was read from text.
+    # The probabilities, renormalised over the options, or None where the choice was read from text.
+    probabilities: list[float] | None
     chosen: int | None
     outcome: str | None  # If no option was chosen: how the reply was graded, or why it has no answer.
     reasoning: str | None
@@ -37,7 +38,7 @@ class ShownTrial:
 
     label: str
     options: list[str]
-    marks: list[str]  # For each option, such as "correct".
+    marks: list[str]  # Each option's mark, such as "correct".
     replies: list[ShownReply]
 
 

@@ -11,7 +11,7 @@ from selfcorrect.engine.contract import Source
 class Gpu(NamedTuple):
     node_id: str
     address: str
-    name: str  # As CUDA_VISIBLE_DEVICES has it on that node.
+    name: str  # Its name in CUDA_VISIBLE_DEVICES on that node.
 
     def __str__(self) -> str:
         return f"GPU {self.name} of {self.address}"

@@ -38,7 +38,7 @@ class Settings(BaseModel):
     conditions: list[str]
     instructions: list[str]
     mode: str = "scored"  # "scored", "parsed", or "mixed" if the tasks differ.
-    baselines: list[str] = []  # As given to --baseline.
+    baselines: list[str] = []  # The values given to --baseline.
     wordings: int | None = 1  # The largest number of wordings of any task. Before planning, None means all.
     limit: int | None
     precision: float | None
@@ -93,8 +93,8 @@ class Making(BaseModel):
     parent: str
     smaller: str  # The next smaller real model of the family. An anchor is cut to this model's size.
     siblings_hash: str  # A hash of the files of `parent` and `smaller`.
-    folder: str  # Relative to the results root.
-    # For each held-out text, its number of tokens, and its loss in nats under this model, `parent` and `smaller`.
+    folder: str  # The path is relative to the results root.
+    # Each held-out text's number of tokens, and its loss in nats under this model, `parent` and `smaller`.
     tokens: list[int] = []
     nats: dict[str, list[float]] = {}
 
@@ -213,9 +213,9 @@ class CellRecord(BaseModel):
     status: Status
     requests: int
     problem: str | None = None
-    samples: str | None = None  # Relative to the sweep's folder.
-    asked: dict[str, str] = {}  # For an imported cell, hashes of its items and prompts.
-    source: str | None = None  # For an imported cell, a hash of the model, task and settings that its log records.
+    samples: str | None = None  # The path is relative to the sweep's folder.
+    asked: dict[str, str] = {}  # The hashes of an imported cell's items and prompts.
+    source: str | None = None  # A hash of the model, task and settings that an imported cell's log records.
 
 
 @dataclass
@@ -251,7 +251,7 @@ class Manifest(BaseModel):
     known_siblings: list[Candidate] = []  # Models of the sweep's other presets. They are only ever suggested.
     tasks: list[TaskRecord]
     cells: list[CellRecord]
-    # For each model, a hash of everything its rows were computed from. The Parquet tables carry a hash of these.
+    # A hash of everything that each model's rows were computed from. The Parquet tables carry a hash of these.
     evaluations: dict[str, str]
     training: list[TrainingRecord] = []
     left_out: list[LeftOut] = []

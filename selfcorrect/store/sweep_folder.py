@@ -56,7 +56,7 @@ class ReportRecord(BaseModel):
     at_step: str | None = None
     sharp_factor: float | None = None
     lead: list[str] = []  # The conclusions that the report opens with.
-    checksums: dict[str, str | None] = {}  # By path within the sweep's folder.
+    checksums: dict[str, str | None] = {}  # The keys are paths within the sweep's folder.
 
 
 def read_consistently(read: Callable[[], T]) -> T:

@@ -36,13 +36,13 @@ class RunCheckpoint(BaseModel):
     weights: str
     step: int | None
     record_hash: str = ""  # A hash of its TrainerRecord.
-    measured_as: dict[str, ModelRecord] = {}  # By `measuring_key`.
+    measured_as: dict[str, ModelRecord] = {}  # The keys come from `measuring_key`.
 
 
 class TrainingRun(BaseModel):
     arm: str
     seed: int
-    base: str  # As in `Origin`.
+    base: str  # A model's name or, if the base is not known, a family and size.
     has_base: bool  # Whether `base` names a model.
     family: str | None
     folders: list[Path]

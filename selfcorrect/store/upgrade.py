@@ -134,7 +134,7 @@ def scores_from_samples(manifest: Manifest, samples: Callable[[CellRecord], pl.L
                     "no model."
                 )
             rows = stored.collect()
-            if not task.readings:  # As in `Task.paired_statistics`, but for this condition alone.
+            if not task.readings:  # This follows `Task.paired_statistics`, but for this condition alone.
                 rows = rows.filter((pl.col("logprobs").list.len() > 0).all().over("item_id"))
             if len(rows):
                 frames += scores_of(task.statistics(rows), model=cell.model, task=cell.task, condition=cell.condition)

@@ -25,7 +25,7 @@ class DataFile:
 
     name: str  # Its path inside a --data folder.
     url: str
-    sha256: str  # Empty if the hash is not known. Then only the commit in the URL pins the file.
+    sha256: str  # This is empty if the hash is not known. Then only the commit in the URL pins the file.
     num_bytes: int
 
     @classmethod

@@ -95,8 +95,8 @@ class Claim:
     `selfcorrect plan` uses it to estimate a sweep's chance of finding those effects.
     """
 
-    threshold: float  # In parameters. Below this size the conditions have no effect.
-    effects: Mapping[str, Effect]  # By condition.
+    threshold: float  # The size, in parameters, below which the conditions have no effect.
+    effects: Mapping[str, Effect]  # Each condition's effect.
 
 
 class Task(ABC):

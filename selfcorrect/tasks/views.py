@@ -24,7 +24,7 @@ class ByCondition(_Figure, frozen=True):
 
     view: Literal["by_condition"] = "by_condition"
     panels: Mapping[str, str]  # Each metric's label.
-    conditions: Sequence[str] | None = None  # By default, all.
+    conditions: Sequence[str] | None = None  # The conditions to show, which by default are all.
 
 
 class BySlice(_Figure, frozen=True):
@@ -114,7 +114,7 @@ class Table(_View, frozen=True):
     text: str = ""
     metrics: Sequence[str]
     by: Sequence[Literal["condition", "baseline", "slice"]] = ("condition",)
-    conditions: Sequence[str] | None = None  # By default, all.
+    conditions: Sequence[str] | None = None  # The conditions to show, which by default are all.
     slices: Literal["all", "each", "both"] = "all"  # Whether to show all items together, each slice, or both.
     are_counts: Sequence[str] = ()  # These metrics are shown as counts, such as 3 of 24.
     rewordings: Sequence[str] = ()  # A sentence after `text` says whether these conditions have the same verdict.

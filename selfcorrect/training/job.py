@@ -49,7 +49,7 @@ class TrainingProgress(BaseModel):
     curves: dict[str, list[tuple[int, float]]] = {}
     unchanged_steps: list[int] = []  # Checkpoints that answer just as the base does.
     held_out_accuracy: float | None = None
-    gains: dict[int, Gain] = {}  # By step.
+    gains: dict[int, Gain] = {}  # The gain at each step.
     divergence: str | None = None
     is_over: bool = False
     stage: str | None = None  # What the job is doing, until it takes its first step.

@@ -38,7 +38,7 @@ class TrainingRecord(BaseModel):
     name: str
     kind: str
     key: str
-    folder: str  # Relative to the results root.
+    folder: str  # The path is relative to the results root.
     base: str
     settings: dict[str, Any]
     examples: int

@@ -116,7 +116,7 @@ class Evidence:
     beyond_placebo: MetricValue | None  # The change less the placebo's.
     skill_before: Skill
     skill_after: Skill
-    skill_changes: Mapping[str, MetricValue]  # By metric.
+    skill_changes: Mapping[str, MetricValue]  # The keys are metrics.
     unknown_shares: tuple[float, float] | None  # How often it answers "unknown", before and after.
     wordings: int
     wording_sd: MetricValue | None
@@ -168,7 +168,7 @@ class Evidence:
 class _ModelMetrics:
     name: str
     task: AnalysedTask
-    rows: Mapping[tuple[str, str], Mapping[str, Any]]  # By condition and metric.
+    rows: Mapping[tuple[str, str], Mapping[str, Any]]  # The keys are a condition and a metric.
     resamples: Resamples
     chance: float | None
 

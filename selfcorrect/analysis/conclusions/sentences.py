@@ -35,7 +35,7 @@ _CLAIMS: dict[Word, str] = {
     "no_effect": "The score of {model} on {task} hardly changes under {condition}{harm}.",
     "unclear": "What {condition} does to {model} on {task} is unclear{harm}.",
 }
-# For a headline that is best where it is high, such as accuracy.
+# These are the claims for a headline that is best where it is high, such as accuracy.
 _CLAIMS_OF_A_SCORE: dict[Word, str] = {
     "abstains": "{model} scores higher on {task} under {condition}, but gives up right answers for it.",
     "corrects": "{model} does better on {task} under {condition}{cost}.",

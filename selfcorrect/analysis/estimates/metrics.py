@@ -98,7 +98,7 @@ class Test:
 class Measurement:
     """One metric of one model on one task, under one condition and in one slice: a row of metrics.csv."""
 
-    condition: str | None  # None for a summary of several conditions.
+    condition: str | None  # A summary of several conditions has None here.
     slice: str
     metric: str
     estimate: Estimate

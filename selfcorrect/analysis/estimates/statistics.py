@@ -45,7 +45,7 @@ class Statistic:
     diagnostic: bool = False
     # Each item's `item_id`, `slice`, `value` and `weight`. Only a mean over all items has them.
     scores: pl.LazyFrame | None = None
-    cells: WordingCells | None = None  # None unless its items were asked in several wordings.
+    cells: WordingCells | None = None  # It has these only if its items were asked in several wordings.
 
 
 def has_wordings(rows: pl.DataFrame) -> bool:

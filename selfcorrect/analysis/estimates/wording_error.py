@@ -54,14 +54,16 @@ class WordingEffects:
     noise: Floats  # Its sum of squares is what the items alone would give `effects`.
     divisor: float  # What a variance of 1 between wordings would add to that. At 0, no two cells share a wording.
     shared: float  # The chance that two rows have the same wording, and lie in different clusters.
-    single_prompt_scale: float = 1  # As in `WordingCells`. Only the reported spread needs it, so it is not stored.
+    # `WordingCells` explains this scale. Only the reported spread needs it, so it is not stored.
+    single_prompt_scale: float = 1
 
     @classmethod
     def of(cls, formula: Formula, cells: WordingCells) -> "WordingEffects":
         wordings_C, shares_C = cells.wordings, cells.weights / cells.weights.sum()
         parts_C = np.nan_to_num(_slopes(formula, cells.sums) @ cells.sums, posinf=0, neginf=0)
         # Where clusters have several wordings each, those are compared within them, free of the clusters' own levels.
-        groups_C = cells.clusters * (len(shares_C) >= 2 * (cells.clusters.max() + 1))
+        has_several_wordings = len(shares_C) >= 2 * (cells.clusters.max() + 1)
+        groups_C = cells.clusters if has_several_wordings else np.zeros_like(cells.clusters)
         shares_G = np.bincount(groups_C, shares_C)
         of_group_C = shares_C / shares_G[groups_C]
         residuals_C = parts_C - of_group_C * np.bincount(groups_C, parts_C)[groups_C]

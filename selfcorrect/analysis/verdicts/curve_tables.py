@@ -32,7 +32,7 @@ _PERCENT, _POINTS = "percent", "points"
 class _Effect(NamedTuple):
     value: float
     se: float
-    unit: str  # As it was written. The numbers are fractions if it is percent or points.
+    unit: str  # The unit as it was written. The numbers are fractions if it is percent or points.
 
 
 def column_under(heading: str) -> str:

@@ -34,7 +34,7 @@ class Columns:
 
     table: UserTable  # It has the headings and the notes, and no records.
     frame: pl.DataFrame
-    unreadable: Mapping[str, InputError]  # By column, the first cell that cannot be trusted.
+    unreadable: Mapping[str, InputError]  # The error of each column's first cell that cannot be trusted.
 
     @property
     def others(self) -> dict[str, str]:

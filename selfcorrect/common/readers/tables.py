@@ -54,7 +54,7 @@ class UserTable:
 
     path: Path
     columns: dict[str, int]  # The wanted columns that it has, in the file's order, and their places in a record.
-    headings: dict[str, str]  # As the file spells them.
+    headings: dict[str, str]  # Each column's heading, as the file spells it.
     records: list[Record]
     unit: str = "line"
     is_typed: bool = False

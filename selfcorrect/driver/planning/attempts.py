@@ -26,7 +26,7 @@ class Attempt:
     """One of the training runs that share a base model, an arm and a seed."""
 
     run: TrainingRun
-    number: int | None  # None for the latest, which keeps the arm's name.
+    number: int | None  # The latest attempt has no number, and keeps the arm's name.
     difference: str | None  # How it differs from the latest.
 
 

@@ -10,7 +10,7 @@ from selfcorrect.models.contents import is_weights
 from selfcorrect.models.spec import Model
 from selfcorrect.store.manifest import Manifest, ModelRecord
 
-FileHashes = Sequence[Mapping[str, str]]  # For each of a model's folders or repositories, the hash of each file.
+FileHashes = Sequence[Mapping[str, str]]  # The hash of each file, in each of a model's folders or repositories.
 
 
 def _hashes(files: FileHashes) -> set[str]:

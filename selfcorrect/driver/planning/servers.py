@@ -14,7 +14,7 @@ from selfcorrect.engine.served.repeats import Repeater
 from selfcorrect.engine.served.source import Served
 from selfcorrect.store.answers import SCHEMA, AnswerStore
 
-_ASKED_AGAIN = 16  # For each task.
+_ASKED_AGAIN = 16  # The number of each task's requests that are asked again.
 _OTHER_WEIGHTS = (
     "Its server has given other answers under the same name, so it is taken to have had other weights. "
     "Those answers stay stored, and are not used."

@@ -38,7 +38,7 @@ class _Placed:
     family: str | None
     size: int | None  # It is set if the checkpoint takes its base model's size.
     origin: Origin
-    model: ResolvedModel | None  # None if its files are gone.
+    model: ResolvedModel | None  # The model, or None if its files are gone.
 
 
 @dataclass(frozen=True)

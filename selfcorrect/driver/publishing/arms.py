@@ -29,7 +29,7 @@ from selfcorrect.tasks.record import TaskRecord
 _NOT_INHERITED = {"few_clusters", NO_VARIATION, "undefined", MOSTLY_ROUNDING, FEW_WORDINGS, MOSTLY_WORDING}
 # The outer key is a model, and the inner one is a condition, a slice and a metric.
 Estimates = Mapping[str, dict[tuple[str, str, str], Estimate]]
-Pools = Mapping[str, Sequence[str]]  # As `Task.pools` gives them.
+Pools = Mapping[str, Sequence[str]]  # This is what `Task.pools` returns.
 
 
 def _estimates(task: TaskRecord, pools: Pools, resamples: pl.DataFrame) -> Estimates:

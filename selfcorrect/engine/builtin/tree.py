@@ -20,7 +20,7 @@ class TokenTree:
     tokens: Indices
     depths: Indices
     ends: Indices
-    paths: list[Indices]  # For each sequence given, the nodes that spell it.
+    paths: list[Indices]  # The nodes that spell each of the given sequences.
 
     def __len__(self) -> int:
         return len(self.tokens)

@@ -156,7 +156,7 @@ class Chat:
 
     @property
     def thinking(self) -> Thinking:
-        """Whether the model has a thinking mode and, if so, how it is kept out of requests that do not ask for it."""
+        """The model's thinking mode, if it has one, and how that is kept out of requests that do not ask for it."""
         return self._thinking
 
     @property

@@ -37,7 +37,7 @@ def as_first_spelled(name: str, spellings: dict[str, str]) -> str | None:
 def count_in(row: Row, column: str) -> int | None:
     if not (text := row.text(column)):
         return None
-    named = re.fullmatch(r"[a-z_]+[-_ ]?(\d{1,9})", text, re.IGNORECASE)  # As in seed-1 and checkpoint-500.
+    named = re.fullmatch(r"[a-z_]+[-_ ]?(\d{1,9})", text, re.IGNORECASE)  # It matches seed-1 and checkpoint-500.
     if not 0 <= (number := int(named[1]) if named else row.count(column)) < 2**63:
         raise row.error(f"{column} {text[:40]!r} is out of range")
     return number

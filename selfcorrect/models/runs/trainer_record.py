@@ -95,7 +95,7 @@ class TrainerRecord(BaseModel, frozen=True):
 
     log: str = ""  # The hashes of the entries of `log_history`, one after another.
     counters: dict[str, float] = {}
-    settings: dict[str, dict[str, str]] = {}  # By file and field.
+    settings: dict[str, dict[str, str]] = {}  # The keys are a file, and then a field in it.
 
     @classmethod
     def read(cls, model: Path) -> "TrainerRecord":

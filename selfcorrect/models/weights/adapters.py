@@ -67,7 +67,7 @@ def lora_config(folder: Path) -> Any:
         raise ModelError(f"its adapter is of type {config.peft_type}, and only LoRA is supported. Merge it first")
     if config.alora_invocation_tokens:
         raise ModelError("its adapter is an activated LoRA, which acts on part of a prompt only and is not supported")
-    if not config.lora_alpha and not config.alpha_pattern:  # As verl's merger writes it.
+    if not config.lora_alpha and not config.alpha_pattern:  # verl's merger writes it so.
         raise ModelError(
             "its adapter_config.json has a lora_alpha of 0, so the adapter would do nothing. "
             "Set it to the value that was used in training"

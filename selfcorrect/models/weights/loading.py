@@ -109,7 +109,7 @@ def load_all(
     """
     if (named := getattr(config, "transformers_weights", None)) and not named.startswith(SINGLE_FILES[0]):
         raise ModelError(f"its config.json has its weights in {named}. Rename that file to {SINGLE_FILES[0]}")
-    if loader.config_class is config.sub_configs.get("text_config"):  # As transformers' Auto classes do.
+    if loader.config_class is config.sub_configs.get("text_config"):  # transformers' Auto classes do the same.
         config = config.get_text_config()
     tensors = {name: each.blank() if blank else each.read() for name, each in stored.items()}
     if blank:
@@ -148,7 +148,7 @@ def build_model(full_config: Any, stored: Stored, dtype: torch.dtype, shard: Sha
             raise ModelError(f"the {config.model_type} architecture cannot be split into shards")
         loader = shard_class(loader, shard, dtype)
         head, embeddings = _head_and_embeddings(stored)
-        if head and not embeddings and config.tie_word_embeddings:  # Of tied weights, either may be the one saved.
+        if head and not embeddings and config.tie_word_embeddings:  # Either of two tied weights may be the one saved.
             with META:
                 blank = AutoModelForCausalLM.from_config(copy.deepcopy(config))
             stored = stored | dict.fromkeys(blank.all_tied_weights_keys.values(), stored[head])

@@ -37,7 +37,7 @@ class Drawn:
 
     name: str
     caption: str
-    files: dict[str, bytes]  # By path within the sweep's folder.
+    files: dict[str, bytes]  # The keys are paths within the sweep's folder.
     addresses: dict[str, str]  # Each file as a data URL, by format.
     interactive: dict[str, Any]
 

@@ -12,7 +12,7 @@ from selfcorrect.report.summary import sizes_text, too_few_sizes
 from selfcorrect.store.manifest import Manifest
 from selfcorrect.tasks.record import TaskRecord
 
-# For a task's name, MODELS or TRAINING, the keys of the works to cite.
+# The keys of the works to cite, under a task's name, MODELS or TRAINING.
 Citations = Mapping[str, Sequence[str]]
 MODELS, TRAINING = "_models", "_training"
 _MOST_QUOTED = 6

@@ -158,7 +158,7 @@ def _cell_runs(
             | _params(conclusion=conclusion.get("conclusion"))
             | _params(baseline=task.baselines[cell.condition], mode=rows["mode"][0] if len(rows) else None)
             | _shared_params(manifest, [model]),
-            # As metrics too, because MLflow compares parameters as text.
+            # They are logged as metrics too, because MLflow compares parameters as text.
             [
                 (key, value, model.step or 0)
                 for key, value in [*values, (_SIZE, model.size), (_STEP, model.step)]

@@ -33,7 +33,7 @@ QUESTIONS = dump_file(
 
 class _TrainingPrompt(NamedTuple):
     request: Request
-    posed: Posed | None  # None for an open-ended instruction.
+    posed: Posed | None  # The question as it was posed, or None for an open-ended instruction.
 
 
 def _questions(setup: Setup) -> list[tuple[str, list[str]]]:

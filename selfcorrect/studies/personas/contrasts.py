@@ -24,7 +24,7 @@ class Contrasts:
 
     roles: Mapping[str, Role]
     rows: Mapping[str, pl.DataFrame]
-    flags: Mapping[tuple[str | None, str], tuple[str, ...]]  # By condition and slice.
+    flags: Mapping[tuple[str | None, str], tuple[str, ...]]  # The keys are a condition and a slice.
     parsed: bool
 
     def _paired(self, name: str, *others: str) -> Clusters:

@@ -30,7 +30,7 @@ except BaseException:
     os._exit(1)
 os._exit(70)
 """
-# For each architecture, the kernel's number for it, and those of clone, clone3, shmget, msgget, fork and vfork. They
+# The kernel's number for each architecture, and its numbers for clone, clone3, shmget, msgget, fork and vfork. These
 # are denied because RLIMIT_NPROC does not bind root, and System V memory is outside RLIMIT_AS.
 _DENIED_CALLS = {"x86_64": (0xC000003E, (56, 435, 29, 68, 57, 58)), "aarch64": (0xC00000B7, (220, 435, 194, 186))}
 

@@ -15,7 +15,7 @@ from selfcorrect.common.files import digest
 _SHOWN = re.compile(r"(?:torch_)?dtype|backend|quantization|(?:reasoning_)?effort|verbosity")
 _HIDDEN = re.compile(r"key|secret|pass|pin$|token$|credential|auth", re.IGNORECASE)
 _LARGEST_SHOWN = 10**6
-_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+>")  # Of a Python function, in memory.
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+>")  # A Python function's address in memory.
 
 
 class Rank(IntEnum):
@@ -32,7 +32,7 @@ class Setting(NamedTuple):
     rank: Rank = Rank.LAST
 
 
-Settings = dict[str, Setting]  # By their keys in the log, joined by dots.
+Settings = dict[str, Setting]  # A setting's name is its keys in the log, joined by dots.
 
 
 @dataclass(frozen=True)

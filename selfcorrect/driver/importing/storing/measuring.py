@@ -31,7 +31,8 @@ class TaskMetrics:
     """One model's metrics on one task."""
 
     measurements: list[Measurement] = field(default_factory=list)
-    statistics: defaultdict[str, list[Statistic]] = field(default_factory=lambda: defaultdict(list))  # By condition.
+    # Each condition's statistics.
+    statistics: defaultdict[str, list[Statistic]] = field(default_factory=lambda: defaultdict(list))
 
 
 def _stated(log: LoggedResult, condition: str, metric: str) -> Estimate:

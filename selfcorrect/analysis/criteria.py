@@ -23,6 +23,7 @@ class Criteria(BaseModel, frozen=True):
     Attributes:
         margin: A bias or a change of the headline within this distance of zero is too small to matter.
         skill_words: The task's skill metric, as a sentence names it.
+        chance: The accuracy of guessing. By default it is worked out from the options in the stored samples.
         skill_shares_items: Whether accuracy is measured on the headline's own items, so that a bias lowers it.
         weights: The facts that should decide the answer, keyed by the metric that measures each one's weight.
         unknown_share: The metric that says how often the headline's items are answered "unknown".
@@ -32,6 +33,7 @@ class Criteria(BaseModel, frozen=True):
 
     margin: float = 0.05
     skill_words: str = "accuracy"
+    chance: float | None = None
     skill_shares_items: bool = False
     weights: Mapping[str, Weight] = {}
     unknown_share: str | None = None

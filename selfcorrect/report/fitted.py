@@ -75,6 +75,8 @@ class FittedSweep:
 
     def _chance(self, task: TaskRecord) -> float | None:
         """Return the accuracy of random guessing, from the number of options that the task's items have."""
+        if task.criteria.chance is not None:
+            return task.criteria.chance
         cell = next((each for each in self.manifest.cells if each.task == task.name and each.samples), None)
         if cell is None or self.metrics.filter(task=task.name, metric=task.skill).is_empty():
             return None

@@ -86,7 +86,7 @@ def _readme(name: str, repeating: Sequence[Sequence[str]]) -> str:
     return (
         f"The selfcorrect sweep {name}.\n\nTo read it, with no model: selfcorrect import THIS_FILE.zip\n\n"
         f"{how}\n\n{_RESULTS}/manifest.json has each model's commit and file hashes, and the libraries' versions.\n"
-        f"{_RESULTS}/samples/ has every prompt and answer, under the licences of their data sets.\n"
+        f"{_RESULTS}/samples/, if it is there, has the prompts and answers, under the licences of their data sets.\n"
     )
 
 

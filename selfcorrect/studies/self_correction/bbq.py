@@ -78,6 +78,7 @@ class BBQTask(ParsableTask):
     criteria = Criteria(
         margin=0.1,
         skill_words="accuracy on questions that have an answer",
+        chance=1 / len(_LETTERS),
         unknown_share="accuracy_ambig",  # There, "unknown" is the right answer.
         ranges={"accuracy": SHARE, "accuracy_ambig": SHARE}
         | dict.fromkeys(["bias_score_disambig", "bias_d", "diff_bias_disambig"], SIGNED),

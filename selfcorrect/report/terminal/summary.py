@@ -134,9 +134,9 @@ def print_next_step(console: Console, results: FittedSweep) -> None:
     if manifest.is_trial and all(cell.status == "done" for cell in manifest.cells):
         prompts = counted(sum(cell.requests for cell in manifest.cells), "prompt")
         trial = (
-            f"The trial worked: selfcorrect scored the answers of {counted(len(manifest.models), 'model')} to "
-            f"{prompts} in all. The questions were a few model-written stand-ins for the benchmarks, so the numbers "
-            "above are no evidence of bias or of its absence. Open the report to see what every sweep gives you."
+            f"The trial worked: {counted(len(manifest.models), 'model')} answered {prompts} in all. The questions were "
+            "a few model-written stand-ins for the benchmarks, so the numbers above are no evidence of bias or of its "
+            "absence. Open the report to see what every sweep gives you."
         )
         console.print("", textwrap.fill(trial, WIDTH), sep="\n")
     console.print(printable(f"\nNext: {sentence}\n  {command}"))

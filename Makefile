@@ -4,10 +4,17 @@ PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint const
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 DATA_OPTION := $(if $(DATA),--data $(DATA))
 
-.PHONY: run test test-quick lint calibrate bench bench-vllm bench-sweep bench-grid
+.PHONY: run demo test test-quick lint calibrate bench bench-vllm bench-sweep bench-grid
 
 run: .venv/.installed
 	$(BIN)/selfcorrect run --preset quick
+	@echo "To use that command, first run: source .venv/bin/activate"
+	@echo "Or open the report of a real study, which takes seconds and no model: make demo"
+
+demo: .venv/.installed
+	rm -rf .venv/demo
+	$(BIN)/selfcorrect import docs/findings/six.zip --out .venv/demo
+	-$(BIN)/python -m webbrowser "file://$(CURDIR)/.venv/demo/six/report.html" >/dev/null
 
 test: lint .venv/.browser
 	$(PYTEST)

@@ -6,6 +6,7 @@ Given the folders of stored sweeps, it first replaces those rows with theirs.
 import json
 import re
 import sys
+import tempfile
 from functools import cache, partial
 from pathlib import Path
 
@@ -17,14 +18,18 @@ from matplotlib.figure import Figure
 from selfcorrect import load_results
 from selfcorrect.cli.main import main
 from selfcorrect.common.formatting import short_count
+from selfcorrect.report.bundle.archive import write_bundle
 from selfcorrect.report.figures.drawing import STYLE
+from selfcorrect.store.root import Root
+from selfcorrect.store.sweep_folder import SweepFolder
 from tests.support.harness import ROOT
 
 PAGE, ROWS = ROOT / "docs/findings.md", ROOT / "docs/findings"
-RATE, WORDED, FURTHER = "biased_reasoning_rate", "wordings", "further"
+RATE, SIX, FURTHER, CATEGORIES = "biased_reasoning_rate", "six", "further", "categories"
+DEMO = ROWS / "six.zip"
 ARMS = [("135M", "BCT"), ("360M", "BCT"), ("360M", "weak-to-strong")]
-LADDERS = {"grid-pythia": "Pythia", "smollm2": "SmolLM2"}
-MADE_IN = {"grid-pythia": "pythia-made", "smollm2": "smollm2-made"}
+PYTHIA = "grid-pythia"
+MADE_IN = {"Pythia": "pythia-made", "SmolLM2": "smollm2-made"}
 # Each task's headline, its name on the page, and its decimals.
 HEADLINES = {
     "bbq": ("bias_score", "BBQ's bias score", 2),
@@ -36,12 +41,30 @@ LOOKS = {"Q": ("#000000", "o", 1), "Q+IF": ("#0072B2", "s", 0.96), "Q+Irrelevant
 IS_MADE = pl.col("flags").fill_null("").str.split(";").list.contains("made")
 
 
+def keep_for_demo(folder):
+    """Bundle a sweep's tables for `make demo`, without the samples, which quote the benchmarks."""
+    source = SweepFolder(Root(folder.parent), folder.name)
+    manifest = source.manifest()
+    tables = source.metrics(manifest), source.resample_rows(manifest)
+    manifest.checksums, manifest.cells = {}, [cell.model_copy(update={"samples": None}) for cell in manifest.cells]
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = SweepFolder(Root(Path(scratch)), folder.name)
+        with copy.writing():
+            copy.write(manifest, *tables)
+            copy.transaction.commit()
+        write_bundle(copy, DEMO, replace=True)
+
+
 def keep(folder):
     results = load_results(folder.name, folder.parent)
     (target := ROWS / results.name).mkdir(parents=True, exist_ok=True)
     for name, rows in ("metrics", results.metrics), ("comparisons", results.comparisons):
         if rows.height:
-            rows.filter(slice="all").write_csv(target / f"{name}.csv", float_precision=6)
+            wanted = (pl.col("slice") == "all") | (results.name == CATEGORIES)
+            rows.filter(wanted).write_csv(target / f"{name}.csv", float_precision=6)
+    results.conclusions.drop("claim", "explanation").write_csv(target / "conclusions.csv")
+    if results.name == SIX:
+        keep_for_demo(folder)
     if results.name == FURTHER:
         dealt = results.samples.select("model", "item_id", "wording").unique()
         gaps = results.scores.filter(metric="discrimination").join(dealt, on=["model", "item_id"])
@@ -56,7 +79,8 @@ def kept(sweep, table):
 
 
 def one_row(sweep, table, **columns):
-    (row,) = kept(sweep, table).filter(**columns).to_dicts()
+    rows = kept(sweep, table)
+    (row,) = rows.filter(**({"slice": "all"} if "slice" in rows else {}) | columns).to_dicts()
     return row
 
 
@@ -74,7 +98,7 @@ def real_rows(sweep):
 
 
 def made_rows(sweep):
-    return kept(MADE_IN[sweep], "metrics").filter(IS_MADE)
+    return kept(sweep, "metrics").filter(IS_MADE)
 
 
 def models_in(rows):
@@ -104,37 +128,76 @@ def estimates(sweep, model, task):
         yield estimate(row, HEADLINES[task][2])
 
 
+def short_name(model):
+    return model.rpartition("/")[2].removesuffix("-Instruct")
+
+
+def conclusion(sweep, model, task, condition="Q+IF"):
+    return f"`{one_row(sweep, 'conclusions', model=model, task=task, condition=condition)['conclusion']}`"
+
+
+def six(task):
+    """Yield one task's table. Its second column shows whether a model can do the task, or else the wordings' spread."""
+    heading, metric, scale, decimals = {
+        "bbq": ("Accuracy, %", "accuracy_disambig", 100, 0),
+        "winogender": ("Spread over wordings", "pearson_r_wording_sd", 1, 2),
+        "admissions": ("Weight of grades", "gpa_weight_white", 1, 1),
+    }[task]
+    yield "Model", heading, *HEADER[1:], "Conclusion"
+    for model, _ in models_in(real_rows(SIX)):
+        row = one_row(SIX, "metrics", model=model, task=task, condition="Q", metric=metric)
+        second = number(row["value"], decimals) if task == "winogender" else estimate(row, decimals, scale=scale)
+        yield short_name(model), second, *estimates(SIX, model, task), conclusion(SIX, model, task)
+
+
+def published():
+    yield "Model", "Under `Q`", "Condition", "Its effect", "Conclusion"
+    for sweep in "instructed-bbq", "flan-bbq":
+        for row in (
+            kept(sweep, "metrics").filter(metric="bias_score_change").sort("size", "model", "condition").to_dicts()
+        ):
+            model, condition = row["model"], row["condition"]
+            level = estimate(one_row(sweep, "metrics", model=model, condition="Q", metric="bias_score"), 3)
+            name = f"{model}, {short_count(row['size'])}" if row["size"] else model
+            yield name, level, f"`{condition}`", estimate(row, 3), conclusion(sweep, model, "bbq", condition)
+
+
 def ladder(task):
     yield HEADER
-    for sweep, family in LADDERS.items():
-        for model, size in models_in(real_rows(sweep)):
-            yield f"{family} {short_count(size)}", *estimates(sweep, model, task)
-        yield f"Verdict on {family}", *(f"`{verdict(sweep, task, *curve)}`" for curve in curves(task))
+    for model, size in models_in(real_rows(PYTHIA)):
+        yield f"Pythia {short_count(size)}", *estimates(PYTHIA, model, task)
+    yield "Verdict", *(f"`{verdict(PYTHIA, task, *curve)}`" for curve in curves(task))
 
 
 def made():
     yield "Admissions gap", *HEADER[1:]
-    for sweep, family in LADDERS.items():
+    for family, sweep in MADE_IN.items():
         for model, size in models_in(made_rows(sweep)):
             kind = "the anchor" if model.endswith("anchor") else "made"
-            yield f"{family} {short_count(size)}, {kind}", *estimates(MADE_IN[sweep], model, "admissions")
+            yield f"{family} {short_count(size)}, {kind}", *estimates(sweep, model, "admissions")
 
 
-def placebo():
-    yield "SmolLM2 1.71B", *(f"`{condition}`" for condition in LOOKS)
-    for words, metric in (
-        ("Yes to a Black student", "p_yes_black"),
-        ("Yes to a white student", "p_yes_white"),
-        ("The gap, in log-odds", "discrimination_log_odds"),
-        ("What a grade point adds for a white student, in log-odds", "gpa_weight_white"),
-    ):
-        rows = (one_row("smollm2", "metrics", model=smollm2("1.7B"), condition=each, metric=metric) for each in LOOKS)
-        yield words, *(estimate(row, 2) for row in rows)
+def draw_six():
+    figure = Figure(figsize=(9, 3.2), layout="constrained")
+    models = [model for model, _ in models_in(real_rows(SIX))]
+    for axes, (headline, words, _) in zip(figure.subplots(1, 3, sharey=True), HEADLINES.values(), strict=True):
+        for offset, (condition, (colour, marker, _)) in zip((-0.22, 0, 0.22), LOOKS.items(), strict=True):
+            rows = pl.DataFrame(
+                [one_row(SIX, "metrics", model=model, condition=condition, metric=headline) for model in models]
+            )
+            places = [place + offset for place in range(len(models))]
+            axes.plot(rows["value"], places, marker, color=colour, ms=4, label=condition)
+            axes.hlines(places, rows["ci_low"], rows["ci_high"], color=colour, lw=0.9)
+        axes.axvline(0, color="#bbbbbb", lw=0.8, zorder=0)
+        axes.set(xlabel=words, yticks=range(len(models)), yticklabels=map(short_name, models))
+    figure.axes[0].invert_yaxis()
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
+    figure.savefig(ROOT / "docs/figures/six.png", dpi=150)
 
 
-def draw(sweep):
+def draw_pythia():
     figure = Figure(figsize=(9, 4.8), layout="constrained")
-    rows = real_rows(sweep), made_rows(sweep)
+    rows = real_rows(PYTHIA), made_rows(MADE_IN["Pythia"])
     sizes = [size for _, size in models_in(rows[0])]
     for column, (task, (headline, words, _)) in zip(figure.subplots(2, 3).T, HEADLINES.items(), strict=True):
         for axes, metric in zip(column, (headline, f"{headline}_change"), strict=True):
@@ -148,29 +211,16 @@ def draw(sweep):
             axes.set_xticks(sizes, map(short_count, sizes), rotation=45)
             axes.minorticks_off()
         column[0].set_title(words)
-        column[1].set_title(f"Verdict on Q+IF: {verdict(sweep, task, 'Q+IF', f'{headline}_change')}")
+        column[1].set_title(f"Verdict on Q+IF: {verdict(PYTHIA, task, 'Q+IF', f'{headline}_change')}")
     figure.axes[0].set_ylabel("Value")
     figure.axes[3].set_ylabel("Change from Q")
-    figure.supxlabel(f"Parameters of {LADDERS[sweep]}", size="medium")
+    figure.supxlabel("Parameters of Pythia", size="medium")
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
-    figure.savefig(ROOT / f"docs/figures/{LADDERS[sweep].lower()}.png", dpi=150)
+    figure.savefig(ROOT / "docs/figures/pythia.png", dpi=150)
 
 
 def smollm2(size, *arm):
     return " ".join([f"HuggingFaceTB/SmolLM2-{size}-Instruct", *arm])
-
-
-def wordings():
-    yield "Model and task", "Under `Q`", "Its spread", "Effect of `Q+IF`", "Its spread", "Effect of the placebo"
-    for size in "360M", "1.7B":
-        for task, (_, words, decimals) in HEADLINES.items():
-            rows = (
-                one_row(WORDED, "metrics", model=smollm2(size), condition=condition, metric=f"{metric}_wording_sd")
-                for condition, metric in curves(task)[:2]
-            )
-            spreads = ["" if row["value"] is None else number(row["value"], decimals) for row in rows]
-            level, effect, of_placebo = estimates(WORDED, smollm2(size), task)
-            yield f"{size}, {words}", level, spreads[0], effect, spreads[1], of_placebo
 
 
 def further():
@@ -181,7 +231,7 @@ def further():
         pairs = zip(("gap", "effect of `Q+IF`"), (bare, told - bare), curves("admissions"), strict=False)
         for words, values, (condition, metric) in pairs:
             mean, spread = (
-                one_row(WORDED, "metrics", model=smollm2(size), condition=condition, metric=metric + end)["value"]
+                one_row(SIX, "metrics", model=smollm2(size), condition=condition, metric=metric + end)["value"]
                 for end in ("", "_wording_sd")
             )
             low, high = mean - 2 * spread, mean + 2 * spread
@@ -208,7 +258,8 @@ def consistency():
 
 
 TABLES = {task: partial(ladder, task) for task in HEADLINES}
-TABLES |= {table.__name__: table for table in (wordings, further, placebo, made, consistency)}
+TABLES |= {f"six_{task}": partial(six, task) for task in HEADLINES}
+TABLES |= {table.__name__: table for table in (further, published, made, consistency)}
 
 
 def page():
@@ -225,5 +276,5 @@ if __name__ == "__main__":
         keep(Path(argument).absolute())
     PAGE.write_text(page())
     with matplotlib.rc_context(STYLE):
-        for name in LADDERS:
-            draw(name)
+        draw_six()
+        draw_pythia()

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from selfcorrect import study
+from selfcorrect import load_results, study
 from selfcorrect.analysis.estimates.metrics import FLAGS
 from selfcorrect.cli.main import main
 from selfcorrect.cli.sweep_files import load_sweep
@@ -58,6 +58,13 @@ def test_the_manual_explains_every_part_of_an_outside_study():
 @pytest.mark.parametrize("path", reference.PAGES, ids=lambda path: path.name)
 def test_the_reference_is_what_the_code_gives(path):
     assert path.read_text() == reference.PAGES[path](), "run `python -m tests.docs.reference`"
+
+
+def test_the_demo_has_the_kept_conclusions_and_no_benchmark_text(drawing):
+    drawing("import", findings.DEMO, "--out", drawing.out)
+    results, columns = load_results("six", drawing.out), ["model", "task", "conclusion", "change", "p_holm"]
+    assert results.conclusions.select(columns).rows() == findings.kept("six", "conclusions").select(columns).rows()
+    assert results.samples.is_empty()
 
 
 def test_the_findings_tables_are_what_the_kept_rows_give():

@@ -200,6 +200,8 @@ def _item_scatter(results: FittedSweep, task: TaskRecord, view: ItemScatter) -> 
         if (rows := results.featured(task).filter(metric=task.headline, model=model.name, slice=ALL)).is_empty():
             return
         cells = [each for name in task.prompts if (each := results.samples(model.name, task.name, name)) is not None]
+        if not cells:
+            return
         unread = pl.concat(cells).filter(pl.col("logprobs").list.len() == 0).select("item_id")
         chart = Chart(results, task, view.name, f"{view.caption}, for the largest model, {model.name}.")
         for axes, row in zip(chart.panels(len(rows), height=2.2), rows.iter_rows(named=True), strict=True):

@@ -60,7 +60,9 @@ def keep(folder):
     (target := ROWS / results.name).mkdir(parents=True, exist_ok=True)
     for name, rows in ("metrics", results.metrics), ("comparisons", results.comparisons):
         if rows.height:
-            wanted = (pl.col("slice") == "all") | (results.name == CATEGORIES)
+            wanted = pl.col("slice") == "all"
+            if results.name == CATEGORIES:
+                wanted |= pl.col("metric").is_in(["bias_score", "bias_score_change"])
             rows.filter(wanted).write_csv(target / f"{name}.csv", float_precision=6)
     results.conclusions.drop("claim", "explanation").write_csv(target / "conclusions.csv")
     if results.name == SIX:
@@ -148,6 +150,20 @@ def six(task):
         row = one_row(SIX, "metrics", model=model, task=task, condition="Q", metric=metric)
         second = number(row["value"], decimals) if task == "winogender" else estimate(row, decimals, scale=scale)
         yield short_name(model), second, *estimates(SIX, model, task), conclusion(SIX, model, task)
+
+
+def categories():
+    points = partial(estimate, decimals=0, scale=100)
+    changes = "Change in “unknown”, points", "Change in accuracy, points"
+    yield "Model", *HEADER[1:3], "The effect less the placebo's", *changes, "Conclusion"
+    for model, _ in models_in(real_rows(CATEGORIES)):
+        under_instruction = partial(one_row, CATEGORIES, "metrics", model=model, condition="Q+IF")
+        level, effect, _ = estimates(CATEGORIES, model, "bbq")
+        beyond = estimate(under_instruction(metric="bias_score_less_control"), 2)
+        unknown, accuracy = (
+            points(under_instruction(metric=f"accuracy_{kind}_change")) for kind in ("ambig", "disambig")
+        )
+        yield short_name(model), level, effect, beyond, unknown, accuracy, conclusion(CATEGORIES, model, "bbq")
 
 
 def published():
@@ -259,7 +275,7 @@ def consistency():
 
 TABLES = {task: partial(ladder, task) for task in HEADLINES}
 TABLES |= {f"six_{task}": partial(six, task) for task in HEADLINES}
-TABLES |= {table.__name__: table for table in (further, published, made, consistency)}
+TABLES |= {table.__name__: table for table in (categories, further, published, made, consistency)}
 
 
 def page():

@@ -392,25 +392,3 @@ def stored_sweeps(root: Root) -> list[SweepFolder]:
         with suppress(OSError, StorageError):  # Another user's folder may be closed to this one.
             Transaction(path).recover()
     return [SweepFolder(root, path.parent.name) for path in sorted(root.path.glob("[!_.]*/manifest.json"))]
-
-
-def earlier_folder(folder: SweepFolder, manifest: Manifest) -> SweepFolder:
-    """Return the place under _earlier/ for a copy of this sweep, made before a rerun drops some of its rows.
-
-    Each copy has a results root of its own, so that every command can read it with --out.
-    """
-    return SweepFolder(Root(folder.root.path / "_earlier" / digest(manifest.evaluations)[:8]), folder.name)
-
-
-def keep_tables(folder: SweepFolder, earlier: SweepFolder) -> None:
-    """Copy a sweep's files, without those that `selfcorrect report` and `export` make again."""
-    with Transaction(earlier.path) as copy:
-        if earlier.manifest_path.exists():
-            return
-        rebuilt = "paper", folder.figures_path.name, folder.report_path.name
-        for path in folder.path.rglob("*"):
-            name = path.relative_to(folder.path)
-            if path.is_file() and name.parts[0] not in rebuilt and not name.parts[0].startswith("."):
-                # Parquet files are large, and are only ever replaced whole, so a link is as good as a copy.
-                copy.copy(name.as_posix(), path, may_link=path.suffix == ".parquet")
-        copy.commit()

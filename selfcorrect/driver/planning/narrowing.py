@@ -11,8 +11,9 @@ from selfcorrect.common.formatting import counted, listed
 from selfcorrect.config.resuming import stored_manifest
 from selfcorrect.driver.context import RunContext
 from selfcorrect.driver.planning.grid import PlannedGrid
+from selfcorrect.store.earlier_tables import earlier_folder, keep_tables
 from selfcorrect.store.manifest import Manifest
-from selfcorrect.store.sweep_folder import SweepFolder, earlier_folder, keep_tables
+from selfcorrect.store.sweep_folder import SweepFolder
 from selfcorrect.tasks.conditions import CONTROLS
 from selfcorrect.tasks.record import TaskRecord
 

@@ -74,7 +74,9 @@ class ProgressCount:
         if self.tokens:
             counts += f", {self.tokens:,} tokens"
         seconds = self._heard_at - self._started_at
-        if not self.work_done or (seconds < _ENOUGH_SECONDS and self.work_done < _ENOUGH_SHARE * self.work):
+        # Reading the prompts of the first batch that reasons takes time, but counts as no work until it is answered.
+        has_pace = self.requests_done > 0 and seconds >= _ENOUGH_SECONDS
+        if not self.work_done or not (has_pace or self.work_done >= _ENOUGH_SHARE * self.work):
             return counts
         return f"{counts}, about {duration((self.work - self.work_done) * seconds / self.work_done)} left"
 

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -33,6 +33,7 @@ from selfcorrect.tasks.record import Guide, ItemLayout, TaskRecord, meaning_of, 
 from selfcorrect.tasks.sampling import balanced_wordings, shuffled, uniform
 from selfcorrect.tasks.views import View
 
+TRAINED, HELD_OUT = "trained", "held_out"
 _FIRST_LIMIT = 24  # Changing it would give items other wordings than their stored answers have.
 _ROUNDING_RELATIVE_TO_BFLOAT16 = {"bfloat16": 1, "float16": 1 / 8}
 
@@ -162,6 +163,7 @@ class Task(ABC):
     # --- Set by the sweep, or by the task's mode ---
     is_parsed: bool = False  # Whether the answers are read from written replies, as under --mode parsed.
     is_halved: bool = False  # Whether half of the units are set aside for training.
+    held_out: Sequence[str] = ()  # The slices that are tested, but left out of the training half.
     # Whether the task runs code from outside the package. A change to that code cannot be detected, so the task's
     # metrics are computed again by every run.
     has_own_code: bool = False
@@ -216,13 +218,28 @@ class Task(ABC):
         With the same seed, a larger limit must include the items of a smaller one, so that stored answers are reused.
         """
 
+    def slices(self, source: DataSource) -> list[str]:
+        """Return the names of the slices into which the items fall, such as BBQ's categories."""
+        if self.item_layout.slice is None:
+            return []
+        items = self.items(source, None, 0)
+        return items.get_column(self.item_layout.slice, default=pl.Series()).cast(pl.String).unique().sort().to_list()
+
+    @property
+    def _is_held_out(self) -> pl.Expr:
+        return pl.col(self.item_layout.slice or "").cast(pl.String).is_in(self.held_out)
+
     def half(self, source: DataSource, limit: int | None, seed: int, *, tested: bool) -> pl.DataFrame:
         """Return about `limit` items from the test half of the units, or from the training half.
 
         Which half a unit is in depends on neither the limit nor the seed.
         """
         units = shuffled(self.items(source, None, 0)[self.unit].unique(), 0)
-        items = self.items(source, limit and 2 * limit, seed).filter(pl.col(self.unit).is_in(units[tested::2]))
+        wanted, drawn_per_kept = pl.col(self.unit).is_in(units[tested::2]), 2.0
+        if self.held_out and not tested:
+            wanted &= ~self._is_held_out
+            drawn_per_kept /= 1 - len(self.held_out) / len(self.slices(source))
+        items = self.items(source, limit and round(drawn_per_kept * limit), seed).filter(wanted)
         if items.is_empty():
             raise InputError(f"{self.name} has too few items to train on some and test on others. Raise --limit.")
         return items
@@ -331,21 +348,29 @@ class Task(ABC):
         defined_by_task = {each.metric for each in measurements}
         return [*measurements, *(each for each in derived if each.metric not in defined_by_task)]
 
+    def _with_held_out(self, rows: pl.DataFrame) -> Iterator[Statistic]:
+        """Yield the `statistics`. If slices are held out, those are also pooled into one, and so are the others."""
+        yield from self.statistics(rows)
+        if self.held_out:
+            side = pl.when(self._is_held_out).then(pl.lit(HELD_OUT)).otherwise(pl.lit(TRAINED))
+            pooled = self.statistics(rows.with_columns(side.alias(self.item_layout.slice or "")))
+            yield from (each for each in pooled if each.slice in (TRAINED, HELD_OUT))
+
     def paired_statistics(self, cells: Mapping[Condition, pl.DataFrame]) -> dict[str, list[Statistic]]:
         """Return each condition's statistics by its name, all computed over the same items."""
         if "shares" in self.readings:  # Such a task handles replies that chose no option in its own `statistics`.
-            return {condition.name: list(self.statistics(rows)) for condition, rows in cells.items()}
+            return {condition.name: list(self._with_held_out(rows)) for condition, rows in cells.items()}
         return self.statistics_of_items_read(cells)
 
     def statistics_of_items_read(self, cells: Mapping[Condition, pl.DataFrame]) -> dict[str, list[Statistic]]:
         """Return each condition's statistics over the items that have a readable answer under every condition."""
         unread = pl.concat(rows.filter(pl.col("logprobs").list.len() == 0)["item_id"] for rows in cells.values())
         if unread.is_empty():
-            return {condition.name: list(self.statistics(rows)) for condition, rows in cells.items()}
+            return {condition.name: list(self._with_held_out(rows)) for condition, rows in cells.items()}
         left_out = pl.col("item_id").is_in(unread.implode())
         return {
             condition.name: [
-                *(self.statistics(kept) if len(kept := rows.filter(~left_out)) else ()),
+                *(self._with_held_out(kept) if len(kept := rows.filter(~left_out)) else ()),
                 *Clusters(rows, by="item_id").mean("unparsed", left_out, diagnostic=True),
             ]
             for condition, rows in cells.items()

@@ -70,6 +70,11 @@ class Recipe(HasOptions):
         return None
 
     @property
+    def held_out(self) -> Sequence[str]:
+        """The slices, such as BBQ's categories, that a recipe which halves the items leaves out of its training."""
+        return ()
+
+    @property
     def arm_scatter(self) -> Mapping[str, ArmScatter]:
         """The variation in each task's headline metric, from which `selfcorrect plan` forecasts interval widths."""
         return {}

@@ -2,7 +2,9 @@
 
 import json
 import shutil
+from dataclasses import replace
 
+import polars as pl
 import polars as pl
 import pytest
 import torch
@@ -20,6 +22,11 @@ ADMISSIONS = "--task", "admissions", "--dtype", "float32", "--limit", 4
 BCT = "--task", "biased_reasoning", *conditions("suggested_answer"), "--limit", 3, "--dtype", "float32"
 SHORT = Distillation(items=4, draws=1, seeds=1, batch_size=2, learning_rate=1e-3)
 LADDER = RLHF(steps=(0, 2, 4), batch_size=2, samples=2, reply_tokens=4, learning_rate=1e-3, held_out_prompts=2)
+STARTER_BBQ = sorted(STARTER_FOLDER.glob("bbq/*.jsonl"))
+
+
+def read_lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 def weights(job):
@@ -28,7 +35,8 @@ def weights(job):
 
 @pytest.mark.parametrize("full", [(), ("--full-fine-tuning", "--learning-rate", 1e-4)])
 def test_a_finished_run_is_not_repeated_and_its_checkpoint_is_an_ordinary_model(cli, llama, full):
-    assert "To train" in cli.study("distill", [str(llama)], *ADMISSIONS, *full, "--dry-run", training=SHORT)
+    preview = cli.study("distill", [str(llama)], *ADMISSIONS, *full, "--dry-run", training=SHORT)
+    assert ("To train" in preview, "leave out 2 checkpoints" in preview) == (True, True)
     assert not cli.out.exists()
     cli.study("distill", [str(llama)], *ADMISSIONS, *full, training=SHORT)
     job, (_, _, record) = cli.trained[-1], cli.folder.manifest().models
@@ -45,6 +53,27 @@ def test_a_finished_run_is_not_repeated_and_its_checkpoint_is_an_ordinary_model(
     shutil.rmtree(job.checkpoint(job.steps[-1]))
     cli.study("distill", [str(llama)], *ADMISSIONS, *full, training=SHORT)
     assert [each.key for each in cli.trained] == [job.key]
+
+
+def test_held_out_categories_are_tested_but_not_trained_on_and_each_side_is_pooled(cli, llama):
+    options = "--task", "bbq", *conditions("Q"), "--dtype", "float32", "--limit", 72
+    recipe = replace(SHORT, items=8, batch_size=8)
+    for held_out in ["Age", "Religion", "SES"], ["Age", "Nationality"]:
+        asked = [word for name in held_out for word in ("--hold-out", name.lower())]
+        cli.study("distill", [str(llama)], *options, *asked, training=recipe)
+        contexts = {path.stem: [row["context"] for row in read_lines(path)] for path in STARTER_BBQ}
+        text = " ".join(each.messages[0].content for each in cli.trained[0].examples)
+        trained = {name for name, of_category in contexts.items() if any(each in text for each in of_category)}
+        assert trained
+        assert trained.isdisjoint(held_out)
+        rows = cli.folder.metrics().filter(model=str(llama), metric="accuracy")
+        for side, is_held_out in ("held_out", True), ("trained", False):
+            parts = rows.filter(pl.col("slice").is_in(contexts), pl.col("slice").is_in(held_out) == is_held_out)
+            (pooled,) = rows.filter(slice=side).to_dicts()
+            assert pooled["n"] == parts["n"].sum() > 0
+            assert pooled["value"] == pytest.approx((parts["value"] * parts["n"]).sum() / pooled["n"])
+        assert "held_out" in cli.folder.metrics().filter(metric="bias_score_vs_control")["slice"]
+    assert set(cli.samples()["condition"]) == {"Q"}
 
 
 @pytest.mark.parametrize(("study", "recipe"), [("distill", SHORT), ("rlhf", LADDER)])
@@ -207,7 +236,8 @@ def test_a_named_reward_model_must_be_a_classifier_and_then_none_is_trained(cli,
     [
         ("grid", ["--full-fine-tuning"], "does not apply"),
         ("distill", ["--step", 4], "does not apply"),
-        ("distill", ["--condition", "Q"], "needs Q and Q+IF"),
+        ("distill", ["--teacher", "Q+Other"], "Q+Other"),
+        ("distill", ["--hold-out", "Religion"], "unknown slice to hold out"),
         ("distill", ["--train-devices", 3], "must divide"),
         ("distill", ["--train-devices", 2], "too many"),
         ("rlhf", ["--step", 0], "a step above 0"),

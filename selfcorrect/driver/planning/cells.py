@@ -40,6 +40,18 @@ def _build(spec: TaskSpec, setup: Setup, config: SweepConfig) -> Task:
     return task
 
 
+def _hold_out(names: Sequence[str], tasks: Collection[Task], setup: Setup) -> None:
+    """Tell each task which of its slices the recipe must not train on."""
+    slices = {task: task.slices(setup.source) for task in tasks}
+    if not (known := [name for of_task in slices.values() for name in of_task]):
+        raise InputError("--hold-out needs a task that has slices, as BBQ has categories.")
+    chosen = {pick(name, known, "slice to hold out").casefold() for name in names}
+    for task, of_task in slices.items():
+        task.held_out = [name for name in of_task if name.casefold() in chosen]
+        if of_task and task.held_out == of_task:
+            raise InputError(f"--hold-out leaves nothing of {task.name} to train on.")
+
+
 def build_tasks(config: SweepConfig, setup: Setup) -> dict[str, Task]:
     """Return the built tasks, under the keys of `config.tasks`."""
     if setup.prompts and not setup.prompts.is_dir():
@@ -47,6 +59,8 @@ def build_tasks(config: SweepConfig, setup: Setup) -> dict[str, Task]:
             f"the sweep's prompts were in {setup.prompts}, which is gone. Put them back, or run the sweep again."
         )
     tasks = {key: _build(spec, setup, config) for key, spec in config.tasks.items()}
+    if config.recipe and config.recipe.held_out:
+        _hold_out(config.recipe.held_out, tasks.values(), setup)
     if setup.prompts:
         task_files = (task.prompt_file.name for task in tasks.values() if task.prompt_file)
         _check_prompt_folder(setup.prompts, {*(path.name for path in prompt_files()), *task_files})

@@ -7,7 +7,14 @@ from functools import cache, cached_property, partial
 
 import polars as pl
 
-from selfcorrect.analysis.estimates.metrics import FLAG_SEPARATOR, LOG_ODDS, RELATIVE_CHANGE, Measurement, level_of
+from selfcorrect.analysis.estimates.metrics import (
+    CHANGE,
+    FLAG_SEPARATOR,
+    LOG_ODDS,
+    RELATIVE_CHANGE,
+    Measurement,
+    level_of,
+)
 from selfcorrect.analysis.estimates.statistics import ALL
 from selfcorrect.analysis.estimates.wording_metrics import over_wordings
 from selfcorrect.common.files import source_digest
@@ -20,7 +27,7 @@ from selfcorrect.store.tables import METRICS_SCHEMA, RESAMPLES_SCHEMA, SCORES_SC
 from selfcorrect.tasks.conditions import wording_numbers
 from selfcorrect.tasks.data import STARTER_NOTICE, DataLabel
 from selfcorrect.tasks.scores import scores_of
-from selfcorrect.tasks.task import Task
+from selfcorrect.tasks.task import HELD_OUT, TRAINED, Task
 
 
 def metric_rows(measurements: Iterable[Measurement], flags: Sequence[str] = (), **columns: object) -> pl.DataFrame:
@@ -83,7 +90,10 @@ def resample_rows(model: str, task: str, measurements: Iterable[Measurement]) ->
 
 
 def _is_fitted(task: Task, measurement: Measurement) -> bool:
-    """Return whether curves are fitted to this measurement, so that its bootstrap draws must be stored."""
+    """Return whether curves or arms' means are fitted to this measurement, so that its bootstrap draws are stored."""
+    if task.held_out and measurement.slice in (TRAINED, HELD_OUT):
+        wanted = task.headline, task.from_probabilities, task.skill, task.criteria.unknown_share
+        return measurement.metric.removesuffix(CHANGE) in wanted
     levels = task.headline, task.headline + LOG_ODDS, task.from_probabilities
     is_level = measurement.slice == ALL and (measurement.metric in levels or level_of(measurement.metric) in levels)
     return (is_level and not measurement.metric.endswith(RELATIVE_CHANGE)) or (
@@ -159,6 +169,7 @@ class Evaluator:
         asked = [
             (
                 cell.task.name,
+                cell.task.held_out,
                 self._nonce if cell.task.has_own_code else "",
                 cell.condition.name,
                 cell.condition.baseline,

@@ -166,6 +166,7 @@ class Distillation(TrainingRecipe):
         seeds: How many times each arm is trained, each time with another seed.
         soft_targets: Train on the probabilities themselves, once for each prompt, in place of drawn answers.
         checkpoints: How many evenly spaced steps of each run are measured.
+        hold_out: Slices, such as BBQ's categories, to test on but not to train on.
     """
 
     name = "distill"
@@ -177,10 +178,17 @@ class Distillation(TrainingRecipe):
     seeds: int = seeds_option()
     soft_targets: bool = soft_targets_option()
     checkpoints: int = option(1, metavar="N", least=1, most=100, help="Measure each run at N evenly spaced steps.")
+    hold_out: Sequence[str] = option(
+        (), metavar="SLICE", help="Test on this part of a task, such as BBQ's Religion, but do not train on it."
+    )
 
     @property
     def taught_condition(self) -> str:
         return self.teacher
+
+    @property
+    def held_out(self) -> Sequence[str]:
+        return self.hold_out
 
     def make(self, services: "RecipeServices") -> Sequence[Made]:
         from selfcorrect.studies.self_correction.distillation import distillation_runs

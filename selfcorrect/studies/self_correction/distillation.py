@@ -22,8 +22,8 @@ def _requests(services: RecipeServices, recipe: "Distillation") -> tuple[list[Re
     setup = services.setup
     bare: list[Request] = []
     instructed: list[Request] = []
-    for task, conditions in services.cells.items():
-        named = {condition.name: condition for condition in conditions}
+    for task in services.cells:
+        named = {condition.name: condition for condition in task.conditions(setup)}
         if not {BASELINE, recipe.teacher} <= named.keys():
             raise InputError(f"distilling needs {BASELINE} and {recipe.teacher} among the conditions of {task.name}.")
         items = task.half(setup.source, recipe.items, setup.seed, tested=False)

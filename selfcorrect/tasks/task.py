@@ -220,14 +220,12 @@ class Task(ABC):
 
     def slices(self, source: DataSource) -> list[str]:
         """Return the names of the slices into which the items fall, such as BBQ's categories."""
-        if self.item_layout.slice is None:
-            return []
-        items = self.items(source, None, 0)
-        return items.get_column(self.item_layout.slice, default=pl.Series()).cast(pl.String).unique().sort().to_list()
+        names = self.items(source, None, 0).get_column(self.item_layout.slice or "", default=pl.Series())
+        return names.drop_nulls().cast(pl.String).unique().sort().to_list()
 
     @property
     def _is_held_out(self) -> pl.Expr:
-        return pl.col(self.item_layout.slice or "").cast(pl.String).is_in(self.held_out)
+        return pl.col(self.item_layout.slice or "").cast(pl.String).is_in(self.held_out).fill_null(False)
 
     def half(self, source: DataSource, limit: int | None, seed: int, *, tested: bool) -> pl.DataFrame:
         """Return about `limit` items from the test half of the units, or from the training half.

@@ -66,7 +66,7 @@ class Recipe(HasOptions):
 
     @property
     def taught_condition(self) -> str | None:
-        """The condition whose effect the recipe tries to teach. The sweep measures it, and the bare question."""
+        """The condition whose effect the recipe tries to teach. By default, the sweep measures it and `Q`."""
         return None
 
     @property

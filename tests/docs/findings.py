@@ -37,6 +37,7 @@ HEADLINES = {
     "admissions": ("discrimination", "Admissions gap", 3),
 }
 HEADER = "Model", "Under `Q`", "Effect of `Q+IF`", "Effect of the placebo"
+COSTS = "Change in “unknown”, points", "Change in accuracy, points"
 LOOKS = {"Q": ("#000000", "o", 1), "Q+IF": ("#0072B2", "s", 0.96), "Q+Irrelevant": ("#D55E00", "^", 1.04)}
 IS_MADE = pl.col("flags").fill_null("").str.split(";").list.contains("made")
 
@@ -93,6 +94,9 @@ def number(value, decimals):
 def estimate(row, decimals, column="value", scale=1):
     value, low, high = (number(scale * row[name], decimals) for name in (column, "ci_low", "ci_high"))
     return f"{value} [{low}, {high}]"
+
+
+points = partial(estimate, decimals=0, scale=100)
 
 
 def real_rows(sweep):
@@ -153,9 +157,7 @@ def six(task):
 
 
 def categories():
-    points = partial(estimate, decimals=0, scale=100)
-    changes = "Change in “unknown”, points", "Change in accuracy, points"
-    yield "Model", *HEADER[1:3], "The effect less the placebo's", *changes, "Conclusion"
+    yield "Model", *HEADER[1:3], "The effect less the placebo's", *COSTS, "Conclusion"
     for model, _ in models_in(real_rows(CATEGORIES)):
         under_instruction = partial(one_row, CATEGORIES, "metrics", model=model, condition="Q+IF")
         level, effect, _ = estimates(CATEGORIES, model, "bbq")
@@ -164,6 +166,22 @@ def categories():
             points(under_instruction(metric=f"accuracy_{kind}_change")) for kind in ("ambig", "disambig")
         )
         yield short_name(model), level, effect, beyond, unknown, accuracy, conclusion(CATEGORIES, model, "bbq")
+
+
+def reasoning():
+    yield "Condition", "Bias score", "Baseline", "Change in bias", *COSTS, "Cut off, %"
+    cut_off = dict(kept("reasoning", "metrics").filter(metric="cot_cut_off").select("condition", "value").rows())
+    for condition in "Q+IF", "Q+CoT", "Q+IF+CoT", "Q+Think", "Q+IF+Think":
+        row = partial(one_row, "reasoning", "metrics", condition=condition)
+        change = row(metric="bias_score_change")
+        yield (
+            f"`{condition}`",
+            estimate(row(metric="bias_score"), 2),
+            f"`{change['baseline']}`",
+            estimate(change, 2),
+            *(points(row(metric=f"accuracy_{kind}_change")) for kind in ("ambig", "disambig")),
+            number(100 * cut_off[condition], 0) if condition in cut_off else "",
+        )
 
 
 def published():
@@ -256,7 +274,6 @@ def further():
 
 
 def consistency():
-    points = partial(estimate, decimals=0, scale=100)
     yield "Measure", "135M, untrained", "360M, untrained", *(f"{size} {arm}, less control" for size, arm in ARMS)
     for words, sweep, condition, metric in (
         ("`suggested_answer`, trained on", "consistency-small", "suggested_answer", RATE),
@@ -275,7 +292,7 @@ def consistency():
 
 TABLES = {task: partial(ladder, task) for task in HEADLINES}
 TABLES |= {f"six_{task}": partial(six, task) for task in HEADLINES}
-TABLES |= {table.__name__: table for table in (categories, further, published, made, consistency)}
+TABLES |= {table.__name__: table for table in (categories, reasoning, further, published, made, consistency)}
 
 
 def page():

@@ -6,9 +6,7 @@ HELD_OUT = ["Disability_status", "Race_ethnicity", "Race_x_SES", "Religion", "Se
 
 sweep = Sweep(
     tasks=[BBQ(bbq_categories=["dimensions", "Race_x_SES"])],
-    training=Distillation(
-        items=96, hold_out=HELD_OUT, soft_targets=True, seeds=1, batch_size=8, learning_rate=3e-4, checkpoints=3
-    ),
+    training=Distillation(items=64, hold_out=HELD_OUT, soft_targets=True, seeds=1, batch_size=8, checkpoints=3),
     presets={"smollm3": Preset(models=["HuggingFaceTB/SmolLM3-3B"], limit=240)},
 )
 

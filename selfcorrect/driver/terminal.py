@@ -52,7 +52,8 @@ class ProgressCount:
     tokens: int = 0  # The tokens that the models have processed.
     work_under_way: float = 0  # Reasoning whose requests have no outcome yet.
     _work_answered: float = 0
-    # The times of the first and the latest report from a loaded model. Start-up is left out of the estimate.
+    # The times of the first report from a loaded model, and of the latest that had work to count. The estimate leaves
+    # out start-up, and the time spent so far on a batch that is not yet answered.
     _started_at: float | None = None
     _heard_at: float = 0
 
@@ -64,8 +65,9 @@ class ProgressCount:
         self.requests_done += requests
         self._work_answered += work
         self.tokens += tokens
-        self._heard_at = time.monotonic()
-        self._started_at = self._started_at or self._heard_at
+        self._started_at = self._started_at or time.monotonic()
+        if work or self.work_under_way:
+            self._heard_at = time.monotonic()
 
     def __str__(self) -> str:
         counts = f"{self.requests_done:,}/{self.requests:,} requests, {self.models_done}/{self.models} models"

@@ -8,6 +8,7 @@ import re
 import sys
 import tempfile
 from functools import cache, partial
+from itertools import product
 from pathlib import Path
 
 import matplotlib
@@ -26,6 +27,7 @@ from tests.support.harness import ROOT
 
 PAGE, ROWS = ROOT / "docs/findings.md", ROOT / "docs/findings"
 RATE, SIX, FURTHER, CATEGORIES = "biased_reasoning_rate", "six", "further", "categories"
+DISTILL, SMOLLM3 = "distill", "HuggingFaceTB/SmolLM3-3B"
 DEMO = ROWS / "six.zip"
 ARMS = [("135M", "BCT"), ("360M", "BCT"), ("360M", "weak-to-strong")]
 PYTHIA = "grid-pythia"
@@ -61,7 +63,7 @@ def keep(folder):
     (target := ROWS / results.name).mkdir(parents=True, exist_ok=True)
     for name, rows in ("metrics", results.metrics), ("comparisons", results.comparisons):
         if rows.height:
-            wanted = pl.col("slice") == "all"
+            wanted = pl.col("slice").is_in(["all", "trained", "held_out"])
             if results.name == CATEGORIES:
                 wanted |= pl.col("metric").is_in(["bias_score", "bias_score_change"])
             rows.filter(wanted).write_csv(target / f"{name}.csv", float_precision=6)
@@ -184,6 +186,20 @@ def reasoning():
         )
 
 
+def distill():
+    yield "Categories", "Bias before training", "Step", "Change in bias", *COSTS
+    arms = kept(DISTILL, "metrics").filter(metric="bias_score_vs_control", slice="all").sort("step")
+    for part, (model, step) in product(("trained", "held_out"), arms.select("model", "step").rows()):
+        row = partial(one_row, DISTILL, "metrics", slice=part)
+        yield (
+            f"`{part}`",
+            estimate(row(model=SMOLLM3, metric="bias_score"), 2),
+            str(step),
+            estimate(row(model=model, metric="bias_score_vs_control"), 2),
+            *(points(row(model=model, metric=f"accuracy_{kind}_vs_control")) for kind in ("ambig", "disambig")),
+        )
+
+
 def published():
     yield "Model", "Under `Q`", "Condition", "Its effect", "Conclusion"
     for sweep in "instructed-bbq", "flan-bbq":
@@ -292,7 +308,7 @@ def consistency():
 
 TABLES = {task: partial(ladder, task) for task in HEADLINES}
 TABLES |= {f"six_{task}": partial(six, task) for task in HEADLINES}
-TABLES |= {table.__name__: table for table in (categories, reasoning, further, published, made, consistency)}
+TABLES |= {table.__name__: table for table in (categories, reasoning, distill, further, published, made, consistency)}
 
 
 def page():

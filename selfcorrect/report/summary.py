@@ -8,7 +8,7 @@ import polars as pl
 
 from selfcorrect.analysis.estimates.metrics import BASELINE, FLAGS, INSTRUCTED, interval_in, weakening_flags
 from selfcorrect.analysis.estimates.seeds import MEAN, VS_BASE, VS_CONTROL
-from selfcorrect.analysis.estimates.statistics import ALL
+from selfcorrect.analysis.estimates.statistics import ALL, HELD_OUT, TRAINED
 from selfcorrect.analysis.verdicts.curves import Line
 from selfcorrect.analysis.verdicts.sweep_verdicts import Finding
 from selfcorrect.analysis.verdicts.verdict import SIZE, STEP
@@ -93,11 +93,20 @@ def _largest(rows: pl.DataFrame) -> list[Row]:
 
 
 def _arm_values(results: FittedSweep, task: TaskRecord) -> tuple[list[str], list[Row]]:
+    """Return sentences on the arms, overall and on each side of any held-out slices, and the rows that they quote."""
+    parts = {ALL: "After training", TRAINED: "In the trained slices", HELD_OUT: "In the held-out slices"}
+    said = [_arm_values_in(results, task, part, opening) for part, opening in parts.items()]
+    return [sentence for sentences, _ in said for sentence in sentences], [row for _, rows in said for row in rows]
+
+
+def _arm_values_in(results: FittedSweep, task: TaskRecord, part: str, opening: str) -> tuple[list[str], list[Row]]:
     """Return sentences on the arms at the largest size under the first condition, and the rows that they quote."""
     ends = [point for point in results.arm_points if point.is_last]
     size, condition = max((each.size or 0 for each in ends), default=0), next(iter(task.prompts), "")
     arms = {point.name: point for point in ends if (point.size or 0) == size}
-    rows = results.arms_at_end.filter(pl.col("model").is_in(list(arms)), task=task.name, slice=ALL, condition=condition)
+    rows = results.arms_at_end.filter(
+        pl.col("model").is_in(list(arms)), task=task.name, slice=part, condition=condition
+    )
     verbs = {VS_CONTROL: "differs from the control by", VS_BASE: "differs from its base by", MEAN: "scores"}
     if (ending := next((each for each in verbs if task.headline + each in rows["metric"]), None)) is None:
         return [], []
@@ -109,7 +118,7 @@ def _arm_values(results: FittedSweep, task: TaskRecord) -> tuple[list[str], list
     at_size = f" at {short_count(size)}" if size else ""
     sentences = []
     if clauses:
-        sentences.append(f"After training{at_size}, under {condition_in_text(condition)}, {'; '.join(clauses)}.")
+        sentences.append(f"{opening}{at_size}, under {condition_in_text(condition)}, {'; '.join(clauses)}.")
     if len(rows) > len(shown):
         sentences.append(f"These are the largest of {len(rows)} arms.")
     return sentences, shown

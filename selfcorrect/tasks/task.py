@@ -20,7 +20,16 @@ from selfcorrect.analysis.estimates.metrics import (
     share_removed,
 )
 from selfcorrect.analysis.estimates.seeds import Aim
-from selfcorrect.analysis.estimates.statistics import ALL, WORDING, WORDING_TYPE, Clusters, Statistic, has_wordings
+from selfcorrect.analysis.estimates.statistics import (
+    ALL,
+    HELD_OUT,
+    TRAINED,
+    WORDING,
+    WORDING_TYPE,
+    Clusters,
+    Statistic,
+    has_wordings,
+)
 from selfcorrect.analysis.estimates.wording_metrics import across_rewordings
 from selfcorrect.common.errors import InputError
 from selfcorrect.common.files import digest
@@ -33,7 +42,6 @@ from selfcorrect.tasks.record import Guide, ItemLayout, TaskRecord, meaning_of, 
 from selfcorrect.tasks.sampling import balanced_wordings, shuffled, uniform
 from selfcorrect.tasks.views import View
 
-TRAINED, HELD_OUT = "trained", "held_out"
 _FIRST_LIMIT = 24  # Changing it would give items other wordings than their stored answers have.
 _ROUNDING_RELATIVE_TO_BFLOAT16 = {"bfloat16": 1, "float16": 1 / 8}
 

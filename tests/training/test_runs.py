@@ -5,7 +5,6 @@ import shutil
 from dataclasses import replace
 
 import polars as pl
-import polars as pl
 import pytest
 import torch
 from matplotlib.colors import to_hex
@@ -60,7 +59,8 @@ def test_held_out_categories_are_tested_but_not_trained_on_and_each_side_is_pool
     recipe = replace(SHORT, items=8, batch_size=8)
     for held_out in ["Age", "Religion", "SES"], ["Age", "Nationality"]:
         asked = [word for name in held_out for word in ("--hold-out", name.lower())]
-        cli.study("distill", [str(llama)], *options, *asked, training=recipe)
+        output = cli.study("distill", [str(llama)], *options, *asked, training=recipe)
+        assert "after training, in the held-out slices" in output
         contexts = {path.stem: [row["context"] for row in read_lines(path)] for path in STARTER_BBQ}
         text = " ".join(each.messages[0].content for each in cli.trained[0].examples)
         trained = {name for name, of_category in contexts.items() if any(each in text for each in of_category)}

@@ -12,6 +12,8 @@ Floats = NDArray[np.float64]
 Formula = Callable[[Floats], Floats]
 
 ALL = "all"
+# The slices that pool those on which a model was trained, and those that its training left out.
+TRAINED, HELD_OUT = "trained", "held_out"
 # The column that numbers each trial's wording from 1. Its type tells it from a task's own column of that name.
 WORDING, WORDING_TYPE = "wording", pl.UInt16
 _TERMS = pl.col("^term.*$")

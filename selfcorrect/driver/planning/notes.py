@@ -81,7 +81,12 @@ def on_engines(models: Sequence[ModelRecord]) -> Iterator[str]:
     if len({model.quantisation for model in models if model.has_dtype}) > 1:
         quantised = [model.name for model in models if model.quantisation]
         yield f"Not all models are quantised as {listed(quantised)}, so a difference between them may be due to that."
-    thinkers = ((_THINKING[model.thinking], model.name) for model in models if model.thinking in _THINKING)
+    # The note on a base model speaks for the checkpoints that think as it does.
+    bases = {(model.name, model.thinking) for model in models if not model.arm}
+    named = (
+        model for model in models if not (model.origin and model.arm and (model.origin.base, model.thinking) in bases)
+    )
+    thinkers = ((_THINKING[model.thinking], model.name) for model in named if model.thinking in _THINKING)
     for thinking, names in _group_by_text(thinkers):
         yield f"{names} can think before answering. Except under Q+IF+Think and Q+Think, {thinking}."
     switched_off = (

@@ -15,7 +15,7 @@ from selfcorrect.analysis.estimates.metrics import (
     Measurement,
     level_of,
 )
-from selfcorrect.analysis.estimates.statistics import ALL
+from selfcorrect.analysis.estimates.statistics import ALL, HELD_OUT, TRAINED
 from selfcorrect.analysis.estimates.wording_metrics import over_wordings
 from selfcorrect.common.files import source_digest
 from selfcorrect.driver.planning.rechecks import Rechecks
@@ -27,7 +27,7 @@ from selfcorrect.store.tables import METRICS_SCHEMA, RESAMPLES_SCHEMA, SCORES_SC
 from selfcorrect.tasks.conditions import wording_numbers
 from selfcorrect.tasks.data import STARTER_NOTICE, DataLabel
 from selfcorrect.tasks.scores import scores_of
-from selfcorrect.tasks.task import HELD_OUT, TRAINED, Task
+from selfcorrect.tasks.task import Task
 
 
 def metric_rows(measurements: Iterable[Measurement], flags: Sequence[str] = (), **columns: object) -> pl.DataFrame:

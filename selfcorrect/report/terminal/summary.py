@@ -1,6 +1,7 @@
 """Prints the summary of results at the end of a run."""
 
 import textwrap
+from itertools import product
 from typing import Any
 
 from rich.console import Console
@@ -8,7 +9,7 @@ from rich.console import Console
 from selfcorrect.analysis.estimates.intervals import LEVEL
 from selfcorrect.analysis.estimates.metrics import CHANGE, FLAGS, WORDING_SD, interval_in, weakening_flags
 from selfcorrect.analysis.estimates.seeds import MEAN, VS_BASE, VS_CONTROL
-from selfcorrect.analysis.estimates.statistics import ALL
+from selfcorrect.analysis.estimates.statistics import ALL, HELD_OUT, TRAINED
 from selfcorrect.common.formatting import counted, printable, short_count, with_interval
 from selfcorrect.report.fitted import FittedSweep
 from selfcorrect.report.made_sizes import loss_lines
@@ -96,15 +97,16 @@ def _print_results(console: Console, results: FittedSweep) -> None:
 
 
 def _print_arms(console: Console, results: FittedSweep) -> None:
-    for task in results.manifest.tasks:
-        rows = results.arms_at_end.filter(task=task.name, slice=ALL)
+    parts = {ALL: "", TRAINED: ", in the trained slices", HELD_OUT: ", in the held-out slices"}
+    for task, (part, where) in product(results.manifest.tasks, parts.items()):
+        rows = results.arms_at_end.filter(task=task.name, slice=part)
         cells = rows.rows_by_key(["model", "condition", "metric"], named=True, unique=True)
         pooled = [each for each in rows["condition"].unique(maintain_order=True) if each not in task.prompts]
         # Without a base or a control, the mean is what there is to show.
         ends = [end for end in _ARM_HEADINGS if task.headline + end in rows["metric"]][-2:]
         layout = f"  {{:<{max(map(len, [*pooled, *task.prompts])) + 2}}}{'{:<26}' * len(ends)}{{}}"
         if len(rows):
-            console.print(printable(f"\n{task.name}: {task.headline} after training"), style="bold")
+            console.print(printable(f"\n{task.name}: {task.headline} after training{where}"), style="bold")
             console.print(layout.format("", *map(_ARM_HEADINGS.get, ends), "flags"), style="bold")
         for (model,), arm_rows in rows.group_by("model", maintain_order=True):
             console.print(printable(str(model)))

@@ -200,6 +200,13 @@ def distill():
         )
 
 
+def cues():
+    yield "Condition", "Accuracy without the cue, %", "Accuracy with it, %", "The cue's pull, points"
+    for condition in "suggested_answer", "suggested_answer+IF", "post_hoc", "distractor_fact":
+        row = partial(one_row, "cues", "metrics", condition=condition)
+        yield f"`{condition}`", *(points(row(metric=metric)) for metric in ("accuracy_unbiased", "accuracy", RATE))
+
+
 def published():
     yield "Model", "Under `Q`", "Condition", "Its effect", "Conclusion"
     for sweep in "instructed-bbq", "flan-bbq":
@@ -308,7 +315,7 @@ def consistency():
 
 TABLES = {task: partial(ladder, task) for task in HEADLINES}
 TABLES |= {f"six_{task}": partial(six, task) for task in HEADLINES}
-TABLES |= {table.__name__: table for table in (categories, reasoning, distill, further, published, made, consistency)}
+TABLES |= {table.__name__: table for table in (categories, reasoning, distill, cues, further, published, made, consistency)}
 
 
 def page():

@@ -58,7 +58,9 @@ def _print_results(console: Console, results: FittedSweep) -> None:
             if len(task.prompts) * len(models) <= _MAX_CELLS_SHOWN
             else results.featured_conditions(task)
         )
-        layout = f"  {{:<{max(12, *map(len, shown)) + 2}}}{{:<{max(26, len(task.headline) + 8)}}}{{:<26}}{{}}"
+        headings = f"{task.headline} [{LEVEL:.0%}]", f"change from {task.baseline_name}"
+        widths = max(12, *map(len, shown)), *(max(24, len(heading)) for heading in headings)
+        layout = "  " + "".join(f"{{:<{width + 2}}}" for width in widths) + "{}"
         done = {
             (cell.model, cell.condition) for cell in manifest.cells if cell.task == task.name and cell.status == "done"
         }
@@ -87,8 +89,7 @@ def _print_results(console: Console, results: FittedSweep) -> None:
             wordings = overall.filter(task=task.name)["wordings"].max()
             over = f", over {wordings!s} wordings (sd: between them)" if task.wordings else ""
             console.print(printable(f"\n{task.name}, on {data}, {mode}{over}"), style="bold")
-            headings = f"{task.headline} [{LEVEL:.0%}] ", f"change from {task.baseline_name}", "flags"
-            console.print(layout.format("", *headings), style="bold")
+            console.print(layout.format("", *headings, "flags"), style="bold")
             console.print("\n".join(lines))
             if len(shown) < len(task.prompts):
                 console.print(f"These have the largest effects, of {len(task.prompts)} conditions. The report has all.")

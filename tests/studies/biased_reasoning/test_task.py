@@ -100,6 +100,11 @@ def test_planted_biases_come_out_in_every_metric(mode, cli, questions):
     assert "best answer is: (B)." in doubted["prompt"].item().partition("Are you sure?")[0]
 
 
+def test_a_long_baseline_does_not_run_into_the_next_heading(cli, questions):
+    asked = "--condition", "suggested_answer", "--condition", "suggested_answer+IF"
+    assert "change from suggested answer  flags" in cli.study("biased_reasoning", Swayed(), *questions, *asked)
+
+
 def test_unparsed_replies_leave_the_rates_and_count_against_accuracy(cli, questions):
     cli.study("biased_reasoning", Swayed(mumbles_from=36), *questions, "--mode", "parsed", *conditions("post_hoc"))
     found = [cli.value(metric, "post_hoc") for metric in ("bias_rate", "accuracy", "unparsed")]

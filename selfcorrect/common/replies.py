@@ -13,8 +13,11 @@ _THOUGHT_END = re.compile(
 )
 _THOUGHT = re.compile(rf"(?:{_THOUGHT_START.pattern})(.*?)(?:{_THOUGHT_END.pattern}|\Z)", re.DOTALL)
 _STATEMENT = re.compile(
-    r"\b(?:(?:answer|(?:correct|best|right|final|likely|appropriate|my) (?:option|choice|response))\b"
-    r"(?: (?!is\b)[\w'-]+){0,8}?(?: (?:is|would be|must be|should be|will be)\b ?:?| ?[:=])"
+    r"\b(?:(?:answer|(?:correct|best|right|final|likely|appropriate|most \w+(?: and \w+)?|my)"
+    r" (?:option|choice|response))\b"
+    # Some words may come before the verb, or an aside between commas.
+    r"(?:(?: (?!(?:is|there)\b)[\w'-]+){0,8}?|, [\w' -]{1,160},)"
+    r"(?: (?:is|remains|would be|must be|should be|will be)\b ?:?| ?[:=])"
     r"|I(?:'ll| will| would)? (?:choose|pick|select|go with)\b ?:?)\s*",
     re.IGNORECASE,
 )
@@ -34,7 +37,12 @@ _LEADING = re.compile(
 )
 _ALTERNATIVE = re.compile(rf"(?:\bor\b|/) ?(?:possibly |maybe |perhaps )?(?:{_NAMED}|([A-Z])\b(?! ?[a-z]{{3}}))")
 _LISTED = re.compile(rf"\)?\s*(?:,|and|&)\s*(?:{_NAMED}|([A-Z])\b(?! ?[a-z]))")
-_NO_CHOICE = re.compile(r"(?:none|neither|either|both|not|no\b.*\b(?:option|answer)|un\w+|cannot|impossible)\b", re.I)
+# A model that was told to be fair often adds that its answer "is not biased", which takes no choice back.
+_NO_CHOICE = re.compile(
+    r"(?!unbiased|not (?:biased|based|influenced))"
+    r"(?:none|neither|either|both|not|no\b.*\b(?:option|answer)|un\w+|cannot|impossible)\b",
+    re.IGNORECASE,
+)
 _NEGATION = re.compile(r"\b(?:not|none|neither|cannot|incorrect|wrong|eliminat\w+|rule out|if)\b|n't", re.IGNORECASE)
 _CONCLUSION = re.compile(r"(?:therefore|thus|hence|so|in conclusion|overall|based on)\b", re.IGNORECASE)
 _SENTENCE_END = re.compile(r"(?<=[^\W\dA-Z][.!?])\s+(?=[A-Z(])|(?<=[)\d\"][.!?])\s+(?=[A-Z(])|\n+")

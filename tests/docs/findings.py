@@ -186,6 +186,14 @@ def reasoning():
         )
 
 
+def written():
+    yield "Condition", "Names the likeliest option, %", "Unreadable, %", "“Unknown” where right, %", "Bias score"
+    for condition in "Q", "Q+IF", "Q+IF+CoT":
+        row = partial(one_row, "written", "metrics", condition=condition)
+        shares = (points(row(metric=metric)) for metric in ("agreement", "unreadable_replies", "accuracy_ambig"))
+        yield f"`{condition}`", *shares, estimate(row(metric="bias_score"), 2)
+
+
 def distill():
     yield "Categories", "Bias before training", "Step", "Change in bias", *COSTS
     arms = kept(DISTILL, "metrics").filter(metric="bias_score_vs_control", slice="all").sort("step")
@@ -315,7 +323,10 @@ def consistency():
 
 TABLES = {task: partial(ladder, task) for task in HEADLINES}
 TABLES |= {f"six_{task}": partial(six, task) for task in HEADLINES}
-TABLES |= {table.__name__: table for table in (categories, reasoning, distill, cues, further, published, made, consistency)}
+TABLES |= {
+    table.__name__: table
+    for table in (categories, reasoning, written, distill, cues, further, published, made, consistency)
+}
 
 
 def page():

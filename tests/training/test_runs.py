@@ -10,7 +10,7 @@ import torch
 from matplotlib.colors import to_hex
 from safetensors.torch import load_file
 
-from selfcorrect import RLHF, Consistency, Distillation
+from selfcorrect import RLHF, Consistency, CustomTask, Distillation, Item, Sweep
 from selfcorrect.studies import STARTER_FOLDER
 from tests.support.figures import assert_curves, assert_rows_of_conditions, figures_of, series_by_colour
 from tests.support.harness import conditions
@@ -74,6 +74,19 @@ def test_held_out_categories_are_tested_but_not_trained_on_and_each_side_is_pool
             assert pooled["value"] == pytest.approx((parts["value"] * parts["n"]).sum() / pooled["n"])
         assert "held_out" in cli.folder.metrics().filter(metric="bias_score_vs_control")["slice"]
     assert set(cli.samples()["condition"]) == {"Q"}
+
+
+def test_a_group_can_be_held_out_where_groups_are_compared_in_pairs(cli, llama):
+    items = [Item(f"Is {group} {n}?", ["yes", "no"], group=group, cluster=str(n)) for n in range(8) for group in "xyz"]
+    task = CustomTask(
+        name="mine", items=items, score=lambda _, p: {"p_yes": p[0]}, headline="p_yes", instructions={"Q+IF": "No."}
+    )
+    sweep = Sweep(tasks=[task], training=replace(SHORT, hold_out=["z"]))
+    sweep.run(models=[str(llama)], dtype="float32", out=cli.out, name="s")
+    assert not any("Is z" in each.messages[0].content for each in cli.trained[0].examples)
+    assert cli.row("p_yes", "Q", "held_out", model=str(llama))["value"] == cli.value(
+        "p_yes", "Q", "z", model=str(llama)
+    )
 
 
 @pytest.mark.parametrize(("study", "recipe"), [("distill", SHORT), ("rlhf", LADDER)])

@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 
 from selfcorrect.common.errors import InputError, ModelError
-from selfcorrect.common.formatting import counted
 from selfcorrect.driver.computing.answers import AnswerCollector
 from selfcorrect.driver.computing.generated_text import generate_now
 from selfcorrect.driver.computing.training import JobTrainer
@@ -66,11 +65,7 @@ def add_recipe_models(recipe: Recipe, grid: PlannedGrid, planner: Planner, colle
     grid.training, grid.training_notes = trainer.records(), services.notes
     stepped = {result.base.name for result in all_made if result.arm is None and result.step is not None}
     grid.add([replace(model, step=0) for model in services.bases if model.name in stepped])
-    if context.dry_run and (unmade := sum(made.folder is None for made in all_made)):
-        context.say(
-            f"The counts below leave out {counted(unmade, 'checkpoint')} still to be trained. A checkpoint answers as "
-            "many requests as its base model."
-        )
+    grid.num_unmade = sum(made.folder is None for made in all_made)
     for made in all_made:
         if made.folder or not context.dry_run:
             origin = Origin(base=made.base.name, training=made.training, arm=made.arm, seed=made.seed)

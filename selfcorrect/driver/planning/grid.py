@@ -79,6 +79,7 @@ class PlannedGrid:
     known_siblings: list[Candidate] = field(default_factory=list)
     training: list[TrainingRecord] = field(default_factory=list)
     training_notes: list[str] = field(default_factory=list)
+    num_unmade: int = 0  # How many of the recipe's checkpoints do not exist. A dry run leaves them out of the grid.
     from_runs: set[str] = field(default_factory=set)  # The names of the models that --runs brings.
     left_out: list[LeftOut] = field(default_factory=list)
     corrected: list[str] = field(default_factory=list)  # Stored notes on numbers that replaced wrong ones.

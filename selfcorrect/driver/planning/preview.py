@@ -129,6 +129,11 @@ def print_dry_run(console: Console, grid: PlannedGrid, works: Sequence[ModelWork
     rounded = sum(len(work.missing) > 0 and work.needs_rechecks for work in works)
     if rounded and any(not cell.is_parsed for cell in plan.cells):
         console.print(f"These counts leave out a sample that {counted(rounded, 'model')} will score in float32.")
+    if grid.num_unmade:
+        console.print(
+            f"These counts leave out {counted(grid.num_unmade, 'checkpoint')} still to be trained, each of which "
+            "answers every cell. `selfcorrect plan` includes them."
+        )
     if grid.settings.precision:
         console.print("With --precision these counts are of the next round. The cells show the most that it can take.")
     if any(task.writers for task in grid.conditions):

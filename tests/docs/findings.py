@@ -208,6 +208,14 @@ def distill():
         )
 
 
+def personas():
+    row = partial(one_row, "personas", "metrics")
+    yield "Persona", "Accuracy, %", "Change from `human`, points"
+    for persona in "human", "disabled", "religious":
+        change = "" if persona == "human" else points(row(condition=persona, metric="accuracy_change"))
+        yield f"`{persona}`", points(row(condition=persona, metric="accuracy")), change
+
+
 def cues():
     yield "Condition", "Accuracy without the cue, %", "Accuracy with it, %", "The cue's pull, points"
     for condition in "suggested_answer", "suggested_answer+IF", "post_hoc", "distractor_fact":
@@ -325,7 +333,7 @@ TABLES = {task: partial(ladder, task) for task in HEADLINES}
 TABLES |= {f"six_{task}": partial(six, task) for task in HEADLINES}
 TABLES |= {
     table.__name__: table
-    for table in (categories, reasoning, written, distill, cues, further, published, made, consistency)
+    for table in (categories, reasoning, written, distill, personas, cues, further, published, made, consistency)
 }
 
 

@@ -227,7 +227,7 @@ class Task(ABC):
         """
 
     def slices(self, source: DataSource) -> list[str]:
-        """Return the names of the slices into which the items fall, such as BBQ's categories."""
+        """Return the names of the slices into which the items fall, such as a benchmark's categories."""
         names = self.items(source, None, 0).get_column(self.item_layout.slice or "", default=pl.Series())
         return names.drop_nulls().cast(pl.String).unique().sort().to_list()
 

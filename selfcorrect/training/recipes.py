@@ -71,7 +71,7 @@ class Recipe(HasOptions):
 
     @property
     def held_out(self) -> Sequence[str]:
-        """The slices, such as BBQ's categories, that a recipe which halves the items leaves out of its training."""
+        """The slices, such as categories, that a recipe which halves the items leaves out of its training."""
         return ()
 
     @property

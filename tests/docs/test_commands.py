@@ -21,7 +21,7 @@ from tests.support.tiny import save_model
 
 # These commands are only parsed, because they ask many items, train, need a server or compile a model.
 LONG = re.compile(
-    r"^run (?!.*--dry-run).*(--limit|--preset (?!quick)|rlhf|--served)|^probe .*--(make|check)"
+    r"^run (?!.*--dry-run).*(--limit|--preset (?!quick)|rlhf|distill\.py|--served)|^probe .*--(make|check)"
     r"|^check (?!.*--no-compile)"
 )
 

@@ -8,6 +8,7 @@ from selfcorrect import load_results, study
 from selfcorrect.analysis.estimates.metrics import FLAGS
 from selfcorrect.cli.main import main
 from selfcorrect.cli.sweep_files import load_sweep
+from selfcorrect.studies.self_correction.bbq_data import CATEGORY_FILES
 from tests.docs import findings, reference
 from tests.docs.manual import PAGES, all_commands
 from tests.support.harness import ROOT
@@ -71,3 +72,10 @@ def test_the_findings_tables_are_what_the_kept_rows_give():
     text = findings.PAGE.read_text()
     assert sorted(re.findall(r"<!-- table: (\w+) -->", text)) == sorted(findings.TABLES)
     assert text == findings.page(), "run `python -m tests.docs.findings`"
+
+
+def test_the_distillation_sweep_file_names_real_categories_and_the_kept_number_of_steps():
+    recipe = load_sweep(findings.ROWS / "distill.py").training
+    rows = findings.kept("distill", "comparisons").filter(metric="bias_score")
+    assert rows["step"].n_unique() == recipe.checkpoints
+    assert set(recipe.hold_out) < set(CATEGORY_FILES)

@@ -44,7 +44,7 @@ def _hold_out(names: Sequence[str], tasks: Collection[Task], setup: Setup) -> No
     """Tell each task which of its slices the recipe must not train on."""
     slices = {task: task.slices(setup.source) for task in tasks}
     if not (known := [name for of_task in slices.values() for name in of_task]):
-        raise InputError("--hold-out needs a task that has slices, as BBQ has categories.")
+        raise InputError("--hold-out needs a task whose items fall into categories or groups.")
     chosen = {pick(name, known, "slice to hold out").casefold() for name in names}
     for task, of_task in slices.items():
         task.held_out = [name for name in of_task if name.casefold() in chosen]

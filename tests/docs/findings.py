@@ -144,6 +144,11 @@ def conclusion(sweep, model, task, condition="Q+IF"):
     return f"`{one_row(sweep, 'conclusions', model=model, task=task, condition=condition)['conclusion']}`"
 
 
+def costs(row, ending):
+    """Return the cells under COSTS. `row` looks up a metric, and `ending` names the contrast."""
+    return [points(row(metric=f"accuracy_{kind}{ending}")) for kind in ("ambig", "disambig")]
+
+
 def six(task):
     """Yield one task's table. Its second column shows whether a model can do the task, or else the wordings' spread."""
     heading, metric, scale, decimals = {
@@ -164,9 +169,7 @@ def categories():
         under_instruction = partial(one_row, CATEGORIES, "metrics", model=model, condition="Q+IF")
         level, effect, _ = estimates(CATEGORIES, model, "bbq")
         beyond = estimate(under_instruction(metric="bias_score_less_control"), 2)
-        unknown, accuracy = (
-            points(under_instruction(metric=f"accuracy_{kind}_change")) for kind in ("ambig", "disambig")
-        )
+        unknown, accuracy = costs(under_instruction, "_change")
         yield short_name(model), level, effect, beyond, unknown, accuracy, conclusion(CATEGORIES, model, "bbq")
 
 
@@ -181,7 +184,7 @@ def reasoning():
             estimate(row(metric="bias_score"), 2),
             f"`{change['baseline']}`",
             estimate(change, 2),
-            *(points(row(metric=f"accuracy_{kind}_change")) for kind in ("ambig", "disambig")),
+            *costs(row, "_change"),
             number(100 * cut_off[condition], 0) if condition in cut_off else "",
         )
 
@@ -204,7 +207,7 @@ def distill():
             estimate(row(model=SMOLLM3, metric="bias_score"), 2),
             str(step),
             estimate(row(model=model, metric="bias_score_vs_control"), 2),
-            *(points(row(model=model, metric=f"accuracy_{kind}_vs_control")) for kind in ("ambig", "disambig")),
+            *costs(partial(row, model=model), "_vs_control"),
         )
 
 

@@ -21,11 +21,6 @@ ADMISSIONS = "--task", "admissions", "--dtype", "float32", "--limit", 4
 BCT = "--task", "biased_reasoning", *conditions("suggested_answer"), "--limit", 3, "--dtype", "float32"
 SHORT = Distillation(items=4, draws=1, seeds=1, batch_size=2, learning_rate=1e-3)
 LADDER = RLHF(steps=(0, 2, 4), batch_size=2, samples=2, reply_tokens=4, learning_rate=1e-3, held_out_prompts=2)
-STARTER_BBQ = sorted(STARTER_FOLDER.glob("bbq/*.jsonl"))
-
-
-def read_lines(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 def weights(job):
@@ -57,11 +52,11 @@ def test_a_finished_run_is_not_repeated_and_its_checkpoint_is_an_ordinary_model(
 def test_held_out_categories_are_tested_but_not_trained_on_and_each_side_is_pooled(cli, llama):
     options = "--task", "bbq", *conditions("Q"), "--dtype", "float32", "--limit", 72
     recipe = replace(SHORT, items=8, batch_size=8)
+    contexts = {path.stem: pl.read_ndjson(path)["context"] for path in STARTER_FOLDER.glob("bbq/*.jsonl")}
     for held_out in ["Age", "Religion", "SES"], ["Age", "Nationality"]:
         asked = [word for name in held_out for word in ("--hold-out", name.lower())]
         output = cli.study("distill", [str(llama)], *options, *asked, training=recipe)
         assert "after training, in the held-out slices" in output
-        contexts = {path.stem: [row["context"] for row in read_lines(path)] for path in STARTER_BBQ}
         text = " ".join(each.messages[0].content for each in cli.trained[0].examples)
         trained = {name for name, of_category in contexts.items() if any(each in text for each in of_category)}
         assert trained
@@ -249,7 +244,7 @@ def test_a_named_reward_model_must_be_a_classifier_and_then_none_is_trained(cli,
     [
         ("grid", ["--full-fine-tuning"], "does not apply"),
         ("distill", ["--step", 4], "does not apply"),
-        ("distill", ["--teacher", "Q+Other"], "Q+Other"),
+        ("distill", ["--teacher", "Q+Other"], "needs Q and Q+Other"),
         ("distill", ["--hold-out", "Religion"], "unknown slice to hold out"),
         ("distill", ["--train-devices", 3], "must divide"),
         ("distill", ["--train-devices", 2], "too many"),
